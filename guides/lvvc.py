@@ -1,0 +1,29 @@
+"""Learnable-variance variational classifier (equations 8 and 9 of "Variational Bayes Classifier")."""
+
+import math
+
+from pyro import distributions as dist
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from pyro_vbc.interfaces import Guide
+
+MIN_SCALE = 1e-4
+
+
+class LVVC(Guide):
+    """q(z|x) = N(μ(h), σ(h)²) with two affine maps of the features h: 2k(k+1) parameters."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__(dim)
+        self.loc = nn.Linear(dim, dim)
+        self.scale = nn.Linear(dim, dim)
+        # Start as FVVC, μ = h and σ = 1, where the KL term's gradient for σ is zero.
+        nn.init.eye_(self.loc.weight)
+        nn.init.zeros_(self.loc.bias)
+        nn.init.zeros_(self.scale.weight)
+        nn.init.constant_(self.scale.bias, math.log(math.expm1(1 - MIN_SCALE)))
+
+    def forward(self, features: Tensor) -> Distribution:
+        scale = nn.functional.softplus(self.scale(features)) + MIN_SCALE
+        return dist.Normal(self.loc(features), scale).to_event(1)

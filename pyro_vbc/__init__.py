@@ -1,0 +1,40 @@
+"""The Variational Bayes Classifier in Pyro."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pyro_vbc.errors import DataWarning, InputError, TrainingDiverged
+    from pyro_vbc.estimator import VBClassifier
+    from pyro_vbc.interfaces import Guide, Prior
+    from pyro_vbc.runs.draws import Draws
+
+__version__ = "0.1.0"
+__all__ = ["DataWarning", "Draws", "Guide", "InputError", "Prior", "TrainingDiverged", "VBClassifier"]
+
+# In a checkout, guides/ lies beside this package. A wheel holds it inside.
+_here = Path(__file__).resolve().parent
+if not (_here / "guides").is_dir() and (_here.parent / "guides").is_dir():
+    __path__.append(str(_here.parent))
+
+# Resolved on first use, so that `pyro-vbc --help` does not import torch.
+_HOMES = {
+    "DataWarning": "errors",
+    "Draws": "runs.draws",
+    "Guide": "interfaces",
+    "InputError": "errors",
+    "Prior": "interfaces",
+    "TrainingDiverged": "errors",
+    "VBClassifier": "estimator",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pyro_vbc' has no attribute {name!r}")
+    return getattr(import_module(f"pyro_vbc.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

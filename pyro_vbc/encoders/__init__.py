@@ -1,0 +1,1 @@
+"""x -> features. Plain PyTorch, no Pyro."""

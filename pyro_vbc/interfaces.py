@@ -1,0 +1,133 @@
+"""The contracts of the model's swappable parts.
+
+Shapes: S draws, B rows, k latent dimensions, C classes or labels.
+"""
+
+from collections.abc import Callable
+
+import torch
+from pyro import distributions as dist
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from pyro_vbc.distributions import ClassMixture
+
+
+class Guide(nn.Module):
+    """q(z|x). It sees the encoder's features and never a label."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.dim = dim
+
+    def forward(self, features: Tensor) -> Distribution:
+        """[B, k] -> a reparameterised Pyro distribution with batch shape [B] and event shape [k]."""
+        raise NotImplementedError
+
+
+class Prior(nn.Module):
+    """p(z|y) = N(s·u_y, I). A subclass supplies the directions u."""
+
+    log_scale: Tensor
+
+    def __init__(self, num_classes: int, dim: int, scale: float = 6.0, learn_scale: bool = False) -> None:
+        super().__init__()
+        self.num_classes, self.dim = num_classes, dim
+        log_scale = torch.tensor(float(scale)).log()
+        if learn_scale:
+            self.log_scale = nn.Parameter(log_scale)
+        else:
+            self.register_buffer("log_scale", log_scale)
+
+    def directions(self) -> Tensor:
+        """u, [C, k]."""
+        raise NotImplementedError
+
+    def means(self) -> Tensor:
+        """s·u, [C, k]."""
+        return self.log_scale.exp() * self.directions()
+
+    def forward(self, y: Tensor) -> Distribution:
+        """Class indices [B], or label sets [B, C] of floats in [0, 1] -> batch [B], event [k]."""
+        if y.is_floating_point():
+            # Dividing by √|y| keeps the mean's length near s however many labels a row has.
+            loc = (y @ self.means()) / y.sum(-1, keepdim=True).clamp(min=1).sqrt()
+        else:
+            loc = nn.functional.embedding(y, self.means())
+        return dist.Normal(loc, loc.new_ones(())).to_event(1)
+
+    def marginal(self, frequencies: Tensor) -> Distribution:
+        """p(z) = Σ_y p(y) p(z|y), for class frequencies [C]."""
+        return ClassMixture(frequencies, self.means())
+
+
+class Likelihood(nn.Module):
+    """p(y|x,z). It owns the label sites, their plates and the step from probabilities to decisions."""
+
+    plate_nesting: int
+    """How many plates lie inside the data plate."""
+
+    temperature: Tensor
+    frequencies: Tensor
+
+    def __init__(self, num_classes: int) -> None:
+        super().__init__()
+        self.num_classes = num_classes
+        self.register_buffer("temperature", torch.ones(()))
+        self.register_buffer("frequencies", torch.full((num_classes,), 1 / num_classes))
+
+    def forward(self, z: Tensor, y: Tensor | None = None) -> None:
+        """Declare the label sites. Without y, also record the site "logits"."""
+        raise NotImplementedError
+
+    def start_from(self, y: Tensor, class_weight: Tensor | None = None) -> None:
+        """Take the base rates, and any class weights [C], from the training labels."""
+        raise NotImplementedError
+
+    def complete(self, y: Tensor, embedding: Callable[[], Tensor]) -> Tensor:
+        """The labels as the prior reads them. `embedding` is called only if some are unknown."""
+        return y
+
+    def logits(self, z: Tensor, y: Tensor) -> Tensor:
+        """The logits [S, B, C] that score the labels y under z [S, B, k], before the temperature."""
+        raise NotImplementedError
+
+    def marginal_logits(self, z: Tensor, y: Tensor) -> Tensor:
+        """`logits` after the temperature, with unknown labels drawn so that the mean sums them out."""
+        return self.logits(z, y) / self.temperature
+
+    def log_prob(self, logits: Tensor, y: Tensor) -> Tensor:
+        """log p(y|z), [S, B], from logits [S, B, C]."""
+        raise NotImplementedError
+
+    def link(self, logits: Tensor) -> Tensor:
+        """Logits [..., C] -> probabilities [..., C]."""
+        raise NotImplementedError
+
+    def mean_probs(self, z: Tensor) -> Tensor:
+        """p(y|x), [B, C], as the mean over draws z [S, B, k]. Uses no Pyro handler."""
+        raise NotImplementedError
+
+    def gaussian_probs(self, loc: Tensor, scale: Tensor, noise: Tensor) -> Tensor:
+        """`mean_probs` of loc [B, k] + scale [B, k] · noise [S, k]. A subclass may know a shorter way."""
+        return self.mean_probs(loc + scale * noise.unsqueeze(1))
+
+    def skips_z(self, noise: Tensor) -> bool:
+        """Whether `gaussian_probs` gets by without building z [S, B, k]."""
+        return False
+
+    def entropy(self, probs: Tensor) -> Tensor:
+        """Probabilities [..., C] -> entropy in nats [...]."""
+        raise NotImplementedError
+
+    def energy(self, logits: Tensor) -> Tensor:
+        """Logits [..., C] -> free energy [...]; higher is less familiar."""
+        raise NotImplementedError
+
+    def decide(self, probs: Tensor, embedding: Tensor) -> Tensor:
+        """Probabilities [B, C] and mean embeddings [B, k] -> labels, shaped like y."""
+        raise NotImplementedError
+
+    def sampled_labels(self, sites: dict[str, Tensor]) -> Tensor:
+        """The labels in what `Predictive` returns, [S, B] or [S, B, C]."""
+        raise NotImplementedError

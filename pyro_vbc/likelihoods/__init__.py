@@ -1,0 +1,1 @@
+"""Likelihoods p(y|x,z)."""

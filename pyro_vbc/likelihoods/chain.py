@@ -1,0 +1,199 @@
+"""A set of labels a row, in the chained layers of "ADIOS: Architectures Deep In Output Space".
+
+    p(y|x,z) = p(G1|z) · p(G2|G1,z) ···, with independent Bernoullis within a layer.
+
+Labels are floats [B, C] in the user's order, with NaN for unknown. Only this file sees the chain's order.
+"""
+
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+
+import pyro
+import torch
+from pyro import distributions as dist
+from pyro import poutine
+from torch import Tensor, nn
+
+from pyro_vbc.interfaces import Likelihood
+from pyro_vbc.likelihoods.thresholds import Thresholds
+
+Feed = Callable[[int, slice, Tensor], Tensor]
+"""(layer number, its place in the chain's order, its logits) -> the values that later layers read."""
+
+_RAMP = 20.0
+"""Steepness, in logits, of a draw made from fixed noise. A step would let rounding errors flip labels."""
+
+
+class LabelChain(Likelihood):
+    plate_nesting = 1
+    order: Tensor
+    inverse: Tensor
+    noise: Tensor
+    class_weight: Tensor | None
+
+    def __init__(self, dim: int, layers: list[list[int]], soft: bool, num_draws: int) -> None:
+        order = torch.tensor([label for layer in layers for label in layer])
+        super().__init__(len(order))
+        self.soft = soft
+        self.spans = [slice(*ends) for ends in pairwise([0, *accumulate(map(len, layers))])]
+        self.heads = nn.ModuleList(nn.Linear(dim, len(layer)) for layer in layers)
+        # Each layer after the first reads all the labels before it.
+        self.links = nn.ModuleList(nn.Linear(s.start, s.stop - s.start, bias=False) for s in self.spans[1:])
+        for weight in self.links.parameters():
+            nn.init.zeros_(weight)
+        self.thresholds = Thresholds(dim, len(order))
+        self.register_buffer("order", order, persistent=False)
+        self.register_buffer("inverse", order.argsort(), persistent=False)
+        self.register_buffer("class_weight", None, persistent=False)
+        # Logistic noise that all rows share. Each label gets one draw from each of S equal strata.
+        strata = torch.rand(num_draws, self.spans[-1].start).argsort(0)
+        self.register_buffer("noise", torch.logit((strata + torch.rand(strata.shape)) / num_draws, 1e-6))
+
+    def forward(self, z: Tensor, y: Tensor | None = None) -> None:
+        """z is [S, B, 1, k] and y is [B, 1, C]: the axis of size 1 is the label plates'."""
+        given = None if y is None else y.squeeze(-2)[..., self.order]
+
+        def site(number: int, span: slice, logits: Tensor) -> Tensor:
+            observed, known = None, None
+            if given is not None:
+                # Filled before masking: a masked NaN leaves the loss finite and the gradients NaN.
+                observed, known = given[..., span].nan_to_num(), ~given[..., span].isnan()
+            weight = 1.0 if observed is None or self.class_weight is None else self._weights(observed, span)
+            with (
+                pyro.plate(f"labels_{number}", span.stop - span.start, dim=-1, device=z.device),
+                poutine.mask(mask=True if known is None or known.all() else known),
+                poutine.scale(scale=weight),
+            ):
+                labels = pyro.sample(f"y_{number}", dist.Bernoulli(logits=logits), obs=observed)
+            return self._fed(logits, labels if given is None else given[..., span])
+
+        logits = self._walk(z.squeeze(-2), site, self.temperature)
+        if y is None:
+            pyro.deterministic("logits", self._in_user_order(logits).unsqueeze(-2), event_dim=1)
+
+    def _walk(self, z: Tensor, feed: Feed, temperature: Tensor | float) -> list[Tensor]:
+        """Each layer's logits, [..., its labels], as `feed` passes its values down the chain."""
+        logits: list[Tensor] = []
+        fed: list[Tensor] = []
+        for number, (span, head) in enumerate(zip(self.spans, self.heads, strict=True)):
+            layer = nn.functional.linear(z, head.weight / temperature, head.bias / temperature)
+            if number:
+                lead = torch.broadcast_shapes(*(values.shape[:-1] for values in fed)) if number > 1 else None
+                earlier = fed[0] if lead is None else torch.cat([v.expand(*lead, -1) for v in fed], -1)
+                layer = layer + self.links[number - 1](earlier) / temperature
+            logits.append(layer)
+            fed.append(feed(number, span, layer))
+        return logits
+
+    def _fed(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """What later layers read. An unknown label is its predicted probability, without gradient."""
+        if self.soft:
+            return (logits * self.temperature).sigmoid()
+        unknown = labels.isnan()
+        return torch.where(unknown, logits.detach().sigmoid(), labels) if unknown.any() else labels
+
+    def _weights(self, observed: Tensor, span: slice) -> Tensor:
+        assert self.class_weight is not None
+        return torch.where(observed > 0, self.class_weight[self.order[span]], 1.0)
+
+    def _in_user_order(self, layers: list[Tensor]) -> Tensor:
+        return torch.cat(layers, -1).index_select(-1, self.inverse)
+
+    def start_from(self, y: Tensor, class_weight: Tensor | None = None) -> None:
+        self.frequencies.copy_((y.nansum(0) + 0.5) / ((~y.isnan()).sum(0) + 1))
+        self.class_weight = class_weight
+        for span, head in zip(self.spans, self.heads, strict=True):
+            head.bias.data.copy_(self.frequencies[self.order[span]].logit())
+
+    def complete(self, y: Tensor, embedding: Callable[[], Tensor]) -> Tensor:
+        if not y.isnan().any():
+            return y
+        with torch.no_grad():
+            return torch.where(y.isnan(), self.logits(embedding(), y).sigmoid(), y)
+
+    def logits(self, z: Tensor, y: Tensor) -> Tensor:
+        given = y[..., self.order]
+
+        def feed(number: int, span: slice, logits: Tensor) -> Tensor:
+            return (
+                self._fed(logits / self.temperature, given[..., span]) if span != self.spans[-1] else logits
+            )
+
+        return self._in_user_order(self._walk(z, feed, 1.0))
+
+    def log_prob(self, logits: Tensor, y: Tensor) -> Tensor:
+        losses = nn.functional.softplus(logits * (1 - 2 * y.nan_to_num()))
+        return -(losses * ~y.isnan()).sum(-1) if y.isnan().any() else -losses.sum(-1)
+
+    def marginal_logits(self, z: Tensor, y: Tensor) -> Tensor:
+        return self._in_user_order(self._walk(z, self._drawing(y[..., self.order], len(z)), self.temperature))
+
+    def _drawing(self, given: Tensor | None, num_draws: int) -> Feed:
+        """Feeds on the given labels, and draws the others from the shared noise."""
+
+        def feed(number: int, span: slice, logits: Tensor) -> Tensor:
+            if span == self.spans[-1]:
+                return logits
+            if self.soft:
+                return self._fed(logits, logits)
+            if given is not None and not given[..., span].isnan().any():
+                return given[..., span]
+            drawn = (logits - self.noise[:num_draws, None, span]).mul_(_RAMP).add_(0.5).clamp_(0, 1)
+            return drawn if given is None else torch.where(given[..., span].isnan(), drawn, given[..., span])
+
+        return feed
+
+    def link(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def mean_probs(self, z: Tensor) -> Tensor:
+        layers = self._walk(z, self._drawing(None, z.shape[0]), self.temperature)
+        return self._in_user_order([layer.sigmoid_().mean(0) for layer in layers])
+
+    def condition(self, z: Tensor, known: Tensor, uniform: Tensor) -> Tensor:
+        """p(y_j | x, known labels), [B, C], from draws z [S, B, k].
+
+        Likelihood weighting: unknown labels are drawn down the chain, and each draw is weighted by the
+        probability that it gives the known ones. That is how evidence reaches z and the earlier layers.
+        `uniform` [S, 1, labels before the last layer] is the noise of those draws.
+        """
+        given = known[..., self.order]
+        drawn: list[Tensor] = []
+
+        def feed(number: int, span: slice, logits: Tensor) -> Tensor:
+            if self.soft or span == self.spans[-1]:
+                return self._fed(logits, logits) if self.soft else logits
+            drawn.append(
+                torch.where(given[:, span].isnan(), uniform[..., span] < logits.sigmoid(), given[:, span])
+            )
+            return drawn[-1]
+
+        layers = self._walk(z, feed, self.temperature)
+        evidence = torch.stack(
+            [self.log_prob(g, given[:, s]) for g, s in zip(layers, self.spans, strict=True)]
+        )
+        weights = evidence.sum(0).softmax(0).unsqueeze(-1)
+        probs = []
+        for number, layer in enumerate(layers):
+            p = layer.sigmoid()
+            probs.append((weights * p).sum(0))
+            if number < len(drawn):
+                # The part of the weights that later layers cause is the only one that depends on this
+                # layer's draws. Counting the draws outright would give rare labels a probability of 0.
+                so_far = evidence[: number + 1].sum(0).softmax(0).unsqueeze(-1)
+                probs[-1] += ((weights - so_far) * (drawn[number] - p)).sum(0)
+        return torch.where(known.isnan(), self._in_user_order(probs).clamp(0, 1), known)
+
+    def entropy(self, probs: Tensor) -> Tensor:
+        """The sum of the labels' own entropies."""
+        p = probs.clamp(1e-12, 1 - 1e-7)
+        return -(p * p.log() + (1 - p) * (1 - p).log()).sum(-1)
+
+    def energy(self, logits: Tensor) -> Tensor:
+        return -nn.functional.softplus(logits).sum(-1)
+
+    def decide(self, probs: Tensor, embedding: Tensor) -> Tensor:
+        return self.thresholds(probs, embedding)
+
+    def sampled_labels(self, sites: dict[str, Tensor]) -> Tensor:
+        return self._in_user_order([sites[f"y_{number}"] for number in range(len(self.spans))]).bool()
