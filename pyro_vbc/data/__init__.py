@@ -1,0 +1,1 @@
+"""Users' data: one reader a format, and the schemas that turn it into tensors."""

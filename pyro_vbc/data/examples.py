@@ -1,0 +1,113 @@
+"""Data as it was read, before any schema has been applied."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+UNKNOWN = -1
+"""A label that a row of a 0/1 label matrix does not state."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """Named columns. Cells read from a text file are still text: a schema decides what they mean."""
+
+    frame: pd.DataFrame
+    name: str = "the table"
+    decimal: str | None = "."
+    """The decimal mark of numbers written as text; None where nothing has settled it."""
+    unit: str = "row"
+    """What the frame's index counts, for messages."""
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    def __getitem__(self, rows: Any) -> "Table":
+        return replace(self, frame=self.frame.iloc[rows])
+
+    def place(self, position: int) -> str:
+        return f"{self.name}, {self.unit} {self.frame.index[position]}"
+
+
+@dataclass(frozen=True)
+class ImageFiles:
+    paths: list[Path]
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, rows: Any) -> "ImageFiles":
+        return ImageFiles([self.paths[i] for i in np.arange(len(self))[rows]])
+
+
+@dataclass(frozen=True)
+class DatasetItems:
+    """Rows of a map-style torch Dataset, fetched only when a batch needs them."""
+
+    dataset: Any
+    indices: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, rows: Any) -> "DatasetItems":
+        return DatasetItems(self.dataset, self.indices[rows])
+
+    def input(self, position: int) -> np.ndarray:
+        item = self.dataset[int(self.indices[position])]
+        x = item[0] if isinstance(item, tuple | list) else item
+        return x.detach().cpu().numpy() if hasattr(x, "detach") else np.asarray(x)
+
+
+Inputs = Table | ImageFiles | DatasetItems | np.ndarray | sparse.csr_array
+
+
+def count(inputs: Inputs) -> int:
+    return inputs.shape[0] if isinstance(inputs, sparse.csr_array) else len(inputs)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Inputs, with labels where there are any."""
+
+    inputs: Inputs
+    labels: np.ndarray | None = None
+    """[N] of any type, where None and NaN are missing; or [N, C] of 0, 1 and UNKNOWN."""
+    label_names: list[Any] | None = None
+    """The columns of a label matrix, where they have names."""
+    ids: np.ndarray = field(default_factory=lambda: np.empty(0))
+    """What `predict` and the report call each row. Row numbers from 0 unless given."""
+    name: str = "the data"
+    tagged: bool = False
+    """The label matrix came from lists of tags, so a label without a column is a "no"."""
+
+    def __post_init__(self) -> None:
+        if not len(self.ids):
+            object.__setattr__(self, "ids", np.arange(len(self)))
+
+    def __len__(self) -> int:
+        return count(self.inputs)
+
+    def __getitem__(self, rows: Any) -> "Examples":
+        labels = None if self.labels is None else self.labels[rows]
+        return replace(self, inputs=self.inputs[rows], labels=labels, ids=self.ids[rows])
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the user says about how to read a file."""
+
+    target: tuple[str, ...] = ()
+    tags: str | None = None
+    """The separator, if the one target column lists several tags."""
+    ignore: tuple[str, ...] = ()
+    decimal: str | None = None
+    expected: tuple[str, ...] = ()
+    """Columns that a trained model needs. They help to find the header under title rows."""
+    images: bool = False
+    """A trained model needs images, so a table must be a list of image files."""
+    labelled: bool = True

@@ -1,0 +1,232 @@
+"""Image files, arrays and datasets -> rows of one size and one pixel scale."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from scipy import sparse
+
+from pyro_vbc.data.examples import DatasetItems, ImageFiles, Inputs, Table
+from pyro_vbc.data.pictures import fitted, open_picture, random_crop
+from pyro_vbc.data.rows import Rows
+from pyro_vbc.errors import InputError
+
+CACHE_BYTES = 1 << 30
+"""Decoded training images stay in memory up to this size. Larger sets stream from disk."""
+
+
+@dataclass(frozen=True)
+class ImageSchema:
+    height: int
+    width: int
+    channels: int
+    white: float | None = 255.0
+    """The value of white in the training arrays; None if they were not pixels, but already normalised."""
+    keep: float = 1.0
+    """The share of a photo's shorter side that the centre crop keeps."""
+
+    @classmethod
+    def fit(cls, inputs: Inputs, size: int | None, largest: int, keep: float = 1.0) -> "ImageSchema":
+        """Images keep their own size if they share one that is at most `largest`, unless `size` is given."""
+        white: float | None = 255.0
+        if isinstance(inputs, ImageFiles):
+            sample = inputs[np.unique(np.linspace(0, len(inputs) - 1, 64).astype(int))]
+            pictures = (open_picture(path, max(largest, size or 0)) for path in sample.paths)
+            shapes = [(p.height, p.width, len(p.getbands())) for p in pictures]
+            if max(shape[2] for shape in shapes) == 1 and any(map(_may_have_colour, inputs.paths)):
+                shapes[0] = (*shapes[0][:2], 3)
+        else:
+            if isinstance(inputs, DatasetItems):
+                arrays = [inputs.input(i)[None] for i in np.linspace(0, len(inputs) - 1, 64).astype(int)]
+            else:
+                arrays = [np.asarray(inputs)]
+            arrays = [_channels_last(array, None) for array in arrays]
+            shapes = [
+                (a.shape[1], a.shape[2], 3 if a.shape[3] == 4 and a.dtype == np.uint8 else a.shape[3])
+                for a in arrays
+            ]
+            white = _white(arrays)
+        height, width, channels = (max(sizes) for sizes in zip(*shapes, strict=True))
+        if size is None and len({shape[:2] for shape in shapes}) == 1 and max(height, width) <= largest:
+            return cls(height, width, channels, white)
+        side = size or min(largest, max(8, int(np.median([min(shape[:2]) for shape in shapes]))))
+        return cls(side, side, channels, white, keep if isinstance(inputs, ImageFiles) else 1.0)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.height, self.width, self.channels
+
+    def summary(self) -> list[str]:
+        return [f"images: {self.height}×{self.width}, {self.channels} channel{'s' * (self.channels > 1)}"]
+
+    def encode(self, inputs: Inputs, check_first: bool = False) -> Rows:
+        """With `check_first`, every file is decoded now, so that a broken one is named before training."""
+        if isinstance(inputs, Table) or sparse.issparse(inputs):
+            raise InputError(
+                "the model was trained on images, and this is a table with no column of image files"
+            )
+        if isinstance(inputs, ImageFiles):
+            return self._file_rows(inputs, check_first)
+        if isinstance(inputs, DatasetItems):
+            return Rows(len(inputs), lambda rows: self._items(inputs[rows]), on_disk=True)
+        if inputs.ndim == 2:
+            if self.channels != 1 or inputs.shape[1] != self.height * self.width:
+                raise InputError(
+                    f"the model was trained on {self.summary()[0]}; got rows of {inputs.shape[1]} numbers"
+                )
+            inputs = inputs.reshape(-1, *self.shape)
+        images = _channels_last(inputs, self.shape)
+        white = self._white_of(images)
+        return Rows(len(images), lambda rows: self._conformed(images[rows], white))
+
+    def _file_rows(self, files: ImageFiles, check_first: bool) -> Rows:
+        if self.white is None:
+            raise InputError(
+                "the model was trained on normalised arrays, so it cannot read files: pass such arrays"
+            )
+        positions, side = np.arange(len(files)), max(self.shape)
+
+        def whole(row: int) -> np.ndarray:
+            return fitted(open_picture(files.paths[row], side), self.shape, self.keep)
+
+        def crops(rows: np.ndarray, seed: int) -> np.ndarray:
+            def one(row: int) -> np.ndarray:
+                part = random_crop(open_picture(files.paths[row]), np.random.default_rng([seed, row]))
+                return fitted(part.resize((self.width, self.height), Image.Resampling.BILINEAR), self.shape)
+
+            return self._decoded(one, rows)
+
+        if check_first and len(files) * np.prod(self.shape) <= CACHE_BYTES:
+            cache = self._decoded(whole, positions)
+            return Rows(len(files), cache.__getitem__, crops)
+        if check_first:
+            for part in np.array_split(positions, len(files) // 256 + 1):
+                self._decoded(whole, part)
+        return Rows(len(files), lambda rows: self._decoded(whole, positions[rows]), crops, on_disk=True)
+
+    def _decoded(self, decode: Callable[[int], np.ndarray], rows: np.ndarray) -> np.ndarray:
+        images = np.empty((len(rows), *self.shape), np.uint8)
+
+        def fill(places: np.ndarray) -> None:
+            for place in places:
+                images[place] = decode(rows[place])
+
+        # Pillow frees the interpreter while it decodes, which pays only for pictures of some size.
+        workers = min(os.cpu_count() or 1, 16) if self.height * self.width > 32 * 32 else 1
+        with ThreadPoolExecutor(workers) as pool:
+            list(pool.map(fill, np.array_split(np.arange(len(rows)), len(rows) // 16 + 1)))
+        return images
+
+    def _items(self, items: DatasetItems) -> np.ndarray:
+        images = [_channels_last(items.input(i)[None], self.shape) for i in range(len(items))]
+        whites = [
+            self._white_of(image, int(index)) for image, index in zip(images, items.indices, strict=True)
+        ]
+        return np.concatenate([self._conformed(*pair) for pair in zip(images, whites, strict=True)])
+
+    def _white_of(self, images: np.ndarray, first_row: int = 0) -> float:
+        """What to divide by. Pixels may come in another scale than in training, if the scale is plain."""
+        if not images.size:
+            return 1.0
+        low, high = _range(images, first_row)
+        if self.white is None:
+            if images.dtype == np.uint8:
+                raise InputError("the model was trained on normalised floats, and these images are uint8")
+            return 1.0
+        if images.dtype.kind in "iu" and high > 1:
+            return (
+                65535.0
+                if high > 255 and self.white == 255 and images.dtype == np.uint16
+                else max(self.white, 255)
+            )
+        if images.dtype == np.uint8:
+            return 255.0
+        # Noise added to [0, 1] pixels overshoots a little.
+        if low >= -1 and high <= 2 and (low >= 0 or low > -0.999 or self.white == 1):
+            return 1.0
+        if high > 16 or low >= 0:
+            return max(self.white, 255)
+        if self.white == 1:
+            return 1.0
+        raise InputError(
+            f"the images run from {low:.3g} to {high:.3g}, as if already normalised: pass pixels, as in training"
+        )
+
+    def _conformed(self, images: np.ndarray, white: float) -> np.ndarray:
+        """uint8, or floats with white at 1, in the schema's shape."""
+        if images.shape[1:] == self.shape and images.dtype == np.uint8:
+            return images
+        x = images.astype(np.float32) / white
+        if x.shape[3] == 4 != self.channels:
+            x = x[..., :3] * x[..., 3:] + (1 - x[..., 3:])
+        if (x.shape[3], self.channels) == (3, 1):
+            x = x @ np.array([[0.299], [0.587], [0.114]], np.float32)
+        elif x.shape[3] == 1:
+            x = x.repeat(self.channels, 3)
+        elif x.shape[3] != self.channels:
+            raise InputError(
+                f"the model was trained on {self.channels} channels, and these images have {x.shape[3]}"
+            )
+        if x.shape[1:3] == (self.height, self.width):
+            return x
+        zoom = max(self.height / x.shape[1], self.width / x.shape[2])
+        height, width = max(self.height, round(x.shape[1] * zoom)), max(self.width, round(x.shape[2] * zoom))
+        scaled = torch.nn.functional.interpolate(
+            torch.from_numpy(x).permute(0, 3, 1, 2), (height, width), mode="bilinear", antialias=True
+        )
+        top, left = (height - self.height) // 2, (width - self.width) // 2
+        return scaled[:, :, top : top + self.height, left : left + self.width].permute(0, 2, 3, 1).numpy()
+
+
+def _may_have_colour(path: Any) -> bool:
+    try:
+        with Image.open(path) as image:
+            return image.mode not in ("1", "L", "LA", "F") and not image.mode.startswith("I")
+    except (OSError, Image.DecompressionBombError):
+        return False  # decoding names the file
+
+
+def _range(images: np.ndarray, first_row: int = 0) -> tuple[float, float]:
+    low, high = float(images.min()), float(images.max())
+    if not (abs(low) < 1e30 and abs(high) < 1e30):
+        row = next(i for i, image in enumerate(images) if not (np.abs(image.astype(float)) < 1e30).all())
+        raise InputError(f"image {first_row + row} holds NaN or infinity: correct or remove it")
+    return low, high
+
+
+def _white(arrays: Sequence[np.ndarray]) -> float | None:
+    if arrays[0].dtype == np.uint8:
+        return 255.0
+    low = min(float(np.nanmin(array)) for array in arrays)
+    high = max(float(np.nanmax(array)) for array in arrays)
+    if low < 0 or high > 65535:
+        return None
+    return 1.0 if high <= 2 else 255.0 if high <= 255 else 65535.0
+
+
+def _channels_last(images: np.ndarray, trained: tuple[int, int, int] | None) -> np.ndarray:
+    """[N, H, W], [N, H, W, C] or [N, C, H, W] -> [N, H, W, C]."""
+    if images.ndim == 3:
+        return images[..., None]
+    if images.ndim != 4:
+        raise InputError(
+            f"expected images [N, H, W] or with a channel axis, and got the shape {images.shape}"
+        )
+    moved = images.transpose(0, 2, 3, 1)
+    last, first = images.shape[1:] == trained, moved.shape[1:] == trained
+    if last == first:
+        last, first = images.shape[3] in (1, 3, 4), images.shape[1] in (1, 3, 4)
+    if not last and not first:  # many bands: the two equal sides are the picture's
+        last, first = images.shape[1] == images.shape[2], images.shape[2] == images.shape[3]
+    if last and first and images.shape[1] != images.shape[3] and 1 in images.shape[1::2]:
+        last, first = images.shape[3] == 1, images.shape[1] == 1
+    if last == first:
+        raise InputError(
+            f"cannot tell which axis of the shape {images.shape} holds the channels: use larger images"
+        )
+    return images if last else moved

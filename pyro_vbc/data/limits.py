@@ -1,0 +1,7 @@
+"""Sizes past which input is refused. docs/data.md states them."""
+
+MAX_PIXELS = 150_000_000
+MAX_COLUMNS = 20_000
+MAX_SPARSE_COLUMNS = 500_000
+MAX_CLASSES = 25_000
+MAX_CELL_CHARACTERS = 10_000_000

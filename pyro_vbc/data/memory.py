@@ -1,0 +1,129 @@
+"""Reads what the estimator is handed: arrays, DataFrames, sparse matrices, paths and torch Datasets."""
+
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from PIL import Image
+from scipy import sparse
+from sklearn.utils import check_array, column_or_1d
+
+from pyro_vbc.data.cells import decimal_mark
+from pyro_vbc.data.examples import UNKNOWN, DatasetItems, Examples, ImageFiles, Inputs, Table, count
+from pyro_vbc.data.labels import label_matrix
+from pyro_vbc.data.pictures import SUFFIXES, flattened
+from pyro_vbc.errors import InputError, listing
+
+
+def as_inputs(x: Any) -> Inputs:
+    if isinstance(x, torch.Tensor):
+        x = x.detach().cpu().numpy() if x.dtype != torch.bfloat16 else x.detach().cpu().float().numpy()
+    if isinstance(x, torch.utils.data.IterableDataset | torch.utils.data.DataLoader):
+        raise InputError("X must be a map-style Dataset, with __len__ and __getitem__: pass loader.dataset")
+    if isinstance(x, torch.utils.data.Dataset):
+        return _dataset_items(x)
+    if isinstance(x, str | os.PathLike):
+        raise InputError(
+            f"X is one path, {str(x)!r}: pass a list of image files, or read the table with pandas"
+        )
+    if isinstance(x, pd.DataFrame):
+        if all(isinstance(name, int) for name in x.columns) and all(t.kind in "biuf" for t in x.dtypes):
+            return as_inputs(x.to_numpy(float, na_value=np.nan))
+        return _table(x)
+    if isinstance(x, list | tuple | pd.Series) or (isinstance(x, np.ndarray) and x.ndim == 1):
+        first = next(iter(x), None)
+        if isinstance(first, str | os.PathLike) and Path(first).suffix.lower() in SUFFIXES:
+            return ImageFiles([Path(path) for path in x])
+        if isinstance(first, Image.Image):
+            return _dataset_items([flattened(picture) for picture in x])
+        if np.ndim(first) > 1 and len({np.shape(image) for image in x}) > 1:
+            return _dataset_items(list(x))
+    if (
+        isinstance(x, np.ndarray)
+        and type(x) is not np.matrix
+        and x.ndim > 1
+        and x.size
+        and x.dtype.kind in "iuf"
+    ):
+        return np.ma.filled(x.astype(float), np.nan) if np.ma.isMaskedArray(x) else x
+    checked = check_array(
+        x,
+        accept_sparse="csr",
+        allow_nd=True,
+        ensure_all_finite=False,
+        dtype=[np.float64, np.float32, np.uint8],
+    )
+    return sparse.csr_array(checked) if sparse.issparse(checked) else checked
+
+
+def _dataset_items(dataset: Any) -> DatasetItems:
+    if not len(dataset):
+        raise InputError("the Dataset is empty")
+    return DatasetItems(dataset, np.arange(len(dataset)))
+
+
+def _table(frame: pd.DataFrame) -> Table:
+    if not len(frame):
+        raise InputError("the DataFrame has no rows")
+    frame = frame.rename(columns=str)
+    if twice := [name for name, times in Counter(frame.columns).items() if times > 1]:
+        raise InputError(f"the DataFrame has more than one column named {listing(twice)}: rename them")
+    return Table(frame, "the DataFrame", decimal_mark(frame) or ".")
+
+
+def as_examples(x: Any, y: Any, name: str = "the data") -> Examples:
+    """A Dataset of (input, label) pairs needs no y."""
+    inputs = as_inputs(x)
+    if y is None and isinstance(x, torch.utils.data.Dataset):
+        y = _dataset_labels(x)
+    if y is None:
+        raise InputError("VBClassifier requires y to be passed, but the target y is None")
+    labels, names = as_labels(y)
+    if len(labels) != count(inputs):
+        raise InputError(f"X and y have inconsistent numbers of samples: {count(inputs)} and {len(labels)}")
+    return Examples(inputs, labels, names, name=name)
+
+
+def _dataset_labels(dataset: Any) -> Any:
+    # torchvision's sets list their labels, which saves decoding every image.
+    if hasattr(dataset, "targets") and getattr(dataset, "target_transform", True) is None:
+        return dataset.targets
+    if not isinstance(dataset[0], tuple | list) or len(dataset[0]) < 2:
+        return None
+    return np.stack([np.asarray(dataset[i][1]) for i in range(len(dataset))])
+
+
+def as_labels(y: Any) -> tuple[np.ndarray, list[Any] | None]:
+    """Flat labels [N], or a matrix [N, C] of 0, 1 and UNKNOWN with any column names."""
+    if isinstance(y, pd.DataFrame) and y.shape[1] > 1:
+        return label_matrix(Table(y, "y")), list(y.columns)
+    if isinstance(y, torch.Tensor):
+        y = y.detach().cpu().numpy()
+    if sparse.issparse(y):
+        if not np.isin(sparse.csr_array(y).data, (0, 1)).all():
+            raise InputError("a sparse y must hold only 0 and 1")
+        y = y.astype(np.int8).toarray()
+    try:
+        labels = np.asarray(y)
+    except ValueError as error:
+        raise InputError(
+            "the rows of y differ in length: turn lists of tags into 0/1 columns with MultiLabelBinarizer"
+        ) from error
+    if labels.dtype.kind == "U" and isinstance(y, list) and any(isinstance(label, float) for label in y):
+        labels = np.array(y, dtype=object)  # NumPy would make NaN the text "nan"
+    if labels.ndim != 2 or labels.shape[1] == 1:
+        if labels.dtype.kind == "f" and np.isinf(labels).any():
+            raise InputError("y holds infinity, which is no class")
+        return (
+            labels if labels.ndim == 1 and labels.dtype.kind != "c" else column_or_1d(labels, warn=True)
+        ), None
+    if labels.dtype.kind not in "biuf":
+        return label_matrix(Table(pd.DataFrame(labels), "y")), None
+    unknown = (labels != labels) | (labels == UNKNOWN)
+    if not (unknown | (labels == 0) | (labels == 1)).all():
+        raise InputError("Unknown label type: a 2-D y is multi-label, and must hold 0, 1, or NaN for unknown")
+    return np.where(unknown, np.int8(UNKNOWN), labels == 1), None

@@ -1,0 +1,177 @@
+"""Reads a table file in pieces: finds its header under any title rows, and settles its decimal mark."""
+
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from pyro_vbc.data.cells import as_text, decimal_mark, name_key
+from pyro_vbc.data.delimited import delimited_rows
+from pyro_vbc.data.examples import Reading, Table
+from pyro_vbc.data.limits import MAX_COLUMNS
+from pyro_vbc.errors import InputError, listing, warn
+
+TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
+SUFFIXES = (*TEXT_SUFFIXES, *(f"{s}.gz" for s in TEXT_SUFFIXES), ".xlsx", ".xlsm", ".parquet", ".pq")
+CELLS_A_PIECE = 1_000_000
+
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe:?|gesamt\w*:?", re.IGNORECASE)
+NumberedRows = Iterator[tuple[int, list[str]]]
+
+
+def is_table(path: Path) -> bool:
+    return path.name.lower().endswith(SUFFIXES)
+
+
+def table_pieces(path: Path, reading: Reading) -> Iterator[Table]:
+    """The table's rows in order, in pieces of bounded size."""
+    suffix = path.suffix.lower()
+    if suffix in (".parquet", ".pq"):
+        frames, unit, usual = _parquet_frames(path), "row", "."
+    elif suffix in (".xlsx", ".xlsm"):
+        frames, unit, usual = _frames(path, _excel_rows(path, reading), reading, ragged=True), "row", "."
+    else:
+        rows, separator = delimited_rows(path)
+        frames, unit, usual = _frames(path, rows, reading), "line", "" if separator == ";" else "."
+    decimal, empty = reading.decimal, True
+    for frame in frames:
+        empty = False
+        decimal = decimal or decimal_mark(frame)
+        # Where only forms like 1.234 occur, a comma-separated file means a point. 1,234 stays in doubt.
+        plain = not decimal and usual and not _has_grouped_digits(frame)
+        yield Table(frame, str(path), usual if plain else decimal, unit)
+    if empty:
+        raise InputError(f"{path} has no rows of data")
+
+
+def read_table(path: Path, reading: Reading) -> Table:
+    pieces = list(table_pieces(path, reading))
+    return Table(pd.concat([piece.frame for piece in pieces]), str(path), pieces[-1].decimal, pieces[0].unit)
+
+
+def _has_grouped_digits(frame: pd.DataFrame) -> bool:
+    texts = (column for _, column in frame.items() if isinstance(column.dtype, pd.StringDtype))
+    return any(column.str.contains(r"\d,\d{3}").any() for column in texts)
+
+
+def _parquet_frames(path: Path) -> Iterator[pd.DataFrame]:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path) as file:
+            start = 0
+            for batch in file.iter_batches(max(1, CELLS_A_PIECE // max(1, len(file.schema_arrow)))):
+                frame = batch.to_pandas(ignore_metadata=True).drop(
+                    columns="__index_level_0__", errors="ignore"
+                )
+                yield frame.set_axis(range(start, start + len(frame)))
+                start += len(frame)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{path} is not a readable Parquet file ({error})") from error
+
+
+def _excel_rows(path: Path, reading: Reading) -> NumberedRows:
+    from openpyxl import load_workbook
+
+    try:
+        book = load_workbook(path, read_only=True, data_only=True)
+    except (zipfile.BadZipFile, KeyError, ValueError) as error:
+        raise InputError(f"{path} is not a readable Excel workbook ({error})") from error
+    wanted = {name_key(name) for name in (*reading.target, *reading.expected)}
+
+    def fit(sheet: Any) -> tuple[int, bool]:
+        sheet.reset_dimensions()  # some writers state a wrong size
+        cells = {name_key(c) for row in islice(sheet.values, 50) for c in row if c is not None}
+        return len(cells & wanted), bool(cells)
+
+    try:
+        sheet = max(book.worksheets, key=fit)
+        if len(book.worksheets) > 1:
+            warn(f"{path} has {len(book.worksheets)} sheets; only {sheet.title!r} is read")
+        for number, row in enumerate(sheet.values, 1):
+            # A number cell is written so that it can never be taken for grouped digits.
+            yield (
+                number,
+                [
+                    f"{c!r}0" if isinstance(c, float) and re.search(r"\.\d{3}$", repr(c)) else as_text(c)
+                    for c in row
+                ],
+            )
+    finally:
+        book.close()
+
+
+def _filled(row: list[str]) -> int:
+    return sum(1 for cell in row if cell.strip())
+
+
+def _header_position(head: list[tuple[int, list[str]]], reading: Reading) -> int:
+    """The first row that is about as full as the rows below it, or the one with the columns sought."""
+    wanted = {name_key(name) for name in (*reading.target, *reading.expected)}
+    fullest = max(_filled(row) for _, row in head)
+    full = [i for i, (_, row) in enumerate(head) if _filled(row) > fullest / 2] or [0]
+    found = {i: len(wanted & {name_key(cell) for cell in head[i][1]}) for i in full}
+    if max(found.values()):
+        return max(found, key=lambda i: found[i])
+    return next((i for i in full if _filled(head[i][1]) >= fullest - 1), full[0])
+
+
+def _column_names(path: Path, header: list[str]) -> list[str]:
+    names = [" ".join(as_text(cell.lstrip("\ufeff")).split()) for cell in header]
+    if len(names) > MAX_COLUMNS:
+        raise InputError(f"{path} has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}")
+    if twice := [name for name, times in Counter(names).items() if name and times > 1]:
+        raise InputError(
+            f"{path} has more than one column named {listing(twice)}: it needs a header row of distinct names"
+        )
+    return [name or f"unnamed {i + 1}" for i, name in enumerate(names)]
+
+
+def _frames(path: Path, rows: NumberedRows, reading: Reading, ragged: bool = False) -> Iterator[pd.DataFrame]:
+    head = list(islice(rows, 100))
+    if not any(_filled(row) for _, row in head):
+        return
+    position = _header_position(head, reading)
+    header = head[position][1]
+    if ragged:
+        header = header + [""] * (max(len(row) for _, row in head) - len(header))
+    names = _column_names(path, header)
+    body = _data_rows(path, chain(head[position + 1 :], rows), header, ragged)
+    while piece := list(islice(body, max(1, CELLS_A_PIECE // len(names)))):
+        lines, cells = zip(*piece, strict=True)
+        columns = (pd.array(column, dtype="string[pyarrow]") for column in zip(*cells, strict=True))
+        yield pd.DataFrame(dict(zip(names, columns, strict=True)), index=pd.Index(lines))
+
+
+def _data_rows(path: Path, rows: NumberedRows, header: list[str], ragged: bool) -> NumberedRows:
+    width, blanks, skipped = len(header), 0, 0
+    named = max(i for i, cell in enumerate(header) if cell.strip()) + 1
+    held: tuple[int, list[str]] | None = None  # the last row is looked at twice
+    for line, row in rows:
+        if not row or (not row[0].strip() and not _filled(row)):
+            blanks += len(row) > 1 and held is not None
+            continue
+        if row == header:  # files pasted together
+            continue
+        if len(row) != width:
+            if _filled(row[width:]) or (len(row) < named and not ragged):
+                raise InputError(
+                    f"{path}, line {line}: {len(row)} cells under a header of {width}; "
+                    "quote cells that hold the separator, and remove notes and cut-off rows"
+                )
+            row = row[:width] + [""] * (width - len(row))
+        if held:
+            yield held
+        held, skipped, blanks = (line, row), skipped + blanks, 0
+    if held and _TOTAL.fullmatch(next(cell.strip() for cell in held[1] if cell.strip())):
+        raise InputError(f"{path}, line {held[0]} looks like a row of totals: remove it")
+    if held:
+        yield held
+    if skipped:
+        warn(f"{path}: {skipped} rows with nothing in any cell are not counted as data")
