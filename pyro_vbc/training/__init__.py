@@ -1,0 +1,1 @@
+"""The SVI step, the loop around it, checkpoints and data-parallel training."""

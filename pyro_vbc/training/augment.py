@@ -1,0 +1,53 @@
+"""Augmentation of whole batches [B, C, H, W], on the device that holds them."""
+
+import torch
+from torch import Tensor, nn
+
+from pyro_vbc.encoders.stems import to_unit
+
+
+def augmented(images: Tensor, kind: str, shift: int) -> Tensor:
+    """`shift` is how many pixels a crop may move the picture."""
+    if kind == "resized-crop":
+        return _resized_crops(images)
+    count, _, height, width = images.shape
+    shift = shift if "crop" in kind else 0
+    top, left = torch.randint(2 * shift + 1, (2, count, 1), device=images.device)
+    rows, columns = (
+        top + torch.arange(height, device=images.device),
+        left + torch.arange(width, device=images.device),
+    )
+    if "flip" in kind:
+        columns = torch.where(torch.rand(count, 1, device=images.device) < 0.5, columns.flip(1), columns)
+    # One gather of whole pixels does the crop and the flip together.
+    padded = nn.functional.pad(images.permute(0, 2, 3, 1), (0, 0, shift, shift, shift, shift))
+    which = torch.arange(count, device=images.device)[:, None, None]
+    pixels = (which * padded.shape[1] + rows[:, :, None]) * padded.shape[2] + columns[:, None, :]
+    chosen = padded.flatten(0, 2).index_select(0, pixels.flatten())
+    return chosen.view(count, height, width, -1).permute(0, 3, 1, 2)
+
+
+def _resized_crops(images: Tensor) -> Tensor:
+    area, ratio, x, y, side = torch.rand(5, len(images), device=images.device)
+    area, ratio = 0.08 + 0.92 * area, (4 / 3) ** (2 * ratio - 1)
+    width, height = (area * ratio).sqrt().clamp(max=1), (area / ratio).sqrt().clamp(max=1)
+    zero, mirror = torch.zeros_like(x), torch.where(side < 0.5, -1.0, 1.0)
+    theta = [width * mirror, zero, (2 * x - 1) * (1 - width), zero, height, (2 * y - 1) * (1 - height)]
+    grid = nn.functional.affine_grid(
+        torch.stack(theta, 1).view(-1, 2, 3), list(images.shape), align_corners=False
+    )
+    return nn.functional.grid_sample(to_unit(images), grid, padding_mode="border", align_corners=False)
+
+
+def mirror_is_harmless(images: Tensor, y: Tensor) -> bool:
+    """Whether no class has a handedness, as digits and letters do.
+
+    The class means of two halves of the images are compared, so that noise does not count as asymmetry.
+    """
+    x = nn.functional.adaptive_avg_pool2d(to_unit(images).mean(1, keepdim=True), 16)[:, 0]
+    x = x - x.mean((1, 2), keepdim=True)
+    x = x - x.mean(0)
+    members = y.nan_to_num() if y.ndim == 2 else nn.functional.one_hot(y).float()
+    first, second = (torch.einsum("nc,nhw->chw", members[half::2], x[half::2]) for half in (0, 1))
+    asymmetric = ((first - first.flip(2)) * (second - second.flip(2))).sum() / 4
+    return bool(asymmetric <= 0.1 * (first * second).sum().abs())

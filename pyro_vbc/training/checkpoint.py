@@ -1,0 +1,47 @@
+"""The state of an unfinished fit, in one safetensors file."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor, nn
+
+from pyro_vbc.errors import InputError
+from pyro_vbc.files import write_whole
+
+
+def copied_state(module: nn.Module) -> dict[str, Tensor]:
+    return {name: value.detach().cpu().contiguous().clone() for name, value in module.state_dict().items()}
+
+
+def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    identity: dict[str, Any]
+    """The settings and a digest of the data. A checkpoint continues only the fit that wrote it."""
+
+    def save(self, tensors: dict[str, Tensor], history: list[dict[str, float]]) -> None:
+        notes = {"identity": json.dumps(self.identity), "history": json.dumps(history)}
+        write_whole(self.path, safetensors.torch.save(tensors, notes))
+
+    def load(self) -> tuple[dict[str, Tensor], list[dict[str, float]]] | None:
+        if not self.path.exists():
+            return None
+        try:
+            with safetensors.safe_open(self.path, "pt") as file:
+                notes = file.metadata()
+            saved, history = json.loads(notes["identity"]), json.loads(notes["history"])
+            tensors = safetensors.torch.load(self.path.read_bytes())
+        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{self.path} is damaged ({error}): start again with --overwrite") from error
+        for name, value in json.loads(json.dumps(self.identity)).items():
+            if saved.get(name, value) != value:
+                change = "other data" if name == "data" else f"{name} {saved[name]!r}, not {value!r}"
+                raise InputError(f"{self.path.parent} was started with {change}: resume it as it was started")
+        return tensors, history

@@ -1,0 +1,135 @@
+"""The training loop. It is handed step functions and does not know which method it trains."""
+
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from pyro_vbc.errors import TrainingDiverged
+from pyro_vbc.training import distributed
+from pyro_vbc.training.batches import Batches
+from pyro_vbc.training.checkpoint import Checkpoint, copied_state, under
+from pyro_vbc.training.devices import derived_seed, seeded
+from pyro_vbc.training.recipe import Recipe
+
+History = list[dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Learner:
+    network: nn.Module
+    optimizer: torch.optim.Optimizer
+    step: Callable[[Tensor, Tensor, int], float]
+    batches: Batches
+
+
+def train(
+    learners: list[Learner],
+    recipe: Recipe,
+    validate: Callable[[], dict[str, float]],
+    seed: int,
+    checkpoint: Checkpoint | None = None,
+    progress: bool = False,
+) -> History:
+    """Train the learners side by side, an epoch at a time, and return what each epoch measured.
+
+    The first learner is the model itself; any others are its cross-validation folds. `validate` gives
+    "val_nll" if there are rows for it. Each epoch's randomness comes from the seed and the epoch's number
+    alone, so a checkpoint needs no generator state to resume exactly.
+    """
+    networks = nn.ModuleList(learner.network for learner in learners)
+    history: History = []
+    best: dict[str, Tensor] = {}
+    if checkpoint and (saved := checkpoint.load()):
+        tensors, history = saved
+        best = _restore(tensors, networks, learners)
+    steps = sum(learner.batches.steps for learner in learners)
+    with tqdm(
+        total=recipe.epochs * steps,
+        initial=len(history) * steps,
+        disable=not progress,
+        mininterval=0.2 if sys.stderr.isatty() else 15,
+        maxinterval=60,
+        smoothing=0.05,
+        bar_format="{percentage:3.0f}%|{bar:20}| {elapsed}, {remaining} left{postfix}",
+    ) as bar:
+        for epoch in range(len(history), recipe.epochs):
+            networks.train()
+            losses = [
+                _epoch(one, recipe, epoch, derived_seed(seed, epoch, i), bar)
+                for i, one in enumerate(learners)
+            ]
+            networks.eval()
+            scores = distributed.from_first_rank(validate() if distributed.rank() == 0 else None)
+            assert isinstance(scores, dict)
+            finite = all(tensor.isfinite().all() for tensor in networks.state_dict().values())
+            _check_finite(sum(scores.values()) if finite else math.nan, recipe, epoch)
+            history.append({"epoch": epoch + 1, "loss": losses[0], **scores})
+            if recipe.keep_best and best_epoch(history) == epoch + 1:
+                best = copied_state(networks)
+            if checkpoint and distributed.rank() == 0:
+                checkpoint.save(_snapshot(networks, learners, best), history)
+            shown = "".join(f", {name.replace('_', ' ')} {value:.3f}" for name, value in scores.items())
+            bar.set_postfix_str(f"epoch {epoch + 1}/{recipe.epochs}{shown}", refresh=False)
+    if best:
+        networks.load_state_dict(best)
+    networks.eval()
+    return history
+
+
+def best_epoch(history: History) -> int:
+    """The last of the epochs with the lowest validation NLL."""
+    return int(min(reversed(history), key=lambda row: row.get("val_nll", 0.0))["epoch"])
+
+
+def _epoch(learner: Learner, recipe: Recipe, epoch: int, seed: int, bar: tqdm) -> float:
+    steps, device, total = learner.batches.steps, learner.batches.device, 0.0
+    with seeded(derived_seed(seed, distributed.rank()), device):
+        for number, batch in enumerate(learner.batches(seed)):
+            rate = recipe.rate((epoch + (number + 0.5) / steps) / recipe.epochs)
+            for group in learner.optimizer.param_groups:
+                group["lr"] = rate * group["share"]
+            total += learner.step(*batch)
+            # A rank that stopped alone would leave the others waiting, so ranks check once an epoch.
+            if distributed.world_size() == 1:
+                _check_finite(total, recipe, epoch)
+            bar.update()
+    total = distributed.mean_over_ranks(total, device)
+    _check_finite(total, recipe, epoch)
+    return total / steps
+
+
+def _check_finite(value: float, recipe: Recipe, epoch: int) -> None:
+    if not math.isfinite(value):
+        raise TrainingDiverged(
+            f"the loss stopped being finite in epoch {epoch + 1}: try a learning rate below {recipe.learning_rate:g}"
+        )
+
+
+def _snapshot(networks: nn.Module, learners: list[Learner], best: dict[str, Tensor]) -> dict[str, Tensor]:
+    tensors = {f"now.{name}": value for name, value in copied_state(networks).items()}
+    tensors |= {f"best.{name}": value for name, value in best.items()}
+    for i, learner in enumerate(learners):
+        for number, state in learner.optimizer.state_dict()["state"].items():
+            tensors |= {
+                f"optimizer.{i}.{number}.{name}": value.cpu().contiguous() for name, value in state.items()
+            }
+    return tensors
+
+
+def _restore(tensors: dict[str, Tensor], networks: nn.Module, learners: list[Learner]) -> dict[str, Tensor]:
+    networks.load_state_dict(under("now.", tensors))
+    for i, learner in enumerate(learners):
+        parameters = [parameter for group in learner.optimizer.param_groups for parameter in group["params"]]
+        for number, parameter in enumerate(parameters):
+            for name, value in under(f"optimizer.{i}.{number}.", tensors).items():
+                # A fused optimizer needs its state in the parameter's own memory layout.
+                like = torch.empty_like(
+                    parameter if value.shape == parameter.shape else value, device=parameter.device
+                )
+                learner.optimizer.state[parameter][name] = like.copy_(value)
+    return under("best.", tensors)
