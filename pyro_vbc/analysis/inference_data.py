@@ -1,0 +1,44 @@
+"""Draws as ArviZ reads them: `InferenceData` on 0.23, `DataTree` on 1.x."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+
+def to_arviz(
+    z: np.ndarray,
+    probs: np.ndarray,
+    sampled: np.ndarray,
+    class_names: list[str],
+    y: np.ndarray | None = None,
+    log_likelihood: np.ndarray | None = None,
+    ids: np.ndarray | None = None,
+) -> Any:
+    """z [S, N, k], probs [S, N, C], sampled labels [S, N] or [S, N, C], and log p(y|z) [S, N]."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # 0.23 announces 1.0 on import
+        import arviz
+
+    # The draws are independent, so they are one chain.
+    groups = {
+        "posterior": {"z": z[None], "probs": probs[None]},
+        "posterior_predictive": {"y": sampled[None].astype(np.int8 if sampled.ndim == 3 else np.int32)},
+    }
+    coords = {
+        "row": np.arange(z.shape[1]) if ids is None else ids,
+        "latent": np.arange(z.shape[2]),
+        "class": class_names,
+    }
+    dims = {"z": ["row", "latent"], "probs": ["row", "class"], "y": ["row", "class"][: sampled.ndim - 1]}
+    if y is not None and log_likelihood is not None:
+        groups["observed_data"] = {
+            "y": y if np.isnan(y).any() else y.astype(groups["posterior_predictive"]["y"].dtype)
+        }
+        # A label set has one joint likelihood, so it cannot share the name and the axes of y.
+        name = "y" if y.ndim == 1 else "label_set"
+        groups["log_likelihood"] = {name: log_likelihood[None]}
+        dims[name] = ["row"]
+    if arviz.__version__.startswith("0."):
+        return arviz.from_dict(**groups, coords=coords, dims=dims)
+    return arviz.from_dict(groups, coords=coords, dims=dims)
