@@ -1,0 +1,1 @@
+"""What the papers compare with. The core never imports this package."""

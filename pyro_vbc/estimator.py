@@ -1,0 +1,235 @@
+"""The scikit-learn estimator."""
+
+import os
+import sys
+from dataclasses import KW_ONLY, asdict, dataclass, fields
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from pyro_vbc.analysis.conformal import probability_floor
+from pyro_vbc.config import CUSTOM, Config, Options, checked_config
+from pyro_vbc.data.memory import as_examples, as_inputs
+from pyro_vbc.data.rows import Rows
+from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.errors import InputError
+from pyro_vbc.model import VariationalClassifier
+from pyro_vbc.runs import draws, fitting, store
+from pyro_vbc.runs.blueprint import Parts
+from pyro_vbc.runs.run import Run
+
+CONDITIONING_DRAWS = 1024
+"""Evidence makes most draws count for little, so conditioning takes more of them."""
+
+
+@dataclass(eq=False, repr=False)
+class VBClassifier(
+    ClassNamePrefixFeaturesOutMixin, ClassifierMixin, TransformerMixin, BaseEstimator, Options
+):
+    """The Variational Bayes Classifier: calibrated probabilities and an OOD score from one forward pass.
+
+    X is an array, a DataFrame, a sparse matrix, images (an array or a list of files) or a torch Dataset.
+    A 2-D y of 0 and 1 is multi-label. docs/reference.md lists the further keyword arguments.
+
+    Parameters
+    ----------
+    guide : "lvvc", "fvvc", or a `Guide` class or instance
+    prior : "orthogonal", "free", or a `Prior` class or instance
+    encoder : "auto", "mlp", "cnn", "resnet20", "resnet56", "resnet110", "resnet34", "timm:NAME", or a module
+    partition : "learnt", "random", or a list of layers, each a list of labels
+    class_weight : None, "balanced", or a dict from class to weight
+    random_state : the seed. None takes a new one for each fit.
+    verbose : show how the data was read, and a progress bar
+    """
+
+    guide: Any = "lvvc"
+    prior: Any = "orthogonal"
+    encoder: Any = "auto"
+    _: KW_ONLY
+    partition: Any = "learnt"
+    class_weight: dict[Any, float] | str | None = None
+    random_state: Any = 0
+    verbose: bool = False
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """A Dataset of (input, label) pairs needs no y."""
+        config, parts = self._settings()
+        log = (lambda line: tqdm.write(line, sys.stderr)) if self.verbose else None
+        run = fitting.fit(as_examples(X, y), config, parts, log=log)
+        assert run is not None
+        return self._adopt(run)
+
+    def predict(self, X: Any, known: Any = None) -> np.ndarray:
+        """Classes [N], or 0/1 decisions [N, C]. For `known`, see `predict_proba`."""
+        rows = self._rows(X)
+        if known is not None:
+            return self._run.conditioned(rows, self._known(known, len(rows)), CONDITIONING_DRAWS)[1].astype(
+                int
+            )
+        decisions = self._run.decisions(rows)
+        return decisions.astype(int) if self._run.schema.labels.multilabel else self.classes_[decisions]
+
+    def predict_proba(self, X: Any, known: Any = None) -> np.ndarray:
+        """Calibrated probabilities [N, C].
+
+        Multi-label: `known` is a dict from label to 0 or 1, for all rows, or an [N, C] array with NaN
+        where a label is not known. The other labels' probabilities are then conditional on those.
+        """
+        rows = self._rows(X)
+        if known is not None:
+            return self._run.conditioned(rows, self._known(known, len(rows)), CONDITIONING_DRAWS)[0]
+        return self._run.probs(rows)
+
+    def log_prob(self, X: Any, y: Any) -> np.ndarray:
+        """log p(y|x), [N]. For a label set it is the joint probability, with unknown labels summed out."""
+        rows = self._rows(X)
+        return self._run.log_probability(rows, self._labels(X, y))
+
+    def transform(self, X: Any) -> np.ndarray:
+        """Mean embeddings [N, k]."""
+        rows = self._rows(X)
+        return self._run.embeddings(rows)
+
+    def sample(self, X: Any, num_samples: int = 128, random_state: Any = None) -> draws.Draws:
+        """Posterior-predictive draws through `pyro.infer.Predictive`. Without `random_state`, each call differs."""
+        rows = self._rows(X)
+        return draws.sample(self._run, rows, _count(num_samples), _seed(random_state))
+
+    def ood_score(self, X: Any) -> np.ndarray:
+        """[N]; higher is less familiar. A score above `ood_threshold_` is flagged."""
+        rows = self._rows(X)
+        return np.concatenate([answers.ood_score for answers in self._run.answers(rows)])
+
+    def predict_set(self, X: Any, coverage: float = 0.9) -> np.ndarray:
+        """[N, C] booleans that hold the true class, or all true labels, for the share `coverage` of rows."""
+        rows = self._rows(X)
+        floor = probability_floor(self._run.state.conformity.cpu().numpy(), coverage)
+        return self._run.probs(rows) >= floor
+
+    def to_arviz(self, X: Any, y: Any = None, num_samples: int = 128, random_state: Any = 0) -> Any:
+        """The draws as ArviZ's `InferenceData` (0.23) or `DataTree` (1.x)."""
+        rows, labels = self._rows(X), None if y is None else self._labels(X, y)
+        return draws.inference_data(self._run, rows, labels, _count(num_samples), _seed(random_state))
+
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Write the run folder that the command line reads."""
+        check_is_fitted(self)
+        store.save(self._run, Path(path).expanduser(), overwrite)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        device: str = "auto",
+        *,
+        guide: Any = None,
+        prior: Any = None,
+        encoder: nn.Module | None = None,
+    ) -> Self:
+        """Open a run. A run holds no code, so parts that were your own objects must be passed again."""
+        run = store.load(Path(path).expanduser(), device, Parts(guide, prior, encoder))
+        settings, labels = asdict(run.config), run.schema.labels
+        layers = [[labels.classes[i] for i in layer] for layer in run.blueprint.layers]
+        own = {"guide": guide, "prior": prior, "encoder": encoder, "partition": layers}
+        settings |= {name: part for name, part in own.items() if settings[name].startswith(CUSTOM)}
+        weights = run.training["class_weight"]
+        if isinstance(weights, list):
+            weights = dict(zip(labels.classes, weights, strict=True))
+        return cls(random_state=settings.pop("seed"), class_weight=weights, **settings)._adopt(run)
+
+    @property
+    def module_(self) -> VariationalClassifier:
+        """The plain `nn.Module` with `.model` and `.guide`, for your own `SVI`, `Predictive` or `poutine`."""
+        return self._run.network
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.allow_nan = tags.input_tags.three_d_array = True
+        tags.classifier_tags.multi_label = tags.target_tags.multi_output = True
+        tags.transformer_tags.preserves_dtype = ["float32"]
+        return tags
+
+    def _settings(self) -> tuple[Config, Parts]:
+        settings = {field.name: getattr(self, field.name) for field in fields(Options)}
+        own = {}
+        for name in ("guide", "prior", "encoder", "partition"):
+            settings[name] = part = getattr(self, name)
+            if not isinstance(part, str):
+                if name != "partition" and not (
+                    isinstance(part, nn.Module) if name == "encoder" else callable(part)
+                ):
+                    raise InputError(f"{name} must be a name or a torch module, not {part!r}")
+                own[name], settings[name] = part, CUSTOM + getattr(part, "__name__", type(part).__name__)
+        config = checked_config(settings | {"seed": _seed(self.random_state)})
+        return config, Parts(**own, class_weight=self.class_weight)
+
+    def _adopt(self, run: Run) -> Self:
+        self._run, inputs = run, run.schema.inputs
+        self.classes_ = run.schema.labels.array
+        self.temperature_ = float(run.network.likelihood.temperature)
+        self.ood_threshold_ = run.alarm[0]
+        self.history_ = run.training["history"]
+        self._n_features_out = run.blueprint.dim
+        for stale in ("n_features_in_", "feature_names_in_", "layers_"):
+            vars(self).pop(stale, None)
+        if run.schema.labels.multilabel:
+            self.layers_ = [self.classes_[layer] for layer in run.blueprint.layers]
+        if isinstance(inputs, TableSchema):
+            self.n_features_in_ = len(inputs.columns)
+            if inputs.named:
+                self.feature_names_in_ = np.array([column.name for column in inputs.columns], dtype=object)
+        return self
+
+    def _rows(self, X: Any) -> Rows:
+        check_is_fitted(self)
+        return self._run.schema.encode(as_inputs(X))
+
+    def _labels(self, X: Any, y: Any) -> Tensor:
+        return self._run.schema.labels.encode(as_examples(X, y, "y"))
+
+    def _known(self, known: Any, count: int) -> Tensor:
+        labels = self._run.schema.labels
+        matrix = np.full((count, len(labels.classes)), np.nan, np.float32)
+        try:
+            if hasattr(known, "items"):  # a dict, or a DataFrame of some labels
+                for label, values in known.items():
+                    matrix[:, labels.index(label)] = values
+            else:
+                matrix[:] = known
+        except InputError:
+            raise
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                f"known must be a dict from label to 0 or 1, or an array of the shape {matrix.shape}"
+            ) from error
+        matrix[matrix == -1] = np.nan
+        if not np.isin(matrix[~np.isnan(matrix)], (0, 1)).all():
+            raise InputError("known labels must be 0 or 1, with NaN for those that are not known")
+        return torch.from_numpy(matrix)
+
+
+def _seed(random_state: Any) -> int:
+    """None takes fresh entropy, and leaves NumPy's global generator alone."""
+    if isinstance(random_state, np.random.RandomState):
+        return int(random_state.randint(2**31))
+    if random_state is None or isinstance(random_state, np.random.Generator):
+        return int(np.random.default_rng(random_state).integers(2**31))
+    if not isinstance(random_state, Integral) or not 0 <= int(random_state) < 2**32:
+        raise InputError(
+            f"random_state must be None, a NumPy generator or a whole number from 0, not {random_state!r}"
+        )
+    return int(random_state)
+
+
+def _count(num_samples: Any) -> int:
+    if not isinstance(num_samples, Integral) or int(num_samples) < 1:
+        raise InputError(f"num_samples must be a whole number from 1, not {num_samples!r}")
+    return int(num_samples)
