@@ -1,0 +1,5 @@
+import sys
+
+from pyro_vbc.cli import main
+
+sys.exit(main())

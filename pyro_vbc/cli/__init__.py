@@ -1,0 +1,81 @@
+"""The `pyro-vbc` command. Nothing here imports torch until a command runs."""
+
+import contextlib
+import io
+import os
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from pyro_vbc import __version__
+from pyro_vbc.cli.arguments import COMMANDS
+from pyro_vbc.errors import DataWarning, InputError, TrainingDiverged
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The exit status: 0, 2 for a user's mistake, 1 for a failure, or 130 after Ctrl-C."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or words[0] in ("-h", "--help", "--version"):
+        print(f"pyro-vbc {__version__}" if words == ["--version"] else _usage())
+        return 0
+    try:
+        arguments = _parse(words[0], words[1:])
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", DataWarning)
+            warnings.showwarning = _show_warning
+            if arguments is not None:
+                import_module(f"pyro_vbc.cli.{words[0]}").run(arguments)
+    except InputError as error:
+        return _fail(str(error), 2)
+    except TrainingDiverged as error:
+        return _fail(str(error), 1)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        mistake = (
+            FileNotFoundError | FileExistsError | PermissionError | IsADirectoryError | NotADirectoryError
+        )
+        return _fail(
+            " ".join([str(error), *getattr(error, "__notes__", [])]), 2 if isinstance(error, mistake) else 1
+        )
+    except KeyboardInterrupt as error:
+        return _fail(" ".join(["interrupted", *getattr(error, "__notes__", [])]), 130)
+    return 0
+
+
+def _usage() -> str:
+    lines = [f"  {name:<10}{kind.__doc__}" for name, kind in COMMANDS.items()]
+    return "\n".join(["usage: pyro-vbc COMMAND [--help]", "", *lines])
+
+
+def _parse(command: str, words: list[str]) -> Any:
+    """The command's arguments, or None if help was asked for and shown."""
+    import tyro
+
+    if command not in COMMANDS:
+        raise InputError(f"there is no command {command!r}: choose from {', '.join(COMMANDS)}")
+    complaint = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(complaint):
+            config = (tyro.conf.FlagCreatePairsOff,) if command != "train" else ()
+            return tyro.cli(COMMANDS[command], args=words, prog=f"pyro-vbc {command}", config=config)
+    except SystemExit as stop:
+        if not stop.code:
+            return None
+    # tyro draws a box of several lines, with a title above and a pointer to the help below.
+    lines = [re.sub(r"\x1b\[[\d;]*m|[│─]", "", line).strip() for line in complaint.getvalue().splitlines()]
+    cause = " ".join(line for line in lines if line and line[0] not in "╭╰" and "full helptext" not in line)
+    raise InputError(f"{cause} (see pyro-vbc {command} --help)")
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    print(f"warning: {' '.join(str(message).split())}", file=sys.stderr)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"error: {' '.join(message.split())}", file=sys.stderr)
+    return status

@@ -1,0 +1,106 @@
+"""The commands' flags. tyro makes the parser and the help from these classes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from tyro import conf
+
+from pyro_vbc.config import Config
+
+Names = conf.UseAppendAction[tuple[tuple[str, ...], ...]]
+"""Both `--flag a b` and `--flag a --flag b`."""
+
+
+def flat(names: Names) -> tuple[str, ...]:
+    return tuple(name for group in names for name in group)
+
+
+@dataclass(kw_only=True)
+class _TrainInput:
+    data: str = "digits"
+    """A name (digits, mnist, fashion-mnist, cifar10, cifar100, svhn, imagenet), a folder or a file."""
+    test_data: str | None = None
+    """Test rows. By default the data's own test part, or else a share of it that is held out."""
+    test_size: float = 0.2
+    """That share. 0 trains on everything and measures nothing."""
+    target: Annotated[Names, conf.arg(metavar="COLUMN [COLUMN ...]")] = ()
+    """A table's label column, or several yes/no columns."""
+    tags: str | None = None
+    """The target lists several tags, with this separator. | needs no flag."""
+    ignore: Annotated[Names, conf.arg(metavar="COLUMN [COLUMN ...]")] = ()
+    """Columns to leave out."""
+    decimal: Literal[".", ","] | None = None
+    """A table's decimal mark, where its numbers do not show it."""
+    class_weight: Literal["balanced"] | None = None
+    """Weight each class by the inverse of its frequency."""
+    out: Path | None = None
+    """The run folder. By default a new one under runs/."""
+    resume: conf.FlagCreatePairsOff[bool] = False
+    """Continue from the folder's checkpoint. Give the same flags as at the start."""
+    overwrite: conf.FlagCreatePairsOff[bool] = False
+    """Replace the run that the folder holds."""
+
+
+@dataclass(kw_only=True)
+class Train(Config, _TrainInput):
+    """Train a classifier, measure it, and save it with a report."""
+
+
+@dataclass
+class Predict:
+    """Write a CSV row of probabilities, a prediction set and an OOD flag for each input."""
+
+    run: conf.Positional[Path]
+    """The run folder."""
+    input: conf.Positional[str]
+    """A table, an image, a folder of images, an .npz or an ARFF file."""
+    out: Path | None = None
+    """The CSV file. By default standard output."""
+    coverage: float = 0.9
+    """How often the prediction set should hold the truth."""
+    decimal: Literal[".", ","] | None = None
+    """A table's decimal mark, where its numbers do not show it."""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+
+
+@dataclass
+class Evaluate:
+    """Measure a run on test rows, unfamiliar data and corrupted images, and extend its report."""
+
+    run: conf.Positional[Path]
+    """The run folder."""
+    data: str | None = None
+    """Labelled data; its test part if it has one. By default the run's own test rows."""
+    ood: Annotated[Names, conf.arg(metavar="NAME|PATH [NAME|PATH ...]")] = ()
+    """Unfamiliar data that the OOD score should tell apart."""
+    corruptions: bool = False
+    """Measure under 19 corruptions at 5 levels, made on the spot (needs the corruptions extra)."""
+    corruptions_dir: Path | None = None
+    """Read the corruptions from the official CIFAR-10-C or CIFAR-100-C files in this folder."""
+    corruption_rows: int | None = None
+    """Images for each corruption and level. By default 500, or all that the official files hold."""
+    netcdf: Path | None = None
+    """Save ArviZ draws for up to 1,000 test rows to this file."""
+    target: Annotated[Names, conf.arg(metavar="COLUMN [COLUMN ...]")] = ()
+    """A table's label columns, if they are not the ones in training."""
+    decimal: Literal[".", ","] | None = None
+    """A table's decimal mark, where its numbers do not show it."""
+    json: bool = False
+    """Print JSON in the shape of metrics.json."""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+
+
+@dataclass
+class Export:
+    """Write a model that runs without Pyro or torch."""
+
+    run: conf.Positional[Path]
+    """The run folder."""
+    onnx: Path
+    """The ONNX file to write."""
+
+
+COMMANDS: dict[str, type] = {"train": Train, "predict": Predict, "evaluate": Evaluate, "export": Export}

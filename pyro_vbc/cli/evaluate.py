@@ -1,0 +1,58 @@
+"""pyro-vbc evaluate"""
+
+import errno
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from pyro_vbc.cli import results
+from pyro_vbc.cli.arguments import Evaluate, flat
+from pyro_vbc.cli.origin import Origin, reading_for, short_name, test_examples
+from pyro_vbc.errors import InputError, warn
+from pyro_vbc.files import check_writable, replacing, to_json
+from pyro_vbc.runs import draws, evaluating, shift, store
+from pyro_vbc.runs.calibrating import spaced
+from pyro_vbc.runs.run import Run
+
+NETCDF_ROWS = 1000
+_NETCDF_VALUES = 100_000_000
+
+
+def run(args: Evaluate) -> None:
+    fitted = store.load(args.run, args.device)
+    if args.corruption_rows is not None and args.corruption_rows < 1:
+        raise InputError(f"--corruption-rows must be 1 or more, not {args.corruption_rows}")
+    if args.netcdf:
+        check_writable(args.netcdf)
+    reading, origin = reading_for(fitted, args.decimal, flat(args.target)), Origin.of(fitted)
+    examples, own = test_examples(fitted, args.data, reading)
+    findings = results.Findings(args.data or short_name(origin.data if origin else "data"))
+    findings.add_unfamiliar(fitted, list(flat(args.ood)), reading)
+    findings.evaluation = evaluation = evaluating.evaluate(fitted, examples)
+    if args.corruptions_dir:
+        findings.shift = shift.official(fitted, args.corruptions_dir, args.corruption_rows)
+    elif args.corruptions:
+        findings.shift = shift.generated(fitted, evaluation, args.corruption_rows)
+    if args.netcdf:
+        _save_netcdf(fitted, evaluation, args.netcdf)
+    figures = findings.figures(fitted)
+    print(to_json(figures) if args.json else results.table(figures) + "\n", end="", flush=True)
+    try:
+        results.record(fitted, args.run, findings, own)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EROFS):
+            raise
+        warn(f"{args.run} is read-only, so its report stays as it was")
+    else:
+        print(f"Extended {args.run / store.REPORT}", file=sys.stderr)
+
+
+def _save_netcdf(fitted: Run, evaluation: evaluating.Evaluation, path: Path) -> None:
+    draws_a_row = fitted.config.num_draws * (fitted.blueprint.dim + len(fitted.schema.labels.classes))
+    chosen = spaced(np.arange(len(evaluation.y)), min(NETCDF_ROWS, _NETCDF_VALUES // draws_a_row + 1))
+    rows, y = evaluation.rows.subset(chosen), torch.from_numpy(evaluation.y[chosen])
+    data = draws.inference_data(fitted, rows, y, fitted.config.num_draws, fitted.config.seed, chosen)
+    with replacing(path) as scratch:
+        data.to_netcdf(str(scratch), engine="h5netcdf")

@@ -1,0 +1,128 @@
+"""pyro-vbc train"""
+
+import sys
+from dataclasses import asdict, replace
+from itertools import count
+from pathlib import Path
+
+from tqdm import tqdm
+
+from pyro_vbc.cli import results
+from pyro_vbc.cli.arguments import Train, flat
+from pyro_vbc.cli.origin import Origin, absolute, reading_for, short_name, split_off_test
+from pyro_vbc.config import checked_config
+from pyro_vbc.data import sources
+from pyro_vbc.data.examples import Examples, Reading, Table
+from pyro_vbc.data.labels import labelled_only
+from pyro_vbc.data.rows import Rows
+from pyro_vbc.data.schema import Schema, holds_images
+from pyro_vbc.errors import InputError
+from pyro_vbc.runs import evaluating, fitting, store
+from pyro_vbc.runs.blueprint import Parts
+from pyro_vbc.training import distributed
+from pyro_vbc.training.devices import pick_device
+
+
+def run(args: Train) -> None:
+    if not 0 <= args.test_size < 1:
+        raise InputError(f"--test-size is a share from 0 to below 1, not {args.test_size}")
+    with distributed.process_group(pick_device(args.device)):
+        # Every rank looks before any writes, so that all agree on the folder and on any refusal.
+        folder = _choose_folder(args)
+        distributed.from_first_rank(None)
+        checkpoint = folder / store.CHECKPOINT
+        if args.resume and store.is_taken(folder) and not checkpoint.exists():
+            _say(f"{folder} has finished already")
+            return
+        try:
+            _train(args, folder)
+        except (KeyboardInterrupt, OSError) as error:
+            if checkpoint.exists():
+                error.add_note(f"- to continue, repeat the command with --resume --out {folder}")
+            raise
+
+
+def _say(line: str) -> None:
+    if distributed.rank() == 0:
+        tqdm.write(line, sys.stderr)
+
+
+def _choose_folder(args: Train) -> Path:
+    if args.resume and args.overwrite:
+        raise InputError("--resume continues a run and --overwrite replaces it: give one of them")
+    if args.out is None:
+        base = f"{short_name(args.data)}-{Path(args.guide).name}"
+        earlier: list[Path] = []
+        for number in count(1):
+            folder = Path("runs", base if number == 1 else f"{base}-{number}")
+            if not folder.exists():
+                break
+            earlier.append(folder)
+        unfinished = [path for path in earlier if (path / store.CHECKPOINT).exists()]
+        return (unfinished or earlier)[-1] if earlier and (args.resume or args.overwrite) else folder
+    if args.out.exists() and not args.out.is_dir():
+        raise InputError(f"{args.out} is a file, and a run is a folder: choose another --out")
+    if not (args.resume or args.overwrite):
+        if (args.out / store.CHECKPOINT).exists():
+            raise InputError(
+                f"{args.out} holds an unfinished run: add --resume, or --overwrite to start again"
+            )
+        if store.is_taken(args.out):
+            raise InputError(f"{args.out} already holds a run: choose another --out, or add --overwrite")
+    return args.out
+
+
+def _read(args: Train) -> tuple[Examples, Examples | None, Origin]:
+    reading = Reading(flat(args.target), args.tags, flat(args.ignore), args.decimal)
+    train, test = sources.read_for_training(args.data, reading)
+    tags = args.tags or ("|" if train.tagged else None)
+    origin = Origin(
+        absolute(args.data), args.test_data and absolute(args.test_data), args.test_size, reading.target, tags
+    )
+    if args.test_data:
+        columns = tuple(train.inputs.frame) if isinstance(train.inputs, Table) else ()
+        reading = replace(reading, tags=tags, ignore=(), expected=columns, images=holds_images(train.inputs))
+        test = sources.read_for_testing(args.test_data, reading)
+    if test is None or (test.labels is None and not args.test_data):
+        train, test, digest = split_off_test(train, args.test_size, args.seed)
+        return train, test, replace(origin, held_out_digest=digest)
+    return train, labelled_only(test), origin
+
+
+def _train(args: Train, folder: Path) -> None:
+    config, checkpoint = checked_config(asdict(args)), folder / store.CHECKPOINT
+    train, test, origin = _read(args)
+    test_rows: list[Rows] = []
+
+    def prepare(schema: Schema) -> None:
+        """A fault in the test rows, or a folder that cannot be made, must show before the hours of training."""
+        if test is not None:
+            schema.labels.encode(test)
+            test_rows.append(schema.encode(test.inputs, check_first=True))
+        folder.mkdir(parents=True, exist_ok=True)
+        if args.overwrite and distributed.rank() == 0:
+            checkpoint.unlink(missing_ok=True)
+        distributed.from_first_rank(None)
+        if args.resume:
+            _say(
+                f"resuming {folder}"
+                if checkpoint.exists()
+                else f"{folder} has no checkpoint: starting afresh"
+            )
+
+    log = _say if distributed.rank() == 0 else None
+    fitted = fitting.fit(train, config, Parts(class_weight=args.class_weight), checkpoint, log, prepare)
+    if fitted is None:
+        return
+    origin.attach(fitted)
+    store.save(fitted, folder, overwrite=True)
+    findings = results.Findings(short_name(args.test_data or args.data))
+    if test is not None:
+        findings.evaluation = evaluating.evaluate(fitted, test, test_rows[0])
+        if origin.data == "digits":
+            findings.add_unfamiliar(fitted, ["photo-patches"], reading_for(fitted, None))
+    figures = results.record(fitted, folder, findings, own=True)
+    # Last of all: while the checkpoint is there, --resume finishes whatever is missing.
+    checkpoint.unlink(missing_ok=True)
+    print(results.table(figures))
+    print(f"\nSaved in {folder}. Open {folder / store.REPORT} for the report.")

@@ -1,0 +1,62 @@
+"""Keeps a report's sections as data, and renders them. All text passes through Jinja's escaping."""
+
+import base64
+import io
+import warnings
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.figure import Figure
+
+from pyro_vbc.files import to_json, write_whole
+from pyro_vbc.runs import store
+
+Block = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: list[Block] = field(default_factory=list)
+
+
+def text(*sentences: str) -> Block:
+    return {"kind": "text", "text": " ".join(filter(None, sentences))}
+
+
+def table(header: list[str], rows: list[list[Any]], caption: str = "") -> Block:
+    cells = [[f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
+    return {"kind": "table", "header": header, "rows": cells, "caption": caption}
+
+
+def figure(drawn: Figure, caption: str) -> Block:
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the tables still show names that the font lacks
+        drawn.savefig(buffer, format="png", dpi=130, metadata={"Software": None})
+    return {
+        "kind": "figure",
+        "png": encoded(buffer),
+        "caption": caption,
+        "width": round(drawn.get_figwidth() * 96),
+    }
+
+
+def encoded(buffer: io.BytesIO) -> str:
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def extend(folder: Path, sections: dict[str, Section], training: Section, chapter: str = "") -> None:
+    """Adds sections, or replaces those of the same key. A `chapter` holds other data than the run's own."""
+    saved = store.read_json(folder, store.REPORT_DATA) if (folder / store.REPORT_DATA).exists() else {"": {}}
+    saved.setdefault(chapter, {}).update({key: asdict(section) for key, section in sections.items()})
+    environment = Environment(
+        loader=PackageLoader("pyro_vbc.report", ""), autoescape=True, undefined=StrictUndefined
+    )
+    html = environment.get_template("report.html").render(
+        name=folder.resolve().name, chapters=saved, training=training
+    )
+    write_whole(folder / store.REPORT_DATA, to_json(saved).encode())
+    write_whole(folder / store.REPORT, html.encode(errors="backslashreplace"))
