@@ -1,9 +1,9 @@
 """Fixed-variance variational classifier (equations 11 and 12 of "Variational Bayes Classifier")."""
 
-from pyro import distributions as dist
 from torch import Tensor
 from torch.distributions import Distribution
 
+from pyro_vbc.distributions import DiagonalNormal
 from pyro_vbc.interfaces import Guide
 
 
@@ -11,4 +11,4 @@ class FVVC(Guide):
     """q(z|x) = N(h, I): the features h are the mean, the scale is the prior's, and nothing is added."""
 
     def forward(self, features: Tensor) -> Distribution:
-        return dist.Normal(features, features.new_ones(())).to_event(1)
+        return DiagonalNormal(features)

@@ -2,10 +2,10 @@
 
 import math
 
-from pyro import distributions as dist
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from pyro_vbc.distributions import DiagonalNormal
 from pyro_vbc.interfaces import Guide
 
 MIN_SCALE = 1e-4
@@ -26,4 +26,4 @@ class LVVC(Guide):
 
     def forward(self, features: Tensor) -> Distribution:
         scale = nn.functional.softplus(self.scale(features)) + MIN_SCALE
-        return dist.Normal(self.loc(features), scale).to_event(1)
+        return DiagonalNormal(self.loc(features), scale)

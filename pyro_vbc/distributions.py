@@ -4,7 +4,7 @@ import math
 from typing import Any, ClassVar
 
 import torch
-from pyro.distributions import TorchDistribution
+from pyro import distributions as dist
 from torch import Tensor
 from torch.distributions import Distribution, Independent, Normal, constraints
 
@@ -16,7 +16,39 @@ def diagonal_gaussian(q: Distribution) -> tuple[Tensor, Tensor] | None:
     return None
 
 
-class ClassMixture(TorchDistribution):
+class DiagonalNormal(dist.Independent):
+    """`Normal(loc, scale).to_event(1)` with less arithmetic: the scale is not repeated for every particle.
+
+    A scale of None is 1.
+    """
+
+    def __init__(self, loc: Tensor, scale: Tensor | None = None) -> None:
+        super().__init__(dist.Normal(loc, loc.new_ones(()) if scale is None else scale), 1)
+        self._scale = scale
+        self._drawn: tuple[Tensor, Tensor] | None = None
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: None = None) -> "DiagonalNormal":
+        return DiagonalNormal(self.base_dist.loc.expand(*batch_shape, -1), self._scale)
+
+    def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        loc = self.base_dist.loc
+        noise = torch.randn(self._extended_shape(sample_shape), dtype=loc.dtype, device=loc.device)
+        z = loc + noise if self._scale is None else torch.addcmul(loc, self._scale, noise)
+        self._drawn = z, noise
+        return z
+
+    def log_prob(self, z: Tensor) -> Tensor:
+        if self._drawn is not None and z is self._drawn[0]:
+            # (z - loc) / scale is the noise itself, in its value and in its gradient of zero.
+            white = self._drawn[1]
+        else:
+            white = z - self.base_dist.loc
+            white = white if self._scale is None else white / self._scale
+        log_prob = -0.5 * ((white * white).sum(-1) + z.shape[-1] * math.log(2 * math.pi))
+        return log_prob if self._scale is None else log_prob - self._scale.log().sum(-1)
+
+
+class ClassMixture(dist.TorchDistribution):
     """Σ_c w_c N(m_c, I). `MixtureSameFamily` would build a [rows, C, k] tensor for the same answers."""
 
     arg_constraints: ClassVar[dict[str, Any]] = {}

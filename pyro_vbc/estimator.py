@@ -99,7 +99,7 @@ class VBClassifier(
         return self._run.embeddings(rows)
 
     def sample(self, X: Any, num_samples: int = 128, random_state: Any = None) -> draws.Draws:
-        """Posterior-predictive draws through `pyro.infer.Predictive`. Without `random_state`, each call differs."""
+        """Posterior-predictive draws through `Predictive`. Without `random_state`, each call differs."""
         rows = self._rows(X)
         return draws.sample(self._run, rows, _count(num_samples), _seed(random_state))
 
@@ -179,7 +179,8 @@ class VBClassifier(
         self.history_ = run.training["history"]
         self._n_features_out = run.blueprint.dim
         for stale in ("n_features_in_", "feature_names_in_", "layers_"):
-            vars(self).pop(stale, None)
+            if hasattr(self, stale):
+                delattr(self, stale)
         if run.schema.labels.multilabel:
             self.layers_ = [self.classes_[layer] for layer in run.blueprint.layers]
         if isinstance(inputs, TableSchema):

@@ -6,11 +6,10 @@ Shapes: S draws, B rows, k latent dimensions, C classes or labels.
 from collections.abc import Callable
 
 import torch
-from pyro import distributions as dist
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from pyro_vbc.distributions import ClassMixture
+from pyro_vbc.distributions import ClassMixture, DiagonalNormal
 
 
 class Guide(nn.Module):
@@ -54,7 +53,7 @@ class Prior(nn.Module):
             loc = (y @ self.means()) / y.sum(-1, keepdim=True).clamp(min=1).sqrt()
         else:
             loc = nn.functional.embedding(y, self.means())
-        return dist.Normal(loc, loc.new_ones(())).to_event(1)
+        return DiagonalNormal(loc)
 
     def marginal(self, frequencies: Tensor) -> Distribution:
         """p(z) = Σ_y p(y) p(z|y), for class frequencies [C]."""

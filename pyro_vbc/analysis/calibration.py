@@ -24,7 +24,8 @@ def reliability(
     which = np.searchsorted(np.quantile(confidence, cuts) if equal_mass else cuts, confidence)
     rows = np.bincount(which)
     used = rows > 0
-    return Reliability(*(np.bincount(which, w)[used] / rows[used] for w in (confidence, right)), rows[used])
+    confidence, accuracy = (np.bincount(which, values)[used] / rows[used] for values in (confidence, right))
+    return Reliability(confidence, accuracy, rows[used])
 
 
 def ece(confidence: np.ndarray, right: np.ndarray, bins: int = BINS, equal_mass: bool = False) -> float:

@@ -19,7 +19,8 @@ def probability_floor(held_out: np.ndarray, coverage: float) -> float:
     may_miss = math.floor((len(held_out) + 1) * (1 - coverage) + 1e-9)
     if may_miss < 1:
         warn(
-            f"coverage {coverage:g} needs {math.ceil(coverage / (1 - coverage) - 1e-9)} conformal rows and the run "
+            f"coverage {coverage:g} needs {math.ceil(coverage / (1 - coverage) - 1e-9)} "
+            "conformal rows and the run "
             f"has {len(held_out)}, so each set holds every class: lower the coverage, or raise conformal_size"
         )
         return 0.0

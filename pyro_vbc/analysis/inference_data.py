@@ -21,7 +21,7 @@ def to_arviz(
         import arviz
 
     # The draws are independent, so they are one chain.
-    groups = {
+    groups: dict[str, Any] = {
         "posterior": {"z": z[None], "probs": probs[None]},
         "posterior_predictive": {"y": sampled[None].astype(np.int8 if sampled.ndim == 3 else np.int32)},
     }

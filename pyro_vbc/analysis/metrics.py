@@ -100,7 +100,7 @@ def label_set_metrics(probs: np.ndarray, decisions: np.ndarray, y: np.ndarray) -
 def detection_metrics(familiar: np.ndarray, unfamiliar: np.ndarray) -> dict[str, float]:
     """Unfamiliar rows are the positives: fpr95 is the share of familiar rows flagged when 95% of them are."""
     truth = np.repeat([0, 1], [len(familiar), len(unfamiliar)])
-    scores = np.nan_to_num(np.concatenate([familiar, unfamiliar]), nan=np.finfo(np.float32).max)
+    scores = np.nan_to_num(np.concatenate([familiar, unfamiliar]))
     return {
         "auroc": float(roc_auc_score(truth, scores)),
         "aupr": float(average_precision_score(truth, scores)),

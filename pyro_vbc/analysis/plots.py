@@ -45,7 +45,15 @@ def reliability(calibrated: Pairs, raw: Pairs) -> Figure:
             linewidths=0,
             label=f"{label}, ECE {calibration.ece(*pairs):.3f}",
         )
-        counts.hist(pairs[0], calibration.BINS, (0, 1), histtype="step", log=True, color=colour, label=label)
+        counts.hist(
+            pairs[0],
+            bins=calibration.BINS,
+            range=(0, 1),
+            histtype="step",
+            log=True,
+            color=colour,
+            label=label,
+        )
     curve.set(xlabel="confidence", ylabel="share right", xlim=(-0.03, 1.05), ylim=(-0.05, 1.06))
     counts.set(xlabel="confidence", ylabel="predictions")
     for axes in (curve, counts):
@@ -105,13 +113,14 @@ def matrix(
 def embedding_map(points: np.ndarray, groups: np.ndarray, names: Sequence[str]) -> Figure:
     """`groups` are positions in `names`, or -1 for the rest."""
     figure, (axes,) = _figure(width=6.4, height=4.6)
+    x, y = points.T
     dots = [
-        axes.scatter(*points[groups == i].T, 10, [colormaps["tab10"](i)], linewidths=0)
+        axes.scatter(x[groups == i], y[groups == i], s=10, color=colormaps["tab10"](i), linewidths=0)
         for i in range(len(names))
     ]
     labels = _short(names)
     if (groups < 0).any():
-        dots.append(axes.scatter(*points[groups < 0].T, 6, "#d0d3d8", linewidths=0, zorder=0))
+        dots.append(axes.scatter(x[groups < 0], y[groups < 0], s=6, color="#d0d3d8", linewidths=0, zorder=0))
         labels.append("others")
     axes.legend(dots, labels, frameon=False, loc="center left", bbox_to_anchor=(1, 0.5), markerscale=2)
     axes.set_axis_off()

@@ -73,7 +73,8 @@ def table(figures: dict[str, Any]) -> str:
         f"{'90% sets':<24}{test['coverage_90']:10.4f} coverage, {test['set_size_90']:.2f} labels a row"
     )
     lines.append(
-        f"{'OOD false alarms':<24}{test['false_alarm_rate']:10.4f} (stated {test['stated_false_alarm_rate']:.3f})"
+        f"{'OOD false alarms':<24}{test['false_alarm_rate']:10.4f} (stated "
+        f"{test['stated_false_alarm_rate']:.3f})"
     )
     for name, ood in figures["ood"].items():
         lines.append(f"{'OOD ' + name:<23} {ood['auroc']:10.4f} AUROC, {ood['flagged']:.1%} flagged")

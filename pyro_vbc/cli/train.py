@@ -95,7 +95,7 @@ def _train(args: Train, folder: Path) -> None:
     test_rows: list[Rows] = []
 
     def prepare(schema: Schema) -> None:
-        """A fault in the test rows, or a folder that cannot be made, must show before the hours of training."""
+        """A fault in the test rows, or a folder that cannot be made, must show before training."""
         if test is not None:
             schema.labels.encode(test)
             test_rows.append(schema.encode(test.inputs, check_first=True))

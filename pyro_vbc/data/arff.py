@@ -1,4 +1,4 @@
-"""Reads dense and sparse ARFF. The labels are named by --target, MEKA's -C, or Mulan's XML beside the file."""
+"""Reads dense and sparse ARFF. Labels are named by --target, MEKA's -C, or Mulan's XML beside the file."""
 
 import re
 from dataclasses import replace

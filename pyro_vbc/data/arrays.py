@@ -42,7 +42,8 @@ def read_numpy(path: Path, part: str) -> Examples | None:
     if x is None:
         if not any(name in key for key in keys for name in _INPUT_KEYS):
             raise InputError(
-                f"{path} holds {listing(keys.values())}: name the arrays x and y, or x_train, y_train, x_test, y_test"
+                f"{path} holds {listing(keys.values())}: name the arrays x and y, or "
+                "x_train, y_train, x_test, y_test"
             )
         return None
     try:

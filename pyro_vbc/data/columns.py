@@ -91,7 +91,8 @@ def not_a_number(table: Table, name: Any, other: np.ndarray, mend: str = "") -> 
     at = int(other.argmax())
     mark = f" with the decimal mark {table.decimal!r}" if fits_other_mark(table[[at]], name)[0] else ""
     return InputError(
-        f"{table.place(at)}, column {name!r}: {str(table.frame[name].iloc[at])[:60]!r} is not a number{mark}; "
+        f"{table.place(at)}, column {name!r}: "
+        f"{str(table.frame[name].iloc[at])[:60]!r} is not a number{mark}; "
         f"correct or empty the cell{mend}"
     )
 

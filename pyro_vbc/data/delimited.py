@@ -51,7 +51,8 @@ def _encoding(path: Path) -> str:
             decoder.decode(b"", final=True)
         except UnicodeDecodeError:
             warn(
-                f"{path} is not UTF-8 and is read as Windows-1252; if its letters look wrong, save it as UTF-8"
+                f"{path} is not UTF-8 and is read as Windows-1252; if its letters look "
+                "wrong, save it as UTF-8"
             )
             return "cp1252"
     return "utf-8"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -63,7 +63,7 @@ class DatasetItems:
         return x.detach().cpu().numpy() if hasattr(x, "detach") else np.asarray(x)
 
 
-Inputs = Table | ImageFiles | DatasetItems | np.ndarray | sparse.csr_array
+Inputs: TypeAlias = Table | ImageFiles | DatasetItems | np.ndarray | sparse.csr_array
 
 
 def count(inputs: Inputs) -> int:

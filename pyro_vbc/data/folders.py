@@ -39,7 +39,8 @@ def _image_names(root: Path) -> list[str]:
                 names.append(prefix + name)
     if others:
         warn(
-            f"{root}: {len(others)} HEIC or raw photos are left out ({listing(others, 3)}); convert them to JPEG"
+            f"{root}: {len(others)} HEIC or raw photos are left out "
+            f"({listing(others, 3)}); convert them to JPEG"
         )
     return sorted(names)
 

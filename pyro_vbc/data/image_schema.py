@@ -154,7 +154,8 @@ class ImageSchema:
         if self.white == 1:
             return 1.0
         raise InputError(
-            f"the images run from {low:.3g} to {high:.3g}, as if already normalised: pass pixels, as in training"
+            f"the images run from {low:.3g} to {high:.3g}, as if already normalised: "
+            "pass pixels, as in training"
         )
 
     def _conformed(self, images: np.ndarray, white: float) -> np.ndarray:

@@ -99,7 +99,8 @@ class LabelSchema:
             raise InputError(f"{examples.name} lacks the labels {listing(missing)}")
         if extra := given.keys() - set(wanted):
             warn(
-                f"{examples.name}: {len(extra)} labels that the model does not know are left out: {listing(sorted(extra))}"
+                f"{examples.name}: {len(extra)} labels that the model does not know are left "
+                f"out: {listing(sorted(extra))}"
             )
         padded = np.pad(labels, ((0, 0), (0, 1)))
         return padded[:, [given.get(name, -1) for name in wanted]]

@@ -35,7 +35,7 @@ def as_inputs(x: Any) -> Inputs:
             return as_inputs(x.to_numpy(float, na_value=np.nan))
         return _table(x)
     if isinstance(x, list | tuple | pd.Series) or (isinstance(x, np.ndarray) and x.ndim == 1):
-        first = next(iter(x), None)
+        first: Any = next(iter(x), None)
         if isinstance(first, str | os.PathLike) and Path(first).suffix.lower() in SUFFIXES:
             return ImageFiles([Path(path) for path in x])
         if isinstance(first, Image.Image):

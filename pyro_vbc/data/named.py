@@ -62,7 +62,8 @@ def _torchvision(name: str, part: str) -> Examples:
             loaded = getattr(datasets, _TORCHVISION[name])(str(cache_folder()), download=True, **which)
     except (OSError, RuntimeError) as error:
         raise InputError(
-            f"could not download {name} ({' '.join(str(error).split())[:120]}): pass a local copy as --data PATH "
+            f"could not download {name} ({' '.join(str(error).split())[:120]}): pass a "
+            "local copy as --data PATH "
             f"(class folders, an .npz or IDX files), or put torchvision's files in {cache_folder()}"
         ) from error
     labels = np.asarray(loaded.labels if name == "svhn" else loaded.targets)

@@ -57,7 +57,7 @@ def flattened(image: Image.Image) -> Image.Image:
 
 
 def fitted(image: Image.Image, shape: tuple[int, int, int], keep: float = 1.0) -> np.ndarray:
-    """Scaled and cropped around the centre to [height, width, channels], of which `keep` is the side's share."""
+    """Scaled and centre-cropped to [height, width, channels]. The crop keeps the share `keep` of a side."""
     height, width, channels = shape
     image = image.convert("L" if channels == 1 else "RGB")
     if image.size != (width, height) or keep < 1:

@@ -96,7 +96,8 @@ class TableSchema:
         if width != len(self.columns):
             # scikit-learn's own wording, which its estimator checks look for
             raise InputError(
-                f"X has {width} features, but VBClassifier is expecting {len(self.columns)} features as input."
+                f"X has {width} features, but VBClassifier is expecting "
+                f"{len(self.columns)} features as input."
             )
 
     def _items(self, items: DatasetItems) -> np.ndarray:

@@ -14,7 +14,8 @@ def folded(encoder: Encoder) -> Encoder:
 
     Only built-in bodies are folded: in another module, neighbours need not run one after the other.
     """
-    if not isinstance(encoder.body, Staged):
+    has_norm = any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in encoder.body.modules())
+    if not isinstance(encoder.body, Staged) or not has_norm:
         return encoder
     body = copy.deepcopy(encoder.body).eval()
     for sequence in [module for module in body.modules() if isinstance(module, nn.Sequential)]:

@@ -1,33 +1,13 @@
 """The MLP and the small CNN."""
 
-from torch import Tensor, nn
+from torch import nn
 
 from pyro_vbc.encoders.base import MAX_EARLY_FEATURES, Staged
 
 
-class EqualLength(nn.Module):
-    """Scales each row to one length, so that a long document does not outweigh a short one."""
-
-    def __init__(self, length: float) -> None:
-        super().__init__()
-        self.length = length
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x * (self.length / x.norm(dim=1, keepdim=True).clamp(min=1e-6))
-
-
-def mlp(
-    width: int,
-    hidden: int,
-    dim: int,
-    dropout: float,
-    input_dropout: float,
-    last_relu: bool,
-    row_length: float = 0,
-) -> Staged:
+def mlp(width: int, hidden: int, dim: int, dropout: float, input_dropout: float, last_relu: bool) -> Staged:
     """[B, width] -> [B, dim] through one hidden layer."""
     body = Staged(
-        EqualLength(row_length) if row_length else nn.Identity(),
         nn.Dropout(input_dropout),
         nn.Linear(width, hidden),
         nn.ReLU(),
@@ -35,13 +15,13 @@ def mlp(
         nn.Linear(hidden, dim),
         nn.ReLU() if last_relu else nn.Identity(),
     )
-    body.early_stages = 0 if width <= MAX_EARLY_FEATURES else 4
+    body.early_stages = 0 if width <= MAX_EARLY_FEATURES else 3
     return body
 
 
 def cnn(channels: int, height: int, width: int, dim: int, dropout: float, last_relu: bool) -> Staged:
     """[B, channels, height, width] -> [B, dim] through three convolutions, or more for large images."""
-    stages = []
+    stages: list[nn.Module] = []
     while len(stages) < 3 or height * width > 36:
         out = (32, 64, 128)[min(len(stages), 2)]
         pool = min(height, width) > 4 or height * width > 36

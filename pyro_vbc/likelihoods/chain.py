@@ -7,6 +7,7 @@ Labels are floats [B, C] in the user's order, with NaN for unknown. Only this fi
 
 from collections.abc import Callable
 from itertools import accumulate, pairwise
+from typing import Any
 
 import pyro
 import torch
@@ -26,6 +27,7 @@ _RAMP = 20.0
 
 class LabelChain(Likelihood):
     plate_nesting = 1
+    heads: Any
     order: Tensor
     inverse: Tensor
     noise: Tensor

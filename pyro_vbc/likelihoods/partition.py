@@ -9,7 +9,7 @@ NEIGHBOURS = 3
 """How many of G1's labels stand in for all of G1 in a conditional entropy."""
 MAX_ROWS = 50_000
 MAX_LABELS = 2_000
-"""Beyond this the search is too slow, and the labels are ordered by frequency, which it mostly finds."""
+"""Beyond this the search is too slow, and the labels run from rare to frequent instead."""
 
 
 def layers_from(order: np.ndarray, num_layers: int) -> list[list[int]]:

@@ -42,35 +42,49 @@ def _summary(run: Run, evaluation: Evaluation, confidence: np.ndarray, loss: np.
     rows = f"{f['rows']:,.0f} test rows"
     if single:
         accuracy = f"The model is right on {f['accuracy']:.1%} of {rows}."
-        gap = f"Its confidence is off by {100 * f['ece']:.1f} points on average ({100 * f['raw_ece']:.1f} before calibration)."
+        gap = (
+            f"Its confidence is off by {100 * f['ece']:.1f} points on average "
+            f"({100 * f['raw_ece']:.1f} before calibration)."
+        )
         steps = [(risk, *calibration.automation(confidence, loss, risk)) for risk in metrics.RISKS]
         steps = steps[:1] if steps[0][1] == 1 else [step for step in steps if step[1] > 0]
         automation = [
-            f"Acting only on a confidence of {floor:.1%} or more would have automated {share:.0%} of these rows "
+            f"Acting only on a confidence of {floor:.1%} or more would have automated "
+            f"{share:.0%} of these rows "
             f"with at most {risk:.0%} errors."
             if share < 1
             else f"Automating every row gives at most {risk:.0%} errors."
             for risk, share, floor in steps
         ] or [
-            f"No confidence level keeps the errors within {metrics.RISKS[-1]:.0%}, so little can be automated."
+            f"No confidence level keeps the errors within {metrics.RISKS[-1]:.0%}, so "
+            "little can be automated."
         ]
     else:
-        accuracy = f"On {rows}, the likeliest label is right {f['p_at_1']:.1%} of the time, and micro-F1 is {f['micro_f1']:.1%}."
-        gap = f"The probabilities of each row's five likeliest labels are off by {100 * f['ece_top5']:.1f} points on average."
+        accuracy = (
+            f"On {rows}, the likeliest label is right {f['p_at_1']:.1%} of the time, "
+            f"and micro-F1 is {f['micro_f1']:.1%}."
+        )
+        gap = (
+            "The probabilities of each row's five likeliest labels are off by "
+            f"{100 * f['ece_top5']:.1f} points on average."
+        )
         half = 1 - calibration.risk_coverage(confidence, loss)[1][[(len(loss) - 1) // 2, -1]]
         automation = [
-            f"Automating the more confident half of the rows gives a mean F1 of {half[0]:.1%}, against {half[1]:.1%} for all."
+            f"Automating the more confident half of the rows gives a mean F1 of {half[0]:.1%}, "
+            f"against {half[1]:.1%} for all."
         ]
     held = len(run.state.conformity)
     sets = [
         f"Prediction sets for {coverage:.0%} hold {'the true class' if single else 'all true labels'} in "
-        f"{f[f'coverage_{coverage * 100:.0f}']:.1%} of rows, with {f[f'set_size_{coverage * 100:.0f}']:.2f} labels on average."
+        f"{f[f'coverage_{coverage * 100:.0f}']:.1%} of rows, with "
+        f"{f[f'set_size_{coverage * 100:.0f}']:.2f} labels on average."
         if (held + 1) * (1 - coverage) >= 1 - 1e-9
-        else f"The {held} conformal rows are too few for {coverage:.0%} sets, which therefore hold every class."
+        else f"The {held} conformal rows are too few for {coverage:.0%} sets, so those hold every class."
         for coverage in COVERAGES
     ]
     flag = (
-        f"The OOD flag is set to mark {f['stated_false_alarm_rate']:.1%} of familiar rows, and marks {f['false_alarm_rate']:.1%} of these."
+        f"The OOD flag is set to mark {f['stated_false_alarm_rate']:.1%} of familiar rows, and marks "
+        f"{f['false_alarm_rate']:.1%} of these."
         if held
         else "Without conformal rows the OOD flag is never raised."
     )
@@ -96,7 +110,8 @@ def _calibration(evaluation: Evaluation, confidence: np.ndarray, loss: np.ndarra
         ),
         figure(
             plots.reliability(*pairs),
-            f"Reliability of {'the top class' if y.ndim == 1 else 'every label'}. A calibrated model lies on the dotted line; larger dots stand for more predictions.",
+            f"Reliability of {'the top class' if y.ndim == 1 else 'every label'}. A calibrated model lies "
+            "on the dotted line; larger dots stand for more predictions.",
         ),
         figure(
             plots.risk_and_entropy(
@@ -105,11 +120,12 @@ def _calibration(evaluation: Evaluation, confidence: np.ndarray, loss: np.ndarra
             f"Risk against coverage (AURC {f['aurc']:.4f}), and each row's entropy in its two parts.",
         ),
         text(
-            f"Of a mean entropy of {f['entropy']:.3f} nats, {f['mutual_information']:.3f} is mutual information: disagreement between draws.",
+            f"Of a mean entropy of {f['entropy']:.3f} nats, {f['mutual_information']:.3f} is mutual "
+            "information: disagreement between draws.",
             "That spread comes from the embedding z, and not from the weights, of which there is one set.",
             ""
             if y.ndim == 1
-            else "For label sets it includes the draws of earlier layers, and entropies are summed over labels.",
+            else "For label sets it includes earlier layers' draws, and is summed over the labels.",
             "It is no sign of unfamiliar input; the OOD score is.",
         ),
     ]
@@ -190,7 +206,8 @@ def _embedding(run: Run, evaluation: Evaluation) -> list[Block]:
         ),
         figure(
             plots.embedding_map(geometry.flat_map(embedding), groups, [names[c] for c in mapped]),
-            f"t-SNE map of {len(groups):,} mean embeddings, by true {'class' if y.ndim == 1 else 'label (the rarest listed one of each row)'}.",
+            f"t-SNE map of {len(groups):,} mean embeddings, by true "
+            f"{'class' if y.ndim == 1 else 'label (the rarest listed one of each row)'}.",
         ),
     ]
 
@@ -207,7 +224,8 @@ def of_unfamiliar(
         [
             text(
                 f"The flag marks {f['flagged']:.1%} of these {f['rows']:,} rows.",
-                f"The default score ranks one of them above a familiar row {f['auroc']:.1%} of the time (AUROC).",
+                "The default score ranks one of them above a familiar row "
+                f"{f['auroc']:.1%} of the time (AUROC).",
                 "The prior's density has no closed form for label sets, and is left out."
                 if run.schema.labels.multilabel
                 else "",
@@ -236,8 +254,10 @@ def of_shift(shift: dict[str, Any]) -> Section:
         "Corrupted images",
         [
             text(
-                f"Over {len(each)} corruptions at 5 levels ({shift['source']}; {shift['rows']:,} images each),",
-                f"mean {title} is {shift[main]:.1%} and mean ECE is {shift['ece']:.3f}. The OOD flag marks {shift['flagged']:.0%} of the images.",
+                f"Over {len(each)} corruptions at 5 levels ({shift['source']}; "
+                f"{shift['rows']:,} images each),",
+                f"mean {title} is {shift[main]:.1%} and mean ECE is {shift['ece']:.3f}. The OOD flag marks "
+                f"{shift['flagged']:.0%} of the images.",
             ),
             figure(plots.shift_boxes(by_level), "Each box spans the kinds of corruption at one level."),
             table(["corruption", title, "ECE", "flagged"], rows),
@@ -254,15 +274,18 @@ def of_training(run: Run) -> Section:
     settings = [
         [
             "model",
-            f"{config.guide} guide, {config.prior} prior, {plan.encoder} encoder{' (frozen)' * plan.frozen}, k = {plan.dim}",
+            f"{config.guide} guide, {config.prior} prior, {plan.encoder} "
+            f"encoder{' (frozen)' * plan.frozen}, k = {plan.dim}",
         ],
         [
             "objective",
-            f"{config.objective}, KL weight {plan.kl_weight:.3g}, {config.num_particles} particles, {config.num_draws} draws",
+            f"{config.objective}, KL weight {plan.kl_weight:.3g}, {config.num_particles} "
+            f"particles, {config.num_draws} draws",
         ],
         [
             "training",
-            f"{recipe['epochs']} epochs of {recipe['optimizer']}, batch {recipe['batch_size']}, augmentation {recipe['augment']}, seed {config.seed}",
+            f"{recipe['epochs']} epochs of {recipe['optimizer']}, batch {recipe['batch_size']}, "
+            f"augmentation {recipe['augment']}, seed {config.seed}",
         ],
         ["rows", f"{rows['train']:,} training, {judged}, {rows['conformal']:,} conformal"],
         *(["input", line] for line in run.schema.inputs.summary()),

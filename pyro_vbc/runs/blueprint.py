@@ -50,7 +50,6 @@ class Blueprint:
     hidden: int = 0
     dropout: float = 0.0
     input_dropout: float = 0.0
-    row_length: float = 0.0
     layers: list[list[int]] = field(default_factory=list)
     """Multi-label: the labels of each layer of the chain."""
 
@@ -79,7 +78,7 @@ def build_preprocessing(schema: Schema, preprocessing: dict[str, Any] | None) ->
 def outside_module(encoder: str, parts: Parts, pretrained: bool) -> nn.Module | None:
     """The timm backbone, or a copy of the user's module. None for a built-in encoder."""
     if encoder.startswith(backbones.PREFIX):
-        return backbones.backbone(encoder, pretrained).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return backbones.backbone(encoder, pretrained).to(memory_format=torch.channels_last)
     if encoder.startswith(CUSTOM):
         return nn.Sequential(Contiguous(), copy.deepcopy(_given("encoder", encoder, parts)).cpu())
     return None
@@ -131,9 +130,7 @@ def _part(kind: str, name: str, parts: Parts, *sizes: Any) -> Any:
 
 def _body(plan: Blueprint, schema: Schema, stem: nn.Module, outside: nn.Module | None) -> nn.Module:
     def mlp(width: int) -> nn.Sequential:
-        return small.mlp(
-            width, plan.hidden, plan.dim, plan.dropout, plan.input_dropout, plan.last_relu, plan.row_length
-        )
+        return small.mlp(width, plan.hidden, plan.dim, plan.dropout, plan.input_dropout, plan.last_relu)
 
     if plan.frozen:
         return mlp(plan.width)
@@ -152,5 +149,5 @@ def _body(plan: Blueprint, schema: Schema, stem: nn.Module, outside: nn.Module |
             body = resnet.resnet34(channels)
         else:
             body = resnet.cifar_resnet(CIFAR_RESNETS[plan.encoder], channels, plan.last_relu)
-        body.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        body.to(memory_format=torch.channels_last)
     return body.append(nn.Linear(plan.width, plan.dim)) if plan.projected else body

@@ -55,7 +55,7 @@ def spaced(indices: np.ndarray, most: int) -> np.ndarray:
 def validation_scores(
     trials: list[Trial], rows: Rows, y: Tensor, noise: Tensor, prepared: bool
 ) -> dict[str, float]:
-    """Each epoch's figures. The NLL is at the best of a few temperatures, since one is fitted later anyway."""
+    """Each epoch's figures. The NLL is at the best of a few temperatures, since one is fitted later."""
     temperatures, totals, right, count = (0.5, 0.7, 0.85, 1.0, 1.2, 1.5, 2.0, 3.0), torch.zeros(8), 0.0, 0.0
     for trial in trials:
         predictor, likelihood = Predictor(trial.network, noise, prepared), trial.network.likelihood
@@ -102,7 +102,8 @@ def calibrate(
     available = sum(len(trial.val) for trial in trials)
     if config.calibrate and available < FEW_ROWS:
         warn(
-            f"only {available} validation rows: too few to calibrate well, so treat the probabilities with care"
+            f"only {available} validation rows: too few to calibrate well, so treat "
+            "the probabilities with care"
         )
     if config.calibrate and available:
         temperature = _temperature([one for one in judged if one.val])
@@ -203,7 +204,8 @@ def _score_conformal_rows(state: State, predictor: Predictor, rows: Rows, y: Ten
     if (len(rows) + 1) * config.false_alarm_rate < 1 - 1e-9:
         effect = f"raises false alarms for about 1 row in {len(rows) + 1}" if len(rows) else "is never raised"
         warn(
-            f"only {len(rows)} conformal rows: too few for a rate of {config.false_alarm_rate:g}, so the OOD flag {effect}"
+            f"only {len(rows)} conformal rows: too few for a rate of "
+            f"{config.false_alarm_rate:g}, so the OOD flag {effect}"
         )
     for where, features, early in predictor.blocks(rows) if len(rows) else ():
         probs = predictor.probs(features)

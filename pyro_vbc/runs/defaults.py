@@ -17,6 +17,8 @@ from pyro_vbc.runs.blueprint import CIFAR_RESNETS, ENCODERS, Blueprint, Parts
 from pyro_vbc.training.augment import mirror_is_harmless
 from pyro_vbc.training.recipe import Recipe
 
+MANY_ROWS = 20_000
+"""From here on an MLP is wider and needs less dropout."""
 COMPILE_FROM = 250_000
 """Images, counted over all epochs, from which compiling a ResNet repays its time."""
 
@@ -85,8 +87,8 @@ def choose_blueprint(
     plan = Blueprint(
         encoder=encoder,
         dim=dim,
-        kl_weight=(0.25 if multilabel else 1) / dim if config.kl_weight is None else config.kl_weight,
-        prior_scale=config.prior_scale or 6.0,
+        kl_weight=(0.5 if multilabel else 1) / dim if config.kl_weight is None else config.kl_weight,
+        prior_scale=config.prior_scale or (12.0 if multilabel else 6.0),
         frozen=config.freeze,
         width=width,
         projected=bool(width)
@@ -98,12 +100,13 @@ def choose_blueprint(
     if encoder == "mlp" or config.freeze:
         inputs = width or sample[0].numel()
         if is_mostly_zero(sample):
-            words = not ((sample != 0).float().mean(0) >= 0.5).any()
-            length = float(sample.norm(dim=1).mean()) if words else 0.0
-            plan = replace(plan, hidden=2048, dropout=0.7, input_dropout=0.1, row_length=length)
+            plan = replace(plan, hidden=1024, dropout=0.8 if rows < 8000 else 0.6, input_dropout=0.1)
+        elif rows >= MANY_ROWS:
+            plan = replace(plan, hidden=512, dropout=0.1)
+        elif config.freeze:
+            plan = replace(plan, hidden=256, dropout=0.5, input_dropout=0.5)
         else:
-            plan = replace(plan, hidden=256 if rows < 20_000 else 512, dropout=0.3 if rows < 20_000 else 0.1)
-            plan = replace(plan, input_dropout=0.2 if config.freeze else 0.0)
+            plan = replace(plan, hidden=256, dropout=0.3)
         plan = replace(plan, hidden=_clamp(2**24 / inputs, 64, plan.hidden))
     return plan if config.dropout is None else replace(plan, dropout=config.dropout)
 
@@ -116,6 +119,8 @@ def choose_recipe(
     if plan.frozen or plan.encoder == "mlp" or not images:
         batch = small_batch if rows < 100_000 else 256 if rows < 400_000 else 512
         recipe = Recipe(_clamp(1.5e6 / rows, 5, 40), batch, "adamw", 2e-3, 0.05, keep_best=True)
+        if plan.frozen and rows < MANY_ROWS:  # under that much dropout the last epoch is the best
+            recipe = replace(recipe, epochs=25, learning_rate=1e-3, keep_best=False)
     elif plan.encoder in CIFAR_RESNETS:
         recipe = Recipe(_clamp(1.5e6 / rows, 30, 60), small_batch, "sgd", 0.2 * small_batch / 128, 5e-4)
     elif plan.encoder == "resnet34":

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -78,12 +78,8 @@ def _predict(run: Run, rows: Rows, y: Tensor | None) -> tuple[Prediction, list[n
     ]
     whole = {name: torch.cat([block.pop(name) for block in blocks]).numpy() for name in list(blocks[0])}
     raw = [whole.pop(name) for name in ("raw_probs", "raw_log_likelihood") if y is not None]
-    fixed = [
-        whole.pop(name)
-        for name in ("probs", "decisions", "embedding", "expected_entropy", "mutual_information")
-    ]
-    log_likelihood = whole.pop("log_likelihood", None)
-    return Prediction(*fixed, scores=whole, log_likelihood=log_likelihood), raw  # type: ignore[misc]
+    named = {field.name: whole.pop(field.name) for field in fields(Prediction) if field.name in whole}
+    return Prediction(**named, scores=whole), raw
 
 
 def predict(run: Run, examples: Examples) -> Prediction:

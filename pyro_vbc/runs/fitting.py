@@ -19,6 +19,8 @@ from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Schema, holds_images
 from pyro_vbc.encoders import backbones
 from pyro_vbc.errors import InputError, TrainingDiverged
+from pyro_vbc.interfaces import Prior
+from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.runs import defaults
 from pyro_vbc.runs.blueprint import (
     Blueprint,
@@ -77,7 +79,8 @@ class Setup:
             f"{len(labels.classes):,} {'labels' if labels.multilabel else 'classes'}; "
             f"rows: {len(split.train):,} training, {judged}, {len(split.conformal):,} conformal",
             f"{self.config.guide} guide, {self.config.prior} prior, {self.blueprint.encoder} encoder, "
-            f"k = {self.blueprint.dim}; {recipe.epochs} epochs of {recipe.optimizer}{augment} on {self.noise.device}",
+            f"k = {self.blueprint.dim}; {recipe.epochs} epochs of "
+            f"{recipe.optimizer}{augment} on {self.noise.device}",
         ]
 
 
@@ -95,8 +98,8 @@ def fit(
         setup = set_up(examples, config, parts, device, progress=log is not None)
         if before_training:
             before_training(setup.schema)
-        for line in setup.summary() if log else ():
-            log(line)  # type: ignore[misc]
+        if log:
+            log("\n".join(setup.summary()))
         identity = asdict(config) | {"class_weight": repr(parts.class_weight), "data": setup.digest}
         del identity["device"]
         history = train(
@@ -165,11 +168,23 @@ def set_up(
         network.likelihood.start_from(
             y[train_rows], class_weights(parts.class_weight, labels, y[split.train])
         )
+        if (blueprint.frozen or blueprint.encoder == "mlp") and not labels.multilabel:
+            _aim_head(network)
         trials.append(Trial(network.to(device), train_rows, val_rows))
     noise = shared_noise(config.num_draws, blueprint.dim).to(device)
     return Setup(
         config, schema, preprocessing, blueprint, recipe, split, trials, rows, prepared, y, noise, digest
     )
+
+
+@torch.no_grad()
+def _aim_head(network: VariationalClassifier) -> None:
+    """Start the head at the prior's directions, so that both terms of the loss pull z the same way.
+
+    An MLP's features start far smaller than the noise, and a random head would waste its few steps.
+    """
+    if isinstance(network.prior, Prior):
+        network.likelihood.get_parameter("head.weight").copy_(network.prior.directions())
 
 
 @torch.no_grad()

@@ -47,6 +47,7 @@ class Predictor:
         """With `prepared`, rows have been through the stem already."""
         self.network, self.noise = network, noise
         self.encoder = folded(Encoder(nn.Identity(), network.encoder.body) if prepared else network.encoder)
+        self.sources = list(network.encoder.body.state_dict().values())
         self.device = noise.device
         self._factor = _GPU_FACTOR if self.device.type == "cuda" else 1
 

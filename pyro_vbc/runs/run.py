@@ -72,11 +72,17 @@ class Run:
         """It holds a folded copy of the encoder, which is renewed if someone trains the network further."""
         if self.network.training:
             self.network.eval()
-        body = self.network.encoder.body
-        stamp = [(t.data_ptr(), t._version) for t in (*body.parameters(), *body.buffers(), self.state.noise)]
-        if (cached := self._cached) is None or cached[0] != stamp:
-            cached = self._cached = (stamp, Predictor(self.network, self.state.noise))
+        cached = self._cached
+        if cached is None or cached[1].noise is not self.state.noise or cached[0] != self._stamp(cached[1]):
+            predictor = Predictor(self.network, self.state.noise)
+            cached = self._cached = (self._stamp(predictor), predictor)
         return cached[1]
+
+    def _stamp(self, predictor: Predictor) -> list[float] | None:
+        """Goes by the values: a fused optimizer changes tensors without raising their version counters."""
+        if predictor.encoder is self.network.encoder:
+            return None
+        return torch.stack([tensor.sum(dtype=torch.float32) for tensor in predictor.sources]).tolist()
 
     @property
     def alarm(self) -> tuple[float, float]:

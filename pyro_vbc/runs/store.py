@@ -111,7 +111,8 @@ def _read_config(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder} is not a pyro-vbc run: its {CONFIG} has no format_version")
     if version > FORMAT_VERSION:
         raise InputError(
-            f"{folder} has the newer format {version}, and this release reads up to {FORMAT_VERSION}: upgrade pyro-vbc"
+            f"{folder} has the newer format {version}, and this release reads up to "
+            f"{FORMAT_VERSION}: upgrade pyro-vbc"
         )
     return saved
 

@@ -60,7 +60,7 @@ def train(
         for epoch in range(len(history), recipe.epochs):
             networks.train()
             losses = [
-                _epoch(one, recipe, epoch, derived_seed(seed, epoch, i), bar)
+                run_epoch(one, recipe, epoch, derived_seed(seed, epoch, i), bar)
                 for i, one in enumerate(learners)
             ]
             networks.eval()
@@ -86,7 +86,7 @@ def best_epoch(history: History) -> int:
     return int(min(reversed(history), key=lambda row: row.get("val_nll", 0.0))["epoch"])
 
 
-def _epoch(learner: Learner, recipe: Recipe, epoch: int, seed: int, bar: tqdm) -> float:
+def run_epoch(learner: Learner, recipe: Recipe, epoch: int, seed: int, bar: tqdm) -> float:
     steps, device, total = learner.batches.steps, learner.batches.device, 0.0
     with seeded(derived_seed(seed, distributed.rank()), device):
         for number, batch in enumerate(learner.batches(seed)):
@@ -106,7 +106,8 @@ def _epoch(learner: Learner, recipe: Recipe, epoch: int, seed: int, bar: tqdm) -
 def _check_finite(value: float, recipe: Recipe, epoch: int) -> None:
     if not math.isfinite(value):
         raise TrainingDiverged(
-            f"the loss stopped being finite in epoch {epoch + 1}: try a learning rate below {recipe.learning_rate:g}"
+            f"the loss stopped being finite in epoch {epoch + 1}: try a learning rate "
+            f"below {recipe.learning_rate:g}"
         )
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pyro
@@ -26,7 +27,7 @@ class Loss(nn.Module):
     ) -> None:
         super().__init__()
         self.network, self.elbo = network, elbo
-        self.encode = body.__call__  # as a method, so that a compiled body is not registered twice
+        self.encode = partial(body)  # wrapped, or the body would be registered a second time
 
     def forward(self, prepared: Tensor, y: Tensor) -> Tensor:
         """The stem's output and the labels -> the loss, summed over the rows."""

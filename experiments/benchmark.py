@@ -1,0 +1,100 @@
+"""Time and memory beside plain PyTorch, tutorial-style Pyro and the peers, in one process on one encoder.
+
+vbll and laplace-torch take part if the `peers` extra is installed. The data is random: time does not
+depend on it. Run nothing else meanwhile.
+"""
+
+import warnings
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import tyro
+from speed.prediction import prediction_jobs
+from speed.timing import peak_megabytes, race
+from speed.training import training_jobs
+
+from pyro_vbc import DataWarning, VBClassifier
+from pyro_vbc.config import Config
+from pyro_vbc.data.memory import as_examples
+from pyro_vbc.runs.blueprint import Parts
+from pyro_vbc.runs.fitting import set_up
+from pyro_vbc.training.devices import pick_device
+
+Job = Literal["train-resnet", "train-mlp", "predict-resnet", "predict-mlp", "draw-passes", "memory"]
+ALL: tuple[Job, ...] = ("train-resnet", "train-mlp", "predict-resnet", "predict-mlp", "draw-passes", "memory")
+
+
+def made_up(encoder: str, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    rng, y = np.random.default_rng(0), np.arange(rows) % 10
+    if encoder == "mlp":
+        return rng.standard_normal((rows, 784), np.float32), y
+    return rng.integers(256, size=(rows, 32, 32, 3), dtype=np.uint8), y
+
+
+def train(encoder: str, steps: int, rounds: int, device: torch.device) -> None:
+    # A run long enough to matter compiles its ResNet; the time that takes is not counted.
+    extra: dict[str, Any] = (
+        {"dropout": 0.0} if encoder == "mlp" else {"augment": "crop-flip", "compile": "on"}
+    )
+    config = Config(encoder=encoder, batch_size=128, val_size=0, conformal_size=0, **extra)
+    setup = set_up(as_examples(*made_up(encoder, 128 * steps)), config, Parts(), device)
+    once = () if encoder == "mlp" else ("tutorial Pyro",)
+    race(
+        f"Training {encoder}: epochs of {steps} steps of 128 rows, L = 10",
+        training_jobs(setup),
+        rounds,
+        device,
+        once,
+    )
+
+
+def predict(encoder: str, rows: int, rounds: int, device: torch.device, slow: bool = False) -> None:
+    model = VBClassifier(encoder=encoder, epochs=1, val_size=30, device=str(device)).fit(
+        *made_up(encoder, 200)
+    )
+    jobs = prediction_jobs(model, made_up(encoder, rows)[0], slow)
+    once = ("tutorial Pyro", "MC dropout, tuned encoder")
+    if slow:
+        jobs = {
+            name: job for name, job in jobs.items() if name in (*once, "pyro-vbc", "plain PyTorch, one pass")
+        }
+    race(f"Predicting with {encoder}: {rows:,} rows, 128 draws", jobs, rounds, device, once)
+
+
+def memory(rows: int, device: torch.device) -> None:
+    x = np.random.default_rng(0).standard_normal((rows, 64), np.float32)
+    model = VBClassifier(latent_dim=512, epochs=1, val_size=30, conformal_size=0, device=str(device))
+    model.fit(x[:2000], np.arange(2000) % 1000)
+    output = rows * 1000 * 4 / 2**20 if device.type == "cpu" else 0
+    peak = peak_megabytes(lambda: model.predict_proba(x), device) - output
+    print(
+        f"\n1,000 classes, k = 512, 128 draws, {rows:,} rows: {peak:.0f} MB beyond the input and the output"
+    )
+
+
+def main(jobs: tuple[Job, ...] = ALL, device: str = "auto", rounds: int = 5, scale: float = 1.0) -> None:
+    """
+    Args:
+        jobs: Which to run.
+        device: auto, cpu, cuda or cuda:N.
+        rounds: Timed runs of each contender.
+        scale: Multiplies every job's rows. A GPU wants 20 or more.
+    """
+    warnings.simplefilter("ignore", DataWarning)
+    target = pick_device(device)
+    print(f"torch {torch.__version__} on {target}, {torch.get_num_threads()} threads")
+    runs = {
+        "train-resnet": lambda: train("resnet20", max(1, round(6 * scale)), rounds, target),
+        "train-mlp": lambda: train("mlp", max(1, round(50 * scale)), rounds, target),
+        "predict-resnet": lambda: predict("resnet20", max(64, round(512 * scale)), rounds, target),
+        "predict-mlp": lambda: predict("mlp", max(64, round(10_000 * scale)), 3 * rounds, target),
+        "draw-passes": lambda: predict("resnet20", max(64, round(64 * scale)), rounds, target, slow=True),
+        "memory": lambda: memory(max(2000, round(50_000 * scale)), target),
+    }
+    for job in jobs:
+        runs[job]()
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

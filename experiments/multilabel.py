@@ -1,0 +1,103 @@
+"""ADIOS's comparison: a plain MLP, the chain without the latent, and our model with and without the chain.
+
+All methods share the encoder, the budget, the temperature and the choice of thresholds.
+"""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tyro
+from scipy.stats import spearmanr
+from sklearn.linear_model import LogisticRegression
+from sklearn.multiclass import OneVsRestClassifier
+
+from pyro_vbc import VBClassifier
+from pyro_vbc.analysis.metrics import label_set_metrics
+from pyro_vbc.baselines.point import cross_entropy_settings
+from pyro_vbc.data.examples import Examples, Reading, Table
+from pyro_vbc.data.sources import read_for_training
+from pyro_vbc.files import to_json, write_whole
+from pyro_vbc.likelihoods.partition import markov_blanket_order
+
+METHODS: dict[str, dict[str, Any]] = {
+    "mlp": cross_entropy_settings() | {"label_layers": 1},
+    "adios-random": cross_entropy_settings(num_draws=128) | {"partition": "random"},
+    "adios-learnt": cross_entropy_settings(num_draws=128),
+    "ours-independent": {"label_layers": 1},
+    "ours": {},
+}
+SHOWN = ("p_at_1", "p_at_5", "micro_f1", "macro_f1", "joint_nll")
+
+
+def measure(method: str, seed: int, train: Examples, test: Examples) -> dict[str, float]:
+    assert isinstance(train.inputs, Table) and isinstance(test.inputs, Table) and test.labels is not None
+    x_train, x_test, y = train.inputs.frame, test.inputs.frame, test.labels.astype(float)
+    start = time.perf_counter()
+    if method == "logistic":
+        # Our own preprocessing, so that categories and scales are read alike.
+        reader = VBClassifier(epochs=1).fit(x_train, train.labels)._run
+        rows = (reader.schema.encode(part.inputs) for part in (train, test))
+        seen, unseen = (reader.network.encoder.stem(part.take(slice(None))).numpy() for part in rows)
+        probs = (
+            OneVsRestClassifier(LogisticRegression(max_iter=1000))
+            .fit(seen, train.labels)
+            .predict_proba(unseen)
+        )
+        decisions, log_prob = probs > 0.5, np.log(np.where(y == 1, probs, 1 - probs).clip(1e-12)).sum(1)
+    else:
+        model = VBClassifier(random_state=seed, **METHODS[method]).fit(x_train, train.labels)
+        probs, decisions = model.predict_proba(x_test), model.predict(x_test) == 1
+        log_prob = model.log_prob(x_test, y)
+    figures = label_set_metrics(probs, decisions, y) | {"joint_nll": -float(log_prob.mean())}
+    return {name: round(figures[name], 5) for name in SHOWN} | {"seconds": round(time.perf_counter() - start)}
+
+
+def main(
+    data: str,
+    methods: tuple[str, ...] = tuple(METHODS),
+    seeds: int = 3,
+    results: Path | None = None,
+    reference_order: Path | None = None,
+) -> None:
+    """
+    Args:
+        data: A folder with <set>-train.arff and <set>-test.arff.
+        methods: Any of the defaults, and "logistic" for one logistic regression a label.
+        seeds: Runs of each method.
+        results: A JSON file that keeps each finished run. What it holds is not run again.
+        reference_order: A file of labels, one a line, to correlate with the learnt order.
+    """
+    train, test = read_for_training(data, Reading())
+    assert test is not None and train.labels is not None and train.label_names is not None
+    if reference_order:
+        start = time.perf_counter()
+        rank = markov_blanket_order(train.labels.astype(np.float32)).argsort()
+        ranks = [rank[train.label_names.index(name)] for name in reference_order.read_text().split()]
+        print(
+            f"Spearman {spearmanr(ranks, range(len(ranks)))[0]:.3f}, learnt in "
+            f"{time.perf_counter() - start:.0f} s"
+        )
+
+    def finished() -> dict[str, dict[str, float]]:
+        return json.loads(results.read_text()) if results and results.exists() else {}
+
+    runs = finished()
+    print("| method |", " | ".join(SHOWN), "|\n" + "|---" * (len(SHOWN) + 1) + "|")
+    for method in methods:
+        keys = [f"{Path(data).name}/{method}/{seed}" for seed in range(1 if method == "logistic" else seeds)]
+        for seed, key in enumerate(keys):
+            if key not in runs:
+                runs = runs | {key: measure(method, seed, train, test)} | finished()
+                if results:
+                    write_whole(results, to_json(dict(sorted(runs.items()))).encode())
+        values = np.array([[runs[key][name] for name in SHOWN] for key in keys]) * [100, 100, 100, 100, 1]
+        spreads = [f" ± {s:.2f}" for s in values.std(0, ddof=1)] if len(keys) > 1 else [""] * len(SHOWN)
+        cells = [f"{mean:.2f}{spread}" for mean, spread in zip(values.mean(0), spreads, strict=True)]
+        print(f"| {method} |", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

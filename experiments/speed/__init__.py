@@ -1,0 +1,1 @@
+"""The contenders and the stopwatch of benchmark.py."""

@@ -1,0 +1,45 @@
+"""Default settings beside logistic regression and scikit-learn's MLP, on tables."""
+
+import numpy as np
+import tyro
+from sklearn import datasets
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import StratifiedKFold, cross_val_score
+from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from pyro_vbc import VBClassifier
+from pyro_vbc.data.examples import Reading
+from pyro_vbc.data.sources import read_for_training
+
+
+def main(images: str | None = None) -> None:
+    """
+    Args:
+        images: An image set with a test part, to be read as one column a pixel. Without it,
+            scikit-learn's digits and breast cancer sets, by 5-fold cross-validation.
+    """
+    folds = StratifiedKFold(5, shuffle=True, random_state=0)
+    sets = {
+        name: (*getattr(datasets, f"load_{name}")(return_X_y=True), folds)
+        for name in ("digits", "breast_cancer")
+    }
+    if images:
+        train, test = read_for_training(images, Reading())
+        assert test is not None
+        x = np.concatenate([np.asarray(part.inputs) for part in (train, test)]).astype(np.float32)
+        y = np.concatenate([np.asarray(part.labels) for part in (train, test)])
+        sets = {images: (x.reshape(len(x), -1), y, [np.split(np.arange(len(x)), [len(train)])])}
+    methods = {
+        "pyro-vbc": VBClassifier(),
+        "logistic regression": make_pipeline(StandardScaler(), LogisticRegression(max_iter=300)),
+        "MLPClassifier": make_pipeline(StandardScaler(), MLPClassifier(random_state=0)),
+    }
+    for name, (x, y, splits) in sets.items():
+        for method, model in methods.items():
+            print(f"{name}, {method}: {cross_val_score(model, x, y, cv=splits).mean():.4f}", flush=True)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,136 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy.spatial.distance import cdist
+from scipy.special import log_softmax, softmax
+from sklearn import metrics as sk
+from sklearn.calibration import calibration_curve
+
+from pyro_vbc import DataWarning, InputError
+from pyro_vbc.analysis import calibration, conformal, geometry, metrics
+from pyro_vbc.analysis.detector import Detector, Mahalanobis
+from pyro_vbc.analysis.temperature import fit_temperature
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def test_ece_worked_cases():
+    assert calibration.ece(np.array([0.95, 1.0]), np.array([1, 0]), bins=10) == pytest.approx(0.475)
+    assert calibration.ece(np.array([0.95, 1 + 2e-7]), np.array([1, 0]), bins=10) == pytest.approx(0.475)
+    confidence, right = np.array([0.6, 0.7, 0.8, 0.9]), np.array([0, 0, 1, 1])
+    assert calibration.ece(confidence, right, bins=2, equal_mass=True) == pytest.approx((0.65 + 0.15) / 2)
+
+
+@pytest.mark.parametrize("strategy", ["uniform", "quantile"])
+def test_reliability_equals_scikit_learns(rng, strategy):
+    confidence = rng.beta(4, 1, 999)
+    right = rng.random(999) < confidence**2
+    table = calibration.reliability(confidence, right, equal_mass=strategy == "quantile")
+    expected = calibration_curve(right, confidence, n_bins=15, strategy=strategy)
+    np.testing.assert_allclose([table.accuracy, table.confidence], expected)
+
+
+def test_brier_equals_scikit_learns(rng):
+    probs, y = rng.dirichlet(np.ones(4), 200), rng.integers(4, size=200)
+    assert calibration.brier(probs, y) == pytest.approx(
+        sk.brier_score_loss(np.eye(4)[y].ravel(), probs.ravel()) * 4
+    )
+
+
+def test_risk_coverage_worked_case():
+    confidence, loss = np.array([0.6, 0.9, 0.7, 0.8]), np.array([1.0, 0, 1, 0])
+    assert calibration.aurc(confidence, loss) == pytest.approx((0 + 0 + 1 / 3 + 2 / 4) / 4)
+    assert calibration.automation(confidence, loss, 0.34) == (0.75, 0.7)
+    # No threshold can split a tie.
+    assert calibration.automation(np.ones(4), np.array([0.0, 0, 0, 1]), 0.1)[0] == 0
+
+
+def test_label_set_metrics_equal_scikit_learns(rng):
+    probs, y = rng.random((80, 12)), (rng.random((80, 12)) < 0.2).astype(float)
+    y[:, 0] = probs[:, 0] = 0
+    got = metrics.label_set_metrics(probs, probs > 0.7, y)
+    for name, average in (("micro_f1", "micro"), ("macro_f1", "macro"), ("sample_f1", "samples")):
+        assert got[name] == pytest.approx(sk.f1_score(y, probs > 0.7, average=average, zero_division=0))
+    assert got["hamming_loss"] == pytest.approx(sk.hamming_loss(y, probs > 0.7))
+    assert got["subset_accuracy"] == pytest.approx(sk.accuracy_score(y, probs > 0.7))
+    for k in (1, 3, 5, 10):
+        expected = np.mean([row[p >= sorted(p)[-k]].mean() for p, row in zip(probs, y, strict=True)])
+        assert got[f"p_at_{k}"] == pytest.approx(expected)
+
+
+def test_unknown_labels_count_neither_way():
+    got = metrics.label_set_metrics(
+        np.array([[0.9, 0.8, 0.1]]), np.array([[True, True, False]]), np.array([[np.nan, 1, 0]])
+    )
+    assert (got["p_at_1"], got["micro_f1"], got["hamming_loss"]) == (1, 1, 0)
+
+
+def test_detection_metrics(rng):
+    worked = metrics.detection_metrics(np.array([1.0, 3]), np.array([2.0, 4]))
+    assert worked == pytest.approx({"auroc": 0.75, "aupr": (1 + 2 / 3) / 2, "fpr95": 0.5})
+    familiar, unfamiliar = rng.normal(size=500), rng.normal(1, size=333)
+    fpr, tpr, _ = sk.roc_curve([0] * 500 + [1] * 333, np.r_[familiar, unfamiliar], drop_intermediate=False)
+    assert metrics.detection_metrics(familiar, unfamiliar)["fpr95"] == pytest.approx(
+        fpr[np.argmax(tpr >= 0.95)]
+    )
+
+
+def test_temperature_is_recovered(rng):
+    logits = rng.normal(0, 5, (5000, 4))
+    y = (softmax(logits / 2.5, 1).cumsum(1) < rng.random((5000, 1))).sum(1)
+    found = fit_temperature(lambda t: -log_softmax(logits / t, 1)[np.arange(5000), y].sum())
+    assert found == pytest.approx(2.5, rel=0.05)
+
+
+@pytest.mark.parametrize("margin", [1.0, -1.0])
+def test_all_right_or_all_wrong_rows_do_not_drive_the_temperature_far(margin):
+    assert (
+        0.49 < fit_temperature(lambda t: 5000 * math.log1p(math.exp(-margin / t)), informative=False) < 2.01
+    )
+
+
+@pytest.mark.parametrize(("rows", "coverage"), [(9, 0.9), (19, 0.95), (50, 0.8), (33, 0.9), (200, 0.5)])
+def test_conformal_levels_hold_exactly_when_each_row_is_left_out(rng, rows, coverage):
+    scores = rng.random(rows + 1)
+    covered = np.mean(
+        [s >= conformal.probability_floor(np.delete(scores, i), coverage) for i, s in enumerate(scores)]
+    )
+    assert coverage - 1e-9 <= covered < coverage + 1 / (rows + 1)
+    levels = [conformal.alarm_level(np.delete(scores, i), 1 - coverage) for i in range(rows + 1)]
+    assert np.mean(scores > [level for level, _ in levels]) == pytest.approx(levels[0][1])
+    assert levels[0][1] <= 1 - coverage + 1e-9
+
+
+def test_too_few_conformal_rows_are_said():
+    with pytest.warns(DataWarning, match="needs 99 conformal rows and the run has 50"):
+        assert conformal.probability_floor(np.full(50, 0.5), 0.99) == 0
+    with pytest.raises(InputError, match="between 0 and 1"):
+        conformal.probability_floor(np.ones(50), 90)
+
+
+def test_mahalanobis_equals_scipys(rng):
+    groups = rng.integers(2, size=4000)
+    x = rng.normal(size=(4000, 3)) @ [[1, 0.5, 0], [0, 1, 0.3], [0, 0, 1]] + 3 * groups[:, None]
+    means, distance = np.array([x[groups == g].mean(0) for g in (0, 1)]), Mahalanobis(3, 2)
+    distance.fit(torch.tensor(x).float(), torch.tensor(groups))
+    expected = cdist(x[:50], means, "mahalanobis", VI=np.linalg.inv(np.cov((x - means[groups]).T))).min(1)
+    np.testing.assert_allclose(distance(torch.tensor(x[:50]).float()), expected, rtol=3e-3)
+
+
+def test_surprise_is_minus_log_of_the_p_value_and_keeps_rising():
+    detector = Detector(2, 2, 1)
+    detector.fit_surprise(torch.empty(50_000, 4).exponential_())
+    parts = torch.tensor([[1.0, 2, 0, 0], [1, 2, 9, 0], [1, 2, 9, 30]])
+    expected = torch.tensor([1.5, 1.5 + 9 - 2.3, 1.5 + 39 - 4.6])
+    torch.testing.assert_close(detector(parts), expected, rtol=0.05, atol=0)
+
+
+def test_class_angles_worked_case():
+    embedding = np.array([[1.0, 0], [2, 2], [0, 3]])
+    angles = geometry.class_angles(embedding, np.array([[1, 0], [1, 0], [0, 1]]))
+    np.testing.assert_allclose(angles, [[45, 67.5], [67.5, np.nan]])

@@ -1,0 +1,206 @@
+import gzip
+import pickle
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.io
+import torch
+import torchvision
+from PIL import Image
+
+from pyro_vbc import InputError, VBClassifier
+from pyro_vbc.data.examples import Reading
+from pyro_vbc.data.image_schema import ImageSchema
+from pyro_vbc.data.pictures import open_picture
+from pyro_vbc.data.sources import read_for_training
+
+QUICK = {"epochs": 2}
+
+
+def test_every_mode_reads_as_a_viewer_shows_it():
+    colour = Image.new("RGB", (8, 4), (200, 30, 90))
+    cases = {
+        "p.png": (colour.quantize(), (200, 30, 90)),
+        "cmyk.JPG": (colour.convert("CMYK"), (200, 30, 90)),
+        "clear.png": (Image.new("RGBA", (8, 4), (0, 0, 0, 0)), (255, 255, 255)),
+        "deep.png": (Image.fromarray(np.full((4, 8), 100 * 257, np.uint16)), (100, 100, 100)),
+    }
+    for name, (picture, shown) in cases.items():
+        picture.save(name)
+        np.testing.assert_allclose(open_picture(Path(name)).convert("RGB").getpixel((1, 1)), shown, atol=3)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    colour.save("turned.jpg", exif=exif)
+    assert open_picture(Path("turned.jpg")).size == (4, 8)
+
+
+def test_too_many_pixels_are_refused(monkeypatch):
+    monkeypatch.setattr("pyro_vbc.data.pictures.MAX_PIXELS", 99)
+    Image.new("L", (10, 10)).save("big.png")
+    with pytest.raises(InputError, match=r"big\.png has more than 99 pixels"):
+        open_picture(Path("big.png"))
+
+
+def test_litter_is_ignored_and_sizes_may_differ(write_folder):
+    root = write_folder("photos")
+    for name in (".ipynb_checkpoints/a.png", "__MACOSX/a/._x.jpg", "a/._x.jpg", "a/Thumbs.db", ".DS_Store"):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text("junk")
+    Image.new("L", (50, 31)).save(root / "a" / "0 wide.JPG")
+    examples = read_for_training(str(root), Reading())[0]
+    assert len(examples) == 91 and set(examples.labels) == set("abc")
+    schema = ImageSchema.fit(examples.inputs, None, 64)
+    assert schema.encode(examples.inputs).take(slice(None)).shape == (91, 3, 16, 16)
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 1 << 30])
+def test_a_truncated_image_is_named_before_training(write_folder, refused, cache_bytes, monkeypatch):
+    monkeypatch.setattr("pyro_vbc.data.image_schema.CACHE_BYTES", cache_bytes)
+    broken = write_folder("photos") / "b" / "040.png"
+    broken.write_bytes(broken.read_bytes()[:200])
+    assert "040.png is not a readable image" in refused("train", "--data", "photos")
+    assert not Path("runs").exists()
+
+
+def test_streaming_from_disk_trains_the_same_model(write_folder, monkeypatch):
+    paths = sorted(write_folder("photos").glob("*/*"))
+    y = [path.parent.name for path in paths]
+    cached = VBClassifier(**QUICK).fit(paths, y).predict_proba(paths)
+    monkeypatch.setattr("pyro_vbc.data.image_schema.CACHE_BYTES", 0)
+    np.testing.assert_array_equal(VBClassifier(**QUICK).fit(paths, y).predict_proba(paths), cached)
+
+
+def test_layouts_and_scales_give_one_result(pictures):
+    x, y = pictures
+    model = VBClassifier(**QUICK).fit(x, y)
+    expected = model.predict_proba(x)
+    first = torch.from_numpy(x).permute(0, 3, 1, 2)
+    twins = [
+        x / 255,
+        x.astype(np.float32),
+        x.astype(np.int64),
+        first,
+        torch.utils.data.TensorDataset(first / 255),
+    ]
+    for twin in [*twins, [Image.fromarray(image) for image in x]]:
+        np.testing.assert_allclose(model.predict_proba(twin), expected, atol=1e-5)
+    np.testing.assert_allclose(
+        VBClassifier(**QUICK).fit(first / 255, y).predict_proba(x), expected, atol=1e-3
+    )
+    np.testing.assert_allclose(model.predict_proba(x[5:6]), expected[5:6], atol=1e-5)
+    assert (model.predict(x.repeat(3, 1).repeat(2, 2)) == model.predict(x)).mean() > 0.9
+
+
+def test_bad_image_arrays_are_refused(pictures):
+    x, y = pictures[0] / 255, pictures[1]
+    model = VBClassifier(**QUICK).fit(*pictures)
+    with pytest.raises(InputError, match="already normalised"):
+        model.predict((x - 0.5) / 0.2)
+    with pytest.raises(InputError, match="cannot tell which axis"):
+        VBClassifier().fit(x[:, :3, :3], y)
+    x[41, 2, 2] = np.nan
+    for call in (lambda: model.predict(x), lambda: VBClassifier().fit(x, y)):
+        with pytest.raises(InputError, match="image 41 holds NaN"):
+            call()
+
+
+@pytest.mark.parametrize("freeze", [True, False])
+def test_a_timm_backbone_trains_and_opens_without_a_download(pictures, monkeypatch, freeze):
+    timm = pytest.importorskip("timm")
+    create, asked, passes = timm.create_model, [], []
+
+    def offline(name, pretrained, **settings):
+        asked.append(pretrained)
+        model = create(name, pretrained=False, **settings)
+        model.register_forward_hook(lambda _, inputs, __: passes.append(len(inputs[0])))
+        return model
+
+    monkeypatch.setattr(timm, "create_model", offline)
+    x, y = pictures[0][:30], pictures[1][:30]
+    model = VBClassifier(encoder="timm:test_resnet.r160_in1k", freeze=freeze, epochs=3).fit(x, y)
+    assert (sum(passes) <= len(x) + 4) == freeze
+    model.save("run")
+    np.testing.assert_array_equal(VBClassifier.load("run").predict_proba(x), model.predict_proba(x))
+    assert asked == [True, False]
+
+    smooth = Image.fromarray(x[0, :4, :4]).resize((16, 16), Image.Resampling.BICUBIC)
+    stem = model.module_.encoder.stem
+    ours = (stem[0] if freeze else stem)(torch.from_numpy(np.array(smooth)).permute(2, 0, 1)[None])
+    settings = timm.data.resolve_data_config(timm.get_pretrained_cfg("test_resnet.r160_in1k").to_dict())
+    assert (ours[0] - timm.data.create_transform(**settings)(smooth)).abs().mean() < 0.01
+
+
+def write_idx(folder, images, labels, suffix=".gz"):
+    folder.mkdir(parents=True)
+    for part in ("train", "t10k"):
+        for name, array in (
+            (f"{part}-images-idx3", images),
+            (f"{part}-labels-idx1", labels.astype(np.uint8)),
+        ):
+            data = struct.pack(f">3sB{array.ndim}I", b"\0\0\x08", array.ndim, *array.shape) + array.tobytes()
+            (folder / f"{name}-ubyte{suffix}").write_bytes(gzip.compress(data) if suffix else data)
+
+
+def test_idx_and_npz_files(pictures):
+    x, y = np.ascontiguousarray(pictures[0][..., 0]), pictures[1]
+    write_idx(Path("idx"), x, y)
+    np.savez("set.npz", X_train=x, y_train=y[:, None], X_test=x, y_test=y)
+    for source in ("idx", "set.npz"):
+        for part in read_for_training(source, Reading()):
+            np.testing.assert_array_equal(part.inputs, x)
+            np.testing.assert_array_equal(part.labels, y)
+    Path("idx/train-images-idx3-ubyte.gz").write_bytes(b"\x1f\x8b")
+    np.savez("objects.npz", x=x, y=y.astype(object))
+    for source, message in (("idx", "cut short"), ("objects.npz", "plain arrays")):
+        with pytest.raises(InputError, match=message):
+            read_for_training(source, Reading())
+
+
+@pytest.mark.parametrize("name", ["mnist", "fashion-mnist", "cifar10", "cifar100", "svhn", "imagenet"])
+def test_named_sets_load_from_their_official_layouts(name, monkeypatch, write_folder):
+    x = np.random.default_rng(0).integers(256, size=(6, 32, 32, 3), dtype=np.uint8)
+    y, cache = np.arange(6) % 3, Path("cache")
+    cache.mkdir()
+    for module in ("cifar", "svhn"):
+        monkeypatch.setattr(f"torchvision.datasets.{module}.check_integrity", lambda *_: True)
+    monkeypatch.setattr("torchvision.datasets.svhn.download_url", lambda *_: None)
+    if "mnist" in name:
+        x = np.ascontiguousarray(x[..., 0])
+        write_idx(cache / ("MNIST" if name == "mnist" else "FashionMNIST") / "raw", x, y, "")
+    elif name == "svhn":
+        for part in ("train", "test"):
+            scipy.io.savemat(
+                cache / f"{part}_32x32.mat", {"X": x.transpose(1, 2, 3, 0), "y": np.where(y, y, 10)[:, None]}
+            )
+    elif name == "imagenet":
+        for part in ("train", "val"):
+            write_folder(f"cache/imagenet/{part}", rows=slice(6))
+    else:
+        kind = getattr(torchvision.datasets, name.upper())
+        (cache / kind.base_folder).mkdir()
+        batch = {
+            "data": x.transpose(0, 3, 1, 2).reshape(6, -1),
+            "labels" if name == "cifar10" else "fine_labels": list(y),
+        }
+        for file, _ in kind.train_list + kind.test_list:
+            (cache / kind.base_folder / file).write_bytes(pickle.dumps(batch))
+        (cache / kind.base_folder / kind.meta["filename"]).write_bytes(
+            pickle.dumps({kind.meta["key"]: list("012")})
+        )
+    _, test = read_for_training(name, Reading())
+    rows = ImageSchema.fit(test.inputs, None, 64).encode(test.inputs)
+    if name == "imagenet":
+        assert list(test.labels) == list("aabbcc") and len(rows) == 6
+    else:
+        np.testing.assert_array_equal(rows.fetch(slice(None)).squeeze(), x)
+        np.testing.assert_array_equal(test.labels.astype(int), y)
+
+
+def test_a_failed_download_says_how_to_use_local_files(refused, monkeypatch):
+    def offline(*_, **__):
+        raise OSError("no route")
+
+    monkeypatch.setattr(torchvision.datasets.CIFAR10, "download", offline)
+    assert "--data PATH" in refused("train", "--data", "cifar10")

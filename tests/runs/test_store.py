@@ -1,0 +1,65 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from pyro_vbc import InputError, VBClassifier
+from pyro_vbc.runs.store import FORMAT_VERSION
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("kind", ["table", "images", "tags"])
+def test_a_run_of_every_released_format_gives_its_old_answers(version, kind):
+    folder = FIXTURES / f"format-{version}" / kind
+    model, expected = VBClassifier.load(folder, "cpu"), json.loads((folder / "expected.json").read_text())
+    x = pd.DataFrame(expected["input"]) if kind == "table" else np.array(expected["input"])
+    np.testing.assert_allclose(model.predict_proba(x), expected["probs"], atol=1e-5)
+    np.testing.assert_allclose(model.ood_score(x), expected["ood_score"], rtol=1e-3, atol=1e-3)
+    assert model.predict(x).tolist() == expected["labels"]
+    assert model.predict_set(x, 0.8).tolist() == expected["sets"]
+
+
+@pytest.mark.parametrize(("model", "data"), [("fitted", "blobs"), ("chained", "tags")])
+def test_a_saved_run_opens_whole(request, model, data):
+    model, x = request.getfixturevalue(model), request.getfixturevalue(data).x_test
+    model.save("run")
+    loaded = VBClassifier.load("run", "cpu")
+    for method in ("predict", "predict_proba", "transform", "ood_score", "predict_set"):
+        np.testing.assert_array_equal(getattr(loaded, method)(x), getattr(model, method)(x))
+    assert loaded.get_params() == model.get_params()
+    assert (loaded.ood_threshold_, loaded.history_) == (model.ood_threshold_, model.history_)
+    with pytest.raises(InputError, match="already holds a run"):
+        model.save("run")
+    loaded.save("run", overwrite=True)
+
+
+@pytest.mark.parametrize("name", ["config.json", "schema.json", "weights.safetensors"])
+def test_a_run_that_is_cut_short_says_so(fitted, name):
+    fitted.save("run")
+    path = Path("run", name)
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(InputError, match=f"{name} is cut short"):
+        VBClassifier.load("run")
+    path.unlink()
+    with pytest.raises(InputError, match=f"{name} is missing"):
+        VBClassifier.load("run")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format_version": 1', '"format_version": 99', "newer format 99"),
+        ('"guide": "lvvc"', '"guide": "os.system"', "there is no guide"),
+        ('"hidden": ', '"hidden": 1', "do not fit each other"),
+    ],
+)
+def test_a_config_that_cannot_be_followed_is_refused(old, new, message):
+    config = Path(shutil.copytree(FIXTURES / "format-1" / "table", "run"), "config.json")
+    config.write_text(config.read_text().replace(old, new))
+    with pytest.raises(InputError, match=message):
+        VBClassifier.load("run")

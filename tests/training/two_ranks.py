@@ -1,0 +1,48 @@
+"""Run by test_distributed.py, alone and as two ranks: trains on fixed noise and saves every parameter."""
+
+import sys
+
+import numpy as np
+import torch
+from pyro import distributions as dist
+from pyro_vbc.guides.lvvc import LVVC
+
+from pyro_vbc.config import Config
+from pyro_vbc.data.memory import as_examples
+from pyro_vbc.runs import fitting
+from pyro_vbc.runs.blueprint import Parts
+from pyro_vbc.training import distributed
+
+
+class SharedNoise(dist.Normal):
+    def rsample(self, sample_shape=()):
+        noise = torch.randn(10, 64, generator=torch.Generator().manual_seed(0))
+        return self.loc + self.scale * noise.view(10, *[1] * (self.loc.ndim - 2), 64)
+
+    def expand(self, shape, _instance=None):
+        return SharedNoise(self.loc.expand(shape), self.scale.expand(shape))
+
+
+class Fixed(LVVC):
+    def forward(self, features):
+        q = super().forward(features).base_dist
+        return SharedNoise(q.loc, q.scale).to_event(1)
+
+
+def parameters():
+    x = np.random.default_rng(0).normal(size=(99, 4))
+    # Batches of 11 rows: one rank gets six and the other five.
+    settings = {"epochs": 2, "batch_size": 11, "val_size": 0, "conformal_size": 0, "dropout": 0.0}
+    config = Config(guide="custom:Fixed", prior="free", learn_scale=True, optimizer="sgd", **settings)
+    found = {}
+    for name, y in (("classes", x.argmax(1)), ("label sets", x > 0)):
+        torch.manual_seed(0)
+        setup = fitting.set_up(as_examples(x, y), config, Parts(guide=Fixed), torch.device("cpu"))
+        fitting.train(setup, None, False)
+        found[name] = setup.trials[0].network.state_dict()
+    return found
+
+
+if __name__ == "__main__":
+    with distributed.process_group(torch.device("cpu")):
+        torch.save(parameters(), f"{sys.argv[1]}-{distributed.rank()}.pt")
