@@ -21,15 +21,15 @@ class Options:
     epochs: int | None = None
     """Passes over the training rows."""
     kl_weight: float | None = None
-    """Weight of the KL term. The paper's is 1; the default is 1/k, or less for label sets."""
+    """Weight of the KL term. The paper's is 1; the default is 1/k, or half that for label sets."""
     prior_scale: float | None = None
-    """Length s of the class means."""
+    """Length s of the class means. The default is 6, or 12 for label sets."""
     learn_scale: bool = False
     """Learn s, as the paper does. It tends to collapse, which harms calibration."""
     objective: Literal["elbo", "paper"] = "elbo"
     """elbo: Trace_ELBO. paper: log of the mean probability, with the analytic KL."""
-    num_particles: int = 10
-    """Draws L of z for each training row."""
+    num_particles: int | None = None
+    """Draws L of z for each training row. The default is 10, or 2 for label sets."""
     num_draws: int = 128
     """Draws S of z behind each prediction."""
     latent_dim: int | None = None
@@ -43,6 +43,8 @@ class Options:
     """Centre and scale the inputs by the training rows."""
     dropout: float | None = None
     """Dropout rate in the MLP and the small CNN."""
+    input_dropout: float | None = None
+    """Dropout rate on the MLP's inputs."""
 
     batch_size: int | None = None
     """Rows in a step, over all ranks together."""
@@ -105,6 +107,7 @@ _RANGES: dict[str, tuple[type, float, bool, float]] = {
     "latent_dim": (Integral, 1, True, math.inf),
     "image_size": (Integral, 4, True, 2049),
     "dropout": (Real, 0, True, 1),
+    "input_dropout": (Real, 0, True, 1),
     "batch_size": (Integral, 2, True, math.inf),
     "learning_rate": (Real, 0, False, math.inf),
     "weight_decay": (Real, 0, True, math.inf),

@@ -108,7 +108,10 @@ class Likelihood(nn.Module):
         raise NotImplementedError
 
     def gaussian_probs(self, loc: Tensor, scale: Tensor, noise: Tensor) -> Tensor:
-        """`mean_probs` of loc [B, k] + scale [B, k] · noise [S, k]. A subclass may know a shorter way."""
+        """`mean_probs` of loc [B, k] + scale [B, k] · noise [S, k]. A subclass may know a shorter way.
+
+        Every second row of the noise is the negative of the one before it.
+        """
         return self.mean_probs(loc + scale * noise.unsqueeze(1))
 
     def skips_z(self, noise: Tensor) -> bool:

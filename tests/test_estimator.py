@@ -70,6 +70,17 @@ def test_samples_have_their_own_noise_and_the_encoder_runs_once(blobs):
     assert not np.array_equal(model.sample(x, 9).z, model.sample(x, 9).z)
 
 
+@pytest.mark.parametrize(("model", "data"), [("fitted", "blobs"), ("chained", "tags")])
+def test_arviz_gets_the_models_own_draws_and_likelihood(request, model, data):
+    model, data = request.getfixturevalue(model), request.getfixturevalue(data)
+    x, y = data.x_test[:5], data.y_test[:5]
+    draws, over = model.to_arviz(x, y, num_samples=2000), ("chain", "draw")
+    assert list(draws.posterior["class"].values) == [str(c) for c in model.classes_]
+    np.testing.assert_allclose(draws.posterior["probs"].mean(over), model.predict_proba(x), atol=0.05)
+    (log_likelihood,) = draws.log_likelihood.data_vars.values()
+    np.testing.assert_allclose(np.log(np.exp(log_likelihood).mean(over)), model.log_prob(x, y), atol=0.15)
+
+
 def test_no_label_reaches_a_prediction(fitted, blobs):
     x, y = blobs.x_test[:50], blobs.y_test[:50]
     true, false = (evaluate(fitted._run, as_examples(x, labels)).prediction for labels in (y, (y + 1) % 3))

@@ -53,9 +53,11 @@ def prediction_jobs(model: VBClassifier, inputs: np.ndarray, slow: bool) -> Jobs
         return lambda x: layer.predictive(body(x), draws)
 
     def laplace(body: nn.Module, x: Tensor) -> Forward:
-        net = copy.deepcopy(nn.Sequential(body, head)).requires_grad_(True)
+        net = untuned(nn.Sequential(body, head)).requires_grad_(True)  # its fit fails on channels-last
         approximation = import_module("laplace").Laplace(net, "classification", "last_layer", "kron")
         approximation.fit(DataLoader(TensorDataset(x[:64], torch.zeros(64, dtype=torch.long)), 32))
+        if body is fast_body:
+            net.to(memory_format=torch.channels_last)
         return lambda x: approximation(x, link_approx="probit")
 
     jobs = both("plain PyTorch, one pass", lambda body, _: lambda x: head(body(x)).softmax(1))

@@ -57,7 +57,7 @@ def reliability(calibrated: Pairs, raw: Pairs) -> Figure:
     curve.set(xlabel="confidence", ylabel="share right", xlim=(-0.03, 1.05), ylim=(-0.05, 1.06))
     counts.set(xlabel="confidence", ylabel="predictions")
     for axes in (curve, counts):
-        axes.legend(frameon=False, loc="best")
+        axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, columnspacing=1)
     return figure
 
 
@@ -83,7 +83,9 @@ def risk_and_entropy(
         alpha=0.7,
         linewidths=0,
     )
-    figure.colorbar(dots, ax=split, label=f"a row's {risk}")
+    figure.colorbar(
+        dots, ax=split, ticks=[0, 1], format=FuncFormatter(lambda loss, _: "wrong" if loss else "right")
+    )
     split.set(xlabel="expected entropy (nats)", ylabel="mutual information (nats)")
     return figure
 

@@ -37,7 +37,7 @@ def table_pieces(path: Path, reading: Reading) -> Iterator[Table]:
         frames, unit, usual = _frames(path, _excel_rows(path, reading), reading, ragged=True), "row", "."
     else:
         rows, separator = delimited_rows(path)
-        frames, unit, usual = _frames(path, rows, reading), "line", "" if separator == ";" else "."
+        frames, unit, usual = _frames(path, rows, reading), "line", "." if separator == "," else ""
     decimal, empty = reading.decimal, True
     for frame in frames:
         empty = False
@@ -133,6 +133,14 @@ def _column_names(path: Path, header: list[str]) -> list[str]:
     return [name or f"unnamed {i + 1}" for i, name in enumerate(names)]
 
 
+def _check_is_header(path: Path, names: list[str], reading: Reading) -> None:
+    """A first row of data must not vanish as the header. pandas' column numbers are a header."""
+    numbers = all(re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?", name) for name in names)
+    counted = names == [str(i) for i in range(len(names))]
+    if numbers and not counted and not set(names) & {*reading.target, *reading.expected}:
+        raise InputError(f"{path} starts with a row of numbers: add a header row that names the columns")
+
+
 def _frames(path: Path, rows: NumberedRows, reading: Reading, ragged: bool = False) -> Iterator[pd.DataFrame]:
     head = list(islice(rows, 100))
     if not any(_filled(row) for _, row in head):
@@ -142,6 +150,7 @@ def _frames(path: Path, rows: NumberedRows, reading: Reading, ragged: bool = Fal
     if ragged:
         header = header + [""] * (max(len(row) for _, row in head) - len(header))
     names = _column_names(path, header)
+    _check_is_header(path, names, reading)
     body = _data_rows(path, chain(head[position + 1 :], rows), header, ragged)
     while piece := list(islice(body, max(1, CELLS_A_PIECE // len(names)))):
         lines, cells = zip(*piece, strict=True)
@@ -149,10 +158,15 @@ def _frames(path: Path, rows: NumberedRows, reading: Reading, ragged: bool = Fal
         yield pd.DataFrame(dict(zip(names, columns, strict=True)), index=pd.Index(lines))
 
 
+def _says_total(row: list[str]) -> bool:
+    return bool(_TOTAL.fullmatch(row[0].strip() or next(cell.strip() for cell in row if cell.strip())))
+
+
 def _data_rows(path: Path, rows: NumberedRows, header: list[str], ragged: bool) -> NumberedRows:
     width, blanks, skipped = len(header), 0, 0
     named = max(i for i, cell in enumerate(header) if cell.strip()) + 1
     held: tuple[int, list[str]] | None = None  # the last row is looked at twice
+    ordinary = False  # "total" is one of the table's own categories
     for line, row in rows:
         if not row or (not row[0].strip() and not _filled(row)):
             blanks += len(row) > 1 and held is not None
@@ -167,9 +181,10 @@ def _data_rows(path: Path, rows: NumberedRows, header: list[str], ragged: bool) 
                 )
             row = row[:width] + [""] * (width - len(row))
         if held:
+            ordinary = ordinary or _says_total(held[1])
             yield held
         held, skipped, blanks = (line, row), skipped + blanks, 0
-    if held and _TOTAL.fullmatch(next(cell.strip() for cell in held[1] if cell.strip())):
+    if held and _says_total(held[1]) and not ordinary:
         raise InputError(f"{path}, line {held[0]} looks like a row of totals: remove it")
     if held:
         yield held

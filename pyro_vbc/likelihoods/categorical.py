@@ -55,20 +55,21 @@ class CategoricalLikelihood(Likelihood):
         return nn.functional.linear(z, weight, bias).softmax(-1).mean(0)
 
     def gaussian_probs(self, loc: Tensor, scale: Tensor, noise: Tensor) -> Tensor:
-        """Draws in logit space, as [B, C, S], so that z [S, B, k] is never built."""
+        """Draws in logit space, so that z [S, B, k] is never built. A draw and its mirror share a product."""
         if not self.skips_z(noise):
             return super().gaussian_probs(loc, scale, noise)
         weight = self.head.weight / self.temperature
         centre = (self.head(loc) / self.temperature).unsqueeze(-1)
+        half = noise[::2].T.contiguous()
         if not torch.compiler.is_compiling() and scale.stride(0) == 0:  # one scale for all rows
-            logits = centre + (weight * scale[0]) @ noise.T
+            spread = (weight * scale[0]) @ half
         else:
-            table = weight.T.unsqueeze(-1) * noise.T.contiguous().unsqueeze(1)
-            logits = (scale @ table.flatten(1)).unflatten(1, table.shape[1:]).add_(centre)
-        return logits.softmax(1).mean(-1)
+            table = weight.T.unsqueeze(-1) * half.unsqueeze(1)
+            spread = (scale @ table.flatten(1)).unflatten(1, table.shape[1:])
+        return ((centre + spread).softmax(1).mean(-1) + (centre - spread).softmax(1).mean(-1)) / 2
 
     def skips_z(self, noise: Tensor) -> bool:
-        return noise.numel() * self.num_classes <= _MAX_TABLE
+        return len(noise) % 2 == 0 and noise.numel() * self.num_classes <= _MAX_TABLE
 
     def entropy(self, probs: Tensor) -> Tensor:
         return -(probs * probs.clamp(min=1e-30).log()).sum(-1)

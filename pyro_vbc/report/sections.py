@@ -82,6 +82,8 @@ def _summary(run: Run, evaluation: Evaluation, confidence: np.ndarray, loss: np.
         else f"The {held} conformal rows are too few for {coverage:.0%} sets, so those hold every class."
         for coverage in COVERAGES
     ]
+    if single and f["set_size_90"] < 1:
+        sets.append("Some sets are empty: the model is right more often than the coverage asks.")
     flag = (
         f"The OOD flag is set to mark {f['stated_false_alarm_rate']:.1%} of familiar rows, and marks "
         f"{f['false_alarm_rate']:.1%} of these."
@@ -279,7 +281,7 @@ def of_training(run: Run) -> Section:
         ],
         [
             "objective",
-            f"{config.objective}, KL weight {plan.kl_weight:.3g}, {config.num_particles} "
+            f"{config.objective}, KL weight {plan.kl_weight:.3g}, {recipe['num_particles']} "
             f"particles, {config.num_draws} draws",
         ],
         [

@@ -27,6 +27,10 @@ def _clamp(value: float, low: int, high: int) -> int:
     return max(low, min(high, round(value)))
 
 
+def _given(config: Config, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(config, name)) is not None}
+
+
 def is_outside(encoder: str) -> bool:
     return encoder.startswith((backbones.PREFIX, CUSTOM))
 
@@ -108,7 +112,7 @@ def choose_blueprint(
         else:
             plan = replace(plan, hidden=256, dropout=0.3)
         plan = replace(plan, hidden=_clamp(2**24 / inputs, 64, plan.hidden))
-    return plan if config.dropout is None else replace(plan, dropout=config.dropout)
+    return replace(plan, **_given(config, "dropout", "input_dropout"))
 
 
 def choose_recipe(
@@ -142,6 +146,8 @@ def choose_recipe(
     recipe = replace(
         recipe, lr_drops=config.lr_drops, **{name: v for name, v in given.items() if v is not None}
     )
+    # With many labels the head costs more than the encoder, and it runs once for each particle.
+    recipe = replace(recipe, num_particles=config.num_particles or (2 if schema.labels.multilabel else 10))
     deep = plan.encoder in (*CIFAR_RESNETS, "resnet34")
     repays = deep and recipe.epochs * rows >= COMPILE_FROM
     recipe = replace(recipe, compile=config.compile == "on" or (config.compile == "auto" and repays))

@@ -231,7 +231,7 @@ def learner(setup: Setup, trial: Trial) -> loop.Learner:
     batches = Batches(setup.rows, setup.y, trial.train, steps, recipe, stem, setup.noise.device)
     body = network.encoder.body.train()
     optimizer = recipe.make_optimizer(network, body[0] if recipe.backbone_rate != 1 else None)  # type: ignore[index]
-    elbo = make_elbo(config.objective, config.num_particles, network.max_plate_nesting)
+    elbo = make_elbo(config.objective, recipe.num_particles, network.max_plate_nesting)
     loss = Loss(network, elbo, compiled(body, next(batches(0))[0]) if recipe.compile else body)
     return loop.Learner(network, optimizer, SVIStep(loss, optimizer), batches)
 

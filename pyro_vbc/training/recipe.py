@@ -15,6 +15,7 @@ class Recipe:
     optimizer: str
     learning_rate: float
     weight_decay: float
+    num_particles: int = 10
     lr_drops: tuple[float, ...] = ()
     augment: str = "none"
     shift: int = 0

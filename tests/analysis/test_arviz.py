@@ -1,33 +1,37 @@
+"""Needs only ArviZ, so that CI can run it on both of ArviZ's major versions."""
+
 import arviz as az
 import matplotlib
 import numpy as np
 import pytest
 from matplotlib import pyplot
 
+from pyro_vbc.analysis.inference_data import to_arviz
+
 matplotlib.use("agg")
-OLD = az.__version__.startswith("0.")
 
 
-@pytest.mark.parametrize(("model", "data"), [("fitted", "blobs"), ("chained", "tags")])
-def test_arviz_reads_summarises_plots_and_saves_the_draws(request, model, data):
-    model, data = request.getfixturevalue(model), request.getfixturevalue(data)
-    x, y, classes = data.x_test[:5], data.y_test[:5], len(model.classes_)
-    draws = model.to_arviz(x, y, num_samples=600)
-    assert dict(draws.posterior["probs"].sizes) == {"chain": 1, "draw": 600, "row": 5, "class": classes}
-    assert list(draws.posterior["class"].values) == [str(c) for c in model.classes_]
+@pytest.mark.parametrize("multilabel", [False, True])
+def test_arviz_summarises_plots_and_saves_the_draws(multilabel, tmp_path):
+    rng = np.random.default_rng(0)
+    z, probs = rng.normal(size=(200, 40, 2)), rng.dirichlet([1, 2, 3], (200, 40))
+    sampled = rng.random(probs.shape) < probs if multilabel else probs.argmax(-1)
+    y = sampled[0].astype(np.float32 if multilabel else int)
+    draws = to_arviz(z, probs, sampled, ["a", "b/c", "Ä"], y, -rng.random((200, 40)))
+    assert dict(draws.posterior["probs"].sizes) == {"chain": 1, "draw": 200, "row": 40, "class": 3}
+    np.testing.assert_array_equal(draws.posterior["probs"].sel({"class": "b/c"})[0], probs[..., 1])
     np.testing.assert_array_equal(draws.observed_data["y"], y)
-    np.testing.assert_allclose(draws.posterior_predictive["y"].mean(), y.mean(), atol=0.5)
-    (log_likelihood,) = draws.log_likelihood.data_vars.values()
-    np.testing.assert_allclose(
-        np.log(np.exp(log_likelihood).mean(("chain", "draw"))), model.log_prob(x, y), atol=0.15
-    )
 
     summary = az.summary(draws, var_names=["probs"], kind="stats")
-    np.testing.assert_allclose(summary["mean"].astype(float), model.predict_proba(x).ravel(), atol=0.07)
-    assert az.plot_forest(draws, var_names=["probs"], coords={"row": [0]}) is not None
-    assert (
-        az.plot_ppc(draws, num_pp_samples=5) if OLD else az.plot_ppc_dist(draws, num_samples=5, kind="ecdf")
-    ) is not None
+    np.testing.assert_allclose(summary["mean"].astype(float), probs.mean(0).ravel(), atol=0.01)
+    az.plot_forest(draws, var_names=["probs"], coords={"row": [0]})
+    if az.__version__.startswith("0."):
+        az.plot_ppc(draws, num_pp_samples=5)
+    else:
+        (az.plot_ppc_pava if multilabel else az.plot_ppc_rootogram)(draws)
+    assert len(pyplot.get_fignums()) == 2
     pyplot.close("all")
-    draws.to_netcdf("draws.nc")
-    np.testing.assert_array_equal(az.from_netcdf("draws.nc").posterior["z"], draws.posterior["z"])
+
+    draws.to_netcdf(str(tmp_path / "draws.nc"), engine="h5netcdf")
+    saved = az.from_netcdf(tmp_path / "draws.nc")
+    np.testing.assert_array_equal(saved.posterior_predictive["y"][0], sampled)

@@ -147,14 +147,14 @@ def test_corruptions_official_and_generated(cli, pictures, monkeypatch):
     ]
     assert "Corrupted images" in Path("run/report.html").read_text()
 
-    pytest.importorskip("imagecorruptions")
+    pytest.importorskip("imagecorruptions", exc_type=ImportError)
     monkeypatch.setattr("pyro_vbc.data.corruptions.KINDS", ("contrast", "impulse_noise"))
     shift = json.loads(cli("evaluate", "run", "--corruptions", "--json").out)["shift"]
     assert list(shift["corruptions"]) == ["contrast", "impulse_noise"] and 0 < shift["ece"] < 1
 
 
 def test_every_corruption_changes_small_grey_images_repeatably(pictures):
-    pytest.importorskip("imagecorruptions")
+    pytest.importorskip("imagecorruptions", exc_type=ImportError)
     x = pictures[0][:2, :, :, :1]
     for kind in KINDS:
         changed = corrupted(x, kind, 5)

@@ -133,6 +133,15 @@ def test_ids_text_dates_and_constants_are_not_learnt(harvest):
     assert "ignored: dates or times: 'day'" in schema.summary()
 
 
+def test_a_first_row_of_data_is_not_taken_for_the_header():
+    with pytest.raises(InputError, match="add a header row"):
+        read_for_training(written("1.5,2\n3,4\n"), Reading(labelled=False))
+
+
+def test_total_may_be_a_category():
+    assert len(read(written("loss,grade\ntotal,x\npartial,y\ntotal,x\n"))[2]) == 3
+
+
 def test_rows_without_a_label_are_counted(harvest):
     with pytest.warns(DataWarning, match="2 of the 92 rows"):
         assert len(read(written(harvest.to_csv(index=False) + "1,2,NA,\n1,2,NA, \n"))[2]) == 90

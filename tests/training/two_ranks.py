@@ -33,7 +33,9 @@ def parameters():
     x = np.random.default_rng(0).normal(size=(99, 4))
     # Batches of 11 rows: one rank gets six and the other five.
     settings = {"epochs": 2, "batch_size": 11, "val_size": 0, "conformal_size": 0, "dropout": 0.0}
-    config = Config(guide="custom:Fixed", prior="free", learn_scale=True, optimizer="sgd", **settings)
+    config = Config(
+        num_particles=10, guide="custom:Fixed", prior="free", learn_scale=True, optimizer="sgd", **settings
+    )
     found = {}
     for name, y in (("classes", x.argmax(1)), ("label sets", x > 0)):
         torch.manual_seed(0)
