@@ -24,6 +24,9 @@ from pyro_vbc.likelihoods.partition import markov_blanket_order
 
 METHODS: dict[str, dict[str, Any]] = {
     "mlp": cross_entropy_settings() | {"label_layers": 1},
+    # The plain MLP's own best settings on Delicious's validation rows.
+    "mlp-tuned": cross_entropy_settings()
+    | {"label_layers": 1, "epochs": 30, "dropout": 0.5, "input_dropout": 0.2},
     "adios-random": cross_entropy_settings(num_draws=128) | {"partition": "random"},
     "adios-learnt": cross_entropy_settings(num_draws=128),
     "ours-independent": {"label_layers": 1},

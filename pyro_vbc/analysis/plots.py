@@ -83,9 +83,7 @@ def risk_and_entropy(
         alpha=0.7,
         linewidths=0,
     )
-    figure.colorbar(
-        dots, ax=split, ticks=[0, 1], format=FuncFormatter(lambda loss, _: "wrong" if loss else "right")
-    )
+    figure.colorbar(dots, ax=split).set_ticks([0, 1], labels=["right", "wrong"])
     split.set(xlabel="expected entropy (nats)", ylabel="mutual information (nats)")
     return figure
 

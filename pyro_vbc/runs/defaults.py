@@ -140,12 +140,8 @@ def choose_recipe(
     if config.optimizer not in ("auto", recipe.optimizer):
         rate, decay = (0.05, 5e-4) if config.optimizer == "sgd" else (2e-3, 0.05)
         recipe = replace(recipe, optimizer=config.optimizer, learning_rate=rate, weight_decay=decay)
-    given = {
-        name: getattr(config, name) for name in ("epochs", "batch_size", "learning_rate", "weight_decay")
-    }
-    recipe = replace(
-        recipe, lr_drops=config.lr_drops, **{name: v for name, v in given.items() if v is not None}
-    )
+    given = _given(config, "epochs", "batch_size", "learning_rate", "weight_decay")
+    recipe = replace(recipe, lr_drops=config.lr_drops, **given)
     # With many labels the head costs more than the encoder, and it runs once for each particle.
     recipe = replace(recipe, num_particles=config.num_particles or (2 if schema.labels.multilabel else 10))
     deep = plan.encoder in (*CIFAR_RESNETS, "resnet34")

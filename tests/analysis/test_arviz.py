@@ -27,8 +27,10 @@ def test_arviz_summarises_plots_and_saves_the_draws(multilabel, tmp_path):
     az.plot_forest(draws, var_names=["probs"], coords={"row": [0]})
     if az.__version__.startswith("0."):
         az.plot_ppc(draws, num_pp_samples=5)
+    elif multilabel:
+        az.plot_ppc_pava(draws.sel({"class": "a"}))
     else:
-        (az.plot_ppc_pava if multilabel else az.plot_ppc_rootogram)(draws)
+        az.plot_ppc_rootogram(draws)
     assert len(pyplot.get_fignums()) == 2
     pyplot.close("all")
 
