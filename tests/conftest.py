@@ -1,9 +1,15 @@
+import gzip
+import pickle
+import struct
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.io
 import torch
+import torchvision
 from PIL import Image
 from torch import nn
 
@@ -145,3 +151,60 @@ def network():
         return built
 
     return build
+
+
+@pytest.fixture
+def write_idx():
+    def write(folder, images, labels, suffix=".gz"):
+        folder.mkdir(parents=True)
+        for part in ("train", "t10k"):
+            for name, array in (
+                (f"{part}-images-idx3", images),
+                (f"{part}-labels-idx1", labels.astype(np.uint8)),
+            ):
+                data = (
+                    struct.pack(f">3sB{array.ndim}I", b"\0\0\x08", array.ndim, *array.shape) + array.tobytes()
+                )
+                (folder / f"{name}-ubyte{suffix}").write_bytes(gzip.compress(data) if suffix else data)
+
+    return write
+
+
+@pytest.fixture
+def official(monkeypatch, write_folder, write_idx):
+    """Writes six images where, and as, a named data set's download would lie."""
+
+    def write(name):
+        x = np.random.default_rng(0).integers(256, size=(6, 32, 32, 3), dtype=np.uint8)
+        y, cache = np.arange(6) % 3, Path("cache")
+        cache.mkdir(exist_ok=True)
+        for module in ("cifar", "svhn"):
+            monkeypatch.setattr(f"torchvision.datasets.{module}.check_integrity", lambda *_: True)
+        monkeypatch.setattr("torchvision.datasets.svhn.download_url", lambda *_: None)
+        if "mnist" in name:
+            x = np.ascontiguousarray(x[..., 0])
+            write_idx(cache / ("MNIST" if name == "mnist" else "FashionMNIST") / "raw", x, y, "")
+        elif name == "svhn":
+            for part in ("train", "test"):
+                scipy.io.savemat(
+                    cache / f"{part}_32x32.mat",
+                    {"X": x.transpose(1, 2, 3, 0), "y": np.where(y, y, 10)[:, None]},
+                )
+        elif name == "imagenet":
+            for part in ("train", "val"):
+                write_folder(f"cache/imagenet/{part}", rows=slice(6))
+        else:
+            kind = getattr(torchvision.datasets, name.upper())
+            (cache / kind.base_folder).mkdir()
+            batch = {
+                "data": x.transpose(0, 3, 1, 2).reshape(6, -1),
+                "labels" if name == "cifar10" else "fine_labels": list(y),
+            }
+            for file, _ in kind.train_list + kind.test_list:
+                (cache / kind.base_folder / file).write_bytes(pickle.dumps(batch))
+            (cache / kind.base_folder / kind.meta["filename"]).write_bytes(
+                pickle.dumps({kind.meta["key"]: list("012")})
+            )
+        return x, y
+
+    return write

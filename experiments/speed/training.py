@@ -16,6 +16,7 @@ from torchvision import transforms
 from tqdm import tqdm
 
 from pyro_vbc.runs import fitting
+from pyro_vbc.runs.setup import Setup
 from pyro_vbc.training import loop
 from pyro_vbc.training.compiling import compiled
 from pyro_vbc.training.devices import autocast
@@ -41,7 +42,7 @@ class Augmented(Dataset[tuple[Tensor, Tensor]]):
         return self.transform(self.images[row]), self.y[row]
 
 
-def training_jobs(setup: fitting.Setup) -> Jobs:
+def training_jobs(setup: Setup) -> Jobs:
     network, recipe, device = setup.trials[0].network, setup.recipe, setup.noise.device
     dim, classes, size = setup.blueprint.dim, network.likelihood.num_classes, recipe.batch_size
     sgd, data = recipe.optimizer == "sgd", setup.rows.fetch(slice(None))

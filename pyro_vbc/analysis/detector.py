@@ -77,7 +77,8 @@ class Detector(nn.Module):
         self.quantiles.copy_(torch.cat([quantiles[:, :1], steps], 1).cumsum(1))
 
     def parts(self, entropy: Tensor, features: Tensor, early: Tensor) -> Tensor:
-        """[B, 4], in the order of PARTS."""
+        """[B, 4], in the order of PARTS. Features beyond the first `dim` are not the embedding's."""
+        features = features[:, : len(self.distance.centre)]
         unit = nn.functional.normalize(features, dim=1)
         return torch.stack(
             [entropy, self.direction(unit), self.distance(features), self.input_distance(early)], 1

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -21,13 +21,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not words or words[0] in ("-h", "--help", "--version"):
         print(f"pyro-vbc {__version__}" if words == ["--version"] else _usage())
         return 0
+
+    def command() -> None:
+        if (arguments := _parse(words[0], words[1:])) is not None:
+            import_module(f"pyro_vbc.cli.{words[0]}").run(arguments)
+
+    return guarded(command)
+
+
+def guarded(command: Callable[[], object]) -> int:
+    """Runs a command, with each warning and each expected error as one line on standard error."""
     try:
-        arguments = _parse(words[0], words[1:])
         with warnings.catch_warnings():
             warnings.simplefilter("default", DataWarning)
             warnings.showwarning = _show_warning
-            if arguments is not None:
-                import_module(f"pyro_vbc.cli.{words[0]}").run(arguments)
+            command()
     except InputError as error:
         return _fail(str(error), 2)
     except TrainingDiverged as error:

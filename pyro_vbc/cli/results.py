@@ -1,5 +1,6 @@
 """Turns measurements into metrics.json, the report and the table on standard output."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from pyro_vbc.analysis.prediction import Prediction
 from pyro_vbc.cli.origin import short_name
 from pyro_vbc.data import sources
-from pyro_vbc.data.examples import Reading
+from pyro_vbc.data.examples import Examples, Reading
 from pyro_vbc.files import to_json, write_whole
 from pyro_vbc.report import page, sections
 from pyro_vbc.runs import evaluating, store
@@ -22,11 +23,19 @@ class Findings:
     unfamiliar: dict[str, Prediction] = field(default_factory=dict)
     shift: dict[str, Any] | None = None
 
-    def add_unfamiliar(self, run: Run, names: list[str], reading: Reading) -> None:
+    def add_unfamiliar(
+        self,
+        run: Run,
+        names: list[str],
+        reading: Reading,
+        pick: Callable[[Examples], Examples] = lambda rows: rows,
+    ) -> None:
         short = [short_name(name) for name in names]
         for source, name in zip(names, short, strict=True):
             examples = sources.read_for_testing(source, replace(reading, labelled=False))
-            self.unfamiliar[name if short.count(name) == 1 else source] = evaluating.predict(run, examples)
+            self.unfamiliar[name if short.count(name) == 1 else source] = evaluating.predict(
+                run, pick(examples)
+            )
 
     def figures(self, run: Run) -> dict[str, Any]:
         if self.evaluation is None:

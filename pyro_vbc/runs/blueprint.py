@@ -1,6 +1,7 @@
 """Builds the network from a description that a run saves, so that later defaults cannot change it."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +34,8 @@ class Parts:
     encoder: nn.Module | None = None
     partition: list[list[Any]] | None = None
     class_weight: dict[Any, float] | str | None = None
+    adapt: Callable[[VariationalClassifier, int], None] | None = None
+    """Changes each new network, given its number of training rows. The baselines swap in their losses."""
 
 
 @dataclass(frozen=True)

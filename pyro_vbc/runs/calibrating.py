@@ -155,7 +155,8 @@ def _temperature(judged: list[_Judged]) -> float:
 
 
 def _detector(one: _Judged) -> Detector:
-    features, early = one.train.features.cpu(), one.train.early.cpu()
+    dim = getattr(one.trial.network.q, "dim", None)
+    features, early = one.train.features[:, :dim].cpu(), one.train.early.cpu()
     means = one.trial.network.likelihood.num_classes if one.train_y.ndim == 1 else 1
     detector = Detector(features.shape[1], early.shape[1], means)
     detector.fit_distances(features, early, one.train_y)

@@ -17,6 +17,7 @@ from pyro_vbc.runs.evaluating import Evaluation
 from pyro_vbc.runs.run import Run
 
 GENERATED_ROWS = 500
+GENERATED = "generated at ImageNet-C strength"
 Cases = Iterable[tuple[str, int, Rows, np.ndarray]]
 
 
@@ -29,20 +30,20 @@ def _check_pixels(run: Run) -> None:
 
 
 def generated(run: Run, evaluation: Evaluation, most: int | None) -> dict[str, Any]:
+    return measure(run, generated_cases(run, evaluation, most), GENERATED)
+
+
+def generated_cases(run: Run, evaluation: Evaluation, most: int | None) -> Cases:
     _check_pixels(run)
     chosen = np.sort(np.random.default_rng(0).permutation(len(evaluation.y))[: most or GENERATED_ROWS])
     clean = to_unit(evaluation.rows.take(chosen)).permute(0, 2, 3, 1).numpy()
     # Some sets use only part of the range, as the digits' 0 to 16 do. The corruptions assume all of it.
     peak = float(clean.max()) if 0 < clean.max() < 0.5 else 1.0
     pixels = (clean / peak * 255).round().clip(0, 255).astype(np.uint8)
-
-    def cases() -> Iterator[tuple[str, int, Rows, np.ndarray]]:
-        for kind in corruptions.KINDS:
-            for level in corruptions.LEVELS:
-                images = corruptions.corrupted(pixels, kind, level) * np.float32(peak / 255)
-                yield kind, level, Rows.of(images), evaluation.y[chosen]
-
-    return _measure(run, cases(), "generated at ImageNet-C strength")
+    for kind in corruptions.KINDS:
+        for level in corruptions.LEVELS:
+            images = corruptions.corrupted(pixels, kind, level) * np.float32(peak / 255)
+            yield kind, level, Rows.of(images), evaluation.y[chosen]
 
 
 def official(run: Run, folder: Path, most: int | None) -> dict[str, Any]:
@@ -56,10 +57,10 @@ def official(run: Run, folder: Path, most: int | None) -> dict[str, Any]:
                 raise InputError(f"{folder} has {y.max() + 1} classes, and the run has {classes}")
             yield kind, level, run.schema.encode(np.array(images[:most])), y[:most].astype(np.int64)
 
-    return _measure(run, cases(), f"read from {folder.resolve().name}")
+    return measure(run, cases(), f"read from {folder.resolve().name}")
 
 
-def _measure(run: Run, cases: Cases, source: str) -> dict[str, Any]:
+def measure(run: Run, cases: Cases, source: str) -> dict[str, Any]:
     each: dict[str, dict[str, list[float]]] = {}
     count = 0
     total = len(corruptions.KINDS) * len(corruptions.LEVELS)

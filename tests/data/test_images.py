@@ -1,11 +1,7 @@
-import gzip
-import pickle
-import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
-import scipy.io
 import torch
 import torchvision
 from PIL import Image
@@ -132,18 +128,7 @@ def test_a_timm_backbone_trains_and_opens_without_a_download(pictures, monkeypat
     assert (ours[0] - timm.data.create_transform(**settings)(smooth)).abs().mean() < 0.01
 
 
-def write_idx(folder, images, labels, suffix=".gz"):
-    folder.mkdir(parents=True)
-    for part in ("train", "t10k"):
-        for name, array in (
-            (f"{part}-images-idx3", images),
-            (f"{part}-labels-idx1", labels.astype(np.uint8)),
-        ):
-            data = struct.pack(f">3sB{array.ndim}I", b"\0\0\x08", array.ndim, *array.shape) + array.tobytes()
-            (folder / f"{name}-ubyte{suffix}").write_bytes(gzip.compress(data) if suffix else data)
-
-
-def test_idx_and_npz_files(pictures):
+def test_idx_and_npz_files(pictures, write_idx):
     x, y = np.ascontiguousarray(pictures[0][..., 0]), pictures[1]
     write_idx(Path("idx"), x, y)
     np.savez("set.npz", X_train=x, y_train=y[:, None], X_test=x, y_test=y)
@@ -159,36 +144,8 @@ def test_idx_and_npz_files(pictures):
 
 
 @pytest.mark.parametrize("name", ["mnist", "fashion-mnist", "cifar10", "cifar100", "svhn", "imagenet"])
-def test_named_sets_load_from_their_official_layouts(name, monkeypatch, write_folder):
-    x = np.random.default_rng(0).integers(256, size=(6, 32, 32, 3), dtype=np.uint8)
-    y, cache = np.arange(6) % 3, Path("cache")
-    cache.mkdir()
-    for module in ("cifar", "svhn"):
-        monkeypatch.setattr(f"torchvision.datasets.{module}.check_integrity", lambda *_: True)
-    monkeypatch.setattr("torchvision.datasets.svhn.download_url", lambda *_: None)
-    if "mnist" in name:
-        x = np.ascontiguousarray(x[..., 0])
-        write_idx(cache / ("MNIST" if name == "mnist" else "FashionMNIST") / "raw", x, y, "")
-    elif name == "svhn":
-        for part in ("train", "test"):
-            scipy.io.savemat(
-                cache / f"{part}_32x32.mat", {"X": x.transpose(1, 2, 3, 0), "y": np.where(y, y, 10)[:, None]}
-            )
-    elif name == "imagenet":
-        for part in ("train", "val"):
-            write_folder(f"cache/imagenet/{part}", rows=slice(6))
-    else:
-        kind = getattr(torchvision.datasets, name.upper())
-        (cache / kind.base_folder).mkdir()
-        batch = {
-            "data": x.transpose(0, 3, 1, 2).reshape(6, -1),
-            "labels" if name == "cifar10" else "fine_labels": list(y),
-        }
-        for file, _ in kind.train_list + kind.test_list:
-            (cache / kind.base_folder / file).write_bytes(pickle.dumps(batch))
-        (cache / kind.base_folder / kind.meta["filename"]).write_bytes(
-            pickle.dumps({kind.meta["key"]: list("012")})
-        )
+def test_named_sets_load_from_their_official_layouts(name, official):
+    x, y = official(name)
     _, test = read_for_training(name, Reading())
     rows = ImageSchema.fit(test.inputs, None, 64).encode(test.inputs)
     if name == "imagenet":

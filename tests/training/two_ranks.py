@@ -11,6 +11,7 @@ from pyro_vbc.config import Config
 from pyro_vbc.data.memory import as_examples
 from pyro_vbc.runs import fitting
 from pyro_vbc.runs.blueprint import Parts
+from pyro_vbc.runs.setup import set_up
 from pyro_vbc.training import distributed
 
 
@@ -39,7 +40,7 @@ def parameters():
     found = {}
     for name, y in (("classes", x.argmax(1)), ("label sets", x > 0)):
         torch.manual_seed(0)
-        setup = fitting.set_up(as_examples(x, y), config, Parts(guide=Fixed), torch.device("cpu"))
+        setup = set_up(as_examples(x, y), config, Parts(guide=Fixed), torch.device("cpu"))
         fitting.train(setup, None, False)
         found[name] = setup.trials[0].network.state_dict()
     return found

@@ -1,0 +1,20 @@
+"""Our methods beside the baselines, on one encoder, budget and split. docs/experiments.md has examples."""
+
+import sys
+
+import tyro
+
+from pyro_vbc.baselines.comparison import Comparison, compare, markdown
+from pyro_vbc.cli import guarded
+from pyro_vbc.files import to_json
+
+
+def main(asked: Comparison) -> None:
+    found = compare(asked)
+    for figures in found.values():
+        del figures["plots"]
+    print(to_json(found).strip() if asked.json else markdown(found))
+
+
+if __name__ == "__main__":
+    sys.exit(guarded(lambda: main(tyro.cli(Comparison))))

@@ -1,0 +1,151 @@
+"""The tables and figures of "Variational Bayes Classifier", at full size. They want a GPU and days of it.
+
+The paper's appendices are not available, so the recipes are those of its released configs.
+"""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import tyro
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+
+from pyro_vbc.baselines.comparison import CURVE_SHARES, Comparison, compare, markdown
+from pyro_vbc.cli import guarded
+from pyro_vbc.data.named import cache_folder
+from pyro_vbc.errors import InputError
+from pyro_vbc.files import to_json, write_whole
+
+Found = dict[str, dict[str, Any]]
+Preset = Literal["table1", "figure2", "figure3", "figure4"]
+
+OURS = ("lvvc-free", "lvvc", "fvvc-free", "fvvc")
+LOSSES = ("ce", "sphereface", "rbf", "focal", "anchor", "opl", *OURS)
+UNCERTAINTY = ("ce-raw", "ce", "ll-dropout", "fvvc", "mc-dropout", "ensemble")
+CIFAR = Comparison(
+    epochs=160, batch_size=128, optimizer="sgd", learning_rate=0.1, weight_decay=1e-4, lr_drops=(0.5, 0.75),
+    augment="crop-flip", num_particles=10, ensemble_size=10, seeds=1,
+)  # fmt: skip
+IMAGENET = replace(
+    CIFAR, data="imagenet", encoder="resnet34", epochs=120, batch_size=256, lr_drops=(0.25, 0.5, 0.75),
+    augment="resized-crop", num_particles=100, methods=("ce", *OURS),
+)  # fmt: skip
+
+
+def comparisons(preset: Preset) -> list[Comparison]:
+    def cifar(classes: int, depth: int, **more: Any) -> Comparison:
+        return replace(CIFAR, data=f"cifar{classes}", encoder=f"resnet{depth}", **more)
+
+    if preset == "table1":
+        cells = ((10, 20), (10, 110), (100, 56), (100, 110))
+        return [*(cifar(*cell, methods=LOSSES, seeds=5) for cell in cells), IMAGENET]
+    if preset == "figure2":
+        return [
+            cifar(classes, depth, methods=UNCERTAINTY, corruptions_dir=cache_folder() / f"CIFAR-{classes}-C")
+            for classes, depth in ((100, 56), (10, 20))
+        ]
+    if preset == "figure3":
+        return [cifar(10, 20, methods=UNCERTAINTY, ood=("svhn",))]
+    return [replace(CIFAR, data="mnist", encoder="resnet20", augment="none", methods=("ce", *OURS))]
+
+
+def figure2(found: Found) -> Figure:
+    figure = Figure((11, 6), layout="constrained")
+    for axes, name in zip(figure.subplots(2), ("ece", "accuracy"), strict=True):
+        for i, (method, figures) in enumerate(found.items()):
+            values = np.array([kind[name] for kind in figures["shift"]["corruptions"].values()])
+            places, width = np.arange(1, 6) + 0.8 * ((i + 0.5) / len(found) - 0.5), 0.7 / len(found)
+            style = {"facecolor": colormaps["tab10"](i)}
+            axes.boxplot(
+                values,
+                positions=places,
+                widths=width,
+                patch_artist=True,
+                boxprops=style,
+                medianprops={"color": "black"},
+                label=method,
+            )
+        axes.set_xticks(range(1, 6), list("12345"))
+        axes.set(xlabel="corruption level", ylabel="ECE" if name == "ece" else name)
+    figure.legend(
+        *figure.axes[0].get_legend_handles_labels(),
+        loc="outside upper center",
+        ncols=len(found),
+        frameon=False,
+    )
+    return figure
+
+
+def figure3(found: Found) -> Figure:
+    figure = Figure((9, 3.8), layout="constrained")
+    confidence, entropy = figure.subplots(1, 2)
+    for method, figures in found.items():
+        (curves,) = figures["plots"]["curves"].values()
+        confidence.plot(1 - np.array(curves["confidence"]), CURVE_SHARES, label=method)
+        entropy.plot(curves["entropy"], CURVE_SHARES)
+    confidence.set(xlabel="confidence τ", ylabel="share of unfamiliar rows above τ")
+    entropy.set(xlabel="entropy H (nats)", ylabel="share of unfamiliar rows below H")
+    figure.legend(loc="outside upper center", ncols=len(found), frameon=False)
+    return figure
+
+
+def figure4(found: Found) -> Figure:
+    figure = Figure((2.7 * len(found) + 1, 3), layout="constrained")
+    for axes, (method, figures) in zip(
+        figure.subplots(1, len(found), squeeze=False)[0], found.items(), strict=True
+    ):
+        image, names = (
+            axes.imshow(np.array(figures["plots"]["angles"], float), vmin=0, vmax=120),
+            figures["plots"]["classes"],
+        )
+        axes.set(
+            title=method,
+            xticks=range(len(names)),
+            xticklabels=names,
+            yticks=range(len(names)),
+            yticklabels=names,
+        )
+    figure.colorbar(image, ax=figure.axes, label="mean angle (degrees)", shrink=0.8)
+    return figure
+
+
+def main(
+    preset: tyro.conf.Positional[Preset],
+    out: Path = Path("runs/paper"),
+    only: str = "",
+    epochs: int | None = None,
+    seeds: int | None = None,
+    methods: tuple[str, ...] = (),
+    literal: bool = False,
+) -> None:
+    """
+    Args:
+        preset: What to make.
+        out: Gets a table, a JSON file and any picture for each part, and keeps the checkpoints.
+        only: Run only this part, such as cifar10-resnet20.
+        epochs: Shortens the schedule.
+        seeds: Runs of each method.
+        methods: In place of the paper's.
+        literal: Train our methods by the paper's objective to the letter, and not by our defaults.
+    """
+    changes = {"epochs": epochs, "seeds": seeds, "methods": methods, "out": out}
+    if literal:
+        changes |= {"objective": "paper", "kl_weight": 1.0, "learn_scale": True, "prior_scale": 1.0}
+    parts = {f"{asked.data}-{asked.encoder}": asked for asked in comparisons(preset)}
+    if only and only not in parts:
+        raise InputError(f"{preset} has no part {only!r}: choose from {', '.join(parts)}")
+    for part in [only] if only else parts:
+        found = compare(replace(parts[part], **{name: value for name, value in changes.items() if value}))  # type: ignore[arg-type]
+        stem = out / f"{preset}-{part}{'-literal' * literal}"
+        write_whole(stem.with_suffix(".json"), to_json(found).encode())
+        write_whole(stem.with_suffix(".md"), f"{markdown(found)}\n".encode())
+        if draw := {"figure2": figure2, "figure3": figure3, "figure4": figure4}.get(preset):
+            draw(found).savefig(stem.with_suffix(".png"), dpi=130)
+        print(f"## {stem}\n\n{markdown(found)}\n", flush=True)
+
+
+if __name__ == "__main__":
+    sys.exit(guarded(lambda: tyro.cli(main)))
