@@ -20,7 +20,7 @@ from pyro_vbc.config import CUSTOM, Config, Options, checked_config
 from pyro_vbc.data.memory import as_examples, as_inputs
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.table_schema import TableSchema
-from pyro_vbc.errors import InputError
+from pyro_vbc.errors import InputError, listing, warn
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.runs import draws, fitting, store
 from pyro_vbc.runs.blueprint import Parts
@@ -65,6 +65,9 @@ class VBClassifier(
         log = (lambda line: tqdm.write(line, sys.stderr)) if self.verbose else None
         run = fitting.fit(as_examples(X, y), config, parts, log=log)
         assert run is not None
+        columns = run.schema.inputs.columns if isinstance(run.schema.inputs, TableSchema) else []
+        if unused := [c.name for c in columns if c.kind == "ignored" and c.note not in ("constant", "empty")]:
+            warn(f"the columns {listing(unused)} hold IDs, dates or free text, and are not learnt from")
         return self._adopt(run)
 
     def predict(self, X: Any, known: Any = None) -> np.ndarray:

@@ -113,7 +113,7 @@ class _Bench:
 
 
 def compare(asked: Comparison) -> dict[str, dict[str, Any]]:
-    """For each method: the means of what `evaluate --json` gives, their "spread", and data for "plots"."""
+    """For each method: the means of what `evaluate --json` gives, their "spread", and "plots"."""
     if asked.seeds < 1 or asked.ensemble_size < 1:
         raise InputError("--seeds and --ensemble-size must be 1 or more")
     for method in asked.methods:
@@ -137,10 +137,8 @@ def compare(asked: Comparison) -> dict[str, dict[str, Any]]:
     for method in asked.methods:
         runs = []
         for seed in range(asked.seeds):
-            path = (
-                folder
-                / f"{method}-{seed}-{_digest([*measuring, asked.ensemble_size * (method == 'ensemble')])}.json"
-            )
+            key = _digest([*measuring, asked.ensemble_size * (method == "ensemble")])
+            path = folder / f"{method}-{seed}-{key}.json"
             if not path.exists():
                 print(f"{method}, seed {seed}", file=sys.stderr)
                 config = checked_config(shared | {"seed": seed})

@@ -143,7 +143,7 @@ def _with_sampler(setup: Setup, members: list[Setup], method: Method, draws: int
         networks, trial = [one.network for one in same_rows], same_rows[0]
         extra = []
         if method.sampler is sampling.laplace:
-            # With cross-validation the model itself has no validation rows, and conformal rows choose nothing.
+            # With cross-validation the model itself has no validation rows to pick the prior on.
             extra = [
                 _embedded(setup, trial, rows)
                 for rows in (trial.train, trial.val if len(trial.val) else trial.train)

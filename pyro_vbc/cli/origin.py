@@ -1,13 +1,14 @@
 """Where a run's data came from, so that `evaluate` and `predict` read the same way and find its test rows."""
 
 import hashlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from pyro_vbc.data import named, sources
-from pyro_vbc.data.examples import Examples, Reading
+from pyro_vbc.data.examples import Examples, Reading, Table
 from pyro_vbc.data.labels import LabelSchema, labelled_only
 from pyro_vbc.data.table_schema import TableSchema
 from pyro_vbc.errors import InputError
@@ -35,24 +36,35 @@ class Origin:
     test_size: float
     target: tuple[str, ...]
     tags: str | None
+    ignore: tuple[str, ...]
+    decimal: str | None
     held_out_digest: str | None = None
-    """Of the labels, if the test rows were held out of `data`. The same split needs the same rows."""
+    """Of the test rows, if they were held out of `data`. Changed data would give other rows."""
 
     @classmethod
     def of(cls, run: Run) -> "Origin | None":
         saved = run.training.get("origin")
-        return cls(**saved | {"target": tuple(saved["target"])}) if saved else None
+        return cls(**saved | {name: tuple(saved[name]) for name in ("target", "ignore")}) if saved else None
 
     def attach(self, run: Run) -> None:
         run.training["origin"] = asdict(self)
 
 
 def split_off_test(examples: Examples, share: float, seed: int) -> tuple[Examples, Examples | None, str]:
-    """(training rows, test rows, a digest of the labels)."""
+    """(training rows, test rows, a digest of the test rows)."""
     examples = labelled_only(examples)
     y = LabelSchema.fit(examples).encode(examples).numpy()
     train, test = hold_out(np.arange(len(y)), y, round(share * len(y)), np.random.default_rng([seed, 1]))
-    return examples[train], examples[test] if len(test) else None, hashlib.sha256(y.tobytes()).hexdigest()
+    return examples[train], examples[test] if len(test) else None, _digest(examples[test], y[test])
+
+
+def _digest(examples: Examples, y: np.ndarray) -> str:
+    inputs = examples.inputs
+    if isinstance(inputs, Table):
+        content = pd.util.hash_pandas_object(inputs.frame.iloc[:, :100].astype(str), index=False).to_numpy()
+    else:
+        content = inputs if isinstance(inputs, np.ndarray) else examples.ids.astype(str)
+    return hashlib.sha256(content.tobytes() + y.tobytes()).hexdigest()
 
 
 def reading_for(run: Run, decimal: str | None, target: tuple[str, ...] = ()) -> Reading:
@@ -76,13 +88,12 @@ def test_examples(run: Run, data: str | None, reading: Reading) -> tuple[Example
     if origin is None or (data and absolute(data) not in (origin.data, origin.test_data)):
         if data is None:
             raise InputError("this run does not record any test rows: name labelled data with --data")
-        return sources.read_for_testing(data, reading), origin is None or not (
-            origin.test_data or origin.test_size
-        )
+        return sources.read_for_testing(data, reading), False
+    reading = replace(reading, decimal=reading.decimal or origin.decimal)
     if origin.held_out_digest is None:
         source = absolute(data) if data else origin.test_data or origin.data
         return sources.read_for_testing(source, reading), source == (origin.test_data or origin.data)
-    whole, _ = sources.read_for_training(origin.data, reading)
+    whole, _ = sources.read_for_training(origin.data, replace(reading, ignore=origin.ignore))
     _, test, digest = split_off_test(whole, origin.test_size, run.config.seed)
     if digest != origin.held_out_digest or test is None:
         cause = (

@@ -1,5 +1,6 @@
 """pyro-vbc train"""
 
+import json
 import sys
 from dataclasses import asdict, replace
 from itertools import count
@@ -17,6 +18,7 @@ from pyro_vbc.data.labels import labelled_only
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Schema, holds_images
 from pyro_vbc.errors import InputError
+from pyro_vbc.files import to_json
 from pyro_vbc.runs import evaluating, fitting, store
 from pyro_vbc.runs.blueprint import Parts
 from pyro_vbc.training import distributed
@@ -32,6 +34,7 @@ def run(args: Train) -> None:
         distributed.from_first_rank(None)
         checkpoint = folder / store.CHECKPOINT
         if args.resume and store.is_taken(folder) and not checkpoint.exists():
+            _check_same_run(args, folder)
             _say(f"{folder} has finished already")
             return
         try:
@@ -47,10 +50,23 @@ def _say(line: str) -> None:
         tqdm.write(line, sys.stderr)
 
 
+def _check_same_run(args: Train, folder: Path) -> None:
+    saved = store.read_json(folder, store.CONFIG)
+    had = saved.get("config", {}) | {"data": saved.get("training", {}).get("origin", {}).get("data")}
+    asked = json.loads(to_json(asdict(checked_config(asdict(args))))) | {"data": absolute(args.data)}
+    for name, value in asked.items():
+        if name != "device" and had.get(name, value) != value:
+            raise InputError(
+                f"{folder} finished with {name} {had[name]!r}, not {value!r}: choose another --out"
+            )
+
+
 def _choose_folder(args: Train) -> Path:
     if args.resume and args.overwrite:
         raise InputError("--resume continues a run and --overwrite replaces it: give one of them")
     if args.out is None:
+        if args.overwrite:
+            raise InputError("--overwrite needs --out, to say which run it may replace")
         base = f"{short_name(args.data)}-{Path(args.guide).name}"
         earlier: list[Path] = []
         for number in count(1):
@@ -59,7 +75,7 @@ def _choose_folder(args: Train) -> Path:
                 break
             earlier.append(folder)
         unfinished = [path for path in earlier if (path / store.CHECKPOINT).exists()]
-        return (unfinished or earlier)[-1] if earlier and (args.resume or args.overwrite) else folder
+        return (unfinished or earlier)[-1] if earlier and args.resume else folder
     if args.out.exists() and not args.out.is_dir():
         raise InputError(f"{args.out} is a file, and a run is a folder: choose another --out")
     if not (args.resume or args.overwrite):
@@ -77,7 +93,13 @@ def _read(args: Train) -> tuple[Examples, Examples | None, Origin]:
     train, test = sources.read_for_training(args.data, reading)
     tags = args.tags or ("|" if train.tagged else None)
     origin = Origin(
-        absolute(args.data), args.test_data and absolute(args.test_data), args.test_size, reading.target, tags
+        absolute(args.data),
+        args.test_data and absolute(args.test_data),
+        args.test_size,
+        reading.target,
+        tags,
+        reading.ignore,
+        args.decimal,
     )
     if args.test_data:
         columns = tuple(train.inputs.frame) if isinstance(train.inputs, Table) else ()

@@ -102,13 +102,19 @@ def decimal_mark(frame: pd.DataFrame) -> str | None:
     return max(votes, key=lambda mark: votes[mark]) if any(votes.values()) else None
 
 
+def usual_mark(frame: pd.DataFrame) -> str | None:
+    """A point, where only forms like 1.234 occur. 1,234 stays in doubt."""
+    texts = (_strings(column) for _, column in frame.items() if pd.api.types.is_string_dtype(column.dtype))
+    return None if any(text.str.contains(r"\d,\d{3}").any() for text in texts) else "."
+
+
 def parse_numbers(table: Table, name: Any) -> tuple[np.ndarray, np.ndarray]:
     """A column as floats, NaN where it has no number, and a mask of the cells that hold other text."""
     column = table.frame[name]
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy(float, na_value=np.nan), np.zeros(len(column), bool)
     text = _strings(column)
-    plain = text.str.fullmatch(_PLAIN if table.decimal == "." else r"[+-]?\d+").to_numpy(bool)
+    plain = text.str.fullmatch(_PLAIN if table.mark == "." else r"[+-]?\d+").to_numpy(bool)
     values, other = np.full(len(text), np.nan), np.zeros(len(text), bool)
     values[plain] = _floats(text if plain.all() else text[plain])
     if plain.all():
@@ -116,13 +122,13 @@ def parse_numbers(table: Table, name: Any) -> tuple[np.ndarray, np.ndarray]:
 
     rest = np.flatnonzero(~plain)
     text = _bare(text.iloc[rest])
-    read = _read(text, table.decimal or ".")
-    if table.decimal is None:
+    read = _read(text, table.mark or ".")
+    if table.mark is None:
         comma = _read(text, ",")
         for at in np.flatnonzero((read != comma) & ~np.isnan(read + comma))[:1]:
             raise InputError(
                 f"{table.place(rest[at])}, column {name!r}: {text.iloc[at]!r} may be {read[at]:g} or "
-                f"{comma[at]:g}; name the decimal mark with --decimal . or --decimal ,"
+                f"{comma[at]:g}; convert the column, or name the mark with --decimal . or --decimal ,"
             )
         read = np.where(np.isnan(read), comma, read)
     lower = text.str.lower()
@@ -134,4 +140,4 @@ def parse_numbers(table: Table, name: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def fits_other_mark(table: Table, name: Any) -> np.ndarray:
     """Which cells would be numbers under the decimal mark that the table does not use."""
-    return ~np.isnan(_read(_bare(_strings(table.frame[name])), "." if table.decimal == "," else ","))
+    return ~np.isnan(_read(_bare(_strings(table.frame[name])), "." if table.mark == "," else ","))

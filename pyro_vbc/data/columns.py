@@ -54,7 +54,13 @@ def _are_codes(cells: pd.Series) -> bool:
     """Digits with leading zeros, such as postcodes, name things and do not count them."""
     if pd.api.types.is_numeric_dtype(cells):
         return False
-    return bool(cells.head(5000).astype(str).str.fullmatch(r"\s*0\d+\s*").any())
+    texts = pd.Series(distinct_texts(cells.head(5000))[1], dtype=str)
+    texts = texts[texts != ""]
+    padded = texts.str.fullmatch(r"0\d+")
+    # One stray "05" among counts does not make them codes. Codes share a width, or many are padded.
+    return bool(
+        padded.any() and (padded.mean() > 0.2 or (texts.str.len().nunique() == 1 and len(texts.iloc[0]) > 2))
+    )
 
 
 def _number_column(name: str, values: np.ndarray) -> Column:
@@ -79,17 +85,17 @@ def _refuse_spoilt_numbers(table: Table, name: str, values: np.ndarray, other: n
     numbers = values[np.isfinite(values)]
     if not other.any():
         return
-    if len(numbers) + (other & fits_other_mark(table, name)).sum() >= 0.95 * (len(numbers) + other.sum()) or (
-        len(numbers) >= 4 * other.sum() or table.frame[name][other].nunique() <= 2 < len(numbers) / 4
-    ):
-        measured = len(np.unique(numbers)) > 20 or (numbers != numbers.round()).any()
-        if measured or (other & fits_other_mark(table, name)).any():
-            raise not_a_number(table, name, other, f", or leave the column out with --ignore {name!r}")
+    fractions, stray = bool((numbers != numbers.round()).any()), int(other.sum())
+    # Whole numbers among much text are more likely codes, such as ticket numbers.
+    mostly = len(numbers) >= (stray if fractions else 4 * stray) or table.frame[name][other].nunique() <= 2
+    respelt = int((other & fits_other_mark(table, name)).sum())
+    if (mostly and (fractions or len(np.unique(numbers)) > 20)) or respelt > 0.9 * stray:
+        raise not_a_number(table, name, other, f", or leave the column out with --ignore {name!r}")
 
 
 def not_a_number(table: Table, name: Any, other: np.ndarray, mend: str = "") -> InputError:
     at = int(other.argmax())
-    mark = f" with the decimal mark {table.decimal!r}" if fits_other_mark(table[[at]], name)[0] else ""
+    mark = f" with the decimal mark {table.mark!r}" if fits_other_mark(table[[at]], name)[0] else ""
     return InputError(
         f"{table.place(at)}, column {name!r}: "
         f"{str(table.frame[name].iloc[at])[:60]!r} is not a number{mark}; "

@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import re
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
@@ -29,6 +30,12 @@ def _open(path: Path) -> Any:
 
 
 def open_text(path: Path) -> IO[str]:
+    try:
+        if path.suffix.lower() == ".gz":
+            with gzip.open(path) as file:
+                file.seek(0, io.SEEK_END)  # reads it through, so that damage shows before any row is used
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is cut short or is not a gzip file ({error})") from error
     return io.TextIOWrapper(_open(path), _encoding(path), newline="")
 
 
@@ -59,12 +66,12 @@ def _encoding(path: Path) -> str:
 
 
 def _separator(lines: list[str]) -> str:
-    def agreement(separator: str) -> float:
-        """The share of the lines that have the usual number of cells, if that is more than one."""
+    def agreement(separator: str) -> int:
+        """How many lines have the usual number of cells, if that is more than one."""
         widths = Counter(len(row) for row in csv.reader(lines, delimiter=separator) if row)
-        usual = max((rows for width, rows in widths.items() if width > 1), default=0)
-        return round(usual / max(widths.total(), 1), 1)
+        return max((rows for width, rows in widths.items() if width > 1), default=0)
 
+    # Only the true separator also splits the header, and so wins by that line.
     best = max(_SEPARATORS, key=agreement)
     first = next((line for line in lines if line.strip()), "")
     if (

@@ -6,7 +6,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 from scipy import sparse
+
+from pyro_vbc.data.pictures import as_shown
 
 UNKNOWN = -1
 """A label that a row of a 0/1 label matrix does not state."""
@@ -18,8 +21,10 @@ class Table:
 
     frame: pd.DataFrame
     name: str = "the table"
-    decimal: str | None = "."
-    """The decimal mark of numbers written as text; None where nothing has settled it."""
+    decimal: str | None = None
+    """The decimal mark of numbers written as text, if the cells or the user have settled it."""
+    usual: str | None = "."
+    """The mark to assume otherwise. None means that a cell such as 1.234 must be refused."""
     unit: str = "row"
     """What the frame's index counts, for messages."""
 
@@ -28,6 +33,10 @@ class Table:
 
     def __getitem__(self, rows: Any) -> "Table":
         return replace(self, frame=self.frame.iloc[rows])
+
+    @property
+    def mark(self) -> str | None:
+        return self.decimal or self.usual
 
     def place(self, position: int) -> str:
         return f"{self.name}, {self.unit} {self.frame.index[position]}"
@@ -60,6 +69,8 @@ class DatasetItems:
     def input(self, position: int) -> np.ndarray:
         item = self.dataset[int(self.indices[position])]
         x = item[0] if isinstance(item, tuple | list) else item
+        if isinstance(x, Image.Image):
+            x = as_shown(x)
         return x.detach().cpu().numpy() if hasattr(x, "detach") else np.asarray(x)
 
 

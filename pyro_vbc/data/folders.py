@@ -11,14 +11,34 @@ from pyro_vbc.data.pictures import SUFFIXES, UNREADABLE_SUFFIXES
 from pyro_vbc.errors import InputError, listing, warn
 
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
+_TRAIN = ("train", "training", "train_set", "training_set")
+_HELD_OUT = ("test", "testing", "test_set", "val", "valid", "validation")
 
 
 def is_litter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _LITTER
 
 
-def subfolders(folder: Path) -> dict[str, Path]:
+def _subfolders(folder: Path) -> dict[str, Path]:
     return {p.name.lower(): p for p in folder.iterdir() if p.is_dir() and not is_litter(p.name)}
+
+
+def part_folder(root: Path, part: str) -> Path | None:
+    """The folder of the "train" or the "test" part. A tree without parts is all "train"."""
+    inside = _subfolders(root)
+    train, held_out = ([inside[name] for name in names if name in inside] for names in (_TRAIN, _HELD_OUT))
+    # A class may well be called "train": then its siblings are not parts.
+    if inside and (len(train + held_out) == len(inside) or (train and held_out and _subfolders(held_out[0]))):
+        if part == "test" and train and len(held_out) > 1:
+            warn(f"{held_out[1]} is not used: validation rows are taken from {train[0].name}")
+        return next(iter(train if part == "train" else held_out), None)
+    below = {frozenset(_subfolders(folder)) for folder in inside.values()}
+    if part == "train" and len(inside) > 1 and len(below) == 1 and len(min(below)) > 1:
+        warn(
+            f"the classes of {root} are taken to be {listing(inside)}, though each holds the same folders; "
+            "if those are the classes, name the outer folders train and test"
+        )
+    return root if part == "train" else None
 
 
 def _image_names(root: Path) -> list[str]:

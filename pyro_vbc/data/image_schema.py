@@ -14,7 +14,7 @@ from scipy import sparse
 from pyro_vbc.data.examples import DatasetItems, ImageFiles, Inputs, Table
 from pyro_vbc.data.pictures import fitted, open_picture, random_crop
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.errors import InputError
+from pyro_vbc.errors import InputError, warn
 
 CACHE_BYTES = 1 << 30
 """Decoded training images stay in memory up to this size. Larger sets stream from disk."""
@@ -127,32 +127,33 @@ class ImageSchema:
         whites = [
             self._white_of(image, int(index)) for image, index in zip(images, items.indices, strict=True)
         ]
-        return np.concatenate([self._conformed(*pair) for pair in zip(images, whites, strict=True)])
+        parts = [self._conformed(*pair) for pair in zip(images, whites, strict=True)]
+        if len({part.dtype for part in parts}) > 1:
+            parts = [part / np.float32(255) if part.dtype == np.uint8 else part for part in parts]
+        return np.concatenate(parts)
 
     def _white_of(self, images: np.ndarray, first_row: int = 0) -> float:
-        """What to divide by. Pixels may come in another scale than in training, if the scale is plain."""
-        if not images.size:
-            return 1.0
+        """What to divide by: the training arrays' white, unless these plainly have another."""
         low, high = _range(images, first_row)
         if self.white is None:
             if images.dtype == np.uint8:
                 raise InputError("the model was trained on normalised floats, and these images are uint8")
             return 1.0
-        if images.dtype.kind in "iu" and high > 1:
-            return (
-                65535.0
-                if high > 255 and self.white == 255 and images.dtype == np.uint16
-                else max(self.white, 255)
-            )
         if images.dtype == np.uint8:
             return 255.0
-        # Noise added to [0, 1] pixels overshoots a little.
-        if low >= -1 and high <= 2 and (low >= 0 or low > -0.999 or self.white == 1):
+        if images.dtype == np.uint16 and high > 255:
+            return 65535.0
+        some = images[:: len(images) // 64 + 1]
+        whole = images.dtype.kind in "iu" or bool((some == some.round()).all())
+        if self.white == 1:
+            if high > 16 and not whole:
+                warn(f"the images reach {high:.3g}, and the model was trained on pixels from 0 to 1")
+            return 255.0 if whole and high > 1 else 1.0
+        # Noise added to pixels from 0 to 1 overshoots a little.
+        if low > -0.999 and high <= 2 and (not whole or high == 1):
             return 1.0
         if high > 16 or low >= 0:
-            return max(self.white, 255)
-        if self.white == 1:
-            return 1.0
+            return self.white
         raise InputError(
             f"the images run from {low:.3g} to {high:.3g}, as if already normalised: "
             "pass pixels, as in training"
@@ -213,6 +214,12 @@ def _white(arrays: Sequence[np.ndarray]) -> float | None:
 def _channels_last(images: np.ndarray, trained: tuple[int, int, int] | None) -> np.ndarray:
     """[N, H, W], [N, H, W, C] or [N, C, H, W] -> [N, H, W, C]."""
     if images.ndim == 3:
+        if (
+            trained
+            and trained[2] > 1
+            and (images.shape[2] in (3, 4) or images.shape == (trained[2], *trained[:2]))
+        ):
+            raise InputError(f"the shape {images.shape} looks like one colour image: pass image[None]")
         return images[..., None]
     if images.ndim != 4:
         raise InputError(

@@ -12,10 +12,10 @@ from PIL import Image
 from scipy import sparse
 from sklearn.utils import check_array, column_or_1d
 
-from pyro_vbc.data.cells import decimal_mark
+from pyro_vbc.data.cells import decimal_mark, usual_mark
 from pyro_vbc.data.examples import UNKNOWN, DatasetItems, Examples, ImageFiles, Inputs, Table, count
 from pyro_vbc.data.labels import label_matrix
-from pyro_vbc.data.pictures import SUFFIXES, flattened
+from pyro_vbc.data.pictures import SUFFIXES
 from pyro_vbc.errors import InputError, listing
 
 
@@ -39,7 +39,7 @@ def as_inputs(x: Any) -> Inputs:
         if isinstance(first, str | os.PathLike) and Path(first).suffix.lower() in SUFFIXES:
             return ImageFiles([Path(path) for path in x])
         if isinstance(first, Image.Image):
-            return _dataset_items([flattened(picture) for picture in x])
+            return _dataset_items(list(x))
         if np.ndim(first) > 1 and len({np.shape(image) for image in x}) > 1:
             return _dataset_items(list(x))
     if (
@@ -72,7 +72,7 @@ def _table(frame: pd.DataFrame) -> Table:
     frame = frame.rename(columns=str)
     if twice := [name for name, times in Counter(frame.columns).items() if times > 1]:
         raise InputError(f"the DataFrame has more than one column named {listing(twice)}: rename them")
-    return Table(frame, "the DataFrame", decimal_mark(frame) or ".")
+    return Table(frame, "the DataFrame", decimal_mark(frame), usual_mark(frame))
 
 
 def as_examples(x: Any, y: Any, name: str = "the data") -> Examples:

@@ -35,14 +35,15 @@ def open_picture(path: Path, at_least: int | None = None) -> Image.Image:
             if at_least:
                 image.draft(None, (2 * at_least, 2 * at_least))
             image.load()
-            return flattened(ImageOps.exif_transpose(image))
+            return as_shown(image)
     except Image.DecompressionBombError:
         raise InputError(f"{path} has more than {MAX_PIXELS:,} pixels: scale it down") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise InputError(f"{path} is not a readable image ({error}): replace or remove it") from error
 
 
-def flattened(image: Image.Image) -> Image.Image:
+def as_shown(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion clips at 255, which turns a 16-bit picture white.
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))

@@ -1,6 +1,5 @@
 """From what follows --data to examples: picks the reader."""
 
-import gzip
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -28,13 +27,10 @@ def read_part(source: str, part: str, reading: Reading) -> Examples | None:
         return arrays.read_numpy(path, part)
     if part == "test":
         return None
-    try:
-        if suffix == ".arff":
-            return read_arff(path, reading)
-        if tables.is_table(path):
-            return table_examples(tables.read_table(path, reading), reading, path.parent)
-    except (gzip.BadGzipFile, EOFError) as error:
-        raise InputError(f"{path} is cut short or is not a gzip file ({error})") from error
+    if suffix == ".arff":
+        return read_arff(path, reading)
+    if tables.is_table(path):
+        return table_examples(tables.read_table(path, reading), reading, path.parent)
     if suffix in pictures.SUFFIXES:
         return Examples(ImageFiles([path]), ids=np.array([path.name], dtype=object), name=str(path))
     raise InputError(
@@ -49,16 +45,8 @@ def _read_directory(path: Path, part: str, reading: Reading) -> Examples | None:
         if len(found) > 1:
             raise InputError(f"{path} holds several sets ({', '.join(p.name for p in found)}): name one file")
         return read_arff(found[0], reading)
-    inside = folders.subfolders(path)
-    held_out = next((inside[name] for name in ("test", "val", "valid", "validation") if name in inside), None)
-    # A class may well be called "train": then its siblings are not parts.
-    parts = {"train", "test", "val", "valid", "validation"}
-    if inside and (
-        inside.keys() <= parts or ("train" in inside and held_out and folders.subfolders(held_out))
-    ):
-        folder = inside.get("train") if part == "train" else held_out
-        return folders.read_folder(folder, reading.labelled) if folder else None
-    return folders.read_folder(path, reading.labelled) if part == "train" else None
+    folder = folders.part_folder(path, part)
+    return folders.read_folder(folder, reading.labelled) if folder else None
 
 
 def read_for_training(source: str, reading: Reading) -> tuple[Examples, Examples | None]:

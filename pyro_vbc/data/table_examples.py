@@ -1,5 +1,6 @@
 """Splits a table into inputs and labels. A column of image files makes it a list of images."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,9 @@ from pyro_vbc.data.cells import as_text, distinct_texts, name_key, parse_numbers
 from pyro_vbc.data.examples import Examples, ImageFiles, Reading, Table
 from pyro_vbc.data.labels import label_matrix, with_tags
 from pyro_vbc.errors import InputError, listing
+
+_NO_LABEL = {"na", "n/a", "#n/a", "nan", "null", "?", "-", "."}
+"""Among classes that are numbers, these mean that the row has none."""
 
 
 def table_examples(table: Table, reading: Reading, folder: Path) -> Examples:
@@ -33,6 +37,9 @@ def table_examples(table: Table, reading: Reading, folder: Path) -> Examples:
     if cells.dtype == object and any(isinstance(cell, list | np.ndarray) for cell in cells.head(100)):
         return with_tags(examples, cells, "|")
     codes, texts = distinct_texts(cells)
+    numbers = [text for text in texts if text and text.casefold() not in _NO_LABEL]
+    if len(numbers) > 1 and all(re.fullmatch(r"[+-]?(0|[1-9]\d*)", text) for text in numbers):
+        texts = np.where([text.casefold() in _NO_LABEL for text in texts], "", texts)
     if separator := reading.tags or ("|" if _are_tags(texts) else None):
         return with_tags(examples, cells, separator)
     if not reading.expected and not reading.images:
@@ -59,7 +66,7 @@ def _check_classes(table: Table, target: str, classes: set[str]) -> None:
         raise InputError(
             f"the target {target!r} of {table.name} has only one class, {listing(classes)}: {mend}"
         )
-    values, other = parse_numbers(replace(table, decimal=table.decimal or "."), target)
+    values, other = parse_numbers(replace(table, usual="."), target)
     mostly_distinct = len(classes) > len(table) / 2
     fractions = bool((values % 1 > 0).any())
     if not other.any() and (

@@ -1,7 +1,7 @@
 """Tables and feature matrices -> rows of numbers and category codes."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,8 @@ class TableSchema:
     columns: list[Column]
     named: bool
     """False for a bare matrix, whose columns match by position."""
+    decimal: str | None = None
+    """The decimal mark that the training table showed, if it held numbers as text."""
 
     @classmethod
     def fit(cls, inputs: Inputs) -> "TableSchema":
@@ -51,7 +53,7 @@ class TableSchema:
                 gaps = set(_matrix_gaps(_sparse_values(inputs.frame)))
                 columns = [Column(n, "number", has_gaps=i in gaps) for i, n in enumerate(inputs.frame)]
                 return cls(columns, named=True)
-            schema = cls([infer_column(inputs, name) for name in inputs.frame], named=True)
+            schema = cls([infer_column(inputs, name) for name in inputs.frame], True, inputs.decimal)
             if not schema.used:
                 found = "; ".join(f"{c.name!r} is {c.note}" for c in schema.columns[:8]) or "it has none"
                 raise InputError(f"{inputs.name} has no column to learn from: {found}")
@@ -108,6 +110,10 @@ class TableSchema:
 
     def _table(self, table: Table, oddities: Oddities) -> Rows:
         used, names = self.used, self._match(table)
+        if self.decimal and not table.decimal and table.usual != self.decimal:
+            # A DataFrame's few rows are read as in training. A file may come from another locale: ask.
+            from_text_file = table.unit == "line"
+            table = replace(table, usual=None if from_text_file or table.usual else self.decimal)
         if _is_sparse(table) and all(column.kind == "number" for column in used):
             return _matrix_rows(_sparse_values(table.frame[names]), oddities)
         encoded = np.empty((len(table), len(used)), np.float32)
@@ -159,7 +165,9 @@ def _codes(cells: pd.Series, column: Column, oddities: Oddities) -> np.ndarray:
 
 
 def _is_sparse(table: Table) -> bool:
-    return bool(len(table.frame.columns)) and all(isinstance(t, pd.SparseDtype) for t in table.frame.dtypes)
+    return bool(len(table.frame.columns)) and all(
+        isinstance(t, pd.SparseDtype) and t.fill_value == 0 for t in table.frame.dtypes
+    )
 
 
 def _sparse_values(frame: pd.DataFrame) -> sparse.csr_array:

@@ -4,13 +4,14 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from pyro_vbc.data.cells import as_text, decimal_mark, name_key
+from pyro_vbc.data.cells import as_text, decimal_mark, name_key, usual_mark
 from pyro_vbc.data.delimited import delimited_rows
 from pyro_vbc.data.examples import Reading, Table
 from pyro_vbc.data.limits import MAX_COLUMNS
@@ -30,33 +31,29 @@ def is_table(path: Path) -> bool:
 
 def table_pieces(path: Path, reading: Reading) -> Iterator[Table]:
     """The table's rows in order, in pieces of bounded size."""
-    suffix = path.suffix.lower()
+    suffix, unit, point_is_usual = path.suffix.lower(), "row", True
     if suffix in (".parquet", ".pq"):
-        frames, unit, usual = _parquet_frames(path), "row", "."
+        frames = _parquet_frames(path)
     elif suffix in (".xlsx", ".xlsm"):
-        frames, unit, usual = _frames(path, _excel_rows(path, reading), reading, ragged=True), "row", "."
+        frames = _frames(path, _excel_rows(path, reading), reading, ragged=True)
     else:
         rows, separator = delimited_rows(path)
-        frames, unit, usual = _frames(path, rows, reading), "line", "." if separator == "," else ""
+        frames, unit, point_is_usual = _frames(path, rows, reading), "line", separator == ","
     decimal, empty = reading.decimal, True
     for frame in frames:
         empty = False
         decimal = decimal or decimal_mark(frame)
-        # Where only forms like 1.234 occur, a comma-separated file means a point. 1,234 stays in doubt.
-        plain = not decimal and usual and not _has_grouped_digits(frame)
-        yield Table(frame, str(path), usual if plain else decimal, unit)
+        yield Table(
+            frame, str(path), decimal, usual_mark(frame) if point_is_usual and not decimal else None, unit
+        )
     if empty:
         raise InputError(f"{path} has no rows of data")
 
 
 def read_table(path: Path, reading: Reading) -> Table:
     pieces = list(table_pieces(path, reading))
-    return Table(pd.concat([piece.frame for piece in pieces]), str(path), pieces[-1].decimal, pieces[0].unit)
-
-
-def _has_grouped_digits(frame: pd.DataFrame) -> bool:
-    texts = (column for _, column in frame.items() if isinstance(column.dtype, pd.StringDtype))
-    return any(column.str.contains(r"\d,\d{3}").any() for column in texts)
+    usual = "." if all(piece.usual for piece in pieces) else None
+    return replace(pieces[-1], frame=pd.concat([piece.frame for piece in pieces]), usual=usual)
 
 
 def _parquet_frames(path: Path) -> Iterator[pd.DataFrame]:
@@ -74,6 +71,16 @@ def _parquet_frames(path: Path) -> Iterator[pd.DataFrame]:
                 start += len(frame)
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} is not a readable Parquet file ({error})") from error
+
+
+class _NumberCell(str):
+    """A spreadsheet cell that holds a true number, to which no decimal mark applies."""
+
+
+def _column(cells: tuple[str, ...]) -> Any:
+    if any(cells) and all(isinstance(cell, _NumberCell) or not cell for cell in cells):
+        return [float(cell or "nan") for cell in cells]
+    return pd.array(cells, dtype="string[pyarrow]")
 
 
 def _excel_rows(path: Path, reading: Reading) -> NumberedRows:
@@ -95,14 +102,7 @@ def _excel_rows(path: Path, reading: Reading) -> NumberedRows:
         if len(book.worksheets) > 1:
             warn(f"{path} has {len(book.worksheets)} sheets; only {sheet.title!r} is read")
         for number, row in enumerate(sheet.values, 1):
-            # A number cell is written so that it can never be taken for grouped digits.
-            yield (
-                number,
-                [
-                    f"{c!r}0" if isinstance(c, float) and re.search(r"\.\d{3}$", repr(c)) else as_text(c)
-                    for c in row
-                ],
-            )
+            yield number, [_NumberCell(as_text(c)) if type(c) in (int, float) else as_text(c) for c in row]
     finally:
         book.close()
 
@@ -154,12 +154,12 @@ def _frames(path: Path, rows: NumberedRows, reading: Reading, ragged: bool = Fal
     body = _data_rows(path, chain(head[position + 1 :], rows), header, ragged)
     while piece := list(islice(body, max(1, CELLS_A_PIECE // len(names)))):
         lines, cells = zip(*piece, strict=True)
-        columns = (pd.array(column, dtype="string[pyarrow]") for column in zip(*cells, strict=True))
+        columns = (_column(column) for column in zip(*cells, strict=True))
         yield pd.DataFrame(dict(zip(names, columns, strict=True)), index=pd.Index(lines))
 
 
 def _says_total(row: list[str]) -> bool:
-    return bool(_TOTAL.fullmatch(row[0].strip() or next(cell.strip() for cell in row if cell.strip())))
+    return bool(_TOTAL.fullmatch(row[0].strip() or next(filter(None, map(str.strip, row)), "")))
 
 
 def _data_rows(path: Path, rows: NumberedRows, header: list[str], ragged: bool) -> NumberedRows:
@@ -168,8 +168,10 @@ def _data_rows(path: Path, rows: NumberedRows, header: list[str], ragged: bool) 
     held: tuple[int, list[str]] | None = None  # the last row is looked at twice
     ordinary = False  # "total" is one of the table's own categories
     for line, row in rows:
-        if not row or (not row[0].strip() and not _filled(row)):
-            blanks += len(row) > 1 and held is not None
+        if width == 1 and row == [""]:  # how a table of one column writes an empty cell
+            pass
+        elif not row or (not row[0].strip() and not _filled(row)):
+            blanks += (len(row) > 1 or width == 1) and held is not None
             continue
         if row == header:  # files pasted together
             continue

@@ -16,7 +16,7 @@ from pyro_vbc.data.labels import LabelSchema, labelled_only
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Schema, holds_images
 from pyro_vbc.encoders import backbones
-from pyro_vbc.errors import InputError
+from pyro_vbc.errors import InputError, listing
 from pyro_vbc.interfaces import Prior
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.runs import defaults
@@ -68,7 +68,8 @@ class Setup:
         augment = "" if recipe.augment == "none" else f", {recipe.augment}"
         return [
             *self.schema.inputs.summary(),
-            f"{len(labels.classes):,} {'labels' if labels.multilabel else 'classes'}; "
+            f"{len(labels.classes):,} {'labels' if labels.multilabel else 'classes'}: "
+            + listing(labels.names, 5),
             f"rows: {len(split.train):,} training, {judged}, {len(split.conformal):,} conformal",
             f"{self.config.guide} guide, {self.config.prior} prior, {self.blueprint.encoder} encoder, "
             f"k = {self.blueprint.dim}; {recipe.epochs} epochs of "

@@ -48,14 +48,17 @@ def generated_cases(run: Run, evaluation: Evaluation, most: int | None) -> Cases
 
 def official(run: Run, folder: Path, most: int | None) -> dict[str, Any]:
     _check_pixels(run)
-    classes = len(run.schema.labels.classes)
+    names, classes = run.schema.labels.names, len(run.schema.labels.names)
+    # CIFAR numbers its classes in the alphabetical order of their names. Folders named 0 to 99 sort as text.
+    position = (
+        np.argsort([int(name) for name in names]) if all(map(str.isdecimal, names)) else np.arange(classes)
+    )
 
     def cases() -> Iterator[tuple[str, int, Rows, np.ndarray]]:
-        # CIFAR numbers its classes in the alphabetical order of their names, as a run does.
         for kind, level, images, y in corruptions.official_files(folder):
             if run.schema.labels.multilabel or y.max() + 1 != classes:
                 raise InputError(f"{folder} has {y.max() + 1} classes, and the run has {classes}")
-            yield kind, level, run.schema.encode(np.array(images[:most])), y[:most].astype(np.int64)
+            yield kind, level, run.schema.encode(np.array(images[:most])), position[y[:most]]
 
     return measure(run, cases(), f"read from {folder.resolve().name}")
 

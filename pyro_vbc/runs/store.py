@@ -35,7 +35,7 @@ CHECKPOINT = "checkpoint.safetensors"
 
 
 def is_taken(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (CONFIG, SCHEMA, WEIGHTS, METRICS, REPORT))
+    return any((folder / name).exists() for name in (CONFIG, SCHEMA, WEIGHTS, METRICS, REPORT, REPORT_DATA))
 
 
 def save(run: Run, folder: Path, overwrite: bool = False) -> None:

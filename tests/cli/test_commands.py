@@ -63,6 +63,7 @@ def test_a_table_from_training_to_the_report(cli, refused, harvest, monkeypatch)
     assert "2 categories: 'region'" in cli(*train).err
     assert "already holds a run" in refused(*train)
     assert "finished already" in cli(*train, "--resume").err
+    assert "finished with guide 'lvvc'" in refused(*train, "--resume", "--guide", "fvvc")
 
     monkeypatch.setattr("pyro_vbc.data.tables.CELLS_A_PIECE", 100)
     rows = rows_of(cli("predict", "run", "t.csv", "--coverage", "0.8").out)
@@ -103,6 +104,8 @@ def test_a_table_from_training_to_the_report(cli, refused, harvest, monkeypatch)
     assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', html))
     assert json.loads(Path("run/metrics.json").read_text())["ood"]["mm"]["auroc"] > 0.95
     assert Path("draws.nc").read_bytes()[1:4] == b"HDF"
+    harvest.assign(grade=harvest.grade.map(names), width=harvest.width + 1).to_csv("t.csv", index=False)
+    assert "has changed since training" in refused("evaluate", "run")
 
 
 def test_photos_keep_their_classes_and_names(cli, refused, write_folder, pictures, no_report):

@@ -6,7 +6,7 @@ import torch
 import torchvision
 from PIL import Image
 
-from pyro_vbc import InputError, VBClassifier
+from pyro_vbc import DataWarning, InputError, VBClassifier
 from pyro_vbc.data.examples import Reading
 from pyro_vbc.data.image_schema import ImageSchema
 from pyro_vbc.data.pictures import open_picture
@@ -87,6 +87,29 @@ def test_layouts_and_scales_give_one_result(pictures):
     )
     np.testing.assert_allclose(model.predict_proba(x[5:6]), expected[5:6], atol=1e-5)
     assert (model.predict(x.repeat(3, 1).repeat(2, 2)) == model.predict(x)).mean() > 0.9
+
+
+def test_an_odd_image_does_not_change_its_neighbours_answers(pictures):
+    x, y = pictures
+    model = VBClassifier(**QUICK).fit(x / 255, y)
+    expected, overshot = model.predict_proba(x[:2]), x[:3] / 255
+    overshot[2, 0, 0] = 2.1
+    palette = Image.fromarray(x[0]).resize((20, 20)).quantize()
+    for batch in (overshot, [x[0], x[1], x[2, :10, :10]], [*map(Image.fromarray, x[:2]), palette]):
+        np.testing.assert_allclose(model.predict_proba(batch)[:2], expected, atol=1e-5)
+    np.testing.assert_array_equal(
+        model.predict_proba([palette]), model.predict_proba([palette.convert("RGB")])
+    )
+    with pytest.raises(InputError, match="one colour image"):
+        model.predict(x[0])
+
+
+def test_parts_under_other_names_are_not_taken_for_classes(write_folder):
+    for name in ("known/Training", "known/Testing", "odd/2023", "odd/2024"):
+        write_folder(name, rows=slice(6))
+    assert [set(part.labels) for part in read_for_training("known", Reading())] == [set("abc")] * 2
+    with pytest.warns(DataWarning, match="each holds the same folders"):
+        read_for_training("odd", Reading())
 
 
 def test_bad_image_arrays_are_refused(pictures):

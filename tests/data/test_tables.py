@@ -72,7 +72,7 @@ def test_a_saved_table_reads_like_its_clean_twin(harvest, twin, monkeypatch):
     assert clean[0].labels.classes == ["007", "None", "Äpfel"]
     assert clean[0].inputs.used[2].levels == ["NA", "côte"]
     np.testing.assert_allclose(clean[1][:, :2], harvest[["width", "weight"]], rtol=1e-6)
-    assert other[0] == clean[0]
+    assert (other[0].inputs.columns, other[0].labels) == (clean[0].inputs.columns, clean[0].labels)
     np.testing.assert_array_equal(other[1], clean[1])
     np.testing.assert_array_equal(other[2], clean[2])
 
@@ -136,6 +136,49 @@ def test_ids_text_dates_and_constants_are_not_learnt(harvest):
 def test_a_first_row_of_data_is_not_taken_for_the_header():
     with pytest.raises(InputError, match="add a header row"):
         read_for_training(written("1.5,2\n3,4\n"), Reading(labelled=False))
+
+
+def test_a_few_rows_are_read_with_the_mark_seen_in_training():
+    frame = pd.DataFrame({"a": ["1,25", "2,5", "1,250", "3"] * 5})
+    model = VBClassifier(epochs=1).fit(frame, [0, 1] * 10)
+    np.testing.assert_allclose(model.predict_proba(frame[2:3]), model.predict_proba(frame[:1]))
+    other = read_for_training(written("a,b\n1.250,x\n"), Reading(labelled=False))[0]
+    with pytest.raises(InputError, match=r"may be 1\.25 or 1250"):
+        model._run.schema.encode(other.inputs)
+
+
+def test_a_workbooks_true_numbers_need_no_mark():
+    frame = pd.DataFrame({"a": ["0,5", "1,5"], "b": [0.25, 1.125], "grade": ["x", "y"]})
+    assert read(excel(frame))[1].tolist() == [[0.5, 0.25], [1.5, 1.125]]
+
+
+def test_na_among_numeric_classes_is_no_class():
+    assert read(written("a,grade\n1,0\n2,1\n3,NA\n4,?\n"))[0].labels.classes == ["0", "1"]
+
+
+def test_measurements_are_never_dropped_as_free_text():
+    counts = "a,grade\n05,x\n" + "".join(f"{i * 3 % 97},{'xy'[i % 2]}\n" for i in range(120))
+    assert read(written(counts))[1][0, 0] == 5
+    levels = "a,grade\n" + "".join(
+        f"{['<0.1', 'n.d.', '>99', *[i / 8] * 6][i % 9]},{i % 2}\n" for i in range(99)
+    )
+    with pytest.raises(InputError, match=r"'<0\.1' is not a number"):
+        read(written(levels))
+
+
+def test_bars_in_every_row_are_not_the_separator():
+    assert read(written("a,grade\n" + "1,p|q\n2,q|r\n" * 40))[0].labels.classes == ["p", "q", "r"]
+
+
+def test_an_empty_cell_of_a_single_column_keeps_its_row():
+    assert len(read_for_training(written('a\n1\n""\n2\n'), Reading(labelled=False))[0]) == 3
+
+
+def test_a_damaged_gzip_file_is_named(harvest):
+    path = Path(zipped(harvest))
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(InputError, match="cut short"):
+        read(path)
 
 
 def test_total_may_be_a_category():
