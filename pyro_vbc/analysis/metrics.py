@@ -19,9 +19,9 @@ def confidence_and_loss(
 
 
 def set_confidence(probs: np.ndarray, decisions: np.ndarray) -> np.ndarray:
-    """The mean probability of the chosen labels; with none chosen, that the likeliest is indeed off."""
+    """The mean probability of the chosen labels; with none chosen, the probability that all are off."""
     chosen = decisions.sum(1)
-    return np.where(chosen > 0, (probs * decisions).sum(1) / np.maximum(chosen, 1), 1 - probs.max(1))
+    return np.where(chosen > 0, (probs * decisions).sum(1) / np.maximum(chosen, 1), (1 - probs).prod(1))
 
 
 def calibration_pairs(probs: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -27,21 +27,20 @@ def corrupted(images: np.ndarray, kind: str, level: int) -> np.ndarray:
         warnings.simplefilter("ignore")
         library = import_extra("imagecorruptions", "corruptions", "--corruptions")
         height, width, channels = images.shape[1:]
-        zoom = max(1.0, _LEAST_SIDE / min(height, width))
+        # Whole-pixel zoom and padding can be undone exactly. Resampling would be a blur of its own.
+        zoom = max(1, _LEAST_SIDE // min(height, width))
+        top, left = (max(0, _LEAST_SIDE - zoom * side + 1) // 2 for side in (height, width))
         result, state = np.empty_like(images), np.random.get_state()
         np.random.seed(KINDS.index(kind) * 10 + level)  # most kinds draw from the global generator
         try:
             for i, image in enumerate(images):
-                picture = Image.fromarray(image.squeeze(2) if channels == 1 else image).convert("RGB")
-                large = np.array(
-                    picture.resize((round(width * zoom), round(height * zoom)), Image.Resampling.BILINEAR)
-                )
+                large = image.repeat(zoom, 0).repeat(zoom, 1).repeat(3 // channels, 2)
+                large = np.pad(large, ((top, top), (left, left), (0, 0)), mode="edge")
                 seed = {"seed": int(np.random.randint(2**31))} if kind in _SELF_SEEDED else {}
-                picture = Image.fromarray(
-                    library.corrupt(large, severity=level, corruption_name=kind, **seed)
-                )
-                picture = picture.resize((width, height), Image.Resampling.BILINEAR)
-                result[i] = np.asarray(picture.convert("L" if channels == 1 else "RGB")).reshape(image.shape)
+                large = library.corrupt(large, severity=level, corruption_name=kind, **seed)
+                picture = Image.fromarray(large[top : top + zoom * height, left : left + zoom * width])
+                picture = picture.reduce(zoom).convert("L" if channels == 1 else "RGB")
+                result[i] = np.asarray(picture).reshape(image.shape)
         finally:
             np.random.set_state(state)
     return result

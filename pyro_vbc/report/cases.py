@@ -14,7 +14,7 @@ from pyro_vbc.runs.evaluating import Evaluation
 from pyro_vbc.runs.run import Run
 
 SHOWN = 12
-_COLUMNS = 8
+_COLUMNS = 6
 
 
 def cases(

@@ -47,7 +47,7 @@ def _summary(run: Run, evaluation: Evaluation, confidence: np.ndarray, loss: np.
             f"({100 * f['raw_ece']:.1f} before calibration)."
         )
         steps = [(risk, *calibration.automation(confidence, loss, risk)) for risk in metrics.RISKS]
-        steps = steps[:1] if steps[0][1] == 1 else [step for step in steps if step[1] > 0]
+        steps = steps[:1] if steps[0][1] == 1 else [step for step in steps if step[1] >= 0.01]
         automation = [
             f"Acting only on a confidence of {floor:.1%} or more would have automated "
             f"{share:.0%} of these rows "

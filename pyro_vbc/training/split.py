@@ -41,14 +41,15 @@ def split_rows(
 ) -> Split:
     rng, total = np.random.default_rng(seed), len(y)
 
-    def rows_for(size: float | None) -> int:
+    def rows_for(size: float | None, least: int = 0) -> int:
         if size is None:
-            return min(total // 10, max(500, total // 20), 3000)
+            return max(min(total // 10, max(500, total // 20), 3000), least)
         return int(size) if size >= 1 else round(size * total)
 
     if rows_for(val_size) + rows_for(conformal_size) > total - 2:
         raise InputError(f"val_size and conformal_size leave too few of the {total} rows to train on")
-    train, conformal = hold_out(np.arange(total), y, rows_for(conformal_size), rng)
+    # Nine rows are the fewest that give 90% sets.
+    train, conformal = hold_out(np.arange(total), y, rows_for(conformal_size, 9 * (total >= 45)), rng)
     if cheap and val_size is None and 4 * FOLDS <= len(train) <= FOLDS_UP_TO:
         order = rng.permutation(train)
         order = order[y[order].argsort(kind="stable")] if y.ndim == 1 else order

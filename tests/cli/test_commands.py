@@ -158,7 +158,9 @@ def test_corruptions_official_and_generated(cli, pictures, monkeypatch):
 
 def test_every_corruption_changes_small_grey_images_repeatably(pictures):
     pytest.importorskip("imagecorruptions", exc_type=ImportError)
-    x = pictures[0][:2, :, :, :1]
+    x = pictures[0][:2, :14, :13, :1]
+    # Taking the colour out of a grey image changes nothing, so neither may the detour through 32 pixels.
+    np.testing.assert_allclose(corrupted(x, "saturate", 1), x.astype(int), atol=1)
     for kind in KINDS:
         changed = corrupted(x, kind, 5)
         assert changed.shape == x.shape and (changed != x).any()

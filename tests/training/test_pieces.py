@@ -21,7 +21,9 @@ def test_a_split_uses_each_row_once_and_trains_on_every_class(seed):
     assert sorted([*split.train, *split.val, *split.conformal]) == list(range(len(y)))
     assert set(y[split.train]) == set(y)
     if split.folds:
-        assert sorted(np.concatenate(split.folds)) == list(split.train) and len(split.train) >= 0.9 * len(y)
+        assert sorted(np.concatenate(split.folds)) == list(split.train) and len(split.train) >= min(
+            0.9 * len(y), len(y) - 9
+        )
 
 
 def test_a_crop_and_flip_is_a_window_of_the_padded_image():
