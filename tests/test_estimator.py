@@ -169,6 +169,16 @@ def test_containers_and_label_spellings_give_one_model(blobs):
         assert model.classes_.tolist() == np.unique(y if labels is None else labels).tolist()
 
 
+def test_sparse_features_stay_sparse_until_the_batch(monkeypatch):
+    y = np.arange(6000) % 2
+    x = sparse.hstack([sparse.random(6000, 299, 0.01, random_state=0), y[:, None]], format="csr")
+    dense, sizes = sparse.csr_array.toarray, []
+    monkeypatch.setattr(sparse.csr_array, "toarray", lambda part: sizes.append(part.shape[0]) or dense(part))
+    monkeypatch.setattr("pyro_vbc.runs.setup._SAMPLE_VALUES", 30_000)
+    assert VBClassifier(epochs=2).fit(x, y).score(x, y) > 0.95
+    assert max(sizes) <= 2048 and len(sizes) > 70
+
+
 def test_class_weights_shift_the_answers(blobs):
     shares = [
         (VBClassifier(class_weight=w, **QUICK).fit(blobs.x, blobs.y).predict(blobs.x_test) == 2).mean()

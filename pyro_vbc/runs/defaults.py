@@ -75,17 +75,8 @@ def choose_blueprint(
     if len(asked) > 1:
         raise InputError(f"latent_dim, the guide and the prior disagree on the size of z: {sorted(asked)}")
     own_width = not config.freeze and not encoder.startswith(backbones.PREFIX) and 0 < width <= 512
-    dim = (
-        asked.pop()
-        if asked
-        else width
-        if own_width
-        else 64
-        if classes <= 64
-        else 256
-        if classes <= 512
-        else 512
-    )
+    usual = 64 if classes <= 64 else 256 if classes <= 512 else 512
+    dim = asked.pop() if asked else width if own_width else usual
     # JL means have negative entries, which a mean that comes out of a ReLU cannot reach.
     signed = dim < classes or multilabel
     plan = Blueprint(
@@ -103,7 +94,8 @@ def choose_blueprint(
     )
     if encoder == "mlp" or config.freeze:
         inputs = width or sample[0].numel()
-        if is_mostly_zero(sample):
+        one_hot = isinstance(schema.inputs, TableSchema) and any(c.levels for c in schema.inputs.columns)
+        if is_mostly_zero(sample) and not one_hot:
             plan = replace(plan, hidden=1024, dropout=0.8 if rows < 8000 else 0.6, input_dropout=0.1)
         elif rows >= MANY_ROWS:
             plan = replace(plan, hidden=512, dropout=0.1)

@@ -16,6 +16,7 @@ from pyro_vbc.data.labels import LabelSchema, labelled_only
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Schema, holds_images
 from pyro_vbc.encoders import backbones
+from pyro_vbc.encoders.stems import is_mostly_zero
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.interfaces import Prior
 from pyro_vbc.model import VariationalClassifier
@@ -38,7 +39,7 @@ from pyro_vbc.training.split import Split, split_rows
 _SAMPLE_VALUES = 20_000_000
 """Size of the sample of training rows from which the normalisation and the defaults are taken."""
 _KEPT_VALUES = 1 << 26
-"""A table's stem output is computed once if it has no more values than this."""
+"""A dense table's stem output is computed once if it has no more values than this."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def set_up(
     schema = Schema(defaults.fit_input_schema(examples.inputs[split.train], config, preprocessing), labels)
     rows = schema.encode(examples.inputs, check_first=True)
 
-    most = max(256, min(100_000, _SAMPLE_VALUES // rows.take(slice(0, 1)).numel()))
+    most = max(64, min(100_000, _SAMPLE_VALUES // rows.take(slice(0, 1)).numel()))
     sampled = np.sort(np.random.default_rng(config.seed).permutation(split.train)[:most])
     sample = rows.take(sampled)
     digest = hashlib.sha256(sample.contiguous().numpy().tobytes() + y.numpy().tobytes()).hexdigest()
@@ -113,7 +114,8 @@ def set_up(
     recipe = defaults.choose_recipe(config, blueprint, schema, sample, y[sampled], len(split.train))
 
     stem = build_stem(blueprint, first, outside).to(device).eval()
-    prepared = blueprint.frozen or (not images and len(rows) * seen.shape[1] <= _KEPT_VALUES)
+    small = not images and len(rows) * seen.shape[1] <= _KEPT_VALUES
+    prepared = blueprint.frozen or (small and not is_mostly_zero(seen))
     if prepared:
         rows = _through_stem(stem, rows, sampled, device, progress and blueprint.frozen)
     trials = []
