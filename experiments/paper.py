@@ -131,14 +131,14 @@ def main(
         methods: In place of the paper's.
         literal: Train our methods by the paper's objective to the letter, and not by our defaults.
     """
-    changes = {"epochs": epochs, "seeds": seeds, "methods": methods, "out": out}
+    changes: dict[str, Any] = {"epochs": epochs, "seeds": seeds, "methods": methods, "out": out}
     if literal:
         changes |= {"objective": "paper", "kl_weight": 1.0, "learn_scale": True, "prior_scale": 1.0}
     parts = {f"{asked.data}-{asked.encoder}": asked for asked in comparisons(preset)}
     if only and only not in parts:
         raise InputError(f"{preset} has no part {only!r}: choose from {', '.join(parts)}")
     for part in [only] if only else parts:
-        found = compare(replace(parts[part], **{name: value for name, value in changes.items() if value}))  # type: ignore[arg-type]
+        found = compare(replace(parts[part], **{name: value for name, value in changes.items() if value}))
         stem = out / f"{preset}-{part}{'-literal' * literal}"
         write_whole(stem.with_suffix(".json"), to_json(found).encode())
         write_whole(stem.with_suffix(".md"), f"{markdown(found)}\n".encode())

@@ -105,11 +105,9 @@ def fit_method(name: str, examples: Examples, config: Config, folder: Path, ense
     """
     method, device = find_method(name), pick_device(config.device)
     config = replace(config, **method.settings)
-    parts, setups, histories = (
-        Parts(guide=None if has_latent(name) else PointGuide, adapt=method.adapt),
-        [],
-        [],
-    )
+    parts = Parts(guide=None if has_latent(name) else PointGuide, adapt=method.adapt)
+    setups: list[Setup] = []
+    histories = []
     if examples.labels is not None and examples.labels.ndim == 2:
         raise InputError(
             "these methods predict one class a row: for label sets use experiments/multilabel.py"

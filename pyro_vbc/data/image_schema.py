@@ -73,7 +73,8 @@ class ImageSchema:
         if isinstance(inputs, ImageFiles):
             return self._file_rows(inputs, check_first)
         if isinstance(inputs, DatasetItems):
-            return Rows(len(inputs), lambda rows: self._items(inputs[rows]), on_disk=True)
+            items = inputs
+            return Rows(len(items), lambda rows: self._items(items[rows]), on_disk=True)
         if inputs.ndim == 2:
             if self.channels != 1 or inputs.shape[1] != self.height * self.width:
                 raise InputError(
