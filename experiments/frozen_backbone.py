@@ -17,9 +17,10 @@ from pyro_vbc.runs.fitting import fit
 def main(data: str = "cifar10", per_class: int = 100, encoder: str = "timm:resnet18.a1_in1k") -> None:
     train, test = read_for_training(data, Reading())
     assert test is not None and train.labels is not None
-    train = train[
-        np.concatenate([np.flatnonzero(train.labels == c)[:per_class] for c in np.unique(train.labels)])
-    ]
+    # At random: files sort by name, and a class's first hundred are all of a few kinds.
+    train = train[np.random.default_rng(0).permutation(len(train))]
+    labels = np.asarray(train.labels)
+    train = train[np.concatenate([np.flatnonzero(labels == c)[:per_class] for c in np.unique(labels)])]
     run = fit(train, Config(encoder=encoder, freeze=True, device="cpu"))
     assert run is not None
 

@@ -52,7 +52,8 @@ def measure(method: str, seed: int, train: Examples, test: Examples) -> dict[str
         decisions, log_prob = probs > 0.5, np.log(np.where(y == 1, probs, 1 - probs).clip(1e-12)).sum(1)
     else:
         model = VBClassifier(random_state=seed, **METHODS[method]).fit(x_train, train.labels)
-        probs, decisions = model.predict_proba(x_test), model.predict(x_test) == 1
+        _, *columns, _ = zip(*model._run.answers(model._rows(x_test)), strict=True)  # one pass for both
+        probs, decisions = map(np.concatenate, columns)
         log_prob = model.log_prob(x_test, y)
     figures = label_set_metrics(probs, decisions, y) | {"joint_nll": -float(log_prob.mean())}
     return {name: round(figures[name], 5) for name in SHOWN} | {"seconds": round(time.perf_counter() - start)}

@@ -199,7 +199,7 @@ def test_tiny_and_lopsided_data_trains_with_a_warning(blobs):
 
 def test_more_classes_than_dimensions():
     x, y = load_digits(return_X_y=True)
-    model = VBClassifier("fvvc", latent_dim=6, epochs=10, val_size=100).fit(x[:1400], y[:1400])
+    model = VBClassifier("fvvc", latent_dim=6, val_size=100).fit(x[:1400], y[:1400])
     assert model.score(x[1400:], y[1400:]) > 0.85 and model.transform(x).min() < 0
 
 
