@@ -79,6 +79,8 @@ class Options:
     """auto, cpu, cuda or cuda:N."""
     compile: Literal["auto", "on", "off"] = "auto"
     """torch.compile the encoder. auto does so where the run is long enough to repay it."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of the encoder in training. auto takes bfloat16 where the hardware is faster with it."""
 
 
 @dataclass(kw_only=True, repr=False)

@@ -81,11 +81,11 @@ def training_jobs(setup: Setup) -> Jobs:
 
     def tuned(head: nn.Module, loss: Callable[[Tensor, Tensor], Tensor]) -> Callable[[], float]:
         net = nn.Sequential(copy.deepcopy(network.encoder.body), head).to(device)
-        body = compiled(net[0], next(ours.batches(0))[0]) if recipe.compile else net[0]
+        body = compiled(net[0], next(ours.batches(0))[0], recipe.bfloat16) if recipe.compile else net[0]
         optimizer = recipe.make_optimizer(net)
 
         def step(x: Tensor, y: Tensor, rows: int) -> float:
-            with autocast(device):
+            with autocast(device, recipe.bfloat16):
                 features = body(x)
             (value := loss(head(features.float()), y)).backward()
             optimizer.step()

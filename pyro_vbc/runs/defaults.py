@@ -15,12 +15,15 @@ from pyro_vbc.encoders.stems import is_mostly_zero
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.runs.blueprint import CIFAR_RESNETS, ENCODERS, Blueprint, Parts
 from pyro_vbc.training.augment import mirror_is_harmless
+from pyro_vbc.training.devices import has_bfloat16, pick_device
 from pyro_vbc.training.recipe import Recipe
 
 MANY_ROWS = 20_000
 """From here on an MLP is wider and needs less dropout."""
 COMPILE_FROM = 250_000
 """Images, counted over all epochs, from which compiling a ResNet repays its time."""
+BFLOAT16_FROM = 100_000
+"""The same for bfloat16 on a CPU. A shorter run is over soon anyway, and keeps its precision."""
 
 
 def _clamp(value: float, low: int, high: int) -> int:
@@ -139,11 +142,21 @@ def choose_recipe(
     deep = plan.encoder in (*CIFAR_RESNETS, "resnet34")
     repays = deep and recipe.epochs * rows >= COMPILE_FROM
     recipe = replace(recipe, compile=config.compile == "on" or (config.compile == "auto" and repays))
+    recipe = replace(
+        recipe, bfloat16=_in_bfloat16(config, deep or plan.encoder == "cnn", recipe.epochs * rows)
+    )
     if not images or plan.frozen:
         if config.augment not in ("auto", "none"):
             raise InputError("augment needs images and an encoder that is not frozen: leave it at auto")
         return recipe
     return _with_augmentation(recipe, config, plan, schema, sample, y)
+
+
+def _in_bfloat16(config: Config, convolutional: bool, rows_seen: int) -> bool:
+    if config.precision != "auto":
+        return config.precision == "bfloat16"
+    device = pick_device(config.device)
+    return has_bfloat16(device) and (device.type == "cuda" or (convolutional and rows_seen >= BFLOAT16_FROM))
 
 
 def _with_augmentation(

@@ -58,7 +58,8 @@ def learner(setup: Setup, trial: Trial) -> loop.Learner:
     body = network.encoder.body.train()
     optimizer = recipe.make_optimizer(network, body[0] if recipe.backbone_rate != 1 else None)  # type: ignore[index]
     elbo = make_elbo(config.objective, recipe.num_particles, network.max_plate_nesting)
-    loss = Loss(network, elbo, compiled(body, next(batches(0))[0]) if recipe.compile else body)
+    encode = compiled(body, next(batches(0))[0], recipe.bfloat16) if recipe.compile else body
+    loss = Loss(network, elbo, encode, recipe.bfloat16)
     return loop.Learner(network, optimizer, SVIStep(loss, optimizer), batches)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pyro_vbc.training.devices import autocast
 
 
-def compiled(body: nn.Module, example: Tensor) -> Callable[[Tensor], Tensor]:
+def compiled(body: nn.Module, example: Tensor, bfloat16: bool = False) -> Callable[[Tensor], Tensor]:
     """A compiled view of `body`, or `body` itself if compiling fails, as it does without a C++ compiler.
 
     The module keeps its own state-dict keys, and the trial step leaves no trace in it.
@@ -20,7 +20,7 @@ def compiled(body: nn.Module, example: Tensor) -> Callable[[Tensor], Tensor]:
     logging.disable(logging.ERROR)
     try:
         fast: Callable[[Tensor], Tensor] = torch.compile(body, dynamic=False)
-        with autocast(example.device):
+        with autocast(example.device, bfloat16):
             features = fast(example)
         features.float().square().sum().backward()
     except Exception:  # a fault of the body's own shows again at the first real step

@@ -25,6 +25,7 @@ class Recipe:
     backbone_rate: float = 1.0
     """A pretrained encoder's learning rate, as a share of the rest's."""
     compile: bool = False
+    bfloat16: bool = False
 
     def rate(self, progress: float) -> float:
         """The learning rate when the share `progress` of the steps is done."""

@@ -23,15 +23,19 @@ class Loss(nn.Module):
     """
 
     def __init__(
-        self, network: VariationalClassifier, elbo: Trace_ELBO, body: Callable[[Tensor], Tensor]
+        self,
+        network: VariationalClassifier,
+        elbo: Trace_ELBO,
+        body: Callable[[Tensor], Tensor],
+        bfloat16: bool = False,
     ) -> None:
         super().__init__()
-        self.network, self.elbo = network, elbo
+        self.network, self.elbo, self.bfloat16 = network, elbo, bfloat16
         self.encode = partial(body)  # wrapped, or the body would be registered a second time
 
     def forward(self, prepared: Tensor, y: Tensor) -> Tensor:
         """The stem's output and the labels -> the loss, summed over the rows."""
-        with autocast(prepared.device):
+        with autocast(prepared.device, self.bfloat16):
             features = self.encode(prepared)
         # Half precision would stay half precision inside the distributions.
         x = Encoded(features.float())
