@@ -17,7 +17,7 @@ from speed.training import training_jobs
 from pyro_vbc import DataWarning, VBClassifier
 from pyro_vbc.config import Config
 from pyro_vbc.data.memory import as_examples
-from pyro_vbc.runs.blueprint import Parts
+from pyro_vbc.runs.parts import Parts
 from pyro_vbc.runs.setup import set_up
 from pyro_vbc.training.devices import pick_device
 

@@ -24,6 +24,9 @@ class LVVC(Guide):
         nn.init.zeros_(self.scale.weight)
         nn.init.constant_(self.scale.bias, math.log(math.expm1(1 - MIN_SCALE)))
 
+    def moments(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """μ and σ, each [B, k]."""
+        return self.loc(features), nn.functional.softplus(self.scale(features)) + MIN_SCALE
+
     def forward(self, features: Tensor) -> Distribution:
-        scale = nn.functional.softplus(self.scale(features)) + MIN_SCALE
-        return DiagonalNormal(self.loc(features), scale)
+        return DiagonalNormal(*self.moments(features))

@@ -5,13 +5,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pyro_vbc.comparing import compare
+    from pyro_vbc.contract import check_part
     from pyro_vbc.errors import DataWarning, InputError, TrainingDiverged
     from pyro_vbc.estimator import VBClassifier
     from pyro_vbc.interfaces import Guide, Prior
     from pyro_vbc.runs.draws import Draws
 
 __version__ = "0.1.0"
-__all__ = ["DataWarning", "Draws", "Guide", "InputError", "Prior", "TrainingDiverged", "VBClassifier"]
+__all__ = [
+    "DataWarning",
+    "Draws",
+    "Guide",
+    "InputError",
+    "Prior",
+    "TrainingDiverged",
+    "VBClassifier",
+    "check_part",
+    "compare",
+]
 
 # In a checkout, guides/ lies beside this package. A wheel holds it inside.
 _here = Path(__file__).resolve().parent
@@ -27,6 +39,8 @@ _HOMES = {
     "Prior": "interfaces",
     "TrainingDiverged": "errors",
     "VBClassifier": "estimator",
+    "check_part": "contract",
+    "compare": "comparing",
 }
 
 

@@ -88,9 +88,9 @@ class Config(Options):
     """The settings as a saved run holds them: every part by its name."""
 
     guide: str = "lvvc"
-    """q(z|x): lvvc or fvvc."""
+    """q(z|x): lvvc, fvvc, distance, lowrank, or a .py file of your own."""
     prior: str = "orthogonal"
-    """p(z|y): orthogonal or free."""
+    """p(z|y): orthogonal, free, simplex, mixture, or a .py file of your own."""
     encoder: str = "auto"
     """auto, mlp, cnn, resnet20, resnet56, resnet110, resnet34 or timm:NAME."""
     partition: str = "learnt"

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from pyro import distributions as dist
 from torch import Tensor
-from torch.distributions import Distribution, Independent, Normal, constraints
+from torch.distributions import Distribution, Independent, LowRankMultivariateNormal, Normal, constraints
 
 
 def diagonal_gaussian(q: Distribution) -> tuple[Tensor, Tensor] | None:
@@ -14,6 +14,22 @@ def diagonal_gaussian(q: Distribution) -> tuple[Tensor, Tensor] | None:
     if isinstance(q, Independent) and isinstance(q.base_dist, Normal):
         return q.base_dist.loc, q.base_dist.scale
     return None
+
+
+def from_noise(q: Distribution, noise: Tensor) -> Tensor | None:
+    """Draws [S, B, k] of a Gaussian q, from standard normal noise [S, k] that all rows share. Else None."""
+    if gaussian := diagonal_gaussian(q):
+        return torch.addcmul(gaussian[0], gaussian[1], noise.unsqueeze(1))
+    if not isinstance(q, LowRankMultivariateNormal):
+        return None
+    # With L Lᵀ = I + UᵀU, the matrix I + U (I + L)⁻¹ Uᵀ is a square root of I + U Uᵀ.
+    scale = q.cov_diag.sqrt()
+    u = q.cov_factor / scale.unsqueeze(-1)
+    eye = torch.eye(u.shape[-1], device=u.device)
+    along = torch.linalg.solve_triangular(
+        eye + torch.linalg.cholesky(eye + u.mT @ u), u.mT @ noise.T, upper=False
+    )
+    return q.loc + scale * (noise.unsqueeze(1) + (u @ along).permute(2, 0, 1))
 
 
 class DiagonalNormal(dist.Independent):

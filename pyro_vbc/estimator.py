@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import KW_ONLY, asdict, dataclass, fields
+from dataclasses import KW_ONLY, asdict, dataclass
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from pyro_vbc.analysis.conformal import probability_floor
-from pyro_vbc.config import CUSTOM, Config, Options, checked_config
+from pyro_vbc.config import CUSTOM, Config, Options
 from pyro_vbc.data.memory import as_examples, as_inputs
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.table_schema import TableSchema
 from pyro_vbc.errors import InputError, listing, warn
 from pyro_vbc.model import VariationalClassifier
-from pyro_vbc.runs import draws, fitting, store
-from pyro_vbc.runs.blueprint import Parts
+from pyro_vbc.runs import draws, fitting, store, swapping
+from pyro_vbc.runs.parts import Parts, split_settings
 from pyro_vbc.runs.run import Run
 
 CONDITIONING_DRAWS = 1024
@@ -41,8 +41,8 @@ class VBClassifier(
 
     Parameters
     ----------
-    guide : "lvvc", "fvvc", or a `Guide` class or instance
-    prior : "orthogonal", "free", or a `Prior` class or instance
+    guide : "lvvc", "fvvc", "distance", "lowrank", a .py file, or a `Guide` class or instance
+    prior : "orthogonal", "free", "simplex", "mixture", a .py file, or a `Prior` class or instance
     encoder : "auto", "mlp", "cnn", "resnet20", "resnet56", "resnet110", "resnet34", "timm:NAME", or a module
     partition : "learnt", "random", or a list of layers, each a list of labels
     class_weight : None, "balanced", or a dict from class to weight
@@ -69,6 +69,20 @@ class VBClassifier(
         if unused := [c.name for c in columns if c.kind == "ignored" and c.note not in ("constant", "empty")]:
             warn(f"the columns {listing(unused)} hold IDs, dates or free text, and are not learnt from")
         return self._adopt(run)
+
+    def swap(self, X: Any, y: Any = None, **changes: Any) -> Self:
+        """A new classifier with this one's trained encoder and another `guide`, `prior` or objective.
+
+        X and y are the rows that `fit` was given. Their features are computed at the first swap and kept.
+        """
+        check_is_fitted(self)
+        swapping.check_changes(changes)
+        # The settings of the fit count, and not any that were set since.
+        new = type(self)(**self._fitted_with | changes)
+        config, parts = new._settings()
+        run = swapping.swap(self._run, as_examples(X, y), config, parts, set(changes), self._features)
+        new._adopt(run)._features = self._features
+        return new
 
     def predict(self, X: Any, known: Any = None) -> np.ndarray:
         """Classes [N], or 0/1 decisions [N, C]. For `known`, see `predict_proba`."""
@@ -138,7 +152,7 @@ class VBClassifier(
         encoder: nn.Module | None = None,
     ) -> Self:
         """Open a run. A run holds no code, so parts that were your own objects must be passed again."""
-        run = store.load(Path(path).expanduser(), device, Parts(guide, prior, encoder))
+        run = store.load(Path(path).expanduser(), device, Parts.passed_in(guide, prior, encoder))
         settings, labels = asdict(run.config), run.schema.labels
         layers = [[labels.classes[i] for i in layer] for layer in run.blueprint.layers]
         own = {"guide": guide, "prior": prior, "encoder": encoder, "partition": layers}
@@ -161,21 +175,12 @@ class VBClassifier(
         return tags
 
     def _settings(self) -> tuple[Config, Parts]:
-        settings = {field.name: getattr(self, field.name) for field in fields(Options)}
-        own = {}
-        for name in ("guide", "prior", "encoder", "partition"):
-            settings[name] = part = getattr(self, name)
-            if not isinstance(part, str):
-                if name != "partition" and not (
-                    isinstance(part, nn.Module) if name == "encoder" else callable(part)
-                ):
-                    raise InputError(f"{name} must be a name or a torch module, not {part!r}")
-                own[name], settings[name] = part, CUSTOM + getattr(part, "__name__", type(part).__name__)
-        config = checked_config(settings | {"seed": _seed(self.random_state)})
-        return config, Parts(**own, class_weight=self.class_weight)
+        return split_settings(self.get_params(deep=False) | {"seed": _seed(self.random_state)})
 
     def _adopt(self, run: Run) -> Self:
         self._run, inputs = run, run.schema.inputs
+        self._fitted_with = self.get_params(deep=False) | {"random_state": run.config.seed}
+        self._features = swapping.FeatureCache()
         self.classes_ = run.schema.labels.array
         self.temperature_ = float(run.network.likelihood.temperature)
         self.ood_threshold_ = run.alarm[0]

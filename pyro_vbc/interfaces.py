@@ -13,7 +13,7 @@ from pyro_vbc.distributions import ClassMixture, DiagonalNormal
 
 
 class Guide(nn.Module):
-    """q(z|x). It sees the encoder's features and never a label."""
+    """q(z|x). It sees the encoder's features and never the label of a row that it answers for."""
 
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -22,6 +22,9 @@ class Guide(nn.Module):
     def forward(self, features: Tensor) -> Distribution:
         """[B, k] -> a reparameterised Pyro distribution with batch shape [B] and event shape [k]."""
         raise NotImplementedError
+
+    def observe(self, features: Tensor, y: Tensor) -> None:
+        """Called once after training, with the features [N, k] and the labels of some training rows."""
 
 
 class Prior(nn.Module):
@@ -48,12 +51,15 @@ class Prior(nn.Module):
 
     def forward(self, y: Tensor) -> Distribution:
         """Class indices [B], or label sets [B, C] of floats in [0, 1] -> batch [B], event [k]."""
+        return DiagonalNormal(self.centres(y, self.means()))
+
+    @staticmethod
+    def centres(y: Tensor, means: Tensor) -> Tensor:
+        """Each row's mean [B, n], from one mean [C, n] a class or label."""
         if y.is_floating_point():
             # Dividing by √|y| keeps the mean's length near s however many labels a row has.
-            loc = (y @ self.means()) / y.sum(-1, keepdim=True).clamp(min=1).sqrt()
-        else:
-            loc = nn.functional.embedding(y, self.means())
-        return DiagonalNormal(loc)
+            return (y @ means) / y.sum(-1, keepdim=True).clamp(min=1).sqrt()
+        return nn.functional.embedding(y, means)
 
     def marginal(self, frequencies: Tensor) -> Distribution:
         """p(z) = Σ_y p(y) p(z|y), for class frequencies [C]."""

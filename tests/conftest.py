@@ -154,6 +154,18 @@ def network():
 
 
 @pytest.fixture
+def own_guide(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import pyro.distributions as dist\n"
+        "from pyro_vbc import Guide\n"
+        "class Mine(Guide):\n"
+        "    def forward(self, features):\n"
+        "        return dist.Normal(features, 0.5).to_event(1)\n"
+    )
+    return tmp_path / "mine.py"
+
+
+@pytest.fixture
 def write_idx():
     def write(folder, images, labels, suffix=".gz"):
         folder.mkdir(parents=True)

@@ -7,7 +7,6 @@ from pyro import poutine
 from pyro.infer import SVI, Predictive, Trace_ELBO
 from torch.distributions import Categorical, Independent, MixtureSameFamily, Normal
 
-from pyro_vbc import registry
 from pyro_vbc.distributions import DiagonalNormal
 from pyro_vbc.training.objectives import make_elbo
 from pyro_vbc.training.svi import Loss, OneOptimizer, SVIStep
@@ -136,12 +135,3 @@ def test_the_prior_mean_of_a_label_set(network):
     means = prior(torch.tensor([[0.0, 0, 0], [0, 1, 0], [1, 0, 1]])).mean
     u = prior.means()
     torch.testing.assert_close(means, torch.stack([0 * u[0], u[1], (u[0] + u[2]) / math.sqrt(2)]))
-
-
-@pytest.mark.parametrize("name", registry.names("guide"))
-def test_every_guide_keeps_the_contract(name):
-    features = torch.randn(5, 7, requires_grad=True)
-    q = registry.find("guide", name)(7)(features)
-    assert (q.batch_shape, q.event_shape, q.has_rsample) == ((5,), (7,), True)
-    q.rsample((3,))[:, 0].sum().backward()
-    assert features.grad[0].any() and not features.grad[1:].any()

@@ -16,7 +16,7 @@ from pyro_vbc.cli.results import Findings
 from pyro_vbc.config import Config, Options, checked_config
 from pyro_vbc.data import sources
 from pyro_vbc.data.examples import Examples, Reading
-from pyro_vbc.errors import InputError
+from pyro_vbc.errors import InputError, listing
 from pyro_vbc.files import to_json, write_whole
 from pyro_vbc.runs import evaluating, shift
 from pyro_vbc.runs.run import Run
@@ -43,6 +43,8 @@ class Comparison(Options):
     """Networks in the ensemble."""
     ood: tuple[str, ...] = ()
     """Unfamiliar data."""
+    hold_out: tuple[str, ...] = ()
+    """Classes to leave out of training. Their test rows are then the unfamiliar set "held-out"."""
     corruptions: bool = False
     """Generate the 19 corruptions at 5 levels."""
     corruptions_dir: Path | None = None
@@ -71,6 +73,7 @@ class _Bench:
     def __init__(self, asked: Comparison) -> None:
         self.asked = asked
         self.parts: tuple[Examples, Examples] | None = None
+        self.held_out: Examples | None = None
         self.cases: list[Any] = []
 
     def data(self) -> tuple[Examples, Examples]:
@@ -80,13 +83,26 @@ class _Bench:
             if test is None:
                 train, test, _ = split_off_test(train, 0.2, seed=0)
             assert test is not None
+            if self.asked.hold_out:
+                self.held_out = _sample(test[self._is_held_out(test)], self.asked.test_rows)
+                train, test = (part[~self._is_held_out(part)] for part in (train, test))
             self.parts = train, _sample(test, self.asked.test_rows)
         return self.parts
+
+    def _is_held_out(self, examples: Examples) -> np.ndarray:
+        names = np.asarray(examples.labels).astype(str)
+        if missing := sorted(set(self.asked.hold_out) - set(names.flat)):
+            raise InputError(
+                f"--hold-out names {listing(missing)}, and the classes are {listing(np.unique(names))}"
+            )
+        return np.isin(names, self.asked.hold_out)
 
     def measure(self, method: str, run: Run) -> dict[str, Any]:
         asked, evaluation = self.asked, evaluating.evaluate(run, self.data()[1])
         findings, reading = Findings(asked.data, evaluation), reading_for(run, None)
         findings.add_unfamiliar(run, list(asked.ood), reading, lambda rows: _sample(rows, asked.test_rows))
+        if self.held_out:
+            findings.unfamiliar["held-out"] = evaluating.predict(run, self.held_out)
         if not has_latent(method):
             del evaluation.prediction.scores["prior_density"]
         if asked.corruptions_dir:
@@ -125,6 +141,7 @@ def compare(asked: Comparison) -> dict[str, dict[str, Any]]:
         "data": absolute(asked.data),
         "target": asked.target,
     }
+    training |= {"hold_out": asked.hold_out} if asked.hold_out else {}
     folder = asked.out / f"{short_name(asked.data)}-{_digest(training)}"
     measuring = [
         [absolute(name) for name in asked.ood],

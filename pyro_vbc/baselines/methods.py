@@ -16,8 +16,8 @@ from pyro_vbc.data.examples import Examples
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.runs import fitting
-from pyro_vbc.runs.blueprint import Parts
 from pyro_vbc.runs.calibrating import Trial, spaced
+from pyro_vbc.runs.parts import Parts
 from pyro_vbc.runs.predictor import Predictor
 from pyro_vbc.runs.run import Run
 from pyro_vbc.runs.setup import Setup, set_up

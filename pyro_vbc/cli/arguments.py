@@ -47,8 +47,16 @@ class Train(Config, _TrainInput):
     """Train a classifier, measure it, and save it with a report."""
 
 
+@dataclass(kw_only=True)
+class _OwnParts:
+    guide: Path | None = None
+    """The .py file of the run's guide, if that was your own. A run holds no code."""
+    prior: Path | None = None
+    """The same for its prior."""
+
+
 @dataclass
-class Predict:
+class Predict(_OwnParts):
     """Write a CSV row of probabilities, a prediction set and an OOD flag for each input."""
 
     run: conf.Positional[Path]
@@ -66,7 +74,7 @@ class Predict:
 
 
 @dataclass
-class Evaluate:
+class Evaluate(_OwnParts):
     """Measure a run on test rows, unfamiliar data and corrupted images, and extend its report."""
 
     run: conf.Positional[Path]
@@ -94,7 +102,7 @@ class Evaluate:
 
 
 @dataclass
-class Export:
+class Export(_OwnParts):
     """Write a model that runs without Pyro or torch."""
 
     run: conf.Positional[Path]
@@ -103,4 +111,18 @@ class Export:
     """The ONNX file to write."""
 
 
-COMMANDS: dict[str, type] = {"train": Train, "predict": Predict, "evaluate": Evaluate, "export": Export}
+@dataclass
+class Check:
+    """Test a guide or a prior against the contract that all of them keep."""
+
+    part: conf.Positional[str]
+    """A .py file, or a name."""
+
+
+COMMANDS: dict[str, type] = {
+    "train": Train,
+    "predict": Predict,
+    "evaluate": Evaluate,
+    "export": Export,
+    "check": Check,
+}

@@ -14,6 +14,7 @@ from pyro_vbc.errors import InputError, warn
 from pyro_vbc.files import check_writable, replacing, to_json
 from pyro_vbc.runs import draws, evaluating, shift, store
 from pyro_vbc.runs.calibrating import spaced
+from pyro_vbc.runs.parts import Parts
 from pyro_vbc.runs.run import Run
 
 NETCDF_ROWS = 1000
@@ -21,7 +22,7 @@ _NETCDF_VALUES = 100_000_000
 
 
 def run(args: Evaluate) -> None:
-    fitted = store.load(args.run, args.device)
+    fitted = store.load(args.run, args.device, Parts.passed_in(args.guide, args.prior))
     if args.corruption_rows is not None and args.corruption_rows < 1:
         raise InputError(f"--corruption-rows must be 1 or more, not {args.corruption_rows}")
     if args.netcdf:

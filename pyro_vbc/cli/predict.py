@@ -19,13 +19,14 @@ from pyro_vbc.data.table_schema import Oddities
 from pyro_vbc.errors import InputError
 from pyro_vbc.files import check_writable, replacing
 from pyro_vbc.runs import store
+from pyro_vbc.runs.parts import Parts
 from pyro_vbc.runs.run import Run
 
 COLUMNS = ("id", "label", "confidence", "set", "ood_score", "ood")
 
 
 def run(args: Predict) -> None:
-    fitted = store.load(args.run, args.device)
+    fitted = store.load(args.run, args.device, Parts.passed_in(args.guide, args.prior))
     if args.out and args.out.resolve() == Path(args.input).resolve():
         raise InputError(f"--out would replace the input {args.input}: choose another file")
     with ExitStack() as stack:

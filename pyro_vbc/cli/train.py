@@ -11,7 +11,6 @@ from tqdm import tqdm
 from pyro_vbc.cli import results
 from pyro_vbc.cli.arguments import Train, flat
 from pyro_vbc.cli.origin import Origin, absolute, reading_for, short_name, split_off_test
-from pyro_vbc.config import checked_config
 from pyro_vbc.data import sources
 from pyro_vbc.data.examples import Examples, Reading, Table
 from pyro_vbc.data.labels import labelled_only
@@ -20,7 +19,7 @@ from pyro_vbc.data.schema import Schema, holds_images
 from pyro_vbc.errors import InputError
 from pyro_vbc.files import to_json
 from pyro_vbc.runs import evaluating, fitting, store
-from pyro_vbc.runs.blueprint import Parts
+from pyro_vbc.runs.parts import split_settings
 from pyro_vbc.training import distributed
 from pyro_vbc.training.devices import pick_device
 
@@ -53,7 +52,7 @@ def _say(line: str) -> None:
 def _check_same_run(args: Train, folder: Path) -> None:
     saved = store.read_json(folder, store.CONFIG)
     had = saved.get("config", {}) | {"data": saved.get("training", {}).get("origin", {}).get("data")}
-    asked = json.loads(to_json(asdict(checked_config(asdict(args))))) | {"data": absolute(args.data)}
+    asked = json.loads(to_json(asdict(split_settings(asdict(args))[0]))) | {"data": absolute(args.data)}
     for name, value in asked.items():
         if name != "device" and had.get(name, value) != value:
             raise InputError(
@@ -67,7 +66,7 @@ def _choose_folder(args: Train) -> Path:
     if args.out is None:
         if args.overwrite:
             raise InputError("--overwrite needs --out, to say which run it may replace")
-        base = f"{short_name(args.data)}-{Path(args.guide).name}"
+        base = f"{short_name(args.data)}-{Path(args.guide).stem}"
         earlier: list[Path] = []
         for number in count(1):
             folder = Path("runs", base if number == 1 else f"{base}-{number}")
@@ -112,7 +111,7 @@ def _read(args: Train) -> tuple[Examples, Examples | None, Origin]:
 
 
 def _train(args: Train, folder: Path) -> None:
-    config, checkpoint = checked_config(asdict(args)), folder / store.CHECKPOINT
+    (config, parts), checkpoint = split_settings(asdict(args)), folder / store.CHECKPOINT
     train, test, origin = _read(args)
     test_rows: list[Rows] = []
 
@@ -133,7 +132,7 @@ def _train(args: Train, folder: Path) -> None:
             )
 
     log = _say if distributed.rank() == 0 else None
-    fitted = fitting.fit(train, config, Parts(class_weight=args.class_weight), checkpoint, log, prepare)
+    fitted = fitting.fit(train, config, parts, checkpoint, log, prepare)
     if fitted is None:
         return
     origin.attach(fitted)

@@ -46,5 +46,7 @@ def to_tensor(batch: np.ndarray) -> Tensor:
     """Vectors [B, D] as they are; images [B, H, W, C] as [B, C, H, W] in channels-last memory."""
     if batch.dtype != np.uint8 or batch.ndim == 2:
         batch = batch.astype(np.float32, copy=False)
-    tensor = torch.from_numpy(np.require(batch, requirements=["C", "W"]))
+    batch = np.require(batch, requirements=["C", "W"])
+    # NumPy calls a reversed axis of length 1 contiguous, and torch refuses it.
+    tensor = torch.from_numpy(batch.copy() if min(batch.strides) < 0 else batch)
     return tensor.permute(0, 3, 1, 2) if tensor.ndim == 4 else tensor

@@ -49,6 +49,21 @@ def _pooled(x: Tensor) -> Tensor:
     return (x if x.ndim == 2 else x.mean((2, 3)))[:, :MAX_EARLY_FEATURES]
 
 
+class Adapter(nn.Linear):
+    """What a swap trains after the kept encoder, so that features can move to a new prior's means.
+
+    It starts as the identity, and reads the first k columns.
+    """
+
+    def __init__(self, dim: int) -> None:
+        super().__init__(dim, dim)
+        nn.init.eye_(self.weight)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(features[:, : self.in_features])
+
+
 class Contiguous(nn.Module):
     """Undoes channels-last for a user's module, which may call `view` on what it gets."""
 

@@ -19,9 +19,9 @@ class TableStem(nn.Module):
     owner: Tensor
     code: Tensor
 
-    def __init__(self, numbers: int, flagged: list[int], levels: list[int]) -> None:
+    def __init__(self, numbers: int, flagged: list[int], levels: list[int], clip: bool = True) -> None:
         super().__init__()
-        self.numbers = numbers
+        self.numbers, self.clip = numbers, clip
         self.width = numbers + len(flagged) + sum(levels)
         self.register_buffer("centre", torch.zeros(numbers))
         self.register_buffer("gain", torch.ones(numbers))
@@ -47,7 +47,9 @@ class TableStem(nn.Module):
             self.gain[columns] = torch.where(spread > 1e-30, 1 / spread, 1.0)
 
     def forward(self, x: Tensor) -> Tensor:
-        scaled = (x[:, : self.numbers] - self.centre).mul_(self.gain).nan_to_num_(0.0).clamp_(-CLIP, CLIP)
+        scaled = (x[:, : self.numbers] - self.centre).mul_(self.gain).nan_to_num_(0.0)
+        if self.clip:
+            scaled.clamp_(-CLIP, CLIP)
         if self.width == self.numbers:
             return scaled
         return torch.cat(

@@ -1,41 +1,27 @@
 """Builds the network from a description that a run saves, so that later defaults cannot change it."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from pyro_vbc import registry
 from pyro_vbc.config import CUSTOM, Config
 from pyro_vbc.data.image_schema import ImageSchema
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.encoders import backbones, resnet, small
-from pyro_vbc.encoders.base import Contiguous, Encoder
+from pyro_vbc.encoders.base import Adapter, Contiguous, Encoder
 from pyro_vbc.encoders.stems import ImageStem, TableStem
 from pyro_vbc.errors import InputError
 from pyro_vbc.interfaces import Likelihood
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.likelihoods.chain import LabelChain
 from pyro_vbc.model import VariationalClassifier
+from pyro_vbc.runs.parts import Parts, build_part, given
 
 CIFAR_RESNETS = {"resnet20": 20, "resnet56": 56, "resnet110": 110}
 ENCODERS = ("mlp", "cnn", *CIFAR_RESNETS, "resnet34")
-
-
-@dataclass(frozen=True)
-class Parts:
-    """The user's own objects, where a name will not do. They are copied, never changed."""
-
-    guide: Any = None
-    prior: Any = None
-    encoder: nn.Module | None = None
-    partition: list[list[Any]] | None = None
-    class_weight: dict[Any, float] | str | None = None
-    adapt: Callable[[VariationalClassifier, int], None] | None = None
-    """Changes each new network, given its number of training rows. The baselines swap in their losses."""
 
 
 @dataclass(frozen=True)
@@ -55,15 +41,27 @@ class Blueprint:
     input_dropout: float = 0.0
     layers: list[list[int]] = field(default_factory=list)
     """Multi-label: the labels of each layer of the chain."""
+    headless: bool = False
+    """The user's module was a whole classifier, and its last linear layer is left out."""
+    adapted: bool = False
+    """A swap has put a linear layer after the encoder."""
 
 
-def build_preprocessing(schema: Schema, preprocessing: dict[str, Any] | None) -> ImageStem | TableStem:
+def standardizes(config: Config) -> bool:
+    """A frozen module of the user's has learnt on the inputs as they are."""
+    return config.standardize and not (config.freeze and config.encoder.startswith(CUSTOM))
+
+
+def build_preprocessing(
+    schema: Schema, config: Config, preprocessing: dict[str, Any] | None
+) -> ImageStem | TableStem:
     """`preprocessing` is a timm backbone's own."""
     inputs = schema.inputs
     if not isinstance(inputs, ImageSchema):
         numbers = [column for column in inputs.used if column.kind == "number"]
         levels = [len(column.levels) for column in inputs.used if column.kind == "category"]
-        return TableStem(len(numbers), [i for i, column in enumerate(numbers) if column.has_gaps], levels)
+        flagged = [i for i, column in enumerate(numbers) if column.has_gaps]
+        return TableStem(len(numbers), flagged, levels, clip=standardizes(config))
     if preprocessing is None:
         return ImageStem(inputs.channels)
     crop, resize = preprocessing["crop"], preprocessing["resize"]
@@ -83,8 +81,18 @@ def outside_module(encoder: str, parts: Parts, pretrained: bool) -> nn.Module | 
     if encoder.startswith(backbones.PREFIX):
         return backbones.backbone(encoder, pretrained).to(memory_format=torch.channels_last)
     if encoder.startswith(CUSTOM):
-        return nn.Sequential(Contiguous(), copy.deepcopy(_given("encoder", encoder, parts)).cpu())
+        return nn.Sequential(Contiguous(), copy.deepcopy(given("encoder", encoder, parts)).cpu())
     return None
+
+
+def remove_head(outside: nn.Module, num_classes: int) -> bool:
+    """Takes out the module's last linear layer if that gives one logit a class, and says whether it did."""
+    linear = [(name, layer) for name, layer in outside.named_modules() if isinstance(layer, nn.Linear)]
+    if not linear or linear[-1][1].out_features != num_classes:
+        return False
+    parent, _, child = linear[-1][0].rpartition(".")
+    setattr(outside.get_submodule(parent), child, nn.Identity())
+    return True
 
 
 def build_stem(blueprint: Blueprint, preprocessing: nn.Module, outside: nn.Module | None) -> nn.Module:
@@ -101,9 +109,20 @@ def build_network(
     stem: nn.Module,
     outside: nn.Module | None,
 ) -> VariationalClassifier:
+    network = around_encoder(Encoder(stem, nn.Identity()), blueprint, config, schema, parts)
+    body = _body(blueprint, schema, stem, outside)
+    network.encoder.body = body.append(Adapter(blueprint.dim)) if blueprint.adapted else body
+    return network
+
+
+def around_encoder(
+    encoder: Encoder, blueprint: Blueprint, config: Config, schema: Schema, parts: Parts
+) -> VariationalClassifier:
     dim, num_classes = blueprint.dim, len(schema.labels.classes)
-    guide = _part("guide", config.guide, parts, dim)
-    prior = _part("prior", config.prior, parts, num_classes, dim, blueprint.prior_scale, config.learn_scale)
+    guide = build_part("guide", config.guide, parts, dim)
+    prior = build_part(
+        "prior", config.prior, parts, num_classes, dim, blueprint.prior_scale, config.learn_scale
+    )
     if getattr(prior, "num_classes", num_classes) != num_classes:
         raise InputError(
             f"the prior was built for {prior.num_classes} classes, and the data has {num_classes}"
@@ -113,25 +132,10 @@ def build_network(
         likelihood = LabelChain(dim, blueprint.layers, config.chain == "soft", config.num_draws)
     else:
         likelihood = CategoricalLikelihood(dim, num_classes)
-    encoder = Encoder(stem, _body(blueprint, schema, stem, outside))
     return VariationalClassifier(encoder, guide, prior, likelihood, blueprint.kl_weight)
 
 
-def _given(kind: str, name: str, parts: Parts) -> Any:
-    if (given := getattr(parts, kind)) is None:
-        raise InputError(
-            f"the {kind} is your own {name.removeprefix(CUSTOM)}, and a run holds no code: "
-            f"in Python, pass it as VBClassifier.load(path, {kind}=...)"
-        )
-    return given
-
-
-def _part(kind: str, name: str, parts: Parts, *sizes: Any) -> Any:
-    given = _given(kind, name, parts) if name.startswith(CUSTOM) else registry.find(kind, name)
-    return copy.deepcopy(given).cpu() if isinstance(given, nn.Module) else given(*sizes)
-
-
-def _body(plan: Blueprint, schema: Schema, stem: nn.Module, outside: nn.Module | None) -> nn.Module:
+def _body(plan: Blueprint, schema: Schema, stem: nn.Module, outside: nn.Module | None) -> nn.Sequential:
     def mlp(width: int) -> nn.Sequential:
         return small.mlp(width, plan.hidden, plan.dim, plan.dropout, plan.input_dropout, plan.last_relu)
 

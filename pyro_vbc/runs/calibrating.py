@@ -14,6 +14,7 @@ from pyro_vbc.analysis.temperature import fit_temperature
 from pyro_vbc.config import Config
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.errors import warn
+from pyro_vbc.interfaces import Guide
 from pyro_vbc.likelihoods.chain import LabelChain
 from pyro_vbc.likelihoods.thresholds import Rule, Scored, candidate_rules
 from pyro_vbc.model import VariationalClassifier
@@ -96,9 +97,10 @@ def calibrate(
             trial.train, max(_REFERENCE_ROWS, 10 * trial.network.likelihood.num_classes * (y.ndim == 1))
         )
         val = predictor.features(rows.subset(trial.val)) if len(trial.val) else None
-        judged.append(
-            _Judged(trial, predictor, predictor.features(rows.subset(train)), y[train], val, y[trial.val])
-        )
+        seen = predictor.features(rows.subset(train))
+        if isinstance(trial.network.q, Guide):
+            trial.network.q.observe(seen.features, y[train].to(noise.device))
+        judged.append(_Judged(trial, predictor, seen, y[train], val, y[trial.val]))
     available = sum(len(trial.val) for trial in trials)
     if config.calibrate and available < FEW_ROWS:
         warn(

@@ -13,7 +13,8 @@ from pyro_vbc.data.table_schema import TableSchema
 from pyro_vbc.encoders import backbones
 from pyro_vbc.encoders.stems import is_mostly_zero
 from pyro_vbc.errors import InputError, listing
-from pyro_vbc.runs.blueprint import CIFAR_RESNETS, ENCODERS, Blueprint, Parts
+from pyro_vbc.runs.blueprint import CIFAR_RESNETS, ENCODERS, Blueprint
+from pyro_vbc.runs.parts import Parts, has_signed_means
 from pyro_vbc.training.augment import mirror_is_harmless
 from pyro_vbc.training.devices import has_bfloat16, pick_device
 from pyro_vbc.training.recipe import Recipe
@@ -64,6 +65,18 @@ def fit_input_schema(
     return ImageSchema.fit(inputs, config.image_size, 1024 if config.encoder.startswith(CUSTOM) else 64)
 
 
+def asked_dims(config: Config, parts: Parts) -> set[int]:
+    sizes = (config.latent_dim, getattr(parts.guide, "dim", None), getattr(parts.prior, "dim", None))
+    return {size for size in sizes if isinstance(size, int)}
+
+
+def objective_defaults(config: Config, dim: int, multilabel: bool) -> dict[str, Any]:
+    return {
+        "kl_weight": (0.5 if multilabel else 1) / dim if config.kl_weight is None else config.kl_weight,
+        "prior_scale": config.prior_scale or (12.0 if multilabel else 6.0),
+    }
+
+
 def choose_blueprint(
     config: Config, schema: Schema, parts: Parts, sample: Tensor, rows: int, width: int
 ) -> Blueprint:
@@ -73,20 +86,17 @@ def choose_blueprint(
         colour = sample.ndim == 4 and sample.shape[1] > 1 and min(sample.shape[2:]) >= 24
         encoder = "mlp" if sample.ndim == 2 else "resnet20" if colour else "cnn"
     width = 64 if encoder in CIFAR_RESNETS else 512 if encoder == "resnet34" else width
-    asked = {part.dim for part in (parts.guide, parts.prior) if isinstance(getattr(part, "dim", None), int)}
-    asked |= {config.latent_dim} - {None}
+    asked = asked_dims(config, parts)
     if len(asked) > 1:
         raise InputError(f"latent_dim, the guide and the prior disagree on the size of z: {sorted(asked)}")
     own_width = not config.freeze and not encoder.startswith(backbones.PREFIX) and 0 < width <= 512
     usual = 64 if classes <= 64 else 256 if classes <= 512 else 512
     dim = asked.pop() if asked else width if own_width else usual
-    # JL means have negative entries, which a mean that comes out of a ReLU cannot reach.
-    signed = dim < classes or multilabel
+    signed = multilabel or has_signed_means(config.prior, parts, classes, dim) or dim < classes
     plan = Blueprint(
         encoder=encoder,
         dim=dim,
-        kl_weight=(0.5 if multilabel else 1) / dim if config.kl_weight is None else config.kl_weight,
-        prior_scale=config.prior_scale or (12.0 if multilabel else 6.0),
+        **objective_defaults(config, dim, multilabel),
         frozen=config.freeze,
         width=width,
         projected=bool(width)
@@ -102,7 +112,7 @@ def choose_blueprint(
             plan = replace(plan, hidden=1024, dropout=0.8 if rows < 8000 else 0.6, input_dropout=0.1)
         elif rows >= MANY_ROWS:
             plan = replace(plan, hidden=512, dropout=0.1)
-        elif config.freeze:
+        elif config.freeze and width >= 256:
             plan = replace(plan, hidden=256, dropout=0.5, input_dropout=0.5)
         else:
             plan = replace(plan, hidden=256, dropout=0.3)
@@ -137,8 +147,7 @@ def choose_recipe(
         recipe = replace(recipe, optimizer=config.optimizer, learning_rate=rate, weight_decay=decay)
     given = _given(config, "epochs", "batch_size", "learning_rate", "weight_decay")
     recipe = replace(recipe, lr_drops=config.lr_drops, **given)
-    # With many labels the head costs more than the encoder, and it runs once for each particle.
-    recipe = replace(recipe, num_particles=config.num_particles or (2 if schema.labels.multilabel else 10))
+    recipe = replace(recipe, num_particles=_particles(config, schema.labels.multilabel))
     deep = plan.encoder in (*CIFAR_RESNETS, "resnet34")
     repays = deep and recipe.epochs * rows >= COMPILE_FROM
     recipe = replace(recipe, compile=config.compile == "on" or (config.compile == "auto" and repays))
@@ -150,6 +159,20 @@ def choose_recipe(
             raise InputError("augment needs images and an encoder that is not frozen: leave it at auto")
         return recipe
     return _with_augmentation(recipe, config, plan, schema, sample, y)
+
+
+def swap_recipe(config: Config, rows: int, multilabel: bool) -> Recipe:
+    """Some 600 steps, which linear layers on trained features need whatever the number of rows."""
+    batch = _clamp(rows / 16, 16, 256)
+    recipe = Recipe(
+        _clamp(600 * batch / rows, 2, 40), batch, "adamw", 5e-3, 0.01, _particles(config, multilabel)
+    )
+    return replace(recipe, **_given(config, "epochs", "batch_size", "learning_rate", "weight_decay"))
+
+
+def _particles(config: Config, multilabel: bool) -> int:
+    # With many labels the head costs more than the encoder, and it runs once for each particle.
+    return config.num_particles or (2 if multilabel else 10)
 
 
 def _in_bfloat16(config: Config, convolutional: bool, rows_seen: int) -> bool:

@@ -12,10 +12,8 @@ from pyro_vbc.config import Config
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.errors import TrainingDiverged
-from pyro_vbc.runs.blueprint import (
-    Parts,
-)
 from pyro_vbc.runs.calibrating import Trial, calibrate, validation_scores
+from pyro_vbc.runs.parts import Parts
 from pyro_vbc.runs.predictor import NotFinite
 from pyro_vbc.runs.run import Run
 from pyro_vbc.runs.setup import Setup, set_up
@@ -95,6 +93,7 @@ def finish(setup: Setup, history: loop.History) -> Run:
         "kept_epoch": loop.best_epoch(history) if setup.recipe.keep_best else len(history),
         "threshold": asdict(rule) if rule else None,
         "class_weight": saved_class_weight(setup.parts.class_weight, setup.schema.labels),
+        "digest": setup.digest,
         "history": history,
     }
     return Run(setup.config, setup.blueprint, setup.schema, state, setup.preprocessing, training)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.distributions import diagonal_gaussian
+from pyro_vbc.distributions import diagonal_gaussian, from_noise
 from pyro_vbc.encoders.base import Encoder
 from pyro_vbc.encoders.folding import folded
 from pyro_vbc.encoders.stems import ImageStem
@@ -136,8 +136,8 @@ def mean_probs(q: Distribution, likelihood: Likelihood, noise: Tensor) -> Tensor
 
 
 def _draws(q: Distribution, noise: Tensor) -> Tensor:
-    if gaussian := diagonal_gaussian(q):
-        return torch.addcmul(gaussian[0], gaussian[1], noise.unsqueeze(1))
+    if (z := from_noise(q, noise)) is not None:
+        return z
     # Any other guide draws for itself: repeatably, though a row's draws then depend on its batch.
     with PYRO_LOCK, seeded(0, noise.device):
         return q.sample(noise.shape[:1])

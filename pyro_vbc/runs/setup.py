@@ -23,13 +23,15 @@ from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.runs import defaults
 from pyro_vbc.runs.blueprint import (
     Blueprint,
-    Parts,
     build_network,
     build_preprocessing,
     build_stem,
     outside_module,
+    remove_head,
+    standardizes,
 )
 from pyro_vbc.runs.calibrating import Trial, spaced
+from pyro_vbc.runs.parts import Parts
 from pyro_vbc.runs.predictor import chunk_rows, shared_noise
 from pyro_vbc.runs.targets import chain_layers, class_weights
 from pyro_vbc.training.devices import to_device
@@ -89,7 +91,7 @@ def set_up(
     defaults.check_encoder(config, images)
     y = labels.encode(examples)
     split = split_rows(
-        y.numpy(), config.val_size, config.conformal_size, config.freeze or not images, config.seed
+        y.numpy(), config.val_size, config.conformal_size, is_cheap(config, images), config.seed
     )
     preprocessing = (
         backbones.preprocessing(config.encoder) if config.encoder.startswith(backbones.PREFIX) else None
@@ -100,19 +102,23 @@ def set_up(
     most = max(64, min(100_000, _SAMPLE_VALUES // rows.take(slice(0, 1)).numel()))
     sampled = np.sort(np.random.default_rng(config.seed).permutation(split.train)[:most])
     sample = rows.take(sampled)
-    digest = hashlib.sha256(sample.contiguous().numpy().tobytes() + y.numpy().tobytes()).hexdigest()
-    first = build_preprocessing(schema, preprocessing)
-    if config.standardize and not preprocessing:
+    first = build_preprocessing(schema, config, preprocessing)
+    if standardizes(config) and not preprocessing:
         first.fit(sample)
     outside = outside_module(config.encoder, parts, pretrained=True)
     seen = first(sample[: 4 if images else max(64, min(4096, _SAMPLE_VALUES // getattr(first, "width", 1)))])
+    trained = config.freeze and config.encoder.startswith(CUSTOM)
+    whole = trained and _width(outside, seen) == len(labels.classes)
+    headless = whole and outside is not None and remove_head(outside, len(labels.classes))
     blueprint = defaults.choose_blueprint(
         config, schema, parts, seen, len(split.train), _width(outside, seen)
     )
+    blueprint = replace(blueprint, headless=headless)
     if labels.multilabel:
         blueprint = replace(blueprint, layers=chain_layers(config, parts.partition, labels, y[split.train]))
     recipe = defaults.choose_recipe(config, blueprint, schema, sample, y[sampled], len(split.train))
 
+    digest = digest_of(rows, y)
     stem = build_stem(blueprint, first, outside).to(device).eval()
     small = not images and len(rows) * seen.shape[1] <= _KEPT_VALUES
     prepared = blueprint.frozen or (small and not is_mostly_zero(seen))
@@ -126,7 +132,7 @@ def set_up(
             y[train_rows], class_weights(parts.class_weight, labels, y[split.train])
         )
         if (blueprint.frozen or blueprint.encoder == "mlp") and not labels.multilabel:
-            _aim_head(network)
+            aim_head(network)
         if parts.adapt:
             parts.adapt(network, len(train_rows))
         trials.append(Trial(network.to(device), train_rows, val_rows))
@@ -148,8 +154,22 @@ def set_up(
     )
 
 
+def is_cheap(config: Config, images: bool) -> bool:
+    """Whether the model can afford cross-validation."""
+    return config.freeze or not images
+
+
+def digest_of(rows: Rows, y: Tensor, most_values: int = _SAMPLE_VALUES) -> str:
+    """Of all labels, and of evenly spaced rows."""
+    chosen = spaced(np.arange(len(rows)), max(64, most_values // rows.take(slice(0, 1)).numel()))
+    digest = hashlib.sha256(y.numpy().tobytes() + str(len(rows)).encode())
+    for batch in rows.subset(chosen).batches(1024):
+        digest.update(batch.contiguous().numpy().tobytes())
+    return digest.hexdigest()
+
+
 @torch.no_grad()
-def _aim_head(network: VariationalClassifier) -> None:
+def aim_head(network: VariationalClassifier) -> None:
     """Start the head at the prior's directions, so that both terms of the loss pull z the same way.
 
     An MLP's features start far smaller than the noise, and a random head would waste its few steps.

@@ -18,12 +18,13 @@ from pyro_vbc.errors import InputError
 from pyro_vbc.files import replacing, to_json
 from pyro_vbc.runs.blueprint import (
     Blueprint,
-    Parts,
     build_network,
     build_preprocessing,
     build_stem,
     outside_module,
+    remove_head,
 )
+from pyro_vbc.runs.parts import Parts
 from pyro_vbc.runs.run import Run, State
 from pyro_vbc.training.checkpoint import copied_state
 from pyro_vbc.training.devices import pick_device, seeded
@@ -82,7 +83,9 @@ def load(folder: Path, device: str = "auto", parts: Parts | None = None) -> Run:
         # Building draws initial weights, which must not move the user's random state.
         with seeded(0, torch.device("cpu")):
             outside = outside_module(blueprint.encoder, parts, pretrained=False)
-            stem = build_stem(blueprint, build_preprocessing(schema, saved["preprocessing"]), outside)
+            if blueprint.headless and outside is not None:
+                remove_head(outside, len(schema.labels.classes))
+            stem = build_stem(blueprint, build_preprocessing(schema, config, saved["preprocessing"]), outside)
             network = build_network(blueprint, config, schema, parts, stem, outside)
         means, early = tensors["detector.input_distance.means"].shape
         detector = Detector(blueprint.dim, early, means)

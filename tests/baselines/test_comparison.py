@@ -74,6 +74,16 @@ def test_the_runner_gives_means_and_spread_and_trains_nothing_twice(blobs, capsy
         compare(replace(asked, methods=("svm",)))
 
 
+def test_held_out_classes_are_unfamiliar(blobs):
+    np.savez("data.npz", x=blobs.x[:600] + 6 * (blobs.y[:600, None] == 2), y=blobs.y[:600])
+    asked = Comparison(data="data.npz", methods=("fvvc",), seeds=1, hold_out=("2",), **QUICK)
+    found = compare(asked)["fvvc"]
+    assert found["plots"]["classes"] == ["0", "1"] and found["ood"]["held-out"]["auroc"] > 0.99
+    assert found["test"]["rows"] + found["ood"]["held-out"]["rows"] == 120
+    with pytest.raises(InputError, match="--hold-out names"):
+        compare(replace(asked, hold_out=("7",)))
+
+
 @pytest.mark.parametrize(
     ("preset", "part", "methods"),
     [

@@ -10,7 +10,7 @@ from pyro_vbc.guides.lvvc import LVVC
 from pyro_vbc.config import Config
 from pyro_vbc.data.memory import as_examples
 from pyro_vbc.runs import fitting
-from pyro_vbc.runs.blueprint import Parts
+from pyro_vbc.runs.parts import Parts
 from pyro_vbc.runs.setup import set_up
 from pyro_vbc.training import distributed
 

@@ -1,0 +1,47 @@
+"""LVVC whose spread grows away from the training embeddings, where LVVC's own shrinks."""
+
+from typing import Any
+
+import torch
+from pyro_vbc.guides.lvvc import LVVC
+from torch import Tensor
+
+from pyro_vbc.mahalanobis import Mahalanobis
+
+FAMILIAR_SHARE = 0.9
+POWER = 2
+
+
+class DistanceAware(LVVC):
+    """q(z|x) = N(μ(h), (σ(h) · max(1, d(h) / r)²)²).
+
+    d is the Mahalanobis distance to the nearest class, and r holds 90% of the training rows. Both are
+    known only after training, which is therefore exactly LVVC's.
+    """
+
+    radius: Tensor
+
+    def __init__(self, dim: int) -> None:
+        super().__init__(dim)
+        self.distance = Mahalanobis(dim, 1)
+        self.register_buffer("radius", torch.tensor(torch.finfo().max))
+
+    def observe(self, features: Tensor, y: Tensor) -> None:
+        groups = y if y.ndim == 1 else y.new_zeros(len(y), dtype=torch.long)  # label sets share one mean
+        self.distance = Mahalanobis(self.dim, int(groups.max()) + 1).to(features.device)
+        self.distance.fit(features, groups)
+        self.radius.copy_(self.distance(features).quantile(FAMILIAR_SHARE).clamp(min=1))
+
+    def moments(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        loc, scale = super().moments(features)
+        if self.training:
+            return loc, scale
+        # The cap keeps the draws finite for absurd inputs. The answer stops changing long before it.
+        stretch = (self.distance(features) / self.radius).clamp(1, 1e3) ** POWER
+        return loc, scale * stretch.unsqueeze(-1)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *more: Any) -> None:
+        # A guide is built without the number of classes.
+        if (means := state.get(f"{prefix}distance.means")) is not None:
+            self.distance.means = self.radius.new_zeros(means.shape)
+        super()._load_from_state_dict(state, prefix, *more)

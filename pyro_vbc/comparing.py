@@ -1,0 +1,34 @@
+"""Several fitted classifiers in one table."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+from sklearn.utils.validation import check_is_fitted
+
+from pyro_vbc.data.examples import Examples
+from pyro_vbc.data.memory import as_examples, as_inputs
+from pyro_vbc.errors import InputError
+from pyro_vbc.estimator import VBClassifier
+from pyro_vbc.runs import evaluating
+
+_COLUMNS = (
+    *("accuracy", "p_at_1", "micro_f1", "macro_f1", "nll", "joint_nll"),
+    *("ece", "raw_ece", "brier", "coverage_90", "set_size_90", "temperature"),
+)
+
+
+def compare(fits: Mapping[Any, VBClassifier], X: Any, y: Any = None, ood: Any = None) -> pd.DataFrame:
+    """One row of figures for each named classifier on the held-out X and y. `ood` is unfamiliar inputs."""
+    if not isinstance(fits, Mapping) or not all(isinstance(fit, VBClassifier) for fit in fits.values()):
+        raise InputError("fits must be a dict from a name to a fitted VBClassifier")
+    examples, table = as_examples(X, y), {}
+    for name, fit in fits.items():
+        check_is_fitted(fit)
+        found = evaluating.evaluate(fit._run, examples)
+        table[name] = {column: found.figures[column] for column in _COLUMNS if column in found.figures}
+        if ood is not None:
+            unfamiliar = evaluating.predict(fit._run, Examples(as_inputs(ood)))
+            figures = evaluating.detection_figures(fit._run, found.prediction, unfamiliar)
+            table[name] |= {"ood_auroc": figures["auroc"], "ood_flagged": figures["flagged"]}
+    return pd.DataFrame.from_dict(table, orient="index")
