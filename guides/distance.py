@@ -8,14 +8,15 @@ from torch import Tensor
 
 from pyro_vbc.mahalanobis import Mahalanobis
 
-FAMILIAR_SHARE = 0.9
-POWER = 2
+# Chosen on validation rows and the spare corruptions. Steeper growth costs likelihood on familiar rows.
+FAMILIAR_SHARE = 0.95
+POWER = 1.5
 
 
 class DistanceAware(LVVC):
-    """q(z|x) = N(μ(h), (σ(h) · max(1, d(h) / r)²)²).
+    """q(z|x) = N(μ(h), (σ(h) · max(1, d(h) / r)^1.5)²).
 
-    d is the Mahalanobis distance to the nearest class, and r holds 90% of the training rows. Both are
+    d is the Mahalanobis distance to the nearest class, and r holds 95% of the training rows. Both are
     known only after training, which is therefore exactly LVVC's.
     """
 

@@ -130,6 +130,6 @@ def test_the_distance_guide_widens_only_beyond_the_familiar_rows():
     guide, features = registry.find("guide", "distance")(3).eval(), torch.randn(20_000, 3)
     y = torch.arange(20_000) % 2
     guide.observe(features + 50 * y[:, None], y)
-    radius = 6.2514**0.5  # chi-squared with 3 degrees of freedom, at 0.9
-    probes = torch.tensor([[0.0, 0, 0], [50, 50, 51], [3 * radius, 0, 0]])
-    torch.testing.assert_close(guide(probes).stddev[:, 0], torch.tensor([1.0, 1, 9]), rtol=0.05, atol=0)
+    radius = 7.8147**0.5  # chi-squared with 3 degrees of freedom, at 0.95
+    probes = torch.tensor([[0.0, 0, 0], [50, 50, 51], [4 * radius, 0, 0]])
+    torch.testing.assert_close(guide(probes).stddev[:, 0], torch.tensor([1.0, 1, 8]), rtol=0.05, atol=0)

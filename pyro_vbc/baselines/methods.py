@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_vbc import registry
 from pyro_vbc.baselines import losses, sampling
 from pyro_vbc.baselines.point import PointGuide
 from pyro_vbc.config import CUSTOM, Config
@@ -43,6 +44,8 @@ class Method:
     calibrate: bool = True
     reference_rows: int | None = None
     """Caps the training rows behind the OOD distances, where each costs many passes."""
+    then_guide: str | None = None
+    """A guide that takes over the trained one's weights, and so needs no training of its own."""
 
 
 def _loss(kind: Callable[[int, int], losses.OtherLoss]) -> Method:
@@ -85,6 +88,10 @@ METHODS = {
         for guide in ("lvvc", "fvvc")
         for name, own in _VARIANTS.items()
     },
+    "lvvc-simplex": Method({"guide": "lvvc", "prior": "simplex"}),
+    "lvvc-mixture": Method({"guide": "lvvc", "prior": "mixture"}),
+    "lowrank": Method({"guide": "lowrank"}),
+    "best": Method({"guide": "lvvc"}, trained_as="lvvc", then_guide="distance"),
 }
 
 
@@ -129,9 +136,19 @@ def fit_method(name: str, examples: Examples, config: Config, folder: Path, ense
             setup = _with_sampler(
                 setup, setups, method, len(setups) if name == "ensemble" else config.num_draws
             )
+        elif method.then_guide:
+            setup = _with_guide(setup, method.then_guide)
         elif not has_latent(name):
             setup = replace(setup, noise=setup.noise[:1])
         return fitting.finish(setup, histories[0])
+
+
+def _with_guide(setup: Setup, name: str) -> Setup:
+    for trial in setup.trials:
+        guide = registry.find("guide", name)(setup.blueprint.dim).to(setup.noise.device).eval()
+        guide.load_state_dict(trial.network.q.state_dict(), strict=False)
+        trial.network.q = guide
+    return replace(setup, config=replace(setup.config, guide=name))
 
 
 def _with_sampler(setup: Setup, members: list[Setup], method: Method, draws: int) -> Setup:

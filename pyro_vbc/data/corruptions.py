@@ -15,6 +15,8 @@ KINDS = (
     *("snow", "frost", "fog", "spatter", "brightness", "contrast", "saturate"),
     *("elastic_transform", "pixelate", "jpeg_compression"),
 )
+SPARE = ("speckle_noise", "gaussian_blur", "spatter", "saturate")
+"""The benchmark's own validation kinds. Our settings were chosen on these, and are judged on the others."""
 LEVELS = (1, 2, 3, 4, 5)
 _SELF_SEEDED = ("impulse_noise", "glass_blur")
 _LEAST_SIDE = 32

@@ -78,4 +78,6 @@ def measure(run: Run, cases: Cases, source: str) -> dict[str, Any]:
         for name, value in figures.items():
             each.setdefault(kind, {}).setdefault(name, []).append(value)
     means = {name: float(np.mean([levels[name] for levels in each.values()])) for name in figures}
+    if main := [levels for kind, levels in each.items() if kind not in corruptions.SPARE]:
+        means |= {f"main_{name}": float(np.mean([levels[name] for levels in main])) for name in figures}
     return {**means, "rows": count, "source": source, "corruptions": each}

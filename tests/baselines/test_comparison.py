@@ -38,7 +38,9 @@ def test_every_method_learns(blobs, name):
     run = fit_method(name, as_examples(blobs.x[:600], blobs.y[:600]), Config(**QUICK), Path("kept"), 2)
     figures = evaluate(run, as_examples(blobs.x_test[:300], blobs.y_test[:300])).figures
     assert figures["accuracy"] > 0.68 and figures["nll"] < 0.85
-    draws_differ = name.startswith(("lvvc", "fvvc", "ensemble", "mc", "ll", "laplace", "vbll"))
+    draws_differ = name.startswith(
+        ("lvvc", "fvvc", "ensemble", "mc", "ll", "lowrank", "best", "laplace", "vbll")
+    )
     assert (figures["mutual_information"] > 1e-6) == draws_differ
     assert (figures["temperature"] == 1) == (name == "ce-raw")
 
@@ -52,9 +54,10 @@ def test_an_ensemble_is_the_mean_of_its_members_and_lvvc_is_our_default(blobs):
         run.probs(run.schema.encode(x)), (each / temperature).softmax(-1).mean(0), atol=1e-5
     )
     assert not torch.allclose(each[0], each[1], atol=0.01)
-    ours = fit_method("lvvc", examples, Config(**QUICK), Path("kept"))
-    expected = VBClassifier(**QUICK).fit(examples.inputs, examples.labels).predict_proba(x)
-    np.testing.assert_array_equal(ours.probs(ours.schema.encode(x)), expected)
+    for method, guide in (("lvvc", "lvvc"), ("best", "distance")):
+        ours = fit_method(method, examples, Config(**QUICK), Path("kept"))
+        expected = VBClassifier(guide, **QUICK).fit(examples.inputs, examples.labels).predict_proba(x)
+        np.testing.assert_array_equal(ours.probs(ours.schema.encode(x)), expected)
 
 
 def test_the_runner_gives_means_and_spread_and_trains_nothing_twice(blobs, capsys, monkeypatch):

@@ -1,0 +1,113 @@
+"""The comparisons behind docs/results.md, sized for two CPU cores. Each writes one result file."""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import tyro
+
+from pyro_vbc.baselines.comparison import Comparison, compare
+from pyro_vbc.cli import guarded
+from pyro_vbc.files import write_whole
+
+RESULTS = Path(__file__).parent / "results"
+Study = Literal["fashion", "held-out", "mnist", "cifar10"]
+
+LOSSES = ("ce", "sphereface", "rbf", "focal", "anchor", "opl", "lvvc-free", "lvvc", "fvvc-free", "fvvc")
+SETTINGS = ("lvvc-kl0", "lvvc-kl1", "lvvc-learnt-scale", "lvvc-paper-objective", "lvvc-literal")
+SAMPLERS = ("ce-raw", "ll-dropout", "laplace", "vbll", "ensemble", "best")
+_BASE = Comparison(corruption_rows=300)
+_FASHION = replace(_BASE, data="fashion-mnist", epochs=3, ood=("mnist",), corruptions=True)
+STUDIES: dict[Study, list[Comparison]] = {
+    "fashion": [
+        replace(_FASHION, methods=(*LOSSES, *SETTINGS, *SAMPLERS)),
+        replace(_FASHION, methods=("mc-dropout",), num_draws=10),
+    ],
+    "held-out": [
+        replace(
+            _FASHION,
+            methods=("ce", "ensemble", "lvvc", "best"),
+            hold_out=("7", "8", "9"),
+            ood=(),
+            corruptions=False,
+        )
+    ],
+    "mnist": [
+        replace(
+            _BASE,
+            data="mnist",
+            encoder="resnet20",
+            epochs=1,
+            precision="bfloat16",
+            seeds=1,
+            methods=("ce", "lvvc-free", "lvvc", "fvvc-free", "fvvc"),
+        )
+    ],
+    "cifar10": [
+        replace(
+            _BASE,
+            data="cifar10",
+            epochs=30,
+            seeds=1,
+            ood=("cifar100", "mnist"),
+            corruptions=True,
+            methods=("ce-raw", "ce", "fvvc", "lvvc", "best"),
+        )
+    ],
+}
+_PLOTS = {"mnist": ("angles", "classes"), "cifar10": ("curves",)}
+
+
+def _headline(figures: dict[str, Any]) -> dict[str, float | None]:
+    test, shift = figures["test"], figures.get("shift", {})
+    flat = {name: test[name] for name in ("accuracy", "top5_accuracy", "nll", "ece", "raw_nll", "raw_ece")}
+    flat |= {
+        f"shift {name}": shift[name] for name in ("accuracy", "ece", "main_accuracy", "main_ece") if shift
+    }
+    for data, found in figures["ood"].items():
+        flat |= {
+            f"{data} {name}": one["auroc"] for name, one in {"default": found, **found["scores"]}.items()
+        }
+    return flat
+
+
+def _kept(study: Study, figures: dict[str, Any]) -> dict[str, Any]:
+    """Only what the page shows."""
+    kept = {"mean": _headline(figures), "spread": _headline(figures["spread"])}
+    kept["plots"] = {name: figures["plots"][name] for name in _PLOTS.get(study, ())}
+    if study == "fashion":
+        each = figures["shift"]["corruptions"].items()
+        levels = {kind: {name: found[name] for name in ("accuracy", "ece")} for kind, found in each}
+        return _rounded(kept | {"shift": {"corruptions": levels}})
+    return _rounded(kept)
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _rounded(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_rounded(inner) for inner in value]
+    return round(value, 4) if isinstance(value, float) else value
+
+
+def main(
+    study: tyro.conf.Positional[Study], out: Path = Path("runs/compare"), local: dict[str, str] | None = None
+) -> None:
+    """
+    Args:
+        study: Which to run. It resumes, and trains nothing twice.
+        out: Keeps the checkpoints.
+        local: Pairs of a data set's name and a local copy of that name, to read in its place.
+    """
+    found, paths = {}, local or {}
+    for asked in STUDIES[study]:
+        ood = tuple(paths.get(name, name) for name in asked.ood)
+        found |= compare(replace(asked, data=paths.get(asked.data, asked.data), ood=ood, out=out))
+    lines = [f"{json.dumps(method)}: {json.dumps(_kept(study, one))}" for method, one in found.items()]
+    write_whole(RESULTS / f"{study}.json", ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+
+
+if __name__ == "__main__":
+    sys.exit(guarded(lambda: tyro.cli(main)))
