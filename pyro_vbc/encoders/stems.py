@@ -105,8 +105,13 @@ class ImageStem(nn.Module):
             x = nn.functional.interpolate(x, (height, width), mode=self.mode).clamp(0, 1)
             top, left = round((height - self.crop) / 2), round((width - self.crop) / 2)
             x = x[:, :, top : top + self.crop, left : left + self.crop]
+        mean, std = self.mean, self.std
+        if not torch.compiler.is_compiling():
+            # Whole images vectorise; broadcasting over three adjacent channels takes four times as long.
+            whole = (value.expand(1, -1, *x.shape[2:]) for value in (mean, std))
+            mean, std = (value.contiguous(memory_format=torch.channels_last) for value in whole)
         # Broadcasting also turns grey into the three channels of a colour backbone.
-        return ((x - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        return ((x - mean) / std).contiguous(memory_format=torch.channels_last)
 
 
 def to_unit(x: Tensor) -> Tensor:
