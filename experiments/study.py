@@ -101,7 +101,8 @@ def main(
         out: Keeps the checkpoints.
         local: Pairs of a data set's name and a local copy of that name, to read in its place.
     """
-    found, paths = {}, local or {}
+    found: dict[str, dict[str, Any]] = {}
+    paths = local or {}
     for asked in STUDIES[study]:
         ood = tuple(paths.get(name, name) for name in asked.ood)
         found |= compare(replace(asked, data=paths.get(asked.data, asked.data), ood=ood, out=out))

@@ -38,7 +38,7 @@ class DistanceAware(LVVC):
         if self.training:
             return loc, scale
         # The cap keeps the draws finite for absurd inputs. The answer stops changing long before it.
-        stretch = (self.distance(features) / self.radius).clamp(1, 1e3) ** POWER
+        stretch = (self.distance(features) / self.radius).clamp(1.0, 1e3) ** POWER
         return loc, scale * stretch.unsqueeze(-1)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *more: Any) -> None:

@@ -245,7 +245,7 @@ def test_further_training_of_the_module_shows_in_predictions(pictures, encoder):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"guide": "lvcc"}, "no guide 'lvcc': choose from 'fvvc', 'lvvc'"),
+        ({"guide": "lvcc"}, "no guide 'lvcc': choose from .*'fvvc', .*'lvvc'"),
         ({"encoder": "cnn"}, "needs images"),
         ({"epochs": 0}, "epochs must be a whole number from 1"),
         ({"kl_weight": float("nan")}, "kl_weight must be a number"),

@@ -85,16 +85,6 @@ def outside_module(encoder: str, parts: Parts, pretrained: bool) -> nn.Module | 
     return None
 
 
-def remove_head(outside: nn.Module, num_classes: int) -> bool:
-    """Takes out the module's last linear layer if that gives one logit a class, and says whether it did."""
-    linear = [(name, layer) for name, layer in outside.named_modules() if isinstance(layer, nn.Linear)]
-    if not linear or linear[-1][1].out_features != num_classes:
-        return False
-    parent, _, child = linear[-1][0].rpartition(".")
-    setattr(outside.get_submodule(parent), child, nn.Identity())
-    return True
-
-
 def build_stem(blueprint: Blueprint, preprocessing: nn.Module, outside: nn.Module | None) -> nn.Module:
     if blueprint.frozen and outside is not None:
         return nn.Sequential(preprocessing, outside, TableStem(blueprint.width, [], []))

@@ -16,6 +16,7 @@ from pyro_vbc.data.labels import LabelSchema, labelled_only
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Schema, holds_images
 from pyro_vbc.encoders import backbones
+from pyro_vbc.encoders.headless import Headless, is_classifier
 from pyro_vbc.encoders.stems import is_mostly_zero
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.interfaces import Prior
@@ -27,7 +28,6 @@ from pyro_vbc.runs.blueprint import (
     build_preprocessing,
     build_stem,
     outside_module,
-    remove_head,
     standardizes,
 )
 from pyro_vbc.runs.calibrating import Trial, spaced
@@ -108,12 +108,12 @@ def set_up(
     outside = outside_module(config.encoder, parts, pretrained=True)
     seen = first(sample[: 4 if images else max(64, min(4096, _SAMPLE_VALUES // getattr(first, "width", 1)))])
     trained = config.freeze and config.encoder.startswith(CUSTOM)
-    whole = trained and _width(outside, seen) == len(labels.classes)
-    headless = whole and outside is not None and remove_head(outside, len(labels.classes))
+    if trained and outside is not None and is_classifier(outside, _width(outside, seen), len(labels.classes)):
+        outside = Headless(outside)
     blueprint = defaults.choose_blueprint(
         config, schema, parts, seen, len(split.train), _width(outside, seen)
     )
-    blueprint = replace(blueprint, headless=headless)
+    blueprint = replace(blueprint, headless=isinstance(outside, Headless))
     if labels.multilabel:
         blueprint = replace(blueprint, layers=chain_layers(config, parts.partition, labels, y[split.train]))
     recipe = defaults.choose_recipe(config, blueprint, schema, sample, y[sampled], len(split.train))

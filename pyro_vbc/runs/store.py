@@ -14,6 +14,7 @@ from pyro_vbc import __version__
 from pyro_vbc.analysis.detector import Detector
 from pyro_vbc.config import checked_config
 from pyro_vbc.data.schema import Schema
+from pyro_vbc.encoders.headless import Headless
 from pyro_vbc.errors import InputError
 from pyro_vbc.files import replacing, to_json
 from pyro_vbc.runs.blueprint import (
@@ -22,7 +23,6 @@ from pyro_vbc.runs.blueprint import (
     build_preprocessing,
     build_stem,
     outside_module,
-    remove_head,
 )
 from pyro_vbc.runs.parts import Parts
 from pyro_vbc.runs.run import Run, State
@@ -84,7 +84,7 @@ def load(folder: Path, device: str = "auto", parts: Parts | None = None) -> Run:
         with seeded(0, torch.device("cpu")):
             outside = outside_module(blueprint.encoder, parts, pretrained=False)
             if blueprint.headless and outside is not None:
-                remove_head(outside, len(schema.labels.classes))
+                outside = Headless(outside)
             stem = build_stem(blueprint, build_preprocessing(schema, config, saved["preprocessing"]), outside)
             network = build_network(blueprint, config, schema, parts, stem, outside)
         means, early = tensors["detector.input_distance.means"].shape
@@ -96,7 +96,7 @@ def load(folder: Path, device: str = "auto", parts: Parts | None = None) -> Run:
         return Run(
             config, blueprint, schema, state.to(target).eval(), saved["preprocessing"], saved["training"]
         )
-    except (KeyError, TypeError, RuntimeError) as error:
+    except (LookupError, TypeError, RuntimeError) as error:
         cause = " ".join(str(error).split())[:300]
         raise InputError(
             f"the files in {folder} do not fit each other, or the parts passed in ({cause})"

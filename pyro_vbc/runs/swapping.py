@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -49,7 +50,7 @@ class _OnCache(Encoder):
     """Stands in for the encoder. A row is its features [k], followed by its low-level features."""
 
     def views(self, prepared: Tensor) -> tuple[Tensor, Tensor]:
-        return self.body(prepared), prepared[:, self.body.in_features :]  # type: ignore[misc]
+        return self.body(prepared), prepared[:, self.body.in_features :]
 
 
 def check_changes(changes: dict[str, object]) -> None:
@@ -81,7 +82,7 @@ def swap(
         del encoder.body[-1]
     blueprint = replace(run.blueprint, adapted=True, **defaults.objective_defaults(config, dim, y.ndim == 2))
     split = _split(run, config, y)
-    unchanged = {name: None for name in _RECIPE if name not in changed}
+    unchanged: dict[str, Any] = {name: None for name in _RECIPE if name not in changed}
     recipe = defaults.swap_recipe(replace(config, **unchanged), len(split.train), y.ndim == 2)
     with seeded(config.seed, device), torch.enable_grad():
         network = around_encoder(_OnCache(nn.Identity(), Adapter(dim)), blueprint, config, run.schema, parts)

@@ -30,12 +30,12 @@ class Loss(nn.Module):
         bfloat16: bool = False,
     ) -> None:
         super().__init__()
-        self.network, self.elbo, self.bfloat16 = network, elbo, bfloat16
+        self.network, self.elbo, self.in_bfloat16 = network, elbo, bfloat16
         self.encode = partial(body)  # wrapped, or the body would be registered a second time
 
     def forward(self, prepared: Tensor, y: Tensor) -> Tensor:
         """The stem's output and the labels -> the loss, summed over the rows."""
-        with autocast(prepared.device, self.bfloat16):
+        with autocast(prepared.device, self.in_bfloat16):
             features = self.encode(prepared)
         # Half precision would stay half precision inside the distributions.
         x = Encoded(features.float())

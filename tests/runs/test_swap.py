@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from pyro_vbc import DataWarning, InputError, VBClassifier, compare
+from pyro_vbc.runs.exporting import to_onnx
 from pyro_vbc.runs.predictor import Predictor
 
 pytestmark = pytest.mark.filterwarnings("error:these are not the rows")
@@ -92,7 +93,7 @@ def test_a_trained_network_becomes_a_variational_classifier(blobs):
             net(torch.from_numpy(x[:700])), torch.from_numpy(blobs.y[:700])
         ).backward()
         optimizer.step()
-    logits = net.eval()(torch.from_numpy(x_test)).detach()
+    logits = net.append(nn.LogSoftmax(1)).eval()(torch.from_numpy(x_test)).detach()
     model = VBClassifier(encoder=net, freeze=True, epochs=6, val_size=100, device="cpu")
     model.fit(x[700:], blobs.y[700:])
     assert model.score(x_test, blobs.y_test) > (logits.argmax(1).numpy() == blobs.y_test).mean() - 0.03
@@ -123,3 +124,14 @@ def test_a_guide_from_a_file_runs_only_when_it_is_passed_in(cli, refused, blobs,
     config.write_text(json.dumps(saved))
     assert "there is no guide" in refused("predict", "runs/data-mine", "data.npz")
     assert not Path("ran").exists()
+
+
+def test_a_swapped_run_on_a_trained_network_exports(blobs):
+    runtime = pytest.importorskip("onnxruntime")
+    net = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
+    model = VBClassifier(encoder=net, freeze=True, epochs=2, val_size=100, device="cpu").fit(blobs.x, blobs.y)
+    swapped = model.swap(blobs.x, blobs.y, guide="distance", epochs=2)
+    to_onnx(swapped._run, Path("model.onnx"))
+    x = blobs.x_test[:20] * 3
+    probs = runtime.InferenceSession("model.onnx").run(None, {"input": x})[0]
+    np.testing.assert_allclose(probs, swapped.predict_proba(x), atol=1e-4)

@@ -81,3 +81,14 @@ def test_compiled_training_equals_plain_training(blobs):
         VBClassifier(encoder=encoder, epochs=2, val_size=20, compile=c).fit(x, y) for c in ("on", "off")
     )
     torch.testing.assert_close(fast.module_.state_dict(), plain.module_.state_dict(), atol=1e-4, rtol=1e-3)
+
+
+def test_bfloat16_learns_and_leaves_the_weights_in_float32(pictures):
+    fits = [
+        VBClassifier(encoder="cnn", epochs=4, precision=precision, device="cpu").fit(*pictures)
+        for precision in ("auto", "float32", "bfloat16")
+    ]
+    auto, full, half = (fit.predict_proba(pictures[0]) for fit in fits)
+    assert (auto == full).all()  # a short run keeps its precision
+    assert 0 < abs(half - full).max() < 0.15
+    assert {parameter.dtype for parameter in fits[2].module_.parameters()} == {torch.float32}
