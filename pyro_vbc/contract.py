@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,26 @@ def check_part(part: Any) -> list[str]:
     return checked
 
 
+def built(kind: str, part: Any, *sizes: Any) -> Any:
+    """A copy of the user's instance, or a new one of their class, after the checks that cost nothing."""
+    name = getattr(part, "__name__", type(part).__name__)
+    if issubclass(part if isinstance(part, type) else type(part), Prior if kind == "guide" else Guide):
+        raise InputError(f"{name} is no {kind}")
+    try:
+        arguments = "dim" if kind == "guide" else "num_classes, dim, scale, learn_scale"
+        with _rule(f"it must be built as {name}({arguments})"):
+            new = copy.deepcopy(part).cpu() if isinstance(part, nn.Module) else part(*sizes)
+        with PYRO_LOCK, seeded(0, torch.device("cpu")), torch.no_grad():
+            trial = copy.deepcopy(new).eval()
+            if kind == "guide":
+                _check_answer(trial, torch.randn(ROWS, sizes[0]))
+            else:
+                _check_shapes("classes [B]", lambda: trial(torch.zeros(ROWS).long()), (ROWS,), sizes[1])
+    except _Broken as error:
+        raise InputError(f"{name} breaks the contract: {error}") from error.__cause__
+    return new
+
+
 def _candidates(part: Any) -> list[Any]:
     if registry.is_file(part):
         if found := registry.defined_in(registry.run_file(Path(part)), (Guide, Prior)):
@@ -68,7 +88,7 @@ def _rule(text: str) -> Iterator[Callable[..., None]]:
 
     try:
         yield require
-    except _Broken:
+    except (_Broken, InputError):
         raise
     except Exception as error:
         raise _Broken(f"{text} ({type(error).__name__}: {' '.join(str(error).split())[:200]})") from error
@@ -84,7 +104,7 @@ def _check_guide(part: Any) -> None:
         guide = build()
         dim = guide.dim
     features = torch.randn(ROWS, dim, requires_grad=True)
-    _check_shapes("features [B, k]", lambda: guide(features), (ROWS,), dim)
+    _check_answer(guide, features)
     _check_shapes("the features [B, 1, k] of label sets", lambda: guide(features[:, None]), (ROWS, 1), dim)
     with _rule("rsample must carry a gradient to the features") as require:
         guide(features).rsample((DRAWS,)).square().sum().backward()
@@ -97,6 +117,12 @@ def _check_guide(part: Any) -> None:
     with _rule("in eval mode, a row's distribution must depend on that row alone") as require:
         require(_close(guide(features).log_prob(z)[:, :2], guide(features[:2]).log_prob(z[:, :2])))
     _check_saving(guide, build, lambda one: one(features).log_prob(z))
+
+
+def _check_answer(guide: nn.Module, features: Tensor) -> None:
+    _check_shapes("features [B, k]", lambda: guide(features), (ROWS,), features.shape[1])
+    with _rule("its mean is the embedding, and must be finite") as require, suppress(NotImplementedError):
+        require(guide(features).mean.isfinite().all())
 
 
 def _check_prior(part: Any) -> None:

@@ -68,7 +68,7 @@ class VBClassifier(
         columns = run.schema.inputs.columns if isinstance(run.schema.inputs, TableSchema) else []
         if unused := [c.name for c in columns if c.kind == "ignored" and c.note not in ("constant", "empty")]:
             warn(f"the columns {listing(unused)} hold IDs, dates or free text, and are not learnt from")
-        return self._adopt(run)
+        return self._adopt(run, parts)
 
     def swap(self, X: Any, y: Any = None, **changes: Any) -> Self:
         """A new classifier with this one's trained encoder and another `guide`, `prior` or objective.
@@ -81,7 +81,8 @@ class VBClassifier(
         new = type(self)(**self._fitted_with | changes)
         config, parts = new._settings()
         run = swapping.swap(self._run, as_examples(X, y), config, parts, set(changes), self._features)
-        new._adopt(run)._features = self._features
+        new._adopt(run, parts)._features = self._features
+        new._fitted_with |= {name: self._fitted_with[name] for name in swapping.RECIPE}
         return new
 
     def predict(self, X: Any, known: Any = None) -> np.ndarray:
@@ -152,7 +153,8 @@ class VBClassifier(
         encoder: nn.Module | None = None,
     ) -> Self:
         """Open a run. A run holds no code, so parts that were your own objects must be passed again."""
-        run = store.load(Path(path).expanduser(), device, Parts.passed_in(guide, prior, encoder))
+        parts = Parts.passed_in(guide, prior, encoder)
+        run = store.load(Path(path).expanduser(), device, parts)
         settings, labels = asdict(run.config), run.schema.labels
         layers = [[labels.classes[i] for i in layer] for layer in run.blueprint.layers]
         own = {"guide": guide, "prior": prior, "encoder": encoder, "partition": layers}
@@ -160,7 +162,7 @@ class VBClassifier(
         weights = run.training["class_weight"]
         if isinstance(weights, list):
             weights = dict(zip(labels.classes, weights, strict=True))
-        return cls(random_state=settings.pop("seed"), class_weight=weights, **settings)._adopt(run)
+        return cls(random_state=settings.pop("seed"), class_weight=weights, **settings)._adopt(run, parts)
 
     @property
     def module_(self) -> VariationalClassifier:
@@ -177,9 +179,11 @@ class VBClassifier(
     def _settings(self) -> tuple[Config, Parts]:
         return split_settings(self.get_params(deep=False) | {"seed": _seed(self.random_state)})
 
-    def _adopt(self, run: Run) -> Self:
+    def _adopt(self, run: Run, parts: Parts) -> Self:
         self._run, inputs = run, run.schema.inputs
-        self._fitted_with = self.get_params(deep=False) | {"random_state": run.config.seed}
+        # Classes in place of their files, which may since have changed.
+        own = {name: part for name in ("guide", "prior") if (part := getattr(parts, name)) is not None}
+        self._fitted_with = self.get_params(deep=False) | own | {"random_state": run.config.seed}
         self._features = swapping.FeatureCache()
         self.classes_ = run.schema.labels.array
         self.temperature_ = float(run.network.likelihood.temperature)

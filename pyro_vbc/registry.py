@@ -64,7 +64,8 @@ def run_file(path: Path) -> ModuleType:
 
 def _only(kind: str, module: ModuleType) -> Any:
     base = _KINDS[kind][1]
-    found = defined_in(module, base)
+    defined = defined_in(module, base)
+    found = [one for one in defined if not any(one in other.__mro__[1:] for other in defined)]
     if len(found) != 1:
         raise InputError(
             f"{module.__file__} must define one subclass of pyro_vbc.{base.__name__}, not {len(found)}"

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.distributions import Normal
 
-from pyro_vbc import Guide, InputError, Prior, check_part, registry
+from pyro_vbc import Guide, InputError, Prior, VBClassifier, check_part, registry
 from pyro_vbc.distributions import from_noise
 
 
@@ -52,6 +52,11 @@ class UnusedParameter(Guide):
         return dist.Normal(features, 1.0).to_event(1)
 
 
+class NoMean(Guide):
+    def forward(self, features):
+        return dist.Cauchy(features, 1.0).to_event(1)
+
+
 class Transposed(Prior):
     def directions(self):
         return torch.eye(self.dim, self.num_classes)
@@ -70,6 +75,7 @@ class StaleMarginal(Prior):
     [
         (NoEvent, "to_event"),
         (NotPyro, "a Pyro distribution"),
+        (NoMean, "must be finite"),
         (Detached, "carry a gradient"),
         (ReadsItsBatch, "that row alone"),
         (LooseState, "parameters and buffers"),
@@ -83,6 +89,15 @@ class StaleMarginal(Prior):
 def test_a_broken_part_is_told_which_rule_it_breaks(part, message):
     with pytest.raises(InputError, match=message):
         check_part(part)
+
+
+@pytest.mark.parametrize(
+    ("guide", "message"),
+    [(NoEvent, "to_event"), (lambda: 0, "must be built as"), (Transposed, "is no guide")],
+)
+def test_fit_names_a_plain_mistake_before_it_trains(blobs, guide, message):
+    with pytest.raises(InputError, match=message):
+        VBClassifier(guide).fit(blobs.x[:99], blobs.y[:99])
 
 
 def test_a_file_dropped_into_guides_is_found_by_name(monkeypatch, tmp_path, own_guide):

@@ -1,5 +1,6 @@
 """Features from a user's whole classifier."""
 
+import torch
 from torch import Tensor, nn
 
 
@@ -8,20 +9,24 @@ class _Reached(Exception):
 
 
 class _Stop(nn.Module):
+    def __init__(self, head: nn.Module) -> None:
+        super().__init__()
+        self.in_features, self.out_features = head.in_features, head.out_features  # forward may read them
+
     def forward(self, features: Tensor) -> Tensor:
         raise _Reached(features)
 
 
 class Headless(nn.Module):
-    """Gives what goes into the last linear layer of `net`, and takes that layer out.
+    """Gives what goes into the layer of `net` that is called `head`, and takes that layer out.
 
     The pass ends there, so that a softmax after it does not run either. A hook would not suit threads.
     """
 
-    def __init__(self, net: nn.Module) -> None:
+    def __init__(self, net: nn.Module, head: str) -> None:
         super().__init__()
-        parent, _, child = _linear_layers(net)[-1][0].rpartition(".")
-        setattr(net.get_submodule(parent), child, _Stop())
+        parent, _, child = head.rpartition(".")
+        setattr(net.get_submodule(parent), child, _Stop(net.get_submodule(head)))
         self.net = net
 
     def forward(self, x: Tensor) -> Tensor:
@@ -31,11 +36,21 @@ class Headless(nn.Module):
             return reached.args[0]
 
 
-def is_classifier(net: nn.Module, width: int, num_classes: int) -> bool:
-    """Whether `net`, whose output has this width, ends in a logit for each class, or one for two classes."""
-    layers = _linear_layers(net)
-    return width in (1, num_classes) and bool(layers) and layers[-1][1].out_features == width
-
-
-def _linear_layers(net: nn.Module) -> list[tuple[str, nn.Linear]]:
-    return [(name, layer) for name, layer in net.named_modules() if isinstance(layer, nn.Linear)]
+@torch.no_grad()
+def find_head(net: nn.Module, x: Tensor, num_classes: int) -> str:
+    """The name of the linear layer that runs last, if it gives the logits of the classes. Else ""."""
+    ran: list[nn.Module] = []
+    names = {layer: name for name, layer in net.named_modules() if isinstance(layer, nn.Linear)}
+    hooks = [layer.register_forward_hook(lambda layer, *_: ran.append(layer)) for layer in names]
+    try:
+        output = net.eval()(x)
+    except RuntimeError:  # the caller's own pass reports it
+        return ""
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if not ran or not isinstance(output, Tensor):
+        return ""
+    last: nn.Linear = ran[-1]  # type: ignore[assignment]
+    logits = last.out_features in (1, num_classes) and output.numel() == len(x) * last.out_features
+    return names[last] if logits else ""

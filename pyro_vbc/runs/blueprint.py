@@ -41,8 +41,8 @@ class Blueprint:
     input_dropout: float = 0.0
     layers: list[list[int]] = field(default_factory=list)
     """Multi-label: the labels of each layer of the chain."""
-    headless: bool = False
-    """The user's module was a whole classifier, and its last linear layer is left out."""
+    head: str = ""
+    """The user's module was a whole classifier, and its pass ends before the layer of this name."""
     adapted: bool = False
     """A swap has put a linear layer after the encoder."""
 

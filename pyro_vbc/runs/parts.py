@@ -5,14 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import pyro
 import torch
 from torch import nn
 
-from pyro_vbc import registry
+from pyro_vbc import contract, registry
 from pyro_vbc.config import CUSTOM, Config, checked_config
 from pyro_vbc.errors import InputError
 from pyro_vbc.interfaces import Prior
-from pyro_vbc.model import VariationalClassifier
+from pyro_vbc.model import PYRO_LOCK, VariationalClassifier
 from pyro_vbc.training.devices import seeded
 
 
@@ -59,8 +61,40 @@ def given(kind: str, name: str, parts: Parts) -> Any:
 
 
 def build_part(kind: str, name: str, parts: Parts, *sizes: Any) -> Any:
-    part = given(kind, name, parts) if name.startswith(CUSTOM) else registry.find(kind, name)
-    return copy.deepcopy(part).cpu() if isinstance(part, nn.Module) else part(*sizes)
+    """`sizes` are the arguments of `Guide` or of `Prior`."""
+    if not name.startswith(CUSTOM):
+        return registry.find(kind, name)(*sizes)
+    return contract.built(kind, given(kind, name, parts), *sizes)
+
+
+@torch.no_grad()
+def fingerprints(config: Config, network: VariationalClassifier, dim: int) -> dict[str, list[float]]:
+    """What the user's own guide and prior answer to made-up rows, by which a run knows them again."""
+    found = {}
+    z = torch.arange(3.0 * dim).view(3, dim).cos()
+    for kind, part, rows in (
+        ("guide", network.q, z.flip(0)),
+        ("prior", network.prior, torch.tensor([0, 1, 1])),
+    ):
+        if getattr(config, kind).startswith(CUSTOM):
+            with PYRO_LOCK, pyro.validation_enabled(False), seeded(0, z.device):
+                answers = copy.deepcopy(part).cpu().eval()(rows).log_prob(z)
+            found[kind] = answers.nan_to_num(0.0, 0.0, 0.0).tolist()
+    return found
+
+
+def check_same_parts(
+    config: Config, parts: Parts, found: dict[str, list[float]], saved: dict[str, list[float]]
+) -> None:
+    for kind in ("guide", "prior", "encoder"):
+        if getattr(parts, kind) is not None and not getattr(config, kind).startswith(CUSTOM):
+            raise InputError(f"the run's {kind} is the built-in {getattr(config, kind)!r}: leave yours out")
+    for kind, answers in found.items():
+        if not np.allclose(answers, saved.get(kind, answers), rtol=1e-3, atol=1e-3):
+            name = getattr(config, kind).removeprefix(CUSTOM)
+            raise InputError(
+                f"the {kind} passed in does not answer as the run's {name} did: pass that, unedited"
+            )
 
 
 def has_signed_means(name: str, parts: Parts, num_classes: int, dim: int) -> bool:

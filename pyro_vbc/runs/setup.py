@@ -15,8 +15,9 @@ from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.labels import LabelSchema, labelled_only
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Schema, holds_images
+from pyro_vbc.data.table_schema import TableSchema
 from pyro_vbc.encoders import backbones
-from pyro_vbc.encoders.headless import Headless, is_classifier
+from pyro_vbc.encoders.headless import Headless, find_head
 from pyro_vbc.encoders.stems import is_mostly_zero
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.interfaces import Prior
@@ -107,13 +108,15 @@ def set_up(
         first.fit(sample)
     outside = outside_module(config.encoder, parts, pretrained=True)
     seen = first(sample[: 4 if images else max(64, min(4096, _SAMPLE_VALUES // getattr(first, "width", 1)))])
-    trained = config.freeze and config.encoder.startswith(CUSTOM)
-    if trained and outside is not None and is_classifier(outside, _width(outside, seen), len(labels.classes)):
-        outside = Headless(outside)
+    head = ""
+    if outside is not None and config.freeze and config.encoder.startswith(CUSTOM):
+        _check_own_columns(schema)
+        head = find_head(outside, seen[:4], len(labels.classes))
+        outside = Headless(outside, head) if head else outside
     blueprint = defaults.choose_blueprint(
         config, schema, parts, seen, len(split.train), _width(outside, seen)
     )
-    blueprint = replace(blueprint, headless=isinstance(outside, Headless))
+    blueprint = replace(blueprint, head=head)
     if labels.multilabel:
         blueprint = replace(blueprint, layers=chain_layers(config, parts.partition, labels, y[split.train]))
     recipe = defaults.choose_recipe(config, blueprint, schema, sample, y[sampled], len(split.train))
@@ -152,6 +155,16 @@ def set_up(
         noise,
         digest,
     )
+
+
+def _check_own_columns(schema: Schema) -> None:
+    """A trained network needs X's columns as they are, and the schema drops, expands and flags some."""
+    columns = schema.inputs.columns if isinstance(schema.inputs, TableSchema) else []
+    if changed := [column.name for column in columns if column.kind != "number" or column.has_gaps]:
+        raise InputError(
+            f"the columns {listing(changed)} would not reach your frozen network as they are: "
+            "pass the array of numbers that it expects, with no empty cell"
+        )
 
 
 def is_cheap(config: Config, images: bool) -> bool:

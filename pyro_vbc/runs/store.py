@@ -24,7 +24,7 @@ from pyro_vbc.runs.blueprint import (
     build_stem,
     outside_module,
 )
-from pyro_vbc.runs.parts import Parts
+from pyro_vbc.runs.parts import Parts, check_same_parts, fingerprints
 from pyro_vbc.runs.run import Run, State
 from pyro_vbc.training.checkpoint import copied_state
 from pyro_vbc.training.devices import pick_device, seeded
@@ -53,6 +53,7 @@ def save(run: Run, folder: Path, overwrite: bool = False) -> None:
         "blueprint": asdict(run.blueprint),
         "preprocessing": run.preprocessing,
         "weights_sha256": digest,
+        "own_parts": fingerprints(run.config, run.network, run.blueprint.dim),
         "training": run.training,
     }
     same_model = (folder / WEIGHTS).is_file() and (folder / WEIGHTS).read_bytes() == weights
@@ -83,8 +84,8 @@ def load(folder: Path, device: str = "auto", parts: Parts | None = None) -> Run:
         # Building draws initial weights, which must not move the user's random state.
         with seeded(0, torch.device("cpu")):
             outside = outside_module(blueprint.encoder, parts, pretrained=False)
-            if blueprint.headless and outside is not None:
-                outside = Headless(outside)
+            if blueprint.head and outside is not None:
+                outside = Headless(outside, blueprint.head)
             stem = build_stem(blueprint, build_preprocessing(schema, config, saved["preprocessing"]), outside)
             network = build_network(blueprint, config, schema, parts, stem, outside)
         means, early = tensors["detector.input_distance.means"].shape
@@ -93,10 +94,13 @@ def load(folder: Path, device: str = "auto", parts: Parts | None = None) -> Run:
             network, torch.empty(config.num_draws, blueprint.dim), detector, len(tensors["conformity"])
         )
         state.load_state_dict(tensors)
+        check_same_parts(
+            config, parts, fingerprints(config, network, blueprint.dim), saved.get("own_parts", {})
+        )
         return Run(
             config, blueprint, schema, state.to(target).eval(), saved["preprocessing"], saved["training"]
         )
-    except (LookupError, TypeError, RuntimeError) as error:
+    except (KeyError, AttributeError, TypeError, RuntimeError) as error:
         cause = " ".join(str(error).split())[:300]
         raise InputError(
             f"the files in {folder} do not fit each other, or the parts passed in ({cause})"

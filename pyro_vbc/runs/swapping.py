@@ -31,7 +31,7 @@ SWAPPABLE = (
     *("epochs", "batch_size", "learning_rate", "weight_decay", "calibrate", "false_alarm_rate", "threshold"),
 )
 """The settings that have no bearing on the encoder or on the split."""
-_RECIPE = ("epochs", "batch_size", "learning_rate", "weight_decay")
+RECIPE = ("epochs", "batch_size", "learning_rate", "weight_decay")
 _DIGESTED_VALUES = 50_000_000
 
 
@@ -71,7 +71,8 @@ def swap(
         raise InputError(
             f"the kept encoder gives {dim} features, and the new part has the size {sizes.pop()}"
         )
-    if run.training.get("digest") != digest_of(rows, y):
+    same_rows = run.training.get("digest") == digest_of(rows, y)
+    if not same_rows:
         warn(
             "these are not the rows of the first fit, in their order: if the encoder was trained on any of "
             "them, the temperature, the prediction sets and the OOD flag will be too optimistic"
@@ -82,7 +83,7 @@ def swap(
         del encoder.body[-1]
     blueprint = replace(run.blueprint, adapted=True, **defaults.objective_defaults(config, dim, y.ndim == 2))
     split = _split(run, config, y)
-    unchanged: dict[str, Any] = {name: None for name in _RECIPE if name not in changed}
+    unchanged: dict[str, Any] = {name: None for name in RECIPE if name not in changed}
     recipe = defaults.swap_recipe(replace(config, **unchanged), len(split.train), y.ndim == 2)
     with seeded(config.seed, device), torch.enable_grad():
         network = around_encoder(_OnCache(nn.Identity(), Adapter(dim)), blueprint, config, run.schema, parts)
@@ -108,7 +109,7 @@ def swap(
         swapped = fitting.finish(setup, fitting.train(setup, None, progress=False))
     encoder.body.append(network.encoder.body)
     network.encoder = encoder.eval()
-    if "origin" in run.training:
+    if same_rows and "origin" in run.training:  # other rows may include the first fit's test rows
         swapped.training["origin"] = run.training["origin"]
     return swapped
 

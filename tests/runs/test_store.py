@@ -13,7 +13,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-@pytest.mark.parametrize("kind", ["table", "images", "tags"])
+@pytest.mark.parametrize("kind", ["table", "images", "tags", "swapped"])
 def test_a_run_of_every_released_format_gives_its_old_answers(version, kind):
     folder = FIXTURES / f"format-{version}" / kind
     model, expected = VBClassifier.load(folder, "cpu"), json.loads((folder / "expected.json").read_text())

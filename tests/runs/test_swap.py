@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from pyro_vbc import DataWarning, InputError, VBClassifier, compare
+from pyro_vbc.cli import origin
+from pyro_vbc.data.examples import Reading
 from pyro_vbc.runs.exporting import to_onnx
 from pyro_vbc.runs.predictor import Predictor
 
@@ -106,6 +108,22 @@ def test_a_trained_network_becomes_a_variational_classifier(blobs):
     assert VBClassifier.load("run", "cpu", encoder=net).score(x_test, blobs.y_test) > 0.7
 
 
+class Binary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.body, self.unused = nn.Linear(9, 1), nn.Linear(6, 9), nn.Linear(9, 2)
+
+    def forward(self, x):
+        return self.head(self.body(x).view(-1, self.head.in_features)).squeeze(-1).sigmoid()
+
+
+def test_the_head_is_the_layer_that_runs_last_and_columns_are_never_shifted(blobs):
+    model = VBClassifier(encoder=Binary(), freeze=True, epochs=1, val_size=40, device="cpu")
+    assert model.fit(blobs.x[:200], blobs.y[:200] > 0)._run.blueprint.width == 9
+    with pytest.raises(InputError, match="would not reach your frozen network"):
+        model.fit(np.where(blobs.x > 3, np.nan, blobs.x), blobs.y > 0)
+
+
 def test_a_guide_from_a_file_runs_only_when_it_is_passed_in(cli, refused, blobs, own_guide, no_report):
     np.savez("data.npz", x=blobs.x[:300], y=blobs.y[:300])
     assert "Mine keeps the contract" in cli("check", own_guide).out
@@ -115,6 +133,15 @@ def test_a_guide_from_a_file_runs_only_when_it_is_passed_in(cli, refused, blobs,
     assert len(cli("predict", "runs/data-mine", "data.npz", "--guide", own_guide).out.splitlines()) == 301
     assert "accuracy" in cli("evaluate", "runs/data-mine", "--guide", own_guide).out
     assert type(VBClassifier.load("runs/data-mine", guide=own_guide).module_.q).__name__ == "Mine"
+
+    loaded = VBClassifier.load("runs/data-mine", guide=own_guide)
+    own_guide.write_text(own_guide.read_text().replace("features, 0.5", "-features, 0.5"))
+    assert "does not answer as" in refused("predict", "runs/data-mine", "data.npz", "--guide", own_guide)
+    with pytest.warns(DataWarning, match="not the rows"):
+        swapped = loaded.swap(blobs.x[:300], blobs.y[:300], prior="free", epochs=1)
+    assert type(swapped.module_.q) is type(loaded.module_.q)
+    with pytest.raises(InputError, match="record any test rows"):  # it has now seen them
+        origin.test_examples(swapped._run, None, Reading())
 
     own_guide.write_text("open('ran', 'w').close()")
     assert "--guide FILE.py" in refused("predict", "runs/data-mine", "data.npz")
