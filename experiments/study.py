@@ -13,13 +13,14 @@ from pyro_vbc.cli import guarded
 from pyro_vbc.files import write_whole
 
 RESULTS = Path(__file__).parent / "results"
-Study = Literal["fashion", "held-out", "mnist", "cifar10"]
+Study = Literal["fashion", "held-out", "mnist", "cifar10", "cifar10-short"]
 
 LOSSES = ("ce", "sphereface", "rbf", "focal", "anchor", "opl", "lvvc-free", "lvvc", "fvvc-free", "fvvc")
 SETTINGS = ("lvvc-kl0", "lvvc-kl1", "lvvc-learnt-scale", "lvvc-paper-objective", "lvvc-literal")
 SAMPLERS = ("ce-raw", "ll-dropout", "laplace", "vbll", "ensemble", "best")
 _BASE = Comparison(corruption_rows=300)
-_FASHION = replace(_BASE, data="fashion-mnist", epochs=3, ood=("mnist",), corruptions=True)
+_FASHION = replace(_BASE, data="fashion-mnist", epochs=1, ood=("mnist",), corruptions=True)
+_CIFAR = replace(_BASE, data="cifar10", seeds=1, ood=("cifar100", "mnist"), corruptions=True)
 STUDIES: dict[Study, list[Comparison]] = {
     "fashion": [
         replace(_FASHION, methods=(*LOSSES, *SETTINGS, *SAMPLERS)),
@@ -40,24 +41,17 @@ STUDIES: dict[Study, list[Comparison]] = {
             data="mnist",
             encoder="resnet20",
             epochs=1,
-            precision="bfloat16",
+            train_rows=15_000,
+            test_rows=4000,
+            batch_size=32,
             seeds=1,
             methods=("ce", "lvvc-free", "lvvc", "fvvc-free", "fvvc"),
         )
     ],
-    "cifar10": [
-        replace(
-            _BASE,
-            data="cifar10",
-            epochs=30,
-            seeds=1,
-            ood=("cifar100", "mnist"),
-            corruptions=True,
-            methods=("ce-raw", "ce", "fvvc", "lvvc", "best"),
-        )
-    ],
+    "cifar10": [replace(_CIFAR, epochs=30, methods=("lvvc", "best"))],
+    "cifar10-short": [replace(_CIFAR, epochs=3, methods=("ce-raw", "ce", "fvvc", "lvvc", "best"))],
 }
-_PLOTS = {"mnist": ("angles", "classes"), "cifar10": ("curves",)}
+_PLOTS = {"mnist": ("angles", "classes"), "cifar10": ("curves",), "cifar10-short": ("curves",)}
 
 
 def _headline(figures: dict[str, Any]) -> dict[str, float | None]:

@@ -51,6 +51,8 @@ class Comparison(Options):
     """Read the official CIFAR-10-C or CIFAR-100-C files."""
     corruption_rows: int | None = None
     """Images for each corruption and level."""
+    train_rows: int | None = None
+    """Fit on a fixed sample of this many rows."""
     test_rows: int | None = None
     """Measure on a fixed sample of this many test rows, and as many of each unfamiliar set."""
     out: Path = Path("runs/compare")
@@ -86,7 +88,7 @@ class _Bench:
             if self.asked.hold_out:
                 self.held_out = _sample(test[self._is_held_out(test)], self.asked.test_rows)
                 train, test = (part[~self._is_held_out(part)] for part in (train, test))
-            self.parts = train, _sample(test, self.asked.test_rows)
+            self.parts = _sample(train, self.asked.train_rows), _sample(test, self.asked.test_rows)
         return self.parts
 
     def _is_held_out(self, examples: Examples) -> np.ndarray:
@@ -141,7 +143,7 @@ def compare(asked: Comparison) -> dict[str, dict[str, Any]]:
         "data": absolute(asked.data),
         "target": asked.target,
     }
-    training |= {"hold_out": asked.hold_out} if asked.hold_out else {}
+    training |= {name: value for name in ("hold_out", "train_rows") if (value := getattr(asked, name))}
     folder = asked.out / f"{short_name(asked.data)}-{_digest(training)}"
     measuring = [
         [absolute(name) for name in asked.ood],

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from pyro_vbc import InputError, VBClassifier
+from pyro_vbc.baselines import comparison
 from pyro_vbc.baselines.comparison import Comparison, compare
 from pyro_vbc.baselines.methods import METHODS, fit_method
 from pyro_vbc.baselines.point import PointGuide
@@ -85,6 +86,15 @@ def test_held_out_classes_are_unfamiliar(blobs):
     assert found["test"]["rows"] + found["ood"]["held-out"]["rows"] == 120
     with pytest.raises(InputError, match="--hold-out names"):
         compare(replace(asked, hold_out=("7",)))
+
+
+def test_a_sample_of_the_training_rows_is_fitted_apart(blobs, monkeypatch):
+    np.savez("data.npz", x=blobs.x[:600], y=blobs.y[:600])
+    fit, sizes = comparison.fit_method, []
+    monkeypatch.setattr(comparison, "fit_method", lambda *a: sizes.append(len(a[1])) or fit(*a))
+    for rows in (None, 200, 200):
+        compare(Comparison(data="data.npz", methods=("ce",), seeds=1, train_rows=rows, **QUICK))
+    assert sizes == [480, 200]
 
 
 @pytest.mark.parametrize(
