@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,7 @@ PAPER = {
     **{"lvvc-free": 91.73, "lvvc": 91.81, "fvvc-free": 91.65, "fvvc": 91.86},
 }
 """Table 1 of "Variational Bayes Classifier": top-1 on CIFAR-10 with ResNet-20."""
-UNCERTAINTY = (
-    "ce-raw",
-    "ce",
-    "ll-dropout",
-    "laplace",
-    "vbll",
-    "fvvc",
-    "lvvc",
-    "best",
-    "mc-dropout",
-    "ensemble",
-)
-SETTINGS = ("lvvc", "lvvc-kl0", "lvvc-kl1", "lvvc-learnt-scale", "lvvc-paper-objective", "lvvc-literal")
+CONTEST = ("ce", "lvvc", "best", "ensemble")
 Row = list[str]
 
 
@@ -47,9 +36,12 @@ def markdown(head: Row, rows: list[Row]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])
 
 
-def table(found: Found, methods: tuple[str, ...], columns: dict[str, str], spread: bool = True) -> str:
-    rows = [[f"`{m}`", *(cell(found[m], name, spread) for name in columns.values())] for m in methods]
-    return markdown(["Method", *columns], rows)
+def rows(found: Found, methods: Iterable[str], columns: dict[str, str], spread: bool = True) -> list[Row]:
+    return [[f"`{m}`", *(cell(found[m], name, spread) for name in columns.values())] for m in methods]
+
+
+def table(found: Found, methods: Iterable[str], columns: dict[str, str], spread: bool = True) -> str:
+    return markdown(["Method", *columns], rows(found, methods, columns, spread))
 
 
 def best_score(figures: dict[str, Any], data: str) -> str:
@@ -63,45 +55,49 @@ def label_sets(data: str) -> str:
         if key.startswith(f"{data}/"):
             percents = [100 * one[name] for name in ("p_at_1", "p_at_5", "micro_f1", "macro_f1")]
             runs.setdefault(key.split("/")[1], []).append([*percents, one["joint_nll"]])
-    rows = [
-        [f"`{method}`", *(f"{np.mean(v):.2f} ± {np.std(v, ddof=1):.2f}" for v in zip(*seeds, strict=True))]
-        for method, seeds in runs.items()
-    ]
-    return markdown(["Method", "P@1", "P@5", "micro-F1", "macro-F1", "Joint NLL"], rows)
+
+    def mean(values: tuple[float, ...]) -> str:
+        return f"{np.mean(values):.2f}" + (f" ± {np.std(values, ddof=1):.2f}" if len(values) > 1 else "")
+
+    body = [[f"`{m}`", str(len(seeds)), *map(mean, zip(*seeds, strict=True))] for m, seeds in runs.items()]
+    return markdown(["Method", "Seeds", "P@1", "P@5", "micro-F1", "macro-F1", "Joint NLL"], body)
 
 
 def tables() -> dict[str, str]:
-    fashion, held_out, cifar = read("fashion"), read("held-out"), read("cifar10")
+    fashion, held_out = read("fashion"), read("held-out")
     clean = {"Top-1": "accuracy", "NLL": "nll", "ECE": "ece"}
     shifted = {"Shifted top-1": "shift accuracy", "Shifted ECE": "shift ece"}
     main = {"Shifted top-1": "shift main_accuracy", "Shifted ECE": "shift main_ece"}
-    losses = [
-        [f"`{m}`", *(cell(fashion[m], name) for name in ("accuracy", "top5_accuracy", "nll")), f"{top1:.2f}"]
-        for m, top1 in PAPER.items()
+    every = {"Top-1": "accuracy", "Top-5": "top5_accuracy"} | clean | {"Raw ECE": "raw_ece"} | shifted
+    beside_paper = [
+        [*row, f"{PAPER[m]:.2f}" if m in PAPER else ""]
+        for m, row in zip(fashion, rows(fashion, fashion, every), strict=True)
     ]
     detection = [
         [f"`{m}`", cell(one, "mnist entropy"), cell(one, "mnist default"), best_score(one, "mnist")]
         for m, one in fashion.items()
     ]
-    far = {f"{data}: {score}": f"{data.lower().replace('-', '')} {score}"
-           for data in ("CIFAR-100", "MNIST") for score in ("entropy", "default")}  # fmt: skip
-    contest = ("ce", "lvvc", "best", "ensemble")
+    unseen = {"Held-out, by entropy": "held-out entropy", "Held-out, by our score": "held-out default"}
+    contest = [
+        [*first, *second[1:]]
+        for first, second in zip(rows(fashion, CONTEST, main), rows(held_out, CONTEST, unseen), strict=True)
+    ]
+    far = {
+        f"{data}, by {title}": f"{data.lower().replace('-', '')} {score}"
+        for data in ("CIFAR-100", "MNIST")
+        for title, score in (("entropy", "entropy"), ("our score", "default"))
+    }
+    by = {"OOD AUROC by entropy": "mnist entropy", "by our score": "mnist default"}
     return {
-        "headline": table(fashion, contest, clean | main | {"OOD AUROC": "mnist default"}, spread=False),
-        "losses": markdown(["Method", "Top-1", "Top-5", "NLL", "Paper's top-1 (CIFAR-10)"], losses),
-        "calibration": table(fashion, UNCERTAINTY, clean | shifted),
-        "detection": markdown(
-            ["Method", "By entropy", "By our default score", "By its best score"], detection
-        ),
-        "settings": table(fashion, SETTINGS, clean | {"Raw ECE": "raw_ece"} | shifted),
-        "cifar10": table(cifar, tuple(cifar), clean | main),
-        "cifar10-ood": table(cifar, tuple(cifar), far),
-        "main-shift": table(fashion, contest, main),
-        "held-out": table(
-            held_out, contest, {"By entropy": "held-out entropy", "By our default score": "held-out default"}
-        ),
-        "delicious": label_sets("delicious"),
-        "bibtex": label_sets("bibtex"),
+        "headline": table(fashion, CONTEST, clean | main | by, spread=False),
+        "fashion": markdown(["Method", *every, "Paper's top-1 on CIFAR-10"], beside_paper),
+        "detection": markdown(["Method", "By entropy", "By our score", "By its best score"], detection),
+        "contest": markdown(["Method", *main, *unseen], contest),
+        **{
+            study: table(read(study), read(study), clean | {"Raw ECE": "raw_ece"} | main | far)
+            for study in ("cifar10", "cifar10-short")
+        },
+        **{data: label_sets(data) for data in ("delicious", "bibtex")},
     }
 
 
@@ -112,7 +108,7 @@ def filled(page: str, made: dict[str, str]) -> str:
 
 
 def main() -> None:
-    made, fashion, cifar = tables(), read("fashion"), read("cifar10")
+    made, fashion, cifar = tables(), read("fashion"), read("cifar10-short")
     for page in (ROOT / "README.md", ROOT / "docs" / "results.md"):
         page.write_text(filled(page.read_text("utf-8"), made), "utf-8")
     shown = ("ce", "ll-dropout", "fvvc", "lvvc", "best", "mc-dropout", "ensemble")
