@@ -32,19 +32,20 @@ def test_guides_add_the_parameters_that_the_paper_counts():
 
 
 @pytest.mark.parametrize(
-    ("build", "shape"),
+    ("build", "shape", "norms"),
     [
-        (lambda: resnet.cifar_resnet(20, 3), (3, 17, 21)),
-        (lambda: small.cnn(1, 28, 28, 8, 0.1, True), (1, 28, 28)),
-        (lambda: small.cnn(3, 5, 70, 8, 0.1, False), (3, 5, 70)),
+        (lambda: resnet.cifar_resnet(20, 3), (3, 17, 21), [19, 0]),
+        (lambda: small.cnn(1, 28, 28, 8, 0.1, True), (1, 28, 28), [4, 3]),
+        (lambda: small.cnn(3, 5, 70, 8, 0.1, False), (3, 5, 70), [4, 3]),
     ],
 )
-def test_folding_keeps_the_function(build, shape):
+def test_folding_keeps_the_function(build, shape, norms):
     encoder, x = Encoder(ImageStem(shape[0]), build()), torch.rand(6, *shape)
     encoder(x)  # moves BatchNorm's statistics off their start
     fast = folded(encoder.eval())
     torch.testing.assert_close(fast.views(fast.stem(x))[0], encoder(x), atol=1e-4, rtol=1e-4)
-    assert parameters(fast) < parameters(encoder) or not any(p.requires_grad for p in fast.parameters())
+    # A BatchNorm after max-pooling stays: a negative gain does not commute with the maximum.
+    assert [sum("BatchNorm" in type(m).__name__ for m in one.modules()) for one in (encoder, fast)] == norms
 
 
 def test_hadamard_transform_equals_scipys_matrix():

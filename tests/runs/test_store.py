@@ -1,4 +1,5 @@
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -10,18 +11,46 @@ from pyro_vbc import InputError, VBClassifier
 from pyro_vbc.runs.store import FORMAT_VERSION
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+OWN = runpy.run_path(str(FIXTURES / "own_parts.py"))
+PARTS = {
+    "own": {"guide": OWN["Wide"], "prior": OWN["Axes"], "encoder": OWN["encoder"]()},
+    "own-frozen": {"encoder": OWN["trained_network"]()},
+}
+SAVED = sorted(path.relative_to(FIXTURES).as_posix() for path in FIXTURES.glob("format-*/*"))
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-@pytest.mark.parametrize("kind", ["table", "images", "tags", "swapped"])
-def test_a_run_of_every_released_format_gives_its_old_answers(version, kind):
-    folder = FIXTURES / f"format-{version}" / kind
-    model, expected = VBClassifier.load(folder, "cpu"), json.loads((folder / "expected.json").read_text())
-    x = pd.DataFrame(expected["input"]) if kind == "table" else np.array(expected["input"])
+def test_every_format_has_fixtures():
+    assert {name.split("/")[0] for name in SAVED} == {f"format-{i + 1}" for i in range(FORMAT_VERSION)}
+
+
+@pytest.mark.parametrize("name", SAVED)
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_a_run_of_every_released_format_gives_its_old_answers(name, saved_again):
+    folder = FIXTURES / name
+    if folder.name == "backbone":
+        pytest.importorskip("timm")
+    parts, expected = PARTS.get(folder.name, {}), json.loads((folder / "expected.json").read_text())
+    model = VBClassifier.load(folder, "cpu", **parts)
+    if saved_again:
+        model.save("again")
+        model = VBClassifier.load("again", "cpu", **parts)
+    x = (pd.DataFrame if "table" in name else np.array)(expected["input"])
     np.testing.assert_allclose(model.predict_proba(x), expected["probs"], atol=1e-5)
     np.testing.assert_allclose(model.ood_score(x), expected["ood_score"], rtol=1e-3, atol=1e-3)
     assert model.predict(x).tolist() == expected["labels"]
     assert model.predict_set(x, 0.8).tolist() == expected["sets"]
+
+
+@pytest.mark.parametrize("name", [name for name in SAVED if "command" in name])
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_a_run_of_the_command_line_finds_its_own_test_rows(cli, no_report, name, saved_again):
+    config = Path(shutil.copytree(FIXTURES / name, "run"), "config.json")
+    config.write_text(config.read_text().replace('"/data/', f'"{config.parent.resolve().as_posix()}/'))
+    expected = json.loads(Path("run/metrics.json").read_text())["test"]
+    if saved_again:
+        VBClassifier.load("run", "cpu").save("run", overwrite=True)
+    found = json.loads(cli("evaluate", "run", "--json", "--device", "cpu").out)["test"]
+    assert {figure: found[figure] for figure in expected} == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(("model", "data"), [("fitted", "blobs"), ("chained", "tags")])
