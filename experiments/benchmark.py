@@ -16,10 +16,9 @@ from speed.training import training_jobs
 
 from pyro_vbc import DataWarning, VBClassifier
 from pyro_vbc.config import Config
-from pyro_vbc.data.memory import as_examples
-from pyro_vbc.runs.parts import Parts
-from pyro_vbc.runs.setup import set_up
-from pyro_vbc.training.devices import pick_device
+from pyro_vbc.data.readers.memory import as_examples
+from pyro_vbc.devices import pick_device
+from pyro_vbc.preparing import prepare
 
 Job = Literal["train-resnet", "train-mlp", "predict-resnet", "predict-mlp", "draw-passes", "memory"]
 ALL: tuple[Job, ...] = ("train-resnet", "train-mlp", "predict-resnet", "predict-mlp", "draw-passes", "memory")
@@ -37,12 +36,14 @@ def train(encoder: str, steps: int, rounds: int, device: torch.device) -> None:
     extra: dict[str, Any] = (
         {"dropout": 0.0} if encoder == "mlp" else {"augment": "crop-flip", "compile": "on"}
     )
-    config = Config(encoder=encoder, batch_size=128, val_size=0, conformal_size=0, **extra)
-    setup = set_up(as_examples(*made_up(encoder, 128 * steps)), config, Parts(), device)
+    config = Config(
+        encoder=encoder, batch_size=128, val_size=0, conformal_size=0, device=str(device), **extra
+    )
+    (classifier,), rows, y = prepare(as_examples(*made_up(encoder, 128 * steps)), config)
     once = () if encoder == "mlp" else ("tutorial Pyro",)
     race(
         f"Training {encoder}: epochs of {steps} steps of 128 rows, L = 10",
-        training_jobs(setup),
+        training_jobs(classifier, rows, y),
         rounds,
         device,
         once,

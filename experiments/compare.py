@@ -3,8 +3,8 @@
 import sys
 
 import tyro
+from baselines.comparison import Comparison, compare, markdown
 
-from pyro_vbc.baselines.comparison import Comparison, compare, markdown
 from pyro_vbc.cli import guarded
 from pyro_vbc.files import to_json
 

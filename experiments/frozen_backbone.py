@@ -10,8 +10,8 @@ from sklearn.preprocessing import StandardScaler
 from pyro_vbc.analysis.calibration import ece
 from pyro_vbc.config import Config
 from pyro_vbc.data.examples import Examples, Reading
-from pyro_vbc.data.sources import read_for_training
-from pyro_vbc.runs.fitting import fit
+from pyro_vbc.data.readers.sources import read_for_training
+from pyro_vbc.fit import fit
 
 
 def main(data: str = "cifar10", per_class: int = 100, encoder: str = "timm:resnet18.a1_in1k") -> None:
@@ -29,11 +29,14 @@ def main(data: str = "cifar10", per_class: int = 100, encoder: str = "timm:resne
         return torch.cat([run.network.encoder.stem(x) for x in run.schema.encode(examples.inputs).batches(4)])
 
     # The test images pass the backbone once, for both methods.
-    seen, y = features(test), run.schema.labels.encode(test).numpy()
+    test_features, y = features(test), run.task.encode(test).numpy()
     linear = make_pipeline(StandardScaler(), LogisticRegressionCV(scoring="neg_log_loss", max_iter=500))
-    linear.fit(features(train).numpy(), run.schema.labels.encode(train).numpy())
-    ours = run.predictor.probs(run.predictor.encoder.body(seen)).numpy()
-    for name, probs in (("pyro-vbc", ours), ("logistic regression", linear.predict_proba(seen.numpy()))):
+    linear.fit(features(train).numpy(), run.task.encode(train).numpy())
+    ours = run(test_features, prepared=True).probs.numpy()
+    for name, probs in (
+        ("pyro-vbc", ours),
+        ("logistic regression", linear.predict_proba(test_features.numpy())),
+    ):
         right = probs.argmax(1) == y
         print(f"{name}: accuracy {right.mean():.4f}, ECE {ece(probs.max(1), right):.4f}")
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 import tyro
+from baselines.point import cross_entropy_settings
 
 from pyro_vbc import VBClassifier
-from pyro_vbc.baselines.point import cross_entropy_settings
-from pyro_vbc.cli.origin import split_off_test
 from pyro_vbc.data.examples import ImageFiles, Reading
-from pyro_vbc.data.sources import read_for_testing
+from pyro_vbc.data.readers.sources import read_for_testing
+from pyro_vbc.evaluation.origin import split_off_test
 
 
 def main(data: str = "cifar100", encoder: str = "cnn", epochs: int = 15) -> None:

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 import tyro
+from baselines.point import cross_entropy_settings
 from scipy.stats import spearmanr
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
 
 from pyro_vbc import VBClassifier
 from pyro_vbc.analysis.metrics import label_set_metrics
-from pyro_vbc.baselines.point import cross_entropy_settings
 from pyro_vbc.data.examples import Examples, Reading, Table
-from pyro_vbc.data.sources import read_for_training
+from pyro_vbc.data.readers.sources import read_for_training
 from pyro_vbc.files import to_json, write_whole
 from pyro_vbc.likelihoods.partition import markov_blanket_order
 
@@ -41,7 +41,7 @@ def measure(method: str, seed: int, train: Examples, test: Examples) -> dict[str
     start = time.perf_counter()
     if method == "logistic":
         # Our own preprocessing, so that categories and scales are read alike.
-        reader = VBClassifier(epochs=1).fit(x_train, train.labels)._run
+        reader = VBClassifier(epochs=1).fit(x_train, train.labels)._classifier
         rows = (reader.schema.encode(part.inputs) for part in (train, test))
         seen, unseen = (reader.network.encoder.stem(part.take(slice(None))).numpy() for part in rows)
         probs = (
@@ -52,8 +52,7 @@ def measure(method: str, seed: int, train: Examples, test: Examples) -> dict[str
         decisions, log_prob = probs > 0.5, np.log(np.where(y == 1, probs, 1 - probs).clip(1e-12)).sum(1)
     else:
         model = VBClassifier(random_state=seed, **METHODS[method]).fit(x_train, train.labels)
-        _, *columns, _ = zip(*model._run.answers(model._rows(x_test)), strict=True)  # one pass for both
-        probs, decisions = map(np.concatenate, columns)
+        probs, decisions = model._classifier.outputs(model._rows(x_test), "probs", "decisions")
         log_prob = model.log_prob(x_test, y)
     figures = label_set_metrics(probs, decisions, y) | {"joint_nll": -float(log_prob.mean())}
     return {name: round(figures[name], 5) for name in SHOWN} | {"seconds": round(time.perf_counter() - start)}

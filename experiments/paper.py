@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 import tyro
+from baselines.comparison import Comparison, compare, markdown
+from baselines.figures import figure2, figure3, figure4
 
-from pyro_vbc.baselines.comparison import Comparison, compare, markdown
-from pyro_vbc.baselines.figures import figure2, figure3, figure4
 from pyro_vbc.cli import guarded
-from pyro_vbc.data.named import cache_folder
+from pyro_vbc.data.readers.named import cache_folder
 from pyro_vbc.errors import InputError
 from pyro_vbc.files import to_json, write_whole
 

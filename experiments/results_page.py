@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-from pyro_vbc.baselines.figures import Found, figure2, figure3, figure4
+from baselines.figures import Found, figure2, figure3, figure4
 
 ROOT = Path(__file__).resolve().parents[1]
 PAPER = {

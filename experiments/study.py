@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 import tyro
+from baselines.comparison import Comparison, compare
 
-from pyro_vbc.baselines.comparison import Comparison, compare
 from pyro_vbc.cli import guarded
 from pyro_vbc.files import write_whole
 

@@ -11,7 +11,7 @@ from sklearn.preprocessing import StandardScaler
 
 from pyro_vbc import VBClassifier
 from pyro_vbc.data.examples import Reading
-from pyro_vbc.data.sources import read_for_training
+from pyro_vbc.data.readers.sources import read_for_training
 
 
 def main(images: str | None = None) -> None:

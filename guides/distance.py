@@ -1,7 +1,5 @@
 """LVVC whose spread grows away from the training embeddings, where LVVC's own shrinks."""
 
-from typing import Any
-
 import torch
 from pyro_vbc.guides.lvvc import LVVC
 from torch import Tensor
@@ -29,7 +27,6 @@ class DistanceAware(LVVC):
 
     def observe(self, features: Tensor, y: Tensor) -> None:
         groups = y if y.ndim == 1 else y.new_zeros(len(y), dtype=torch.long)  # label sets share one mean
-        self.distance = Mahalanobis(self.dim, int(groups.max()) + 1).to(features.device)
         self.distance.fit(features, groups)
         self.radius.copy_(self.distance(features).quantile(FAMILIAR_SHARE).clamp(min=1))
 
@@ -37,12 +34,6 @@ class DistanceAware(LVVC):
         loc, scale = super().moments(features)
         if self.training:
             return loc, scale
-        # The cap keeps the draws finite for absurd inputs. The answer stops changing long before it.
+        # The cap keeps the draws finite for absurd inputs. The prediction stops changing long before it.
         stretch = (self.distance(features) / self.radius).clamp(1.0, 1e3) ** POWER
         return loc, scale * stretch.unsqueeze(-1)
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *more: Any) -> None:
-        # A guide is built without the number of classes.
-        if (means := state.get(f"{prefix}distance.means")) is not None:
-            self.distance.means = self.radius.new_zeros(means.shape)
-        super()._load_from_state_dict(state, prefix, *more)

@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from pyro_vbc.contract import check_part
     from pyro_vbc.errors import DataWarning, InputError, TrainingDiverged
     from pyro_vbc.estimator import VBClassifier
+    from pyro_vbc.evaluation.draws import Draws
     from pyro_vbc.interfaces import Guide, Prior
-    from pyro_vbc.runs.draws import Draws
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,7 +33,7 @@ if not (_here / "guides").is_dir() and (_here.parent / "guides").is_dir():
 # Resolved on first use, so that `pyro-vbc --help` does not import torch.
 _HOMES = {
     "DataWarning": "errors",
-    "Draws": "runs.draws",
+    "Draws": "evaluation.draws",
     "Guide": "interfaces",
     "InputError": "errors",
     "Prior": "interfaces",

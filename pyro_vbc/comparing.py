@@ -6,11 +6,10 @@ from typing import Any
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from pyro_vbc.data.examples import Examples
-from pyro_vbc.data.memory import as_examples, as_inputs
+from pyro_vbc.data.readers.memory import as_examples
 from pyro_vbc.errors import InputError
 from pyro_vbc.estimator import VBClassifier
-from pyro_vbc.runs import evaluating
+from pyro_vbc.evaluation import measure
 
 _COLUMNS = (
     *("accuracy", "p_at_1", "micro_f1", "macro_f1", "nll", "joint_nll"),
@@ -25,10 +24,10 @@ def compare(fits: Mapping[Any, VBClassifier], X: Any, y: Any = None, ood: Any = 
     examples, table = as_examples(X, y), {}
     for name, fit in fits.items():
         check_is_fitted(fit)
-        found = evaluating.evaluate(fit._run, examples)
+        found = measure.evaluate(fit._classifier, examples)
         table[name] = {column: found.figures[column] for column in _COLUMNS if column in found.figures}
         if ood is not None:
-            unfamiliar = evaluating.predict(fit._run, Examples(as_inputs(ood)))
-            figures = evaluating.detection_figures(fit._run, found.prediction, unfamiliar)
+            unfamiliar = measure.predict(fit._classifier, fit._rows(ood))
+            figures = measure.detection_figures(found.prediction, unfamiliar)
             table[name] |= {"ood_auroc": figures["auroc"], "ood_flagged": figures["flagged"]}
     return pd.DataFrame.from_dict(table, orient="index")

@@ -3,79 +3,104 @@
 This module must not import torch: `pyro-vbc --help` reads it.
 """
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from numbers import Integral, Real
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal
 
-from pyro_vbc.errors import InputError, listing
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, WrapValidator
+from pydantic_core import PydanticCustomError
+
+from pyro_vbc.errors import InputError
 
 CUSTOM = "custom:"
 """Marks, in a saved config, a part that was the user's own object."""
+
+
+def _must_be(expected: str) -> WrapValidator:
+    """Reports any failure of the constraints before it with one description of the valid values."""
+
+    def validate(value: Any, check: Callable[[Any], Any]) -> Any:
+        try:
+            return check(value)
+        except ValidationError:
+            raise PydanticCustomError("setting", expected) from None
+
+    return WrapValidator(validate)
+
+
+Count = Annotated[int, Field(ge=1), _must_be("a whole number from 1")]
+BatchSize = Annotated[int, Field(ge=2), _must_be("a whole number from 2")]
+Pixels = Annotated[int, Field(ge=4, le=2048), _must_be("a whole number from 4 to 2048")]
+Seed = Annotated[int, Field(ge=0, lt=2**32), _must_be("a whole number from 0 and below 4294967296")]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _must_be("a number above 0")]
+NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), _must_be("a number from 0")]
+Rate = Annotated[float, Field(ge=0, lt=1), _must_be("a number from 0 and below 1")]
+Share = Annotated[float, Field(gt=0, lt=1)]
+Flag = Annotated[bool, _must_be("True or False")]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Options:
     """What the estimator and the command line share. None and "auto" mean: choose by the data."""
 
-    epochs: int | None = None
+    epochs: Count | None = None
     """Passes over the training rows."""
-    kl_weight: float | None = None
+    kl_weight: NotNegative | None = None
     """Weight of the KL term. The paper's is 1; the default is 1/k, or half that for label sets."""
-    prior_scale: float | None = None
+    prior_scale: Positive | None = None
     """Length s of the class means. The default is 6, or 12 for label sets."""
-    learn_scale: bool = False
+    learn_scale: Flag = False
     """Learn s, as the paper does. It tends to collapse, which harms calibration."""
     objective: Literal["elbo", "paper"] = "elbo"
     """elbo: Trace_ELBO. paper: log of the mean probability, with the analytic KL."""
-    num_particles: int | None = None
+    num_particles: Count | None = None
     """Draws L of z for each training row. The default is 10, or 2 for label sets."""
-    num_draws: int = 128
+    num_draws: Count = 128
     """Draws S of z behind each prediction."""
-    latent_dim: int | None = None
+    latent_dim: Count | None = None
     """Dimensions k of z."""
 
-    freeze: bool = False
+    freeze: Flag = False
     """Keep a pretrained encoder fixed, and train a small network on its features."""
-    image_size: int | None = None
+    image_size: Pixels | None = None
     """Scale and crop images to this side."""
-    standardize: bool = True
+    standardize: Flag = True
     """Centre and scale the inputs by the training rows."""
-    dropout: float | None = None
+    dropout: Rate | None = None
     """Dropout rate in the MLP and the small CNN."""
-    input_dropout: float | None = None
+    input_dropout: Rate | None = None
     """Dropout rate on the MLP's inputs."""
 
-    batch_size: int | None = None
+    batch_size: BatchSize | None = None
     """Rows in a step, over all ranks together."""
     optimizer: Literal["auto", "adamw", "sgd"] = "auto"
     """sgd has momentum 0.9."""
-    learning_rate: float | None = None
+    learning_rate: Positive | None = None
     """The peak learning rate."""
-    weight_decay: float | None = None
+    weight_decay: NotNegative | None = None
     """Weight decay."""
-    lr_drops: tuple[float, ...] = ()
+    lr_drops: Annotated[tuple[Share, ...], _must_be("shares of the run between 0 and 1")] = ()
     """Shares of the run at which the rate falls tenfold. Without any: warm-up, then linear decay."""
     augment: Literal["auto", "none", "crop", "flip", "crop-flip", "resized-crop"] = "auto"
     """Augmentation of training images."""
 
-    calibrate: bool = True
+    calibrate: Flag = True
     """Fit a temperature on the validation rows."""
-    val_size: float | None = None
+    val_size: NotNegative | None = None
     """Validation rows, as a share below 1 or a count. Small tables are cross-validated instead."""
-    conformal_size: float | None = None
+    conformal_size: NotNegative | None = None
     """Rows set aside for prediction sets and the OOD flag, as a share below 1 or a count."""
-    false_alarm_rate: float = 0.05
+    false_alarm_rate: Annotated[Share, _must_be("a number between 0 and 1")] = 0.05
     """Share of familiar inputs that the OOD flag may mark."""
 
-    label_layers: int = 2
+    label_layers: Count = 2
     """Multi-label: layers in the chain. 1 gives independent labels."""
     chain: Literal["sampled", "soft"] = "sampled"
     """Multi-label: whether a layer reads the earlier layers' labels or their probabilities."""
     threshold: Literal["auto", "regressed", "global", "per-label"] = "auto"
     """Multi-label: how probabilities become decisions. auto chooses on validation rows."""
 
-    device: str = "auto"
+    device: Annotated[str, BeforeValidator(str)] = "auto"
     """auto, cpu, cuda or cuda:N."""
     compile: Literal["auto", "on", "off"] = "auto"
     """torch.compile the encoder. auto does so where the run is long enough to repay it."""
@@ -85,77 +110,35 @@ class Options:
 
 @dataclass(kw_only=True, repr=False)
 class Config(Options):
-    """The settings as a saved run holds them: every part by its name."""
+    """What the user asked for. Each part is a name, or the user's own object, which is never changed."""
 
-    guide: str = "lvvc"
-    """q(z|x): lvvc, fvvc, distance, lowrank, or a .py file of your own."""
-    prior: str = "orthogonal"
-    """p(z|y): orthogonal, free, simplex, mixture, or a .py file of your own."""
-    encoder: str = "auto"
-    """auto, mlp, cnn, resnet20, resnet56, resnet110, resnet34 or timm:NAME."""
-    partition: str = "learnt"
-    """Multi-label: learnt, random, or a text file with one label a line and a blank line between layers."""
-    seed: int = 0
-    """Seeds the split, the initial weights and the noise."""
+    guide: Any = "lvvc"
+    prior: Any = "orthogonal"
+    encoder: Any = "auto"
+    partition: Any = "learnt"
+    class_weight: Any = None
+    seed: Seed = 0
 
+    def name_of(self, setting: str) -> str:
+        """How a saved run and a message refer to the guide, the prior, the encoder or the partition."""
+        part = getattr(self, setting)
+        return part if isinstance(part, str) else CUSTOM + getattr(part, "__name__", type(part).__name__)
 
-# name: (type, least value, whether that value itself is allowed, bound that must not be reached)
-_RANGES: dict[str, tuple[type, float, bool, float]] = {
-    "epochs": (Integral, 1, True, math.inf),
-    "kl_weight": (Real, 0, True, math.inf),
-    "prior_scale": (Real, 0, False, math.inf),
-    "num_particles": (Integral, 1, True, math.inf),
-    "num_draws": (Integral, 1, True, math.inf),
-    "latent_dim": (Integral, 1, True, math.inf),
-    "image_size": (Integral, 4, True, 2049),
-    "dropout": (Real, 0, True, 1),
-    "input_dropout": (Real, 0, True, 1),
-    "batch_size": (Integral, 2, True, math.inf),
-    "learning_rate": (Real, 0, False, math.inf),
-    "weight_decay": (Real, 0, True, math.inf),
-    "val_size": (Real, 0, True, math.inf),
-    "conformal_size": (Real, 0, True, math.inf),
-    "false_alarm_rate": (Real, 0, False, 1),
-    "label_layers": (Integral, 1, True, math.inf),
-    "seed": (Integral, 0, True, 2**32),
-}
+    def to_json(self) -> dict[str, Any]:
+        """Class weights are left out, because JSON would turn the classes that they name into text."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        del values["class_weight"]
+        return values | {name: self.name_of(name) for name in ("guide", "prior", "encoder", "partition")}
 
 
 def checked_config(settings: dict[str, Any]) -> Config:
-    """A Config of plain Python values, or an error that names the first bad one."""
-    plain = {}
-    for field in fields(Config):
-        name, value = field.name, settings.get(field.name, field.default)
-        if name in _RANGES and not (value is None and field.default is None):
-            value = _checked_number(name, value)
-        elif get_origin(field.type) is Literal and value not in get_args(field.type):
-            raise InputError(f"{name} must be one of {listing(get_args(field.type))}, not {value!r}")
-        elif field.type is bool:
-            if value not in (True, False):
-                raise InputError(f"{name} must be True or False, not {value!r}")
-            value = bool(value)
-        elif field.type is str:
-            value = str(value)
-        plain[name] = value
-    plain["lr_drops"] = tuple(float(share) for share in plain["lr_drops"])
-    if not all(0 < share < 1 for share in plain["lr_drops"]):
-        raise InputError(f"lr_drops are shares of the run between 0 and 1, not {plain['lr_drops']}")
-    return Config(**plain)
+    """A Config of plain Python values, or an error that names the first bad one. Other keys are ignored."""
+    try:
+        return _VALIDATOR.validate_python(settings)
+    except ValidationError as error:
+        first = error.errors()[0]
+        expected = f"one of {first['ctx']['expected']}" if first["type"] == "literal_error" else first["msg"]
+        raise InputError(f"{first['loc'][0]} must be {expected}, not {first['input']!r}") from None
 
 
-def _checked_number(name: str, value: Any) -> int | float:
-    kind, low, closed, high = _RANGES[name]
-    number: Any = value
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, kind)
-        or not (low <= number < high)
-        or (number == low and not closed)
-    ):
-        wanted = (
-            f"{'a whole number' if kind is Integral else 'a number'} {'from' if closed else 'above'} {low}"
-        )
-        raise InputError(
-            f"{name} must be {wanted}{f' and below {high}' if high < math.inf else ''}, not {value!r}"
-        )
-    return int(number) if kind is Integral else float(number)
+_VALIDATOR = TypeAdapter(Config)

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from pyro_vbc import registry
+from pyro_vbc.devices import seeded
 from pyro_vbc.encoders.base import Encoder
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.interfaces import Guide, Prior
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.likelihoods.chain import LabelChain
 from pyro_vbc.model import PYRO_LOCK, VariationalClassifier
-from pyro_vbc.training.devices import seeded
-from pyro_vbc.training.objectives import make_elbo
+from pyro_vbc.objectives import make_elbo
 
 # All different, so that a mixed-up axis shows.
 DRAWS, ROWS, DIM, CLASSES = 5, 7, 12, 4
@@ -53,11 +53,11 @@ def built(kind: str, part: Any, *sizes: Any) -> Any:
         with _rule(f"it must be built as {name}({arguments})"):
             new = copy.deepcopy(part).cpu() if isinstance(part, nn.Module) else part(*sizes)
         with PYRO_LOCK, seeded(0, torch.device("cpu")), torch.no_grad():
-            trial = copy.deepcopy(new).eval()
+            duplicate = copy.deepcopy(new).eval()
             if kind == "guide":
-                _check_answer(trial, torch.randn(ROWS, sizes[0]))
+                _check_output(duplicate, torch.randn(ROWS, sizes[0]))
             else:
-                _check_shapes("classes [B]", lambda: trial(torch.zeros(ROWS).long()), (ROWS,), sizes[1])
+                _check_shapes("classes [B]", lambda: duplicate(torch.zeros(ROWS).long()), (ROWS,), sizes[1])
     except _Broken as error:
         raise InputError(f"{name} breaks the contract: {error}") from error.__cause__
     return new
@@ -104,7 +104,7 @@ def _check_guide(part: Any) -> None:
         guide = build()
         dim = guide.dim
     features = torch.randn(ROWS, dim, requires_grad=True)
-    _check_answer(guide, features)
+    _check_output(guide, features)
     _check_shapes("the features [B, 1, k] of label sets", lambda: guide(features[:, None]), (ROWS, 1), dim)
     with _rule("rsample must carry a gradient to the features") as require:
         guide(features).rsample((DRAWS,)).square().sum().backward()
@@ -119,7 +119,7 @@ def _check_guide(part: Any) -> None:
     _check_saving(guide, build, lambda one: one(features).log_prob(z))
 
 
-def _check_answer(guide: nn.Module, features: Tensor) -> None:
+def _check_output(guide: nn.Module, features: Tensor) -> None:
     _check_shapes("features [B, k]", lambda: guide(features), (ROWS,), features.shape[1])
     with _rule("its mean is the embedding, and must be finite") as require, suppress(NotImplementedError):
         require(guide(features).mean.isfinite().all())
@@ -171,11 +171,11 @@ def _check_training(guide: Guide, prior: Prior) -> None:
                 require(reached or not parameter.requires_grad, f"no finite gradient for {name}")
 
 
-def _check_saving(part: nn.Module, build: Callable[[], nn.Module], answer: Callable[[Any], Tensor]) -> None:
+def _check_saving(part: nn.Module, build: Callable[[], nn.Module], output: Callable[[Any], Tensor]) -> None:
     with _rule("all its state must be in parameters and buffers, or a saved run loses it") as require:
         fresh = build().eval()
         fresh.load_state_dict(copy.deepcopy(part).state_dict())
-        require(_close(answer(part), answer(fresh)))
+        require(_close(output(part), output(fresh)))
 
 
 def _close(first: Tensor, second: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Distribution helpers that Pyro lacks."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -14,6 +15,27 @@ def diagonal_gaussian(q: Distribution) -> tuple[Tensor, Tensor] | None:
     if isinstance(q, Independent) and isinstance(q.base_dist, Normal):
         return q.base_dist.loc, q.base_dist.scale
     return None
+
+
+def shared_noise(num_draws: int, dim: int, generator: torch.Generator | None = None) -> Tensor:
+    """[S, k] standard normal noise for all rows. Each draw has its mirror image, which halves the error."""
+    half = torch.randn((num_draws + 1) // 2, dim, generator=generator)
+    return torch.stack([half, -half], 1).flatten(0, 1)[:num_draws]
+
+
+def log_mean(log_values: Tensor) -> Tensor:
+    """The log of the mean over the first axis."""
+    return log_values.logsumexp(0) - math.log(len(log_values))
+
+
+def stack(parts: Sequence[Distribution]) -> Distribution:
+    """One distribution for each member, of batch shape [...] -> one of batch shape [M, ...]."""
+    gaussians = [gaussian for part in parts if (gaussian := diagonal_gaussian(part))]
+    if len(gaussians) < len(parts):
+        return Stacked(parts)
+    return DiagonalNormal(
+        *(torch.stack(t) if len(t) > 1 else t[0][None] for t in zip(*gaussians, strict=True))
+    )
 
 
 def from_noise(q: Distribution, noise: Tensor) -> Tensor | None:
@@ -62,6 +84,42 @@ class DiagonalNormal(dist.Independent):
             white = white if self._scale is None else white / self._scale
         log_prob = -0.5 * ((white * white).sum(-1) + z.shape[-1] * math.log(2 * math.pi))
         return log_prob if self._scale is None else log_prob - self._scale.log().sum(-1)
+
+
+class Stacked(dist.TorchDistribution):
+    """Any distributions of one shape, along a new leading batch axis."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+    support = constraints.real_vector
+    has_rsample = True
+
+    def __init__(self, parts: Sequence[Distribution], leading: tuple[int, ...] = ()) -> None:
+        """`leading` are the axes that plates have put before the new one."""
+        self.parts, self.leading = parts, torch.Size(leading)
+        shape = torch.Size([*leading, len(parts), *parts[0].batch_shape])
+        super().__init__(shape, parts[0].event_shape, validate_args=False)
+        self.axis = -2 - len(parts[0].batch_shape)
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: None = None) -> "Stacked":
+        return Stacked(self.parts, tuple(batch_shape)[: self.axis + 1])
+
+    @property
+    def mean(self) -> Tensor:
+        return torch.stack([part.mean for part in self.parts]).expand(self.shape())
+
+    def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        return torch.stack(
+            [part.rsample(torch.Size(sample_shape) + self.leading) for part in self.parts], self.axis
+        )
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        return torch.stack(
+            [part.sample(torch.Size(sample_shape) + self.leading) for part in self.parts], self.axis
+        )
+
+    def log_prob(self, z: Tensor) -> Tensor:
+        each = zip(self.parts, z.unbind(self.axis), strict=True)
+        return torch.stack([part.log_prob(own) for part, own in each], self.axis + 1)
 
 
 class ClassMixture(dist.TorchDistribution):

@@ -7,7 +7,7 @@ from types import ModuleType
 
 
 class InputError(ValueError):
-    """A mistake in the data or the settings. The message names the cause and the mend."""
+    """A mistake in the data or the settings. The message names the cause and what to do about it."""
 
 
 class TrainingDiverged(RuntimeError):

@@ -2,32 +2,30 @@
 
 import os
 import sys
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from pyro_vbc.analysis.conformal import probability_floor
-from pyro_vbc.config import CUSTOM, Config, Options
-from pyro_vbc.data.memory import as_examples, as_inputs
+from pyro_vbc import planning, swap
+from pyro_vbc.classifier import Classifier
+from pyro_vbc.config import Config, Options
+from pyro_vbc.data.readers.memory import as_examples, as_inputs
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.table_schema import TableSchema
 from pyro_vbc.errors import InputError, listing, warn
+from pyro_vbc.evaluation import draws
+from pyro_vbc.fit import fit
 from pyro_vbc.model import VariationalClassifier
-from pyro_vbc.runs import draws, fitting, store, swapping
-from pyro_vbc.runs.parts import Parts, split_settings
-from pyro_vbc.runs.run import Run
-
-CONDITIONING_DRAWS = 1024
-"""Evidence makes most draws count for little, so conditioning takes more of them."""
+from pyro_vbc.parts import config_from
+from pyro_vbc.store import folder
 
 
 @dataclass(eq=False, repr=False)
@@ -61,14 +59,14 @@ class VBClassifier(
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """A Dataset of (input, label) pairs needs no y."""
-        config, parts = self._settings()
         log = (lambda line: tqdm.write(line, sys.stderr)) if self.verbose else None
-        run = fitting.fit(as_examples(X, y), config, parts, log=log)
-        assert run is not None
-        columns = run.schema.inputs.columns if isinstance(run.schema.inputs, TableSchema) else []
-        if unused := [c.name for c in columns if c.kind == "ignored" and c.note not in ("constant", "empty")]:
+        config = self._config()
+        fitted = fit(as_examples(X, y), config, log=log)
+        assert fitted is not None
+        columns = fitted.schema.columns if isinstance(fitted.schema, TableSchema) else []
+        if unused := [c.name for c in columns if not c.fields and c.note not in ("constant", "empty")]:
             warn(f"the columns {listing(unused)} hold IDs, dates or free text, and are not learnt from")
-        return self._adopt(run, parts)
+        return self._adopt(fitted)
 
     def swap(self, X: Any, y: Any = None, **changes: Any) -> Self:
         """A new classifier with this one's trained encoder and another `guide`, `prior` or objective.
@@ -76,24 +74,18 @@ class VBClassifier(
         X and y are the rows that `fit` was given. Their features are computed at the first swap and kept.
         """
         check_is_fitted(self)
-        swapping.check_changes(changes)
+        swap.check_changes(changes)
         # The settings of the fit count, and not any that were set since.
         new = type(self)(**self._fitted_with | changes)
-        config, parts = new._settings()
-        run = swapping.swap(self._run, as_examples(X, y), config, parts, set(changes), self._features)
-        new._adopt(run, parts)._features = self._features
-        new._fitted_with |= {name: self._fitted_with[name] for name in swapping.RECIPE}
+        swapped = swap.swap(self._classifier, as_examples(X, y), new._config(), set(changes), self._features)
+        new._adopt(swapped)._features = self._features
+        new._fitted_with |= {name: self._fitted_with[name] for name in planning.RECIPE}
         return new
 
     def predict(self, X: Any, known: Any = None) -> np.ndarray:
         """Classes [N], or 0/1 decisions [N, C]. For `known`, see `predict_proba`."""
-        rows = self._rows(X)
-        if known is not None:
-            return self._run.conditioned(rows, self._known(known, len(rows)), CONDITIONING_DRAWS)[1].astype(
-                int
-            )
-        decisions = self._run.decisions(rows)
-        return decisions.astype(int) if self._run.schema.labels.multilabel else self.classes_[decisions]
+        decisions = self._output(X, "decisions", known)
+        return self._classifier.task.decode(decisions)
 
     def predict_proba(self, X: Any, known: Any = None) -> np.ndarray:
         """Calibrated probabilities [N, C].
@@ -101,46 +93,39 @@ class VBClassifier(
         Multi-label: `known` is a dict from label to 0 or 1, for all rows, or an [N, C] array with NaN
         where a label is not known. The other labels' probabilities are then conditional on those.
         """
-        rows = self._rows(X)
-        if known is not None:
-            return self._run.conditioned(rows, self._known(known, len(rows)), CONDITIONING_DRAWS)[0]
-        return self._run.probs(rows)
+        return self._output(X, "probs", known)
 
     def log_prob(self, X: Any, y: Any) -> np.ndarray:
         """log p(y|x), [N]. For a label set it is the joint probability, with unknown labels summed out."""
-        rows = self._rows(X)
-        return self._run.log_probability(rows, self._labels(X, y))
+        check_is_fitted(self)
+        return self._output(X, "log_likelihood", y=self._labels(X, y))
 
     def transform(self, X: Any) -> np.ndarray:
         """Mean embeddings [N, k]."""
-        rows = self._rows(X)
-        return self._run.embeddings(rows)
+        return self._output(X, "embedding")
 
     def sample(self, X: Any, num_samples: int = 128, random_state: Any = None) -> draws.Draws:
         """Posterior-predictive draws through `Predictive`. Without `random_state`, each call differs."""
         rows = self._rows(X)
-        return draws.sample(self._run, rows, _count(num_samples), _seed(random_state))
+        return draws.sample(self._classifier, rows, _count(num_samples), _seed(random_state))
 
     def ood_score(self, X: Any) -> np.ndarray:
         """[N]; higher is less familiar. A score above `ood_threshold_` is flagged."""
-        rows = self._rows(X)
-        return np.concatenate([answers.ood_score for answers in self._run.answers(rows)])
+        return self._output(X, "ood_score")
 
     def predict_set(self, X: Any, coverage: float = 0.9) -> np.ndarray:
         """[N, C] booleans that hold the true class, or all true labels, for the share `coverage` of rows."""
-        rows = self._rows(X)
-        floor = probability_floor(self._run.state.conformity.cpu().numpy(), coverage)
-        return self._run.probs(rows) >= floor
+        return self._output(X, "sets", coverage=coverage)
 
     def to_arviz(self, X: Any, y: Any = None, num_samples: int = 128, random_state: Any = 0) -> Any:
         """The draws as ArviZ's `InferenceData` (0.23) or `DataTree` (1.x)."""
         rows, labels = self._rows(X), None if y is None else self._labels(X, y)
-        return draws.inference_data(self._run, rows, labels, _count(num_samples), _seed(random_state))
+        return draws.inference_data(self._classifier, rows, labels, _count(num_samples), _seed(random_state))
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the run folder that the command line reads."""
         check_is_fitted(self)
-        store.save(self._run, Path(path).expanduser(), overwrite)
+        folder.save(self._classifier, Path(path).expanduser(), overwrite)
 
     @classmethod
     def load(
@@ -153,21 +138,15 @@ class VBClassifier(
         encoder: nn.Module | None = None,
     ) -> Self:
         """Open a run. A run holds no code, so parts that were your own objects must be passed again."""
-        parts = Parts.passed_in(guide, prior, encoder)
-        run = store.load(Path(path).expanduser(), device, parts)
-        settings, labels = asdict(run.config), run.schema.labels
-        layers = [[labels.classes[i] for i in layer] for layer in run.blueprint.layers]
-        own = {"guide": guide, "prior": prior, "encoder": encoder, "partition": layers}
-        settings |= {name: part for name, part in own.items() if settings[name].startswith(CUSTOM)}
-        weights = run.training["class_weight"]
-        if isinstance(weights, list):
-            weights = dict(zip(labels.classes, weights, strict=True))
-        return cls(random_state=settings.pop("seed"), class_weight=weights, **settings)._adopt(run, parts)
+        loaded = folder.load(Path(path).expanduser(), device, guide=guide, prior=prior, encoder=encoder)
+        files = {name: part for name, part in (("guide", guide), ("prior", prior)) if part is not None}
+        settings = vars(loaded.config) | files
+        return cls(random_state=settings.pop("seed"), **settings)._adopt(loaded)
 
     @property
     def module_(self) -> VariationalClassifier:
         """The plain `nn.Module` with `.model` and `.guide`, for your own `SVI`, `Predictive` or `poutine`."""
-        return self._run.network
+        return self._classifier.network
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -176,25 +155,25 @@ class VBClassifier(
         tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
 
-    def _settings(self) -> tuple[Config, Parts]:
-        return split_settings(self.get_params(deep=False) | {"seed": _seed(self.random_state)})
+    def _config(self) -> Config:
+        return config_from(self.get_params(deep=False) | {"seed": _seed(self.random_state)})
 
-    def _adopt(self, run: Run, parts: Parts) -> Self:
-        self._run, inputs = run, run.schema.inputs
-        # Classes in place of their files, which may since have changed.
-        own = {name: part for name in ("guide", "prior") if (part := getattr(parts, name)) is not None}
-        self._fitted_with = self.get_params(deep=False) | own | {"random_state": run.config.seed}
-        self._features = swapping.FeatureCache()
-        self.classes_ = run.schema.labels.array
-        self.temperature_ = float(run.network.likelihood.temperature)
-        self.ood_threshold_ = run.alarm[0]
-        self.history_ = run.training["history"]
-        self._n_features_out = run.blueprint.dim
+    def _adopt(self, fitted: Classifier) -> Self:
+        self._classifier, inputs, config = fitted, fitted.schema, fitted.config
+        # The config has classes in place of their files, which may since have changed.
+        own = {"guide": config.guide, "prior": config.prior, "random_state": config.seed}
+        self._fitted_with = self.get_params(deep=False) | own
+        self._features = swap.FeatureCache()
+        self.classes_ = fitted.task.array
+        self.temperature_ = float(fitted.network.likelihood.temperature)
+        self.ood_threshold_ = float(fitted.steps.ood.threshold)
+        self.history_ = fitted.record["history"]
+        self._n_features_out = fitted.plan.dim
         for stale in ("n_features_in_", "feature_names_in_", "layers_"):
             if hasattr(self, stale):
                 delattr(self, stale)
-        if run.schema.labels.multilabel:
-            self.layers_ = [self.classes_[layer] for layer in run.blueprint.layers]
+        if fitted.plan.layers:
+            self.layers_ = [self.classes_[layer] for layer in fitted.plan.layers]
         if isinstance(inputs, TableSchema):
             self.n_features_in_ = len(inputs.columns)
             if inputs.named:
@@ -203,30 +182,15 @@ class VBClassifier(
 
     def _rows(self, X: Any) -> Rows:
         check_is_fitted(self)
-        return self._run.schema.encode(as_inputs(X))
+        return self._classifier.schema.encode(as_inputs(X))
 
     def _labels(self, X: Any, y: Any) -> Tensor:
-        return self._run.schema.labels.encode(as_examples(X, y, "y"))
+        return self._classifier.task.encode(as_examples(X, y, "y"))
 
-    def _known(self, known: Any, count: int) -> Tensor:
-        labels = self._run.schema.labels
-        matrix = np.full((count, len(labels.classes)), np.nan, np.float32)
-        try:
-            if hasattr(known, "items"):  # a dict, or a DataFrame of some labels
-                for label, values in known.items():
-                    matrix[:, labels.index(label)] = values
-            else:
-                matrix[:] = known
-        except InputError:
-            raise
-        except (ValueError, TypeError) as error:
-            raise InputError(
-                f"known must be a dict from label to 0 or 1, or an array of the shape {matrix.shape}"
-            ) from error
-        matrix[matrix == -1] = np.nan
-        if not np.isin(matrix[~np.isnan(matrix)], (0, 1)).all():
-            raise InputError("known labels must be 0 or 1, with NaN for those that are not known")
-        return torch.from_numpy(matrix)
+    def _output(self, X: Any, name: str, known: Any = None, **options: Any) -> np.ndarray:
+        rows = self._rows(X)
+        known = None if known is None else self._classifier.task.encode_known(known, len(rows))
+        return self._classifier.outputs(rows, name, known=known, **options)[0]
 
 
 def _seed(random_state: Any) -> int:

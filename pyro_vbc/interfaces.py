@@ -1,6 +1,6 @@
 """The contracts of the model's swappable parts.
 
-Shapes: S draws, B rows, k latent dimensions, C classes or labels.
+Shapes: S draws, M members, B rows, k latent dimensions, C classes or labels.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from pyro_vbc.distributions import ClassMixture, DiagonalNormal
 
 
 class Guide(nn.Module):
-    """q(z|x). It sees the encoder's features and never the label of a row that it answers for."""
+    """q(z|x). It sees the encoder's features and never the label of a row that it predicts."""
 
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -67,19 +67,21 @@ class Prior(nn.Module):
 
 
 class Likelihood(nn.Module):
-    """p(y|x,z). It owns the label sites, their plates and the step from probabilities to decisions."""
+    """p(y|x,z). It owns the label sites and their plates."""
 
     plate_nesting: int
     """How many plates lie inside the data plate."""
 
     temperature: Tensor
     frequencies: Tensor
+    class_weight: Tensor | None
 
     def __init__(self, num_classes: int) -> None:
         super().__init__()
         self.num_classes = num_classes
         self.register_buffer("temperature", torch.ones(()))
         self.register_buffer("frequencies", torch.full((num_classes,), 1 / num_classes))
+        self.register_buffer("class_weight", None, persistent=False)
 
     def forward(self, z: Tensor, y: Tensor | None = None) -> None:
         """Declare the label sites. Without y, also record the site "logits"."""
@@ -97,44 +99,21 @@ class Likelihood(nn.Module):
         """The logits [S, B, C] that score the labels y under z [S, B, k], before the temperature."""
         raise NotImplementedError
 
-    def marginal_logits(self, z: Tensor, y: Tensor) -> Tensor:
-        """`logits` after the temperature, with unknown labels drawn so that the mean sums them out."""
-        return self.logits(z, y) / self.temperature
+    def earlier_labels(self, z: Tensor, y: Tensor | None) -> dict[str, Tensor]:
+        """Values for the label sites that later ones read: y where it is known, and else repeatable draws."""
+        return {}
 
     def log_prob(self, logits: Tensor, y: Tensor) -> Tensor:
         """log p(y|z), [S, B], from logits [S, B, C]."""
         raise NotImplementedError
 
-    def link(self, logits: Tensor) -> Tensor:
-        """Logits [..., C] -> probabilities [..., C]."""
+    def probs(self, z: Tensor) -> Tensor:
+        """p(y|x), [B, C], as the mean over draws z [S, B, k]. It uses no Pyro handler."""
         raise NotImplementedError
 
-    def mean_probs(self, z: Tensor) -> Tensor:
-        """p(y|x), [B, C], as the mean over draws z [S, B, k]. Uses no Pyro handler."""
-        raise NotImplementedError
-
-    def gaussian_probs(self, loc: Tensor, scale: Tensor, noise: Tensor) -> Tensor:
-        """`mean_probs` of loc [B, k] + scale [B, k] · noise [S, k]. A subclass may know a shorter way.
-
-        Every second row of the noise is the negative of the one before it.
-        """
-        return self.mean_probs(loc + scale * noise.unsqueeze(1))
-
-    def skips_z(self, noise: Tensor) -> bool:
-        """Whether `gaussian_probs` gets by without building z [S, B, k]."""
-        return False
-
-    def entropy(self, probs: Tensor) -> Tensor:
-        """Probabilities [..., C] -> entropy in nats [...]."""
-        raise NotImplementedError
-
-    def energy(self, logits: Tensor) -> Tensor:
-        """Logits [..., C] -> free energy [...]; higher is less familiar."""
-        raise NotImplementedError
-
-    def decide(self, probs: Tensor, embedding: Tensor) -> Tensor:
-        """Probabilities [B, C] and mean embeddings [B, k] -> labels, shaped like y."""
-        raise NotImplementedError
+    def marginal_log_prob(self, z: Tensor, y: Tensor) -> Tensor:
+        """log p(y|z), [S, B], after the temperature. Its mean over the draws sums unknown labels out."""
+        return self.log_prob(self.logits(z, y) / self.temperature, y)
 
     def sampled_labels(self, sites: dict[str, Tensor]) -> Tensor:
         """The labels in what `Predictive` returns, [S, B] or [S, B, C]."""

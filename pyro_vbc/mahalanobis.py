@@ -1,35 +1,50 @@
 """The distance behind the OOD score and the distance-aware guide."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 
-class Mahalanobis(nn.Module):
-    """Distance to the nearest class mean, under one covariance for all classes."""
+class SizedByData(nn.Module):
+    """A module whose own buffers take the shapes of those that it loads."""
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *more: Any) -> None:
+        for name, buffer in list(self.named_buffers(recurse=False)):
+            if prefix + name in state:
+                setattr(self, name, buffer.new_empty(state[prefix + name].shape))
+        super()._load_from_state_dict(state, prefix, *more)
+
+
+class Mahalanobis(SizedByData):
+    """Distance to the nearest class mean, under one covariance for all classes.
+
+    Its buffers take their sizes from the rows that it is fitted to, or from the state that it loads.
+    """
 
     centre: Tensor
     whitening: Tensor
     means: Tensor
 
-    def __init__(self, width: int, num_means: int) -> None:
+    def __init__(self, width: int = 0, num_means: int = 0) -> None:
         super().__init__()
         self.register_buffer("centre", torch.zeros(width))
         self.register_buffer("whitening", torch.eye(width))
         self.register_buffer("means", torch.zeros(num_means, width))
 
     def fit(self, x: Tensor, groups: Tensor) -> None:
-        self.centre.copy_(x.mean(0))
+        """From rows x [N, width] and the class [N] of each."""
+        self.centre = x.mean(0)
         x = (x - self.centre).double()
-        sizes = torch.bincount(groups, minlength=len(self.means)).clamp(min=1).unsqueeze(1)
-        means = x.new_zeros(self.means.shape).index_add_(0, groups, x) / sizes
+        sizes = torch.bincount(groups).clamp(min=1).unsqueeze(1)
+        means = x.new_zeros(len(sizes), x.shape[1]).index_add_(0, groups, x) / sizes
         residuals = x - means[groups]
         variances, axes = torch.linalg.eigh(residuals.T @ residuals / len(x))
         # Few rows leave some directions with no spread at all; the floor grows as rows get scarce.
         share = min(1.0, max(1e-3, 0.1 * x.shape[1] / len(x)))
         floor = share * variances.mean() + 1e-6 * x.square().mean() + 1e-12
         whitening = axes / (variances.clamp(min=0) + floor).sqrt()
-        self.whitening.copy_(whitening)
-        self.means.copy_(means @ whitening)
+        self.whitening, self.means = whitening.float().contiguous(), (means @ whitening).float()
 
     def forward(self, x: Tensor) -> Tensor:
         white = (x - self.centre) @ self.whitening

@@ -8,8 +8,8 @@ from pyro.infer import SVI, Predictive, Trace_ELBO
 from torch.distributions import Categorical, Independent, MixtureSameFamily, Normal
 
 from pyro_vbc.distributions import DiagonalNormal
-from pyro_vbc.training.objectives import make_elbo
-from pyro_vbc.training.svi import Loss, OneOptimizer, SVIStep
+from pyro_vbc.objectives import make_elbo
+from pyro_vbc.training.svi import OneOptimizer, SVIStep
 
 
 def paper_kl(net, x, y, guide):
@@ -67,11 +67,8 @@ def test_two_models_in_one_process_both_train_and_encode_once_a_step(network):
     x = torch.randn(64, 5)
     y, nets, calls = x[:, :3].argmax(1), [network(kl_weight=0.1), network("fvvc", kl_weight=0.1)], []
     nets[0].encoder.body.register_forward_hook(lambda *_: calls.append(1))
-    steps = [
-        SVIStep(Loss(n, make_elbo("elbo", 10, 1), n.encoder.body), torch.optim.Adam(n.parameters(), 0.05))
-        for n in nets
-    ]
-    losses = torch.tensor([[step(x, y, 64) for step in steps] for _ in range(60)])
+    steps = [SVIStep(n, make_elbo("elbo", 10, 1), torch.optim.Adam(n.parameters(), 0.05)) for n in nets]
+    losses = torch.tensor([[step.step(x, y, 64) for step in steps] for _ in range(60)])
     assert (losses[-1] < losses[0] / 2).all()
     assert len(calls) == 60
     assert not pyro.get_param_store().keys()

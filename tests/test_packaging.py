@@ -43,5 +43,5 @@ def test_the_reference_lists_the_public_surface():
 
 
 def test_the_core_does_not_import_the_baselines():
-    core = [p for p in (ROOT / "pyro_vbc").rglob("*.py") if "baselines" not in p.parts]
-    assert not [p for p in core if "pyro_vbc.baselines" in p.read_text(encoding="utf-8")]
+    imports = re.compile(r"^\s*(from|import) .*baselines", re.MULTILINE)
+    assert not [p for p in (ROOT / "pyro_vbc").rglob("*.py") if imports.search(p.read_text(encoding="utf-8"))]

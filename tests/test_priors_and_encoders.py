@@ -4,9 +4,11 @@ import scipy.linalg
 import torch
 
 from pyro_vbc import registry
-from pyro_vbc.encoders import resnet, small
 from pyro_vbc.encoders.base import Encoder
+from pyro_vbc.encoders.cifar_resnet import cifar_resnet
+from pyro_vbc.encoders.cnn import cnn
 from pyro_vbc.encoders.folding import folded
+from pyro_vbc.encoders.resnet34 import resnet34
 from pyro_vbc.encoders.stems import ImageStem
 from pyro_vbc.priors._directions import fast_jl, hadamard_transform, spread_directions
 
@@ -17,11 +19,11 @@ def parameters(module):
 
 @pytest.mark.parametrize(("depth", "count"), [(20, 269_722), (56, 853_018), (110, 1_727_962)])
 def test_cifar_resnets_have_the_published_sizes(depth, count):
-    assert parameters(resnet.cifar_resnet(depth, 3)) + 64 * 10 + 10 == count
+    assert parameters(cifar_resnet(depth, 3)) + 64 * 10 + 10 == count
 
 
 def test_resnet34_has_torchvisions_size():
-    body = resnet.resnet34(3)
+    body = resnet34(3)
     assert parameters(body) + 512 * 1000 + 1000 == 21_797_672
     assert body(torch.randn(2, 3, 32, 32)).shape == (2, 512)
 
@@ -34,13 +36,13 @@ def test_guides_add_the_parameters_that_the_paper_counts():
 @pytest.mark.parametrize(
     ("build", "shape", "norms"),
     [
-        (lambda: resnet.cifar_resnet(20, 3), (3, 17, 21), [19, 0]),
-        (lambda: small.cnn(1, 28, 28, 8, 0.1, True), (1, 28, 28), [4, 3]),
-        (lambda: small.cnn(3, 5, 70, 8, 0.1, False), (3, 5, 70), [4, 3]),
+        (lambda: cifar_resnet(20, 3), (3, 17, 21), [19, 0]),
+        (lambda: cnn(1, 28, 28, 8, 0.1, True), (1, 28, 28), [4, 3]),
+        (lambda: cnn(3, 5, 70, 8, 0.1, False), (3, 5, 70), [4, 3]),
     ],
 )
 def test_folding_keeps_the_function(build, shape, norms):
-    encoder, x = Encoder(ImageStem(shape[0]), build()), torch.rand(6, *shape)
+    encoder, x = Encoder(ImageStem(shape), build()), torch.rand(6, *shape)
     encoder(x)  # moves BatchNorm's statistics off their start
     fast = folded(encoder.eval())
     torch.testing.assert_close(fast.views(fast.stem(x))[0], encoder(x), atol=1e-4, rtol=1e-4)

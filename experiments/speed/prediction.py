@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_vbc import VBClassifier
-from pyro_vbc.runs.predictor import chunk_rows
 from speed.timing import Jobs
 from speed.training import untuned
 
@@ -23,13 +22,13 @@ Forward = Callable[[Tensor], Tensor]
 
 def prediction_jobs(model: VBClassifier, inputs: np.ndarray, slow: bool) -> Jobs:
     """With `slow`, also the methods that run the encoder once for each draw."""
-    run, network = model._run, model.module_
-    device, draws, head = run.predictor.device, run.config.num_draws, network.likelihood.get_submodule("head")
+    run, network = model._classifier, model.module_
+    device, draws, head = run.device, run.config.num_draws, network.likelihood.get_submodule("head")
     rows = run.schema.encode(inputs)
     # The others are handed tensors that are normalised already. Ours starts from the raw array.
     fast_x = network.encoder.stem(rows.take(slice(None)).to(device))
-    plain_x, chunk = fast_x.contiguous(), chunk_rows(rows, network.encoder.stem, device)
-    plain_body, fast_body = untuned(network.encoder.body).eval(), run.predictor.encoder.body
+    plain_x, chunk = fast_x.contiguous(), network.encoder.chunk_rows(fast_x.shape[1:], device)
+    plain_body, fast_body = untuned(network.encoder.body).eval(), run.fast_encoder().body
 
     def over(x: Tensor, size: int, forward: Forward) -> Callable[[], Tensor]:
         return torch.no_grad()(lambda: torch.cat([forward(part).cpu() for part in x.split(size)]))
@@ -47,7 +46,7 @@ def prediction_jobs(model: VBClassifier, inputs: np.ndarray, slow: bool) -> Jobs
     def vbll(body: nn.Module, _: Tensor) -> Forward:
         layer = (
             import_module("vbll")
-            .DiscClassification(run.blueprint.dim, len(model.classes_), 1e-4, "diagonal")
+            .DiscClassification(run.plan.dim, len(model.classes_), 1e-4, "diagonal")
             .to(device)
         )
         return lambda x: layer.predictive(body(x), draws)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import numpy as np
 import pyro
@@ -15,11 +16,13 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 from tqdm import tqdm
 
-from pyro_vbc.runs import fitting
-from pyro_vbc.runs.setup import Setup
+from pyro_vbc.classifier import Classifier
+from pyro_vbc.data.rows import Rows
+from pyro_vbc.devices import autocast
+from pyro_vbc.fit import training_step
 from pyro_vbc.training import loop
 from pyro_vbc.training.compiling import compiled
-from pyro_vbc.training.devices import autocast
+from pyro_vbc.training.optimizers import make_optimizer
 from speed.timing import Jobs
 
 
@@ -42,21 +45,19 @@ class Augmented(Dataset[tuple[Tensor, Tensor]]):
         return self.transform(self.images[row]), self.y[row]
 
 
-def training_jobs(setup: Setup) -> Jobs:
-    network, recipe, device = setup.trials[0].network, setup.recipe, setup.noise.device
-    dim, classes, size = setup.blueprint.dim, network.likelihood.num_classes, recipe.batch_size
-    sgd, data = recipe.optimizer == "sgd", setup.rows.fetch(slice(None))
-    ours = fitting.learner(setup, setup.trials[0])
+def training_jobs(classifier: Classifier, encoded: Rows, labels: Tensor) -> Jobs:
+    network, plan, device = classifier.network, classifier.plan, classifier.device
+    dim, classes, size = plan.dim, network.likelihood.num_classes, plan.batch_size
+    sgd, data = plan.optimizer == "sgd", encoded.fetch(slice(None))
+    steps = len(labels) // size
+    ours, epoch_of = training_step(classifier, encoded, labels, steps)
 
     def plain_batches() -> Iterable[tuple[Tensor, Tensor]]:
         if data.ndim == 4:
-            batches: Iterable[tuple[Tensor, Tensor]] = DataLoader(
-                Augmented(data, setup.y), size, shuffle=True
-            )
+            batches: Iterable[tuple[Tensor, Tensor]] = DataLoader(Augmented(data, labels), size, shuffle=True)
         else:
             batches = (
-                (torch.from_numpy(data)[rows], setup.y[rows])
-                for rows in torch.randperm(len(data)).split(size)
+                (torch.from_numpy(data)[rows], labels[rows]) for rows in torch.randperm(len(data)).split(size)
             )
         return ((x.to(device), y.to(device)) for x, y in batches)
 
@@ -76,23 +77,25 @@ def training_jobs(setup: Setup) -> Jobs:
 
         return epoch
 
-    def through_our_loop(learner: loop.Learner) -> Callable[[], float]:
-        return lambda: loop.run_epoch(learner, replace(recipe, learning_rate=1e-3), 0, 0, tqdm(disable=True))
+    def through_our_loop(learner: loop.Trainable) -> Callable[[], float]:
+        return lambda: loop.run_epoch(
+            learner, epoch_of, steps, replace(plan, learning_rate=1e-3), 0, 0, tqdm(disable=True)
+        )
 
     def tuned(head: nn.Module, loss: Callable[[Tensor, Tensor], Tensor]) -> Callable[[], float]:
         net = nn.Sequential(copy.deepcopy(network.encoder.body), head).to(device)
-        body = compiled(net[0], next(ours.batches(0))[0], recipe.bfloat16) if recipe.compile else net[0]
-        optimizer = recipe.make_optimizer(net)
+        body = compiled(net[0], next(iter(epoch_of(0)))[0], plan.bfloat16) if plan.compile else net[0]
+        optimizer = make_optimizer(plan, net)
 
         def step(x: Tensor, y: Tensor, rows: int) -> float:
-            with autocast(device, recipe.bfloat16):
+            with autocast(device, plan.bfloat16):
                 features = body(x)
             (value := loss(head(features.float()), y)).backward()
             optimizer.step()
             optimizer.zero_grad()
             return value.item()
 
-        return through_our_loop(loop.Learner(net, optimizer, step, ours.batches))
+        return through_our_loop(SimpleNamespace(network=net, optimizer=optimizer, step=step))
 
     def tutorial(vectorised: bool) -> Callable[[], None]:
         net, name = copy.deepcopy(network), f"net{vectorised}"

@@ -1,1 +1,1 @@
-"""Calibration, OOD scores, prediction sets and plots. This package sees predictions and targets only."""
+"""Metrics, conformal quantiles and plots. This package sees only NumPy arrays."""

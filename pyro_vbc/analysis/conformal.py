@@ -7,11 +7,6 @@ import numpy as np
 from pyro_vbc.errors import InputError, warn
 
 
-def conformity(probs: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The probability of each row's true class, or of the least probable of its true labels."""
-    return probs[np.arange(len(y)), y] if y.ndim == 1 else np.where(y == 1, probs, 1).min(1)
-
-
 def probability_floor(held_out: np.ndarray, coverage: float) -> float:
     """Sets of all classes with at least this probability hold the truth for `coverage` of new rows."""
     if not 0 < coverage < 1:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from tyro import conf
 
-from pyro_vbc.config import Config
+from pyro_vbc.config import Options
 
 Names = conf.UseAppendAction[tuple[tuple[str, ...], ...]]
 """Both `--flag a b` and `--flag a --flag b`."""
@@ -43,8 +43,19 @@ class _TrainInput:
 
 
 @dataclass(kw_only=True)
-class Train(Config, _TrainInput):
+class Train(Options, _TrainInput):
     """Train a classifier, measure it, and save it with a report."""
+
+    guide: str = "lvvc"
+    """q(z|x): lvvc, fvvc, distance, lowrank, or a .py file of your own."""
+    prior: str = "orthogonal"
+    """p(z|y): orthogonal, free, simplex, mixture, or a .py file of your own."""
+    encoder: str = "auto"
+    """auto, mlp, cnn, resnet20, resnet56, resnet110, resnet34 or timm:NAME."""
+    partition: str = "learnt"
+    """Multi-label: learnt, random, or a text file with one label a line and a blank line between layers."""
+    seed: int = 0
+    """Seeds the split, the initial weights and the noise."""
 
 
 @dataclass(kw_only=True)

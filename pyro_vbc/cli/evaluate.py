@@ -7,22 +7,22 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from pyro_vbc.classifier import Classifier
 from pyro_vbc.cli import results
 from pyro_vbc.cli.arguments import Evaluate, flat
-from pyro_vbc.cli.origin import Origin, reading_for, short_name, test_examples
+from pyro_vbc.data.rows import spaced
 from pyro_vbc.errors import InputError, warn
+from pyro_vbc.evaluation import draws, measure, shift
+from pyro_vbc.evaluation.origin import Origin, reading_for, short_name, test_examples
 from pyro_vbc.files import check_writable, replacing, to_json
-from pyro_vbc.runs import draws, evaluating, shift, store
-from pyro_vbc.runs.calibrating import spaced
-from pyro_vbc.runs.parts import Parts
-from pyro_vbc.runs.run import Run
+from pyro_vbc.store import folder as store
 
 NETCDF_ROWS = 1000
 _NETCDF_VALUES = 100_000_000
 
 
 def run(args: Evaluate) -> None:
-    fitted = store.load(args.run, args.device, Parts.passed_in(args.guide, args.prior))
+    fitted = store.load(args.run, args.device, guide=args.guide, prior=args.prior)
     if args.corruption_rows is not None and args.corruption_rows < 1:
         raise InputError(f"--corruption-rows must be 1 or more, not {args.corruption_rows}")
     if args.netcdf:
@@ -31,15 +31,15 @@ def run(args: Evaluate) -> None:
     examples, own = test_examples(fitted, args.data, reading)
     findings = results.Findings(args.data or short_name(origin.data if origin else "data"))
     findings.add_unfamiliar(fitted, list(flat(args.ood)), reading)
-    findings.evaluation = evaluation = evaluating.evaluate(fitted, examples)
+    findings.evaluation = evaluation = measure.evaluate(fitted, examples)
     if args.corruptions_dir:
         findings.shift = shift.official(fitted, args.corruptions_dir, args.corruption_rows)
     elif args.corruptions:
         findings.shift = shift.generated(fitted, evaluation, args.corruption_rows)
     if args.netcdf:
         _save_netcdf(fitted, evaluation, args.netcdf)
-    figures = findings.figures(fitted)
-    print(to_json(figures) if args.json else results.table(figures) + "\n", end="", flush=True)
+    figures = findings.figures()
+    print(to_json(figures) if args.json else results.table(fitted, figures) + "\n", end="", flush=True)
     try:
         results.record(fitted, args.run, findings, own)
     except OSError as error:
@@ -50,8 +50,8 @@ def run(args: Evaluate) -> None:
         print(f"Extended {args.run / store.REPORT}", file=sys.stderr)
 
 
-def _save_netcdf(fitted: Run, evaluation: evaluating.Evaluation, path: Path) -> None:
-    draws_a_row = fitted.config.num_draws * (fitted.blueprint.dim + len(fitted.schema.labels.classes))
+def _save_netcdf(fitted: Classifier, evaluation: measure.Evaluation, path: Path) -> None:
+    draws_a_row = fitted.config.num_draws * (fitted.plan.dim + len(fitted.task.classes))
     chosen = spaced(np.arange(len(evaluation.y)), min(NETCDF_ROWS, _NETCDF_VALUES // draws_a_row + 1))
     rows, y = evaluation.rows.subset(chosen), torch.from_numpy(evaluation.y[chosen])
     data = draws.inference_data(fitted, rows, y, fitted.config.num_draws, fitted.config.seed, chosen)

@@ -2,11 +2,11 @@
 
 from pyro_vbc.cli.arguments import Export
 from pyro_vbc.files import check_writable
-from pyro_vbc.runs import exporting, store
-from pyro_vbc.runs.parts import Parts
+from pyro_vbc.store import folder as store
+from pyro_vbc.store import onnx
 
 
 def run(args: Export) -> None:
     check_writable(args.onnx)
-    exporting.to_onnx(store.load(args.run, "cpu", Parts.passed_in(args.guide, args.prior)), args.onnx)
+    onnx.to_onnx(store.load(args.run, "cpu", guide=args.guide, prior=args.prior), args.onnx)
     print(f"Wrote {args.onnx}")

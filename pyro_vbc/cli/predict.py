@@ -5,28 +5,26 @@ import io
 import re
 import sys
 from contextlib import ExitStack
+from functools import lru_cache
 from pathlib import Path
 from typing import TextIO
 
 import numpy as np
 
-from pyro_vbc.analysis.conformal import probability_floor
-from pyro_vbc.analysis.metrics import set_confidence
+from pyro_vbc.classifier import Classifier
 from pyro_vbc.cli.arguments import Predict
-from pyro_vbc.cli.origin import reading_for
-from pyro_vbc.data import sources
-from pyro_vbc.data.table_schema import Oddities
+from pyro_vbc.data.readers import sources
+from pyro_vbc.data.schema import Missing, warn_of
 from pyro_vbc.errors import InputError
+from pyro_vbc.evaluation.origin import reading_for
 from pyro_vbc.files import check_writable, replacing
-from pyro_vbc.runs import store
-from pyro_vbc.runs.parts import Parts
-from pyro_vbc.runs.run import Run
+from pyro_vbc.store import folder as store
 
 COLUMNS = ("id", "label", "confidence", "set", "ood_score", "ood")
 
 
 def run(args: Predict) -> None:
-    fitted = store.load(args.run, args.device, Parts.passed_in(args.guide, args.prior))
+    fitted = store.load(args.run, args.device, guide=args.guide, prior=args.prior)
     if args.out and args.out.resolve() == Path(args.input).resolve():
         raise InputError(f"--out would replace the input {args.input}: choose another file")
     with ExitStack() as stack:
@@ -42,6 +40,7 @@ def run(args: Predict) -> None:
         print(f"Wrote {count:,} rows to {args.out}", file=sys.stderr)
 
 
+@lru_cache(4096)
 def as_cell(text: str) -> str:
     """A spreadsheet would run a cell that starts like a formula. An apostrophe keeps it text."""
     text = text.encode(errors="backslashreplace").decode()  # a file name need not be valid Unicode
@@ -50,35 +49,32 @@ def as_cell(text: str) -> str:
     )
 
 
-def _write(fitted: Run, args: Predict, file: TextIO) -> int:
-    floor, level = probability_floor(fitted.state.conformity.cpu().numpy(), args.coverage), fitted.alarm[0]
-    names, multilabel = fitted.schema.labels.names, fitted.schema.labels.multilabel
-    single = np.array([as_cell(name) for name in names], dtype=object)
-    listed = np.array([name.replace("|", "\\|") for name in names], dtype=object)
-
-    def joined(chosen: np.ndarray) -> list[str]:
-        return [as_cell("|".join(listed[row])) for row in chosen]
-
-    writer, oddities, count = csv.writer(file, lineterminator="\n"), Oddities(), 0
+def _write(fitted: Classifier, args: Predict, file: TextIO) -> int:
+    task, writer, missing, count = fitted.task, csv.writer(file, lineterminator="\n"), Missing(), 0
     for examples in sources.stream_for_prediction(args.input, reading_for(fitted, args.decimal)):
-        for rows, probs, decisions, score in fitted.answers(fitted.schema.encode(examples.inputs, oddities)):
+        for where, prediction in fitted.predictions(
+            fitted.schema.encode(examples.inputs, missing), coverage=args.coverage
+        ):
+            probs, decisions, sets, score, flagged = (
+                getattr(prediction, name).cpu().numpy()
+                for name in ("probs", "decisions", "sets", "ood_score", "ood")
+            )
             if not count:
-                writer.writerow([*COLUMNS, *(f"p_{name}" for name in names)])
-            confidence = set_confidence(probs, decisions) if multilabel else probs.max(1)
+                writer.writerow([*COLUMNS, *(f"p_{name}" for name in task.names)])
             writer.writerows(
                 zip(
-                    (as_cell(str(name)) for name in examples.ids[rows]),
-                    joined(decisions) if multilabel else single[decisions],
-                    _numbers(confidence),
-                    joined(probs >= floor),
+                    (as_cell(str(name)) for name in examples.ids[where]),
+                    map(as_cell, task.texts(decisions)),
+                    _numbers(task.confidence(probs, decisions)),
+                    map(as_cell, task.joined(sets)),
                     _numbers(score),
-                    (score > level).astype(int),
+                    flagged.astype(int),
                     *map(_numbers, probs.T),
                     strict=True,
                 )
             )
             count += len(probs)
-    oddities.report()
+    warn_of(missing)
     return count
 
 

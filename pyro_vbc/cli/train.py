@@ -6,22 +6,25 @@ from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
 
+import numpy as np
 from tqdm import tqdm
 
+from pyro_vbc.classifier import Classifier
 from pyro_vbc.cli import results
 from pyro_vbc.cli.arguments import Train, flat
-from pyro_vbc.cli.origin import Origin, absolute, reading_for, short_name, split_off_test
-from pyro_vbc.data import sources
-from pyro_vbc.data.examples import Examples, Reading, Table
+from pyro_vbc.data.examples import Examples, Reading, Table, holds_images
 from pyro_vbc.data.labels import labelled_only
+from pyro_vbc.data.readers import sources
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.data.schema import Schema, holds_images
+from pyro_vbc.devices import pick_device
 from pyro_vbc.errors import InputError
+from pyro_vbc.evaluation import measure
+from pyro_vbc.evaluation.origin import Origin, absolute, reading_for, short_name, split_off_test
 from pyro_vbc.files import to_json
-from pyro_vbc.runs import evaluating, fitting, store
-from pyro_vbc.runs.parts import split_settings
+from pyro_vbc.fit import fit
+from pyro_vbc.parts import config_from
+from pyro_vbc.store import folder as store
 from pyro_vbc.training import distributed
-from pyro_vbc.training.devices import pick_device
 
 
 def run(args: Train) -> None:
@@ -52,7 +55,7 @@ def _say(line: str) -> None:
 def _check_same_run(args: Train, folder: Path) -> None:
     saved = store.read_json(folder, store.CONFIG)
     had = saved.get("config", {}) | {"data": saved.get("training", {}).get("origin", {}).get("data")}
-    asked = json.loads(to_json(asdict(split_settings(asdict(args))[0]))) | {"data": absolute(args.data)}
+    asked = json.loads(to_json(config_from(asdict(args)).to_json())) | {"data": absolute(args.data)}
     for name, value in asked.items():
         if name != "device" and had.get(name, value) != value:
             raise InputError(
@@ -87,7 +90,8 @@ def _choose_folder(args: Train) -> Path:
     return args.out
 
 
-def _read(args: Train) -> tuple[Examples, Examples | None, Origin]:
+def _read(args: Train) -> tuple[Examples, Examples | None, np.ndarray | None, Origin]:
+    """The training rows, the test rows, their positions if they were held out here, and the origin."""
     reading = Reading(flat(args.target), args.tags, flat(args.ignore), args.decimal)
     train, test = sources.read_for_training(args.data, reading)
     tags = args.tags or ("|" if train.tagged else None)
@@ -105,21 +109,20 @@ def _read(args: Train) -> tuple[Examples, Examples | None, Origin]:
         reading = replace(reading, tags=tags, ignore=(), expected=columns, images=holds_images(train.inputs))
         test = sources.read_for_testing(args.test_data, reading)
     if test is None or (test.labels is None and not args.test_data):
-        train, test, digest = split_off_test(train, args.test_size, args.seed)
-        return train, test, replace(origin, held_out_digest=digest)
-    return train, labelled_only(test), origin
+        return *split_off_test(train, args.test_size, args.seed), origin
+    return train, labelled_only(test), None, origin
 
 
 def _train(args: Train, folder: Path) -> None:
-    (config, parts), checkpoint = split_settings(asdict(args)), folder / store.CHECKPOINT
-    train, test, origin = _read(args)
+    config, checkpoint = config_from(asdict(args)), folder / store.CHECKPOINT
+    train, test, held_out, origin = _read(args)
     test_rows: list[Rows] = []
 
-    def prepare(schema: Schema) -> None:
+    def prepare(classifier: Classifier) -> None:
         """A fault in the test rows, or a folder that cannot be made, must show before training."""
         if test is not None:
-            schema.labels.encode(test)
-            test_rows.append(schema.encode(test.inputs, check_first=True))
+            classifier.task.encode(test)
+            test_rows.append(classifier.schema.encode(test.inputs, check_first=True))
         folder.mkdir(parents=True, exist_ok=True)
         if args.overwrite and distributed.rank() == 0:
             checkpoint.unlink(missing_ok=True)
@@ -132,18 +135,23 @@ def _train(args: Train, folder: Path) -> None:
             )
 
     log = _say if distributed.rank() == 0 else None
-    fitted = fitting.fit(train, config, parts, checkpoint, log, prepare)
+    fitted = fit(train, config, checkpoint, log, prepare)
     if fitted is None:
         return
+    if held_out is not None:
+        fitted.split["test"] = held_out
+        origin = replace(
+            origin, held_out_digest=test_rows[0].digest(fitted.task.encode(test)) if test else ""
+        )
     origin.attach(fitted)
     store.save(fitted, folder, overwrite=True)
     findings = results.Findings(short_name(args.test_data or args.data))
     if test is not None:
-        findings.evaluation = evaluating.evaluate(fitted, test, test_rows[0])
+        findings.evaluation = measure.evaluate(fitted, test, test_rows[0])
         if origin.data == "digits":
             findings.add_unfamiliar(fitted, ["photo-patches"], reading_for(fitted, None))
     figures = results.record(fitted, folder, findings, own=True)
     # Last of all: while the checkpoint is there, --resume finishes whatever is missing.
     checkpoint.unlink(missing_ok=True)
-    print(results.table(figures))
+    print(results.table(fitted, figures))
     print(f"\nSaved in {folder}. Open {folder / store.REPORT} for the report.")

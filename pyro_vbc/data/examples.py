@@ -81,6 +81,12 @@ def count(inputs: Inputs) -> int:
     return inputs.shape[0] if isinstance(inputs, sparse.csr_array) else len(inputs)
 
 
+def holds_images(inputs: Inputs) -> bool:
+    if isinstance(inputs, DatasetItems):
+        return inputs.input(0).ndim > 1
+    return isinstance(inputs, ImageFiles) or (isinstance(inputs, np.ndarray) and inputs.ndim > 2)
+
+
 @dataclass(frozen=True)
 class Examples:
     """Inputs, with labels where there are any."""

@@ -14,6 +14,7 @@ from scipy import sparse
 from pyro_vbc.data.examples import DatasetItems, ImageFiles, Inputs, Table
 from pyro_vbc.data.pictures import fitted, open_picture, random_crop
 from pyro_vbc.data.rows import Rows
+from pyro_vbc.data.schema import Missing, Schema
 from pyro_vbc.errors import InputError, warn
 
 CACHE_BYTES = 1 << 30
@@ -21,7 +22,9 @@ CACHE_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
-class ImageSchema:
+class ImageSchema(Schema):
+    kind = "images"
+
     height: int
     width: int
     channels: int
@@ -64,8 +67,7 @@ class ImageSchema:
     def summary(self) -> list[str]:
         return [f"images: {self.height}×{self.width}, {self.channels} channel{'s' * (self.channels > 1)}"]
 
-    def encode(self, inputs: Inputs, check_first: bool = False) -> Rows:
-        """With `check_first`, every file is decoded now, so that a broken one is named before training."""
+    def encode(self, inputs: Inputs, missing: Missing | None = None, check_first: bool = False) -> Rows:
         if isinstance(inputs, Table) or sparse.issparse(inputs):
             raise InputError(
                 "the model was trained on images, and this is a table with no column of image files"

@@ -1,7 +1,8 @@
 """Encoded inputs, from which batches are taken."""
 
+import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -17,29 +18,49 @@ class Rows:
     random_crops: Callable[[np.ndarray, int], np.ndarray] | None = None
     """Image files only: ImageNet's random resized crops of the full-size pictures, for a seed."""
     on_disk: bool = False
+    prepared: bool = False
+    """Whether the rows have been through the encoder's stem already."""
 
     @classmethod
-    def of(cls, array: np.ndarray) -> "Rows":
-        return cls(len(array), array.__getitem__)
+    def of(cls, array: np.ndarray, prepared: bool = False) -> "Rows":
+        return cls(len(array), array.__getitem__, prepared=prepared)
 
     def __len__(self) -> int:
         return self.length
+
+    @property
+    def row_values(self) -> int:
+        """How many values one row has."""
+        return self.fetch(slice(0, 1)).size
 
     def take(self, indices: np.ndarray | slice) -> Tensor:
         return to_tensor(self.fetch(indices))
 
     def subset(self, indices: np.ndarray) -> "Rows":
         crops = self.random_crops
-        return Rows(
-            len(indices),
-            lambda rows: self.fetch(indices[rows]),
-            (lambda rows, seed: crops(indices[rows], seed)) if crops else None,
-            self.on_disk,
+        return replace(
+            self,
+            length=len(indices),
+            fetch=lambda rows: self.fetch(indices[rows]),
+            random_crops=(lambda rows, seed: crops(indices[rows], seed)) if crops else None,
         )
 
     def batches(self, size: int) -> Iterator[Tensor]:
         for start in range(0, self.length, size):
             yield self.take(slice(start, start + size))
+
+    def digest(self, y: Tensor, most_values: int = 20_000_000) -> str:
+        """A hash of all labels and of evenly spaced rows. It does not depend on how a file spelt them."""
+        chosen = spaced(np.arange(len(self)), max(64, most_values // self.row_values))
+        digest = hashlib.sha256(y.numpy().tobytes() + str(len(self)).encode())
+        for batch in self.subset(chosen).batches(1024):
+            digest.update(batch.contiguous().numpy().tobytes())
+        return digest.hexdigest()
+
+
+def spaced(indices: np.ndarray, most: int) -> np.ndarray:
+    """At most this many of the indices, evenly spaced."""
+    return indices if len(indices) <= most else indices[np.linspace(0, len(indices) - 1, most).astype(int)]
 
 
 def to_tensor(batch: np.ndarray) -> Tensor:

@@ -1,47 +1,44 @@
-"""What a run expects of its inputs and labels. It is fitted on training rows and saved with the weights."""
+"""What a classifier expects of its inputs. It is fitted on training rows and saved with the weights."""
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections import Counter
+from typing import Any, ClassVar, Self
 
-import numpy as np
-
-from pyro_vbc.data.columns import Column
-from pyro_vbc.data.examples import DatasetItems, ImageFiles, Inputs
-from pyro_vbc.data.image_schema import ImageSchema
-from pyro_vbc.data.labels import LabelSchema
+from pyro_vbc.data.examples import Inputs
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.data.table_schema import Oddities, TableSchema
+from pyro_vbc.errors import listing, warn
+
+Missing = Counter[tuple[str, str]]
+"""Cells that were read as missing values, by their cause ("empty" or "unseen") and their column."""
 
 
-def holds_images(inputs: Inputs) -> bool:
-    if isinstance(inputs, DatasetItems):
-        return inputs.input(0).ndim > 1
-    return isinstance(inputs, ImageFiles) or (isinstance(inputs, np.ndarray) and inputs.ndim > 2)
-
-
-@dataclass(frozen=True)
 class Schema:
-    inputs: TableSchema | ImageSchema
-    labels: LabelSchema
+    kind: ClassVar[str]
+    """Its key in schema.json."""
 
-    def encode(self, inputs: Inputs, oddities: Oddities | None = None, check_first: bool = False) -> Rows:
-        """Empty cells and new categories are counted in `oddities`, or else warned of at once."""
-        if isinstance(self.inputs, ImageSchema):
-            return self.inputs.encode(inputs, check_first)
-        counts = oddities or Oddities()
-        rows = self.inputs.encode(inputs, counts)
-        if oddities is None:
-            counts.report()
-        return rows
+    def encode(self, inputs: Inputs, missing: Missing | None = None, check_first: bool = False) -> Rows:
+        """Missing values are counted in `missing`, or else warned of at once.
+
+        With `check_first` every file is decoded now, so that a broken one is named before training.
+        """
+        raise NotImplementedError
+
+    def summary(self) -> list[str]:
+        """How the inputs are read, as lines for the user."""
+        raise NotImplementedError
 
     def to_json(self) -> dict[str, Any]:
-        kind = "images" if isinstance(self.inputs, ImageSchema) else "table"
-        return {kind: asdict(self.inputs), "labels": asdict(self.labels)}
+        return dict(vars(self))
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Schema":
-        labels = LabelSchema(**saved["labels"])
-        if "images" in saved:
-            return cls(ImageSchema(**saved["images"]), labels)
-        columns = [Column(**column) for column in saved["table"]["columns"]]
-        return cls(TableSchema(**saved["table"] | {"columns": columns}), labels)
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        return cls(**saved)
+
+
+def warn_of(missing: Missing) -> None:
+    empty = sum(count for (cause, _), count in missing.items() if cause == "empty")
+    unseen = {column: count for (cause, column), count in missing.items() if cause == "unseen" and count}
+    parts = [f"{empty} empty cells"] if empty else []
+    if unseen:
+        parts.append(f"{sum(unseen.values())} cells with a category not learnt (in {listing(unseen)})")
+    if parts:
+        warn(f"{' and '.join(parts)}: each was read as a missing value, and no row was dropped")

@@ -1,43 +1,30 @@
 """Tables and feature matrices -> rows of numbers and category codes."""
 
-from collections import Counter
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pyro_vbc.data.cells import distinct_texts, name_key, parse_numbers
-from pyro_vbc.data.columns import Column, infer_column, not_a_number
+from pyro_vbc.data.cells import name_key
+from pyro_vbc.data.columns import column_from_json, detect_column
+from pyro_vbc.data.columns.base import Column
+from pyro_vbc.data.columns.category import Category
+from pyro_vbc.data.columns.number import Number, check_finite
 from pyro_vbc.data.examples import DatasetItems, ImageFiles, Inputs, Table
 from pyro_vbc.data.limits import MAX_COLUMNS, MAX_SPARSE_COLUMNS
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.errors import InputError, listing, warn
-
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
-
-
-@dataclass
-class Oddities:
-    """Cells that were handled as in training, counted for one warning."""
-
-    empty: int = 0
-    unseen: Counter[str] = field(default_factory=Counter)
-
-    def report(self) -> None:
-        parts = [f"{self.empty} empty cells"] if self.empty else []
-        if self.unseen:
-            parts.append(
-                f"{self.unseen.total()} cells with a category not learnt (in {listing(self.unseen)})"
-            )
-        if parts:
-            warn(f"{' and '.join(parts)}: each was read as a missing value, and no row was dropped")
+from pyro_vbc.data.schema import Missing, Schema, warn_of
+from pyro_vbc.errors import InputError, listing
 
 
 @dataclass(frozen=True)
-class TableSchema:
-    """An encoded row holds the number columns, then the category codes. NaN is an empty cell."""
+class TableSchema(Schema):
+    """An encoded row holds the numbers, then the category codes. NaN is an empty cell."""
+
+    kind = "table"
 
     columns: list[Column]
     named: bool
@@ -51,9 +38,9 @@ class TableSchema:
             _check_width(inputs.frame.shape[1], MAX_COLUMNS if not _is_sparse(inputs) else MAX_SPARSE_COLUMNS)
             if _is_sparse(inputs):
                 gaps = set(_matrix_gaps(_sparse_values(inputs.frame)))
-                columns = [Column(n, "number", has_gaps=i in gaps) for i, n in enumerate(inputs.frame)]
+                columns: list[Column] = [Number(n, has_gaps=i in gaps) for i, n in enumerate(inputs.frame)]
                 return cls(columns, named=True)
-            schema = cls([infer_column(inputs, name) for name in inputs.frame], True, inputs.decimal)
+            schema = cls([detect_column(inputs, name) for name in inputs.frame], True, inputs.decimal)
             if not schema.used:
                 found = "; ".join(f"{c.name!r} is {c.note}" for c in schema.columns[:8]) or "it has none"
                 raise InputError(f"{inputs.name} has no column to learn from: {found}")
@@ -62,29 +49,59 @@ class TableSchema:
         matrix = inputs.input(0)[None] if isinstance(inputs, DatasetItems) else inputs
         _check_width(matrix.shape[1], MAX_SPARSE_COLUMNS if sparse.issparse(matrix) else MAX_COLUMNS)
         gaps = set(_matrix_gaps(matrix))
-        columns = [Column(f"x{i}", "number", has_gaps=i in gaps) for i in range(matrix.shape[1])]
+        columns = [Number(f"x{i}", has_gaps=i in gaps) for i in range(matrix.shape[1])]
         return cls(columns, named=False)
 
-    @property
+    @cached_property
     def used(self) -> list[Column]:
-        """The columns in the order of an encoded row."""
-        return [c for kind in ("number", "category") for c in self.columns if c.kind == kind]
+        """The columns that the network learns from."""
+        return [column for column in self.columns if column.fields]
 
-    def encode(self, inputs: Inputs, oddities: Oddities) -> Rows:
+    @cached_property
+    def fields(self) -> list[Any]:
+        """The `Number` or `Category` at each place of an encoded row."""
+        every = [field for column in self.used for field in column.fields]
+        return sorted(every, key=lambda field: isinstance(field, Category))
+
+    @cached_property
+    def all_numbers(self) -> bool:
+        """Whether a matrix of the table's columns is an encoded row as it stands."""
+        return all(type(column) is Number for column in self.columns)
+
+    @property
+    def layout(self) -> tuple[int, list[int], list[int]]:
+        """How many numbers a row has, which of them had gaps in training, and each category's size."""
+        numbers = [field for field in self.fields if isinstance(field, Number)]
+        gaps = [i for i, field in enumerate(numbers) if field.has_gaps]
+        return len(numbers), gaps, [len(field.levels) for field in self.fields[len(numbers) :]]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"columns": [c.to_json() for c in self.columns], "named": self.named, "decimal": self.decimal}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        return cls(
+            [column_from_json(column) for column in saved["columns"]], saved["named"], saved["decimal"]
+        )
+
+    def encode(self, inputs: Inputs, missing: Missing | None = None, check_first: bool = False) -> Rows:
+        if missing is None:
+            rows = self.encode(inputs, counted := Missing())
+            warn_of(counted)
+            return rows
         if isinstance(inputs, ImageFiles) or (isinstance(inputs, np.ndarray) and inputs.ndim != 2):
             raise InputError(f"the model was trained on rows of {len(self.columns)} columns, not on images")
         if isinstance(inputs, DatasetItems):
             return Rows(len(inputs), lambda rows: self._items(inputs[rows]), on_disk=True)
         if isinstance(inputs, Table):
-            return self._table(inputs, oddities)
+            return self._table(inputs, missing)
         self._check_matrix_width(inputs.shape[1])
-        if self.named and self.used != self.columns:
+        if not self.all_numbers:
             dense = inputs.toarray() if isinstance(inputs, sparse.csr_array) else inputs
-            return self._table(Table(pd.DataFrame(dense, columns=[c.name for c in self.columns])), oddities)
-        return _matrix_rows(inputs, oddities)
+            return self._table(Table(pd.DataFrame(dense, columns=[c.name for c in self.columns])), missing)
+        return _matrix_rows(inputs, missing)
 
     def summary(self) -> list[str]:
-        """How each column was read, as lines for the user."""
         groups: dict[str, list[str]] = {}
         for column in self.columns:
             groups.setdefault(column.describe(), []).append(column.name)
@@ -105,28 +122,22 @@ class TableSchema:
     def _items(self, items: DatasetItems) -> np.ndarray:
         batch = np.stack([items.input(i) for i in range(len(items))])
         self._check_matrix_width(batch[0].size)
-        _check_finite(batch, lambda row: f"item {items.indices[row]}")
+        check_finite(batch, lambda row: f"item {items.indices[row]}")
         return batch
 
-    def _table(self, table: Table, oddities: Oddities) -> Rows:
+    def _table(self, table: Table, missing: Missing) -> Rows:
         used, names = self.used, self._match(table)
         if self.decimal and not table.decimal and table.usual != self.decimal:
             # A DataFrame's few rows are read as in training. A file may come from another locale: ask.
             from_text_file = table.unit == "line"
             table = replace(table, usual=None if from_text_file or table.usual else self.decimal)
-        if _is_sparse(table) and all(column.kind == "number" for column in used):
-            return _matrix_rows(_sparse_values(table.frame[names]), oddities)
-        encoded = np.empty((len(table), len(used)), np.float32)
-        for i, (column, name) in enumerate(zip(used, names, strict=True)):
-            if column.kind == "category":
-                encoded[:, i] = _codes(table.frame[name], column, oddities)
-                continue
-            values, other = parse_numbers(table, name)
-            if other.any():
-                raise not_a_number(table, name, other)
-            _check_finite(values[:, None], lambda row, name=name: f"{table.place(row)}, column {name!r}")
-            oddities.empty += int(np.isnan(values).sum())
-            encoded[:, i] = values
+        if _is_sparse(table) and all(type(column) is Number for column in used):
+            return _matrix_rows(_sparse_values(table.frame[names]), missing)
+        encoded = np.empty((len(table), len(self.fields)), np.float32)
+        place = {field.name: i for i, field in enumerate(self.fields)}
+        for column, name in zip(used, names, strict=True):
+            for field, values in zip(column.fields, column.encode(table, name, missing), strict=True):
+                encoded[:, place[field.name]] = values
         return Rows.of(encoded)
 
     def _match(self, table: Table) -> list[Any]:
@@ -148,22 +159,6 @@ class TableSchema:
         return names
 
 
-def _codes(cells: pd.Series, column: Column, oddities: Oddities) -> np.ndarray:
-    codes, texts = distinct_texts(cells)
-    known = {level: code for code, level in enumerate(column.levels)}
-    # Spreadsheets and pandas drop the zeros of "007" on the way.
-    bare = Counter(level.lstrip("0") or "0" for level in column.levels)
-    for level, code in list(known.items()):
-        if level.isdigit() and bare[short := level.lstrip("0") or "0"] == 1:
-            known.setdefault(short, code)
-    values = np.array([known.get(text, np.nan) for text in texts])[codes]
-    empty = int((texts == "")[codes].sum())
-    oddities.empty += empty
-    if unseen := int(np.isnan(values).sum()) - empty:
-        oddities.unseen[column.name] += unseen
-    return values
-
-
 def _is_sparse(table: Table) -> bool:
     return bool(len(table.frame.columns)) and all(
         isinstance(t, pd.SparseDtype) and t.fill_value == 0 for t in table.frame.dtypes
@@ -180,31 +175,14 @@ def _matrix_gaps(matrix: Any) -> list[int]:
     return np.flatnonzero(np.isnan(matrix.min(0))).tolist()
 
 
-def _matrix_rows(matrix: Any, oddities: Oddities) -> Rows:
+def _matrix_rows(matrix: Any, missing: Missing) -> Rows:
     if not sparse.issparse(matrix):
-        oddities.empty += _check_finite(matrix, "row {}".format)
+        missing["empty", ""] += check_finite(matrix, "row {}".format)
         return Rows.of(matrix)
-    oddities.empty += _check_finite(
+    missing["empty", ""] += check_finite(
         matrix.data[:, None], lambda at: f"row {np.searchsorted(matrix.indptr, at, side='right') - 1}"
     )
     return Rows(matrix.shape[0], lambda rows: matrix[rows].toarray())
-
-
-def _check_finite(values: np.ndarray, place: Any) -> int:
-    """Refuse infinity, and count the NaNs."""
-    if values.dtype.kind != "f" or not values.size:
-        return 0
-    with np.errstate(all="ignore"):
-        # One quick pass settles the usual case.
-        flat = values.reshape(-1) if values.flags.c_contiguous else None
-        if flat is not None and np.einsum("i,i->", flat, flat) < _FLOAT32_MAX:
-            return 0
-        rows = np.flatnonzero(((values > _FLOAT32_MAX) | (values < -_FLOAT32_MAX) | np.isinf(values)).any(1))
-    if len(rows):
-        raise InputError(
-            f"{place(rows[0])} holds infinity or a value too large for float32: correct or empty it"
-        )
-    return int(np.isnan(values).sum())
 
 
 def _check_width(width: int, limit: int) -> None:

@@ -1,1 +1,41 @@
-"""x -> features. Plain PyTorch, no Pyro."""
+"""Encoders x -> features, one a file. They are plain PyTorch, with no Pyro."""
+
+from typing import Any
+
+from pyro_vbc.encoders.cifar_resnet import CifarResNet
+from pyro_vbc.encoders.cnn import CNN
+from pyro_vbc.encoders.frozen import Frozen
+from pyro_vbc.encoders.kind import EncoderKind, Facts, holds
+from pyro_vbc.encoders.mlp import MLP
+from pyro_vbc.encoders.own import OwnModule
+from pyro_vbc.encoders.resnet34 import ResNet34
+from pyro_vbc.encoders.timm import Timm
+from pyro_vbc.errors import InputError, listing
+
+KINDS: list[type[EncoderKind]] = [MLP, CNN, CifarResNet, ResNet34, Timm]
+"""`auto` takes the last of these whose `auto` condition holds."""
+
+
+def find(setting: Any, frozen: bool) -> EncoderKind:
+    """`setting` is an encoder's name, or the user's module."""
+    kind: type[EncoderKind] | None = OwnModule
+    if isinstance(setting, str):
+        by_name = {name: one for one in KINDS for name in one.names}
+        family, colon, _ = setting.partition(":")
+        kind = by_name.get(f"{family}:NAME" if colon else setting)
+        if kind is None:
+            raise InputError(f"there is no encoder {setting!r}: choose from {listing(['auto', *by_name])}")
+    assert kind is not None
+    if frozen and not kind.pretrained:
+        raise InputError("only a pretrained encoder can be frozen: name one, such as timm:resnet18.a1_in1k")
+    return Frozen(kind(setting)) if frozen else kind(setting)
+
+
+def choose(setting: Any, frozen: bool, facts: Facts) -> EncoderKind:
+    """`find`, after `auto` has been settled from the facts. The encoder must accept such data."""
+    if setting == "auto":
+        setting = [kind for kind in KINDS if kind.auto is not None and holds(kind.auto, facts)][-1].names[0]
+    kind, have = find(setting, frozen), "images" if facts["images"] else "a table"
+    if have not in kind.accepts:
+        raise InputError(f"the encoder {setting!r} needs {kind.accepts[0]}, and the data is {have}: use auto")
+    return kind

@@ -1,18 +1,29 @@
 """The encoder: a fixed stem and a trainable body."""
 
+import math
+from collections import OrderedDict
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from pyro_vbc.devices import chunk_values
+
 MAX_EARLY_FEATURES = 1024
 """The OOD score reads at most this many low-level features. Of a wider table it reads the hidden layer."""
 
 
-class Staged(nn.Sequential):
-    """A built-in body. Its first `early_stages` children give the low-level features of the OOD score."""
+class Layers(nn.Sequential):
+    """Layers in order. Their names become the keys of the saved weights."""
 
-    early_stages: int = 0
+    early: str | None = None
+    """The layer that gives the OOD score its low-level features. Without one, it reads the input."""
+    foldable = True
+    """Whether every `Sequential` inside really runs its layers one after the other."""
+
+    @classmethod
+    def of(cls, **layers: nn.Module) -> Self:
+        return cls(OrderedDict(layers))
 
 
 class Encoder(nn.Module):
@@ -33,15 +44,36 @@ class Encoder(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.body(self.stem(x))
 
+    def chunk_rows(self, shape: tuple[int, ...], device: torch.device) -> int:
+        """How many rows of this shape go through at once."""
+        shape = max(shape, getattr(self.preprocessing, "shape", ()), key=math.prod)
+        # A convolution's activations hold some 32 values for each pixel.
+        values = shape[0] if len(shape) == 1 else 32 * shape[1] * shape[2]
+        return max(16 if len(shape) == 1 else 4, chunk_values(device) // values)
+
+    @property
+    def preprocessing(self) -> nn.Module:
+        return getattr(self.stem, "preprocessing", self.stem)
+
+    def encode(self, batch: Tensor, prepared: bool = False) -> tuple[Tensor, Tensor]:
+        """Rows -> each member's features [M, B, k] and low-level features [B, E], a chunk at a time."""
+        chunks = (
+            [batch]
+            if torch.compiler.is_compiling()
+            else batch.split(self.chunk_rows(batch.shape[1:], batch.device))
+        )
+        views = [self.views(chunk if prepared else self.stem(chunk)) for chunk in chunks]
+        features, early = (torch.cat(part) if len(part) > 1 else part[0] for part in zip(*views, strict=True))
+        return features[None], early
+
     def views(self, prepared: Tensor) -> tuple[Tensor, Tensor]:
         """The stem's output -> features [B, k] and low-level features [B, E], from one pass."""
-        if not isinstance(self.body, Staged):
-            return self.body(prepared), _pooled(prepared)
         hidden, early = prepared, prepared
-        for number, stage in enumerate(self.body, 1):
-            hidden = stage(hidden)
-            if number == self.body.early_stages:
-                early = hidden
+        if getattr(self.body, "early", None) is None:
+            return self.body(prepared), _pooled(prepared)
+        for name, layer in self.body.named_children():
+            hidden = layer(hidden)
+            early = hidden if name == self.body.early else early
         return hidden, _pooled(early)
 
 
@@ -52,20 +84,10 @@ def _pooled(x: Tensor) -> Tensor:
 class Adapter(nn.Linear):
     """What a swap trains after the kept encoder, so that features can move to a new prior's means.
 
-    It starts as the identity, and reads the first k columns.
+    It starts as the identity.
     """
 
     def __init__(self, dim: int) -> None:
         super().__init__(dim, dim)
         nn.init.eye_(self.weight)
         nn.init.zeros_(self.bias)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return super().forward(features[:, : self.in_features])
-
-
-class Contiguous(nn.Module):
-    """Undoes channels-last for a user's module, which may call `view` on what it gets."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x.contiguous(memory_format=torch.contiguous_format)

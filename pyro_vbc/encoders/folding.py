@@ -6,7 +6,7 @@ from itertools import pairwise
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval, fuse_linear_bn_eval
 
-from pyro_vbc.encoders.base import Encoder, Staged
+from pyro_vbc.encoders.base import Encoder
 
 
 def folded(encoder: Encoder) -> Encoder:
@@ -15,7 +15,7 @@ def folded(encoder: Encoder) -> Encoder:
     Only built-in bodies are folded: in another module, neighbours need not run one after the other.
     """
     has_norm = any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in encoder.body.modules())
-    if not isinstance(encoder.body, Staged) or not has_norm:
+    if not getattr(encoder.body, "foldable", False) or not has_norm:
         return encoder
     body = copy.deepcopy(encoder.body).eval()
     for sequence in [module for module in body.modules() if isinstance(module, nn.Sequential)]:

@@ -12,9 +12,14 @@ class _Stop(nn.Module):
     def __init__(self, head: nn.Module) -> None:
         super().__init__()
         self.in_features, self.out_features = head.in_features, head.out_features  # forward may read them
+        self.traced: list[Tensor] = []
 
     def forward(self, features: Tensor) -> Tensor:
-        raise _Reached(features)
+        if not torch.compiler.is_compiling():
+            raise _Reached(features)
+        # The exporter cannot follow an exception. It drops what comes after as unused.
+        self.traced.append(features)
+        return features.new_zeros(*features.shape[:-1], self.out_features)
 
 
 class Headless(nn.Module):
@@ -27,13 +32,14 @@ class Headless(nn.Module):
         super().__init__()
         parent, _, child = head.rpartition(".")
         setattr(net.get_submodule(parent), child, _Stop(net.get_submodule(head)))
-        self.net = net
+        self.net, self.head = net, head
 
     def forward(self, x: Tensor) -> Tensor:
         try:
-            return self.net(x)
+            self.net(x)
         except _Reached as reached:
             return reached.args[0]
+        return self.net.get_submodule(self.head).traced.pop()  # type: ignore[operator, union-attr]
 
 
 @torch.no_grad()

@@ -19,10 +19,10 @@ class TableStem(nn.Module):
     owner: Tensor
     code: Tensor
 
-    def __init__(self, numbers: int, flagged: list[int], levels: list[int], clip: bool = True) -> None:
+    def __init__(self, numbers: int, flagged: list[int], levels: list[int], standardize: bool = True) -> None:
         super().__init__()
-        self.numbers, self.clip = numbers, clip
-        self.width = numbers + len(flagged) + sum(levels)
+        self.numbers, self.standardize = numbers, standardize
+        self.shape = (numbers + len(flagged) + sum(levels),)
         self.register_buffer("centre", torch.zeros(numbers))
         self.register_buffer("gain", torch.ones(numbers))
         owner = [numbers + column for column, count in enumerate(levels) for _ in range(count)]
@@ -34,7 +34,7 @@ class TableStem(nn.Module):
     def fit(self, x: Tensor) -> None:
         """Take centres and spreads from training rows x."""
         mostly_zero = is_mostly_zero(x)
-        for start in range(0, self.numbers, 256):
+        for start in range(0, self.numbers if self.standardize else 0, 256):
             columns = slice(start, min(start + 256, self.numbers))
             values = x[:, columns].double()
             centre, spread = _centre_and_spread(values)
@@ -48,9 +48,9 @@ class TableStem(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         scaled = (x[:, : self.numbers] - self.centre).mul_(self.gain).nan_to_num_(0.0)
-        if self.clip:
+        if self.standardize:
             scaled.clamp_(-CLIP, CLIP)
-        if self.width == self.numbers:
+        if self.shape == (self.numbers,):
             return scaled
         return torch.cat(
             [scaled, x[:, self.flagged].isnan().float(), (x[:, self.owner] == self.code).float()], 1
@@ -78,33 +78,40 @@ def _centre_and_spread(values: Tensor) -> tuple[Tensor, Tensor]:
 class ImageStem(nn.Module):
     """Images [B, C, H, W], as uint8 or as floats in [0, 1] -> normalised floats.
 
-    With `resize`, the shorter side is scaled to it and the centre `crop` is cut, as a backbone expects.
+    With `resize`, the shorter side is scaled to it and the centre is cut to `shape`, as a backbone expects.
     """
 
     mean: Tensor
     std: Tensor
 
     def __init__(
-        self, channels: int, resize: int | None = None, crop: int | None = None, mode: str = "bilinear"
+        self,
+        shape: tuple[int, ...],
+        standardize: bool = True,
+        resize: int | None = None,
+        mode: str = "bilinear",
     ) -> None:
         super().__init__()
-        self.resize, self.crop, self.mode = resize, crop, mode
-        self.register_buffer("mean", torch.zeros(channels, 1, 1))
-        self.register_buffer("std", torch.ones(channels, 1, 1))
+        self.shape, self.standardize, self.resize, self.mode = shape, standardize, resize, mode
+        self.register_buffer("mean", torch.zeros(shape[0], 1, 1))
+        self.register_buffer("std", torch.ones(shape[0], 1, 1))
 
     def fit(self, x: Tensor) -> None:
         """Take each channel's mean and spread from training images x."""
+        if not self.standardize:
+            return
         std, mean = torch.std_mean(to_unit(x), (0, 2, 3))
         self.mean.copy_(mean.view(-1, 1, 1))
         self.std.copy_(torch.where(std > 1e-8, std, 1.0).view(-1, 1, 1))
 
     def forward(self, x: Tensor) -> Tensor:
         x = to_unit(x)
-        if self.resize and self.crop:
+        if self.resize:
+            crop = self.shape[1]
             height, width = (side * self.resize // min(x.shape[2:]) for side in x.shape[2:])
             x = nn.functional.interpolate(x, (height, width), mode=self.mode).clamp(0, 1)
-            top, left = round((height - self.crop) / 2), round((width - self.crop) / 2)
-            x = x[:, :, top : top + self.crop, left : left + self.crop]
+            top, left = round((height - crop) / 2), round((width - crop) / 2)
+            x = x[:, :, top : top + crop, left : left + crop]
         mean, std = self.mean, self.std
         if not torch.compiler.is_compiling():
             # Whole images vectorise; broadcasting over three adjacent channels takes four times as long.

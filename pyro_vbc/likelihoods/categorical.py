@@ -18,12 +18,10 @@ class CategoricalLikelihood(Likelihood):
     """y ~ Categorical(softmax(head(z) / T)). Labels are class indices [B]."""
 
     plate_nesting = 0
-    class_weight: Tensor | None
 
     def __init__(self, dim: int, num_classes: int) -> None:
         super().__init__(num_classes)
         self.head = nn.Linear(dim, num_classes)
-        self.register_buffer("class_weight", None, persistent=False)
 
     def forward(self, z: Tensor, y: Tensor | None = None) -> None:
         logits = self.head(z) / self.temperature
@@ -47,38 +45,29 @@ class CategoricalLikelihood(Likelihood):
         chosen = logits.gather(-1, y.expand(logits.shape[:-1]).unsqueeze(-1)).squeeze(-1)
         return chosen - logits.logsumexp(-1)
 
-    def link(self, logits: Tensor) -> Tensor:
-        return logits.softmax(-1)
-
-    def mean_probs(self, z: Tensor) -> Tensor:
+    def probs(self, z: Tensor) -> Tensor:
         weight, bias = self.head.weight / self.temperature, self.head.bias / self.temperature
         return nn.functional.linear(z, weight, bias).softmax(-1).mean(0)
 
+    def has_shortcut(self, noise: Tensor) -> bool:
+        """Whether `gaussian_probs` serves for noise [M, S, k]. It needs mirrored pairs and a linear head."""
+        small = noise.numel() * self.num_classes <= _MAX_TABLE
+        return small and noise.shape[1] % 2 == 0 and type(self.head) is nn.Linear
+
     def gaussian_probs(self, loc: Tensor, scale: Tensor, noise: Tensor) -> Tensor:
-        """Draws in logit space, so that z [S, B, k] is never built. A draw and its mirror share a product."""
-        if not self.skips_z(noise):
-            return super().gaussian_probs(loc, scale, noise)
+        """`probs` of loc [M, B, k] + scale [M, B, k] · noise [M, S, k], drawn in logit space.
+
+        z is never built, and a draw shares one product with its mirror image.
+        """
         weight = self.head.weight / self.temperature
         centre = (self.head(loc) / self.temperature).unsqueeze(-1)
-        half = noise[::2].T.contiguous()
-        if not torch.compiler.is_compiling() and scale.stride(0) == 0:  # one scale for all rows
-            spread = (weight * scale[0]) @ half
+        half = noise[:, ::2].mT.contiguous()
+        if not torch.compiler.is_compiling() and scale.stride(1) == 0:  # one scale for all rows
+            spread = ((weight * scale[:, :1]) @ half).unsqueeze(1)
         else:
-            table = weight.T.unsqueeze(-1) * half.unsqueeze(1)
-            spread = (scale @ table.flatten(1)).unflatten(1, table.shape[1:])
-        return ((centre + spread).softmax(1).mean(-1) + (centre - spread).softmax(1).mean(-1)) / 2
-
-    def skips_z(self, noise: Tensor) -> bool:
-        return len(noise) % 2 == 0 and noise.numel() * self.num_classes <= _MAX_TABLE
-
-    def entropy(self, probs: Tensor) -> Tensor:
-        return -(probs * probs.clamp(min=1e-30).log()).sum(-1)
-
-    def energy(self, logits: Tensor) -> Tensor:
-        return -logits.logsumexp(-1)
-
-    def decide(self, probs: Tensor, embedding: Tensor) -> Tensor:
-        return probs.argmax(-1)
+            table = weight.T.unsqueeze(-1) * half.unsqueeze(2)
+            spread = (scale @ table.flatten(2)).unflatten(2, table.shape[2:])
+        return ((centre + spread).softmax(2).mean(-1) + (centre - spread).softmax(2).mean(-1)).mean(0) / 2
 
     def sampled_labels(self, sites: dict[str, Tensor]) -> Tensor:
         return sites["y"]

@@ -16,7 +16,6 @@ from pyro import poutine
 from torch import Tensor, nn
 
 from pyro_vbc.interfaces import Likelihood
-from pyro_vbc.likelihoods.thresholds import Thresholds
 
 Feed = Callable[[int, slice, Tensor], Tensor]
 """(layer number, its place in the chain's order, its logits) -> the values that later layers read."""
@@ -31,7 +30,6 @@ class LabelChain(Likelihood):
     order: Tensor
     inverse: Tensor
     noise: Tensor
-    class_weight: Tensor | None
 
     def __init__(self, dim: int, layers: list[list[int]], soft: bool, num_draws: int) -> None:
         order = torch.tensor([label for layer in layers for label in layer])
@@ -43,10 +41,8 @@ class LabelChain(Likelihood):
         self.links = nn.ModuleList(nn.Linear(s.start, s.stop - s.start, bias=False) for s in self.spans[1:])
         for weight in self.links.parameters():
             nn.init.zeros_(weight)
-        self.thresholds = Thresholds(dim, len(order))
         self.register_buffer("order", order, persistent=False)
         self.register_buffer("inverse", order.argsort(), persistent=False)
-        self.register_buffer("class_weight", None, persistent=False)
         # Logistic noise that all rows share. Each label gets one draw from each of S equal strata.
         strata = torch.rand(num_draws, self.spans[-1].start).argsort(0)
         self.register_buffer("noise", torch.logit((strata + torch.rand(strata.shape)) / num_draws, 1e-6))
@@ -127,8 +123,21 @@ class LabelChain(Likelihood):
         losses = nn.functional.softplus(logits * (1 - 2 * y.nan_to_num()))
         return -(losses * ~y.isnan()).sum(-1) if y.isnan().any() else -losses.sum(-1)
 
-    def marginal_logits(self, z: Tensor, y: Tensor) -> Tensor:
-        return self._in_user_order(self._walk(z, self._drawing(y[..., self.order], len(z)), self.temperature))
+    def marginal_log_prob(self, z: Tensor, y: Tensor) -> Tensor:
+        layers = self._walk(z, self._drawing(y[..., self.order], len(z)), self.temperature)
+        return self.log_prob(self._in_user_order(layers), y)
+
+    def earlier_labels(self, z: Tensor, y: Tensor | None) -> dict[str, Tensor]:
+        draw, sites = self._drawing(None if y is None else y[..., self.order], len(z)), {}
+
+        def feed(number: int, span: slice, logits: Tensor) -> Tensor:
+            sites[f"y_{number}"] = draw(number, span, logits).expand(logits.shape)
+            return sites[f"y_{number}"]
+
+        if not self.soft and len(self.spans) > 1:
+            self._walk(z, feed, self.temperature)
+            sites.popitem()
+        return sites
 
     def _drawing(self, given: Tensor | None, num_draws: int) -> Feed:
         """Feeds on the given labels, and draws the others from the shared noise."""
@@ -145,10 +154,7 @@ class LabelChain(Likelihood):
 
         return feed
 
-    def link(self, logits: Tensor) -> Tensor:
-        return logits.sigmoid()
-
-    def mean_probs(self, z: Tensor) -> Tensor:
+    def probs(self, z: Tensor) -> Tensor:
         layers = self._walk(z, self._drawing(None, z.shape[0]), self.temperature)
         return self._in_user_order([layer.sigmoid_().mean(0) for layer in layers])
 
@@ -185,17 +191,6 @@ class LabelChain(Likelihood):
                 so_far = evidence[: number + 1].sum(0).softmax(0).unsqueeze(-1)
                 probs[-1] += ((weights - so_far) * (drawn[number] - p)).sum(0)
         return torch.where(known.isnan(), self._in_user_order(probs).clamp(0, 1), known)
-
-    def entropy(self, probs: Tensor) -> Tensor:
-        """The sum of the labels' own entropies."""
-        p = probs.clamp(1e-12, 1 - 1e-7)
-        return -(p * p.log() + (1 - p) * (1 - p).log()).sum(-1)
-
-    def energy(self, logits: Tensor) -> Tensor:
-        return -nn.functional.softplus(logits).sum(-1)
-
-    def decide(self, probs: Tensor, embedding: Tensor) -> Tensor:
-        return self.thresholds(probs, embedding)
 
     def sampled_labels(self, sites: dict[str, Tensor]) -> Tensor:
         return self._in_user_order([sites[f"y_{number}"] for number in range(len(self.spans))]).bool()

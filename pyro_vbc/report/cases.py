@@ -5,23 +5,21 @@ import io
 import numpy as np
 from PIL import Image
 
+from pyro_vbc.classifier import Classifier
 from pyro_vbc.data.cells import as_text
 from pyro_vbc.data.examples import ImageFiles, Table
 from pyro_vbc.data.pictures import open_picture
 from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.evaluation.measure import Evaluation
 from pyro_vbc.report import page
-from pyro_vbc.runs.evaluating import Evaluation
-from pyro_vbc.runs.run import Run
 
 SHOWN = 12
 _COLUMNS = 6
 
 
-def cases(
-    run: Run, evaluation: Evaluation, order: np.ndarray, confidence: np.ndarray, caption: str
-) -> page.Block:
+def cases(classifier: Classifier, evaluation: Evaluation, order: np.ndarray, caption: str) -> page.Element:
     """The first rows of `order`."""
-    chosen, names = order[:SHOWN], np.array(run.schema.labels.names, dtype=object)
+    chosen, names = order[:SHOWN], np.array(classifier.task.names, dtype=object)
 
     def label(value: np.ndarray) -> str:
         if not value.ndim:
@@ -34,12 +32,12 @@ def cases(
             str(evaluation.examples.ids[i]),
             label(evaluation.y[i]),
             label(evaluation.prediction.decisions[i]),
-            f"{confidence[i]:.1%}",
+            f"{evaluation.confidence[i]:.1%}",
         ]
         for i in chosen
     ]
-    if isinstance(run.schema.inputs, TableSchema):
-        header, cells = _cells(run.schema.inputs, evaluation, chosen)
+    if isinstance(classifier.schema, TableSchema):
+        header, cells = _cells(classifier.schema, evaluation, chosen)
         rows = [fact + row for fact, row in zip(facts, cells, strict=True)]
         return page.table(["row", "true", "predicted", "confidence", *header], rows, caption)
     cards = [
@@ -65,7 +63,7 @@ def _cells(
 ) -> tuple[list[str], list[list[str]]]:
     values, inputs = evaluation.rows.take(chosen).numpy(), evaluation.examples.inputs
     if values.shape[1] > _COLUMNS and np.count_nonzero(values) < 0.2 * values.size:
-        present = [[schema.used[j].name for j in np.flatnonzero(row)[:_COLUMNS]] for row in values]
+        present = [[schema.fields[j].name for j in np.flatnonzero(row)[:_COLUMNS]] for row in values]
         return ["first features that are not 0"], [[_cut(", ".join(names), 90)] for names in present]
     if isinstance(inputs, Table):
         frame = inputs.frame.iloc[chosen, :_COLUMNS]
@@ -74,7 +72,7 @@ def _cells(
             for row in frame.to_numpy(object)
         ]
         return [_cut(name, 16) for name in frame], rows
-    return [column.name for column in schema.used[:_COLUMNS]], [
+    return [column.name for column in schema.fields[:_COLUMNS]], [
         [f"{v:.4g}" for v in row[:_COLUMNS]] for row in values
     ]
 

@@ -11,27 +11,27 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from pyro_vbc.files import to_json, write_whole
-from pyro_vbc.runs import store
+from pyro_vbc.store import folder as store
 
-Block = dict[str, Any]
+Element = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Section:
     title: str
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[Element] = field(default_factory=list)
 
 
-def text(*sentences: str) -> Block:
+def text(*sentences: str) -> Element:
     return {"kind": "text", "text": " ".join(filter(None, sentences))}
 
 
-def table(header: list[str], rows: list[list[Any]], caption: str = "") -> Block:
+def table(header: list[str], rows: list[list[Any]], caption: str = "") -> Element:
     cells = [[f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
     return {"kind": "table", "header": header, "rows": cells, "caption": caption}
 
 
-def figure(drawn: Figure, caption: str) -> Block:
+def figure(drawn: Figure, caption: str) -> Element:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the tables still show names that the font lacks

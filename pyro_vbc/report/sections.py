@@ -1,44 +1,45 @@
 """What the report says."""
 
-from collections import Counter
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 
-from pyro_vbc.analysis import geometry, metrics, plots
-from pyro_vbc.analysis.prediction import Prediction
+from pyro_vbc.analysis import geometry, plots
+from pyro_vbc.classifier import Classifier
+from pyro_vbc.evaluation.measure import Evaluation, Outputs
+from pyro_vbc.report import multiclass, multilabel
 from pyro_vbc.report.cases import cases
-from pyro_vbc.report.page import Block, Section, figure, table, text
+from pyro_vbc.report.page import Element, Section, figure, table, text
 from pyro_vbc.report.summary import summary
-from pyro_vbc.runs.evaluating import Evaluation
-from pyro_vbc.runs.run import Run
 
-MATRIX_CLASSES = 20
+WORDING = {"multiclass": multiclass, "multilabel": multilabel}
+"""What each task's report says in its own way."""
 MAP_CLASSES = 10
 MAP_ROWS = 1000
 
 
-def of_evaluation(run: Run, evaluation: Evaluation) -> dict[str, Section]:
-    prediction, y = evaluation.prediction, evaluation.y
-    confidence, loss = metrics.confidence_and_loss(prediction.probs, prediction.decisions, y)
-    sure_first = np.argsort(-confidence, kind="stable")
+def of_evaluation(classifier: Classifier, evaluation: Evaluation) -> dict[str, Section]:
+    wording, loss = WORDING[classifier.task.name], evaluation.loss
+    sure_first = np.argsort(-evaluation.confidence, kind="stable")
     wrong = sure_first[loss[sure_first] > 0.5]
-    look = [cases(run, evaluation, sure_first[::-1], confidence, "Most uncertain")]
+    look = [cases(classifier, evaluation, sure_first[::-1], "Most uncertain")]
     look += [
-        cases(run, evaluation, wrong, confidence, "Most confidently wrong")
+        cases(classifier, evaluation, wrong, "Most confidently wrong")
         if len(wrong)
         else text("No test row is wrong.")
     ]
     return {
-        "summary": Section("In short", summary(run, evaluation, confidence, loss)),
-        "calibration": Section("Calibration", _calibration(evaluation, confidence, loss)),
-        "errors": Section("Errors", (_confusion if y.ndim == 1 else _label_errors)(run, evaluation)),
+        "summary": Section("In short", summary(classifier, evaluation, wording)),
+        "calibration": Section("Calibration", _calibration(classifier, evaluation, wording)),
+        "errors": Section("Errors", wording.errors(classifier, evaluation)),
         "cases": Section("Rows to look at", look),
-        "embedding": Section("Embedding space", _embedding(run, evaluation)),
+        "embedding": Section("Embedding space", _embedding(classifier, evaluation, wording)),
     }
 
 
-def _calibration(evaluation: Evaluation, confidence: np.ndarray, loss: np.ndarray) -> list[Block]:
+def _calibration(classifier: Classifier, evaluation: Evaluation, wording: ModuleType) -> list[Element]:
     f, prediction, y = evaluation.figures, evaluation.prediction, evaluation.y
     titles = {
         "nll": "NLL",
@@ -47,8 +48,9 @@ def _calibration(evaluation: Evaluation, confidence: np.ndarray, loss: np.ndarra
         "ece": "ECE, 15 equal-width bins",
         "ece_equal_mass": "ECE, 15 equal-mass bins",
     }
-    pairs = [metrics.calibration_pairs(probs, y) for probs in (prediction.probs, evaluation.raw_probs)]
-    risk = "error rate" if y.ndim == 1 else "1 − F1"
+    pairs = [
+        classifier.task.calibration_pairs(probs, y) for probs in (prediction.probs, prediction.raw_probs)
+    ]
     return [
         table(
             ["", f"calibrated (T = {f['temperature']:.2f})", "raw"],
@@ -56,12 +58,16 @@ def _calibration(evaluation: Evaluation, confidence: np.ndarray, loss: np.ndarra
         ),
         figure(
             plots.reliability(*pairs),
-            f"Reliability of {'the top class' if y.ndim == 1 else 'every label'}. A calibrated model lies "
+            f"Reliability of {wording.CALIBRATED}. A calibrated model lies "
             "on the dotted line; larger dots stand for more predictions.",
         ),
         figure(
             plots.risk_and_entropy(
-                confidence, loss, risk, prediction.expected_entropy, prediction.mutual_information
+                evaluation.confidence,
+                evaluation.loss,
+                wording.RISK,
+                prediction.expected_entropy,
+                prediction.mutual_information,
             ),
             f"Risk against coverage (AURC {f['aurc']:.4f}), and each row's entropy in its two parts.",
         ),
@@ -69,80 +75,31 @@ def _calibration(evaluation: Evaluation, confidence: np.ndarray, loss: np.ndarra
             f"Of a mean entropy of {f['entropy']:.3f} nats, {f['mutual_information']:.3f} is mutual "
             "information: disagreement between draws.",
             "That spread comes from the embedding z, and not from the weights, of which there is one set.",
-            ""
-            if y.ndim == 1
-            else "For label sets it includes earlier layers' draws, and is summed over the labels.",
+            wording.ENTROPY_NOTE,
             "It is no sign of unfamiliar input; the OOD score is.",
         ),
     ]
 
 
-def _confusion(run: Run, evaluation: Evaluation) -> list[Block]:
-    y, guess, names = evaluation.y, evaluation.prediction.decisions, run.schema.labels.names
-    wrong = y != guess
-    mistakes = Counter(zip(y[wrong].tolist(), guess[wrong].tolist(), strict=True))
-    shown, caption = list(range(len(names))), "Test rows by true and predicted class."
-    if len(names) > MATRIX_CLASSES:
-        confused = [c for pair, _ in mistakes.most_common() for c in pair] + shown
-        shown = list(dict.fromkeys(confused))[:MATRIX_CLASSES]
-        caption += f" Only the {MATRIX_CLASSES} most confused of {len(names):,} classes are shown."
-    counts = np.array([np.bincount(guess[y == c], minlength=len(names)) for c in shown])
-    shares = (counts / counts.sum(1, keepdims=True).clip(1))[:, shown]
-    drawn = plots.matrix(
-        counts[:, shown], [names[c] for c in shown], "predicted", "true", "share of the true class", shares
-    )
-    pairs = [[names[true], names[other], rows] for (true, other), rows in mistakes.most_common(8)]
-    return [figure(drawn, caption)] + [
-        table(["true", "predicted", "rows"], pairs, "Commonest mistakes")
-    ] * bool(pairs)
-
-
-def _label_errors(run: Run, evaluation: Evaluation) -> list[Block]:
-    y, on, f = evaluation.y, evaluation.prediction.decisions, evaluation.figures
-    found, missed, false = (on & (y == 1)).sum(0), (~on & (y == 1)).sum(0), (on & (y == 0)).sum(0)
-    f1, rows = 2 * found / (2 * found + missed + false).clip(1), found + missed
-    titles = {f"p_at_{k}": f"P@{k}" for k in (1, 3, 5, 10)} | {
-        f"{kind}_f1": f"{kind}-F1" for kind in ("micro", "macro", "sample")
-    }
-    titles |= {"hamming_loss": "Hamming loss", "subset_accuracy": "subset accuracy"}
-    common = [
-        [run.schema.labels.names[j], found[j], missed[j], false[j], float(f1[j])]
-        for j in np.argsort(-rows)[:15]
-    ]
-    blocks = [
-        table(list(titles.values()), [[f[name] for name in titles]]),
-        text("Label sets have no confusion matrix, so each label's own errors stand in its place."),
-        table(["label", "found", "missed", "false", "F1"], common, "Commonest labels"),
-    ]
-    if (rows > 0).sum() > len(common):
-        blocks.append(
-            figure(
-                plots.label_quality(rows[rows > 0], f1[rows > 0]),
-                "F1 of every label that occurs in the test rows.",
-            )
-        )
-    return blocks
-
-
-def _embedding(run: Run, evaluation: Evaluation) -> list[Block]:
-    y, names, rng = evaluation.y, run.schema.labels.names, np.random.default_rng(0)
-    counts = np.bincount(y, minlength=len(names)) if y.ndim == 1 else (y == 1).sum(0)
-    common = np.argsort(-counts, kind="stable")
+def _embedding(classifier: Classifier, evaluation: Evaluation, wording: ModuleType) -> list[Element]:
+    names, rng = classifier.task.names, np.random.default_rng(0)
+    y = classifier.task.indicators(torch.from_numpy(evaluation.y)).numpy()
+    common = np.argsort(-y.sum(0), kind="stable")
 
     def sample(classes: np.ndarray, only_theirs: bool) -> tuple[np.ndarray, np.ndarray]:
-        members = y[:, None] == classes if y.ndim == 1 else y[:, classes] == 1
+        members = y[:, classes]
         rows = rng.permutation(len(y))
         # The classes in question come first, or a thousand others would crowd them out.
         rows = rows[np.argsort(~members[rows].any(1), kind="stable")]
         rows = rows[: min(MAP_ROWS, max(int(members.any(1).sum()), 1) if only_theirs else MAP_ROWS)]
         return evaluation.prediction.embedding[rows], members[rows]
 
-    shown = np.sort(common[:MATRIX_CLASSES])
+    shown = np.sort(common[: multiclass.MATRIX_CLASSES])
     angles = geometry.class_angles(*sample(shown, True))
     part = (
         f" The {len(shown)} commonest of {len(names):,} classes are shown." if len(shown) < len(names) else ""
     )
-    mapped = np.sort(common[:MAP_CLASSES]) if y.ndim == 1 else common[:MAP_CLASSES][::-1]
+    mapped = wording.map_order(common[:MAP_CLASSES])
     embedding, members = sample(mapped, False)
     groups = np.where(members.any(1), members.argmax(1), -1)
     return [
@@ -152,14 +109,13 @@ def _embedding(run: Run, evaluation: Evaluation) -> list[Block]:
         ),
         figure(
             plots.embedding_map(geometry.flat_map(embedding), groups, [names[c] for c in mapped]),
-            f"t-SNE map of {len(groups):,} mean embeddings, by true "
-            f"{'class' if y.ndim == 1 else 'label (the rarest listed one of each row)'}.",
+            f"t-SNE map of {len(groups):,} mean embeddings, by true {wording.MAPPED}.",
         ),
     ]
 
 
 def of_unfamiliar(
-    run: Run, name: str, familiar: Prediction, unfamiliar: Prediction, f: dict[str, Any]
+    classifier: Classifier, name: str, familiar: Outputs, unfamiliar: Outputs, f: dict[str, Any]
 ) -> Section:
     scores = [
         [score.replace("_", " "), each["auroc"], each["aupr"], each["fpr95"]]
@@ -173,11 +129,11 @@ def of_unfamiliar(
                 "The default score ranks one of them above a familiar row "
                 f"{f['auroc']:.1%} of the time (AUROC).",
                 "The prior's density has no closed form for label sets, and is left out."
-                if run.schema.labels.multilabel
+                if "prior_density" not in f["scores"]
                 else "",
             ),
             figure(
-                plots.detection(familiar.scores, unfamiliar.scores, run.alarm[0]),
+                plots.detection(familiar.scores, unfamiliar.scores, float(classifier.steps.ood.threshold)),
                 "The further the two colours lie apart, the better.",
             ),
             table(["score", "AUROC", "AUPR", "FPR at 95% TPR"], scores),
@@ -211,30 +167,16 @@ def of_shift(shift: dict[str, Any]) -> Section:
     )
 
 
-def of_training(run: Run) -> Section:
-    config, plan, training = run.config, run.blueprint, run.training
-    recipe, rows = training["recipe"], training["rows"]
-    judged = (
-        f"{training['folds']}-fold cross-validation" if training["folds"] else f"{rows['val']:,} validation"
-    )
+def of_training(classifier: Classifier) -> Section:
+    config, plan, training = classifier.config, classifier.plan, classifier.record
+    objective = f"{config.objective}, KL weight {plan.kl_weight:.3g}, {plan.num_particles} particles"
+    recipe = f"{plan.epochs} epochs of {plan.optimizer}, batch {plan.batch_size}, augmentation {plan.augment}"
     settings = [
-        [
-            "model",
-            f"{config.guide} guide, {config.prior} prior, {plan.encoder} "
-            f"encoder{' (frozen)' * plan.frozen}, k = {plan.dim}",
-        ],
-        [
-            "objective",
-            f"{config.objective}, KL weight {plan.kl_weight:.3g}, {recipe['num_particles']} "
-            f"particles, {config.num_draws} draws",
-        ],
-        [
-            "training",
-            f"{recipe['epochs']} epochs of {recipe['optimizer']}, batch {recipe['batch_size']}, "
-            f"augmentation {recipe['augment']}, seed {config.seed}",
-        ],
-        ["rows", f"{rows['train']:,} training, {judged}, {rows['conformal']:,} conformal"],
-        *(["input", line] for line in run.schema.inputs.summary()),
+        ["model", classifier.describe_model()],
+        ["objective", f"{objective}, {config.num_draws} draws"],
+        ["training", f"{recipe}, seed {config.seed}"],
+        ["rows", classifier.describe_rows()],
+        *(["input", line] for line in classifier.schema.summary()),
     ]
     if plan.layers:
         sizes = " + ".join(str(len(layer)) for layer in plan.layers)

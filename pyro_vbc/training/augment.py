@@ -39,15 +39,14 @@ def _resized_crops(images: Tensor) -> Tensor:
     return nn.functional.grid_sample(to_unit(images), grid, padding_mode="border", align_corners=False)
 
 
-def mirror_is_harmless(images: Tensor, y: Tensor) -> bool:
-    """Whether no class has a handedness, as digits and letters do.
+def mirror_is_harmless(images: Tensor, indicators: Tensor) -> bool:
+    """Whether no class has a handedness, as digits and letters do. `indicators` is [N, C].
 
     The class means of two halves of the images are compared, so that noise does not count as asymmetry.
     """
     x = nn.functional.adaptive_avg_pool2d(to_unit(images).mean(1, keepdim=True), 16)[:, 0]
     x = x - x.mean((1, 2), keepdim=True)
     x = x - x.mean(0)
-    members = y.nan_to_num() if y.ndim == 2 else nn.functional.one_hot(y).float()
-    first, second = (torch.einsum("nc,nhw->chw", members[half::2], x[half::2]) for half in (0, 1))
+    first, second = (torch.einsum("nc,nhw->chw", indicators[half::2].float(), x[half::2]) for half in (0, 1))
     asymmetric = ((first - first.flip(2)) * (second - second.flip(2))).sum() / 4
     return bool(asymmetric <= 0.1 * (first * second).sum().abs())

@@ -2,52 +2,49 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyro_vbc.data.rows import Rows, to_tensor
+from pyro_vbc.devices import to_device
+from pyro_vbc.plan import Plan
 from pyro_vbc.training import distributed
 from pyro_vbc.training.augment import augmented
-from pyro_vbc.training.devices import to_device
-from pyro_vbc.training.recipe import Recipe
 
 
-@dataclass(frozen=True)
-class Batches:
-    rows: Rows
-    y: Tensor
-    indices: np.ndarray
-    """The rows to train on."""
-    steps: int
-    recipe: Recipe
-    stem: Callable[[Tensor], Tensor]
-    device: torch.device
+def batches(
+    rows: Rows,
+    y: Tensor,
+    indices: np.ndarray,
+    steps: int,
+    plan: Plan,
+    stem: nn.Module,
+    device: torch.device,
+    seed: int,
+) -> Iterator[tuple[Tensor, Tensor, int]]:
+    """One epoch on the rows at `indices`: this rank's prepared inputs, their labels, and the batch's size.
 
-    def __call__(self, seed: int) -> Iterator[tuple[Tensor, Tensor, int]]:
-        """One epoch of (this rank's prepared inputs, their labels, the rows that all ranks have).
+    All batches have one size, so there is never a last batch of one row, and nothing to recompile.
+    The few rows left over differ from epoch to epoch.
+    """
+    ranks = distributed.world_size()
+    size = max(len(indices) // steps, 2 * ranks)
+    order = np.resize(np.random.default_rng(seed).permutation(indices), (steps, size))
+    shards = order[:, distributed.rank() :: ranks]
+    crops = rows.random_crops if plan.augment == "resized-crop" else None
+    kind = "flip" if crops else plan.augment
 
-        All batches have one size, so there is never a last batch of one row, and nothing to recompile.
-        The few rows left over differ from epoch to epoch.
-        """
-        ranks = distributed.world_size()
-        size = max(len(self.indices) // self.steps, 2 * ranks)
-        order = np.resize(np.random.default_rng(seed).permutation(self.indices), (self.steps, size))
-        shards = order[:, distributed.rank() :: ranks]
-        crops = self.rows.random_crops if self.recipe.augment == "resized-crop" else None
-        kind = "flip" if crops else self.recipe.augment
+    def load(shard: np.ndarray) -> Tensor:
+        return to_tensor(crops(shard, seed)) if crops else rows.take(shard)
 
-        def load(shard: np.ndarray) -> Tensor:
-            return to_tensor(crops(shard, seed)) if crops else self.rows.take(shard)
-
-        loaded = _ahead(load, shards) if self.rows.on_disk or crops else map(load, shards)
-        for shard, batch in zip(shards, loaded, strict=True):
-            x = to_device(batch, self.device)
-            if kind != "none":
-                x = augmented(x, kind, self.recipe.shift)
-            yield self.stem(x), to_device(self.y[shard], self.device), size
+    loaded = _ahead(load, shards) if rows.on_disk or crops else map(load, shards)
+    for shard, batch in zip(shards, loaded, strict=True):
+        x = to_device(batch, device)
+        if kind != "none":
+            x = augmented(x, kind, plan.shift)
+        yield x if rows.prepared else stem(x), to_device(y[shard], device), size
 
 
 def _ahead(load: Callable[[np.ndarray], Tensor], shards: np.ndarray) -> Iterator[Tensor]:

@@ -40,6 +40,11 @@ class Checkpoint:
             tensors = safetensors.torch.load(self.path.read_bytes())
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{self.path} is damaged ({error}): start again with --overwrite") from error
+        if "format" not in saved:
+            raise InputError(
+                f"{self.path.parent} was started by an earlier release: finish it with that one, "
+                "or start again with --overwrite"
+            )
         for name, value in json.loads(json.dumps(self.identity)).items():
             if saved.get(name, value) != value:
                 change = "other data" if name == "data" else f"{name} {saved[name]!r}, not {value!r}"

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from pyro_vbc.training.devices import autocast
+from pyro_vbc.devices import autocast
 
 
 def compiled(body: nn.Module, example: Tensor, bfloat16: bool = False) -> Callable[[Tensor], Tensor]:

@@ -2,34 +2,36 @@
 
 import math
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from pyro_vbc.devices import derived_seed, seeded
 from pyro_vbc.errors import TrainingDiverged
+from pyro_vbc.plan import Plan
 from pyro_vbc.training import distributed
-from pyro_vbc.training.batches import Batches
 from pyro_vbc.training.checkpoint import Checkpoint, copied_state, under
-from pyro_vbc.training.devices import derived_seed, seeded
-from pyro_vbc.training.recipe import Recipe
 
 History = list[dict[str, float]]
+Batches = Callable[[int], Iterable[tuple[Tensor, Tensor, int]]]
+"""A seed -> one epoch of the arguments of `step`."""
 
 
-@dataclass(frozen=True)
-class Learner:
-    network: nn.Module
+class Trainable(Protocol):
+    network: Any
     optimizer: torch.optim.Optimizer
-    step: Callable[[Tensor, Tensor, int], float]
-    batches: Batches
+
+    def step(self, prepared: Tensor, y: Tensor, rows: int) -> float: ...
 
 
 def train(
-    learners: list[Learner],
-    recipe: Recipe,
+    learners: list[Trainable],
+    batches: list[Batches],
+    steps: int,
+    plan: Plan,
     validate: Callable[[], dict[str, float]],
     seed: int,
     checkpoint: Checkpoint | None = None,
@@ -47,34 +49,33 @@ def train(
     if checkpoint and (saved := checkpoint.load()):
         tensors, history = saved
         best = _restore(tensors, networks, learners)
-    steps = sum(learner.batches.steps for learner in learners)
     with tqdm(
-        total=recipe.epochs * steps,
-        initial=len(history) * steps,
+        total=plan.epochs * steps * len(learners),
+        initial=len(history) * steps * len(learners),
         disable=not progress,
         mininterval=0.2 if sys.stderr.isatty() else 15,
         maxinterval=60,
         smoothing=0.05,
         bar_format="{percentage:3.0f}%|{bar:20}| {elapsed}, {remaining} left{postfix}",
     ) as bar:
-        for epoch in range(len(history), recipe.epochs):
+        for epoch in range(len(history), plan.epochs):
             networks.train()
             losses = [
-                run_epoch(one, recipe, epoch, derived_seed(seed, epoch, i), bar)
+                run_epoch(one, batches[i], steps, plan, epoch, derived_seed(seed, epoch, i), bar)
                 for i, one in enumerate(learners)
             ]
             networks.eval()
             scores = distributed.from_first_rank(validate() if distributed.rank() == 0 else None)
             assert isinstance(scores, dict)
             finite = all(tensor.isfinite().all() for tensor in networks.state_dict().values())
-            _check_finite(sum(scores.values()) if finite else math.nan, recipe, epoch)
+            _check_finite(sum(scores.values()) if finite else math.nan, plan, epoch)
             history.append({"epoch": epoch + 1, "loss": losses[0], **scores})
-            if recipe.keep_best and best_epoch(history) == epoch + 1:
+            if plan.keep_best and best_epoch(history) == epoch + 1:
                 best = copied_state(networks)
             if checkpoint and distributed.rank() == 0:
                 checkpoint.save(_snapshot(networks, learners, best), history)
             shown = "".join(f", {name.replace('_', ' ')} {value:.3f}" for name, value in scores.items())
-            bar.set_postfix_str(f"epoch {epoch + 1}/{recipe.epochs}{shown}", refresh=False)
+            bar.set_postfix_str(f"epoch {epoch + 1}/{plan.epochs}{shown}", refresh=False)
     if best:
         networks.load_state_dict(best)
     networks.eval()
@@ -86,32 +87,34 @@ def best_epoch(history: History) -> int:
     return int(min(reversed(history), key=lambda row: row.get("val_nll", 0.0))["epoch"])
 
 
-def run_epoch(learner: Learner, recipe: Recipe, epoch: int, seed: int, bar: tqdm) -> float:
-    steps, device, total = learner.batches.steps, learner.batches.device, 0.0
+def run_epoch(
+    learner: Trainable, batches: Batches, steps: int, plan: Plan, epoch: int, seed: int, bar: tqdm
+) -> float:
+    device, total = next(learner.network.parameters()).device, 0.0
     with seeded(derived_seed(seed, distributed.rank()), device):
-        for number, batch in enumerate(learner.batches(seed)):
-            rate = recipe.rate((epoch + (number + 0.5) / steps) / recipe.epochs)
+        for number, batch in enumerate(batches(seed)):
+            rate = plan.rate((epoch + (number + 0.5) / steps) / plan.epochs)
             for group in learner.optimizer.param_groups:
                 group["lr"] = rate * group["share"]
             total += learner.step(*batch)
             # A rank that stopped alone would leave the others waiting, so ranks check once an epoch.
             if distributed.world_size() == 1:
-                _check_finite(total, recipe, epoch)
+                _check_finite(total, plan, epoch)
             bar.update()
     total = distributed.mean_over_ranks(total, device)
-    _check_finite(total, recipe, epoch)
+    _check_finite(total, plan, epoch)
     return total / steps
 
 
-def _check_finite(value: float, recipe: Recipe, epoch: int) -> None:
+def _check_finite(value: float, plan: Plan, epoch: int) -> None:
     if not math.isfinite(value):
         raise TrainingDiverged(
             f"the loss stopped being finite in epoch {epoch + 1}: try a learning rate "
-            f"below {recipe.learning_rate:g}"
+            f"below {plan.learning_rate:g}"
         )
 
 
-def _snapshot(networks: nn.Module, learners: list[Learner], best: dict[str, Tensor]) -> dict[str, Tensor]:
+def _snapshot(networks: nn.Module, learners: list[Trainable], best: dict[str, Tensor]) -> dict[str, Tensor]:
     tensors = {f"now.{name}": value for name, value in copied_state(networks).items()}
     tensors |= {f"best.{name}": value for name, value in best.items()}
     for i, learner in enumerate(learners):
@@ -122,7 +125,7 @@ def _snapshot(networks: nn.Module, learners: list[Learner], best: dict[str, Tens
     return tensors
 
 
-def _restore(tensors: dict[str, Tensor], networks: nn.Module, learners: list[Learner]) -> dict[str, Tensor]:
+def _restore(tensors: dict[str, Tensor], networks: nn.Module, learners: list[Trainable]) -> dict[str, Tensor]:
     networks.load_state_dict(under("now.", tensors))
     for i, learner in enumerate(learners):
         parameters = [parameter for group in learner.optimizer.param_groups for parameter in group["params"]]

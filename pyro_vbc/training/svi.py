@@ -11,35 +11,9 @@ from pyro.infer import SVI, Trace_ELBO
 from pyro.optim import PyroOptim
 from torch import Tensor, nn
 
-from pyro_vbc.model import PYRO_LOCK, Encoded, VariationalClassifier
+from pyro_vbc.devices import autocast
+from pyro_vbc.model import PYRO_LOCK, VariationalClassifier
 from pyro_vbc.training import distributed
-from pyro_vbc.training.devices import autocast
-
-
-class Loss(nn.Module):
-    """Owns every parameter and returns the loss, which is what DistributedDataParallel must wrap.
-
-    Wrapped around the encoder alone, it would let the head and the prior drift apart across ranks.
-    """
-
-    def __init__(
-        self,
-        network: VariationalClassifier,
-        elbo: Trace_ELBO,
-        body: Callable[[Tensor], Tensor],
-        bfloat16: bool = False,
-    ) -> None:
-        super().__init__()
-        self.network, self.elbo, self.in_bfloat16 = network, elbo, bfloat16
-        self.encode = partial(body)  # wrapped, or the body would be registered a second time
-
-    def forward(self, prepared: Tensor, y: Tensor) -> Tensor:
-        """The stem's output and the labels -> the loss, summed over the rows."""
-        with autocast(prepared.device, self.in_bfloat16):
-            features = self.encode(prepared)
-        # Half precision would stay half precision inside the distributions.
-        x = Encoded(features.float())
-        return self.elbo.differentiable_loss(self.network.model, self.network.guide, x, y)
 
 
 class OneOptimizer(PyroOptim):
@@ -53,18 +27,41 @@ class OneOptimizer(PyroOptim):
         self.optimizer.zero_grad()
 
 
-class SVIStep:
-    """Call it with a batch and the number of rows that all ranks have together. It returns the mean loss."""
+class SVIStep(nn.Module):
+    """Owns every parameter, and `forward` returns the loss: that is what DistributedDataParallel must wrap.
 
-    def __init__(self, loss: Loss, optimizer: torch.optim.Optimizer) -> None:
-        self.loss, self.validate = distributed.synchronised(loss), True
-        network = loss.network
+    Wrapped around the encoder alone, it would let the head and the prior drift apart across ranks.
+    """
+
+    def __init__(
+        self,
+        network: VariationalClassifier,
+        elbo: Trace_ELBO,
+        optimizer: torch.optim.Optimizer,
+        body: Callable[[Tensor], Tensor] | None = None,
+        bfloat16: bool = False,
+    ) -> None:
+        """`body` is a compiled view of the encoder's."""
+        super().__init__()
+        self.network, self.elbo, self.optimizer, self.in_bfloat16 = network, elbo, optimizer, bfloat16
+        # Both are wrapped, or their parameters would be registered a second time.
+        self.encode = partial(network.encoder.body if body is None else body)
+        self.loss = partial(distributed.synchronised(self))
         # Given the ELBO object itself as the loss, SVI would ignore loss_and_grads.
-        self.svi = SVI(
-            network.model, network.guide, OneOptimizer(optimizer), loss.elbo.loss, self._loss_and_grads
+        self.svi = SVI(network.model, network.guide, OneOptimizer(optimizer), elbo.loss, self._loss_and_grads)
+        self.validate = True
+
+    def forward(self, prepared: Tensor, y: Tensor) -> Tensor:
+        """The stem's output and the labels -> the loss, summed over the rows."""
+        with autocast(prepared.device, self.in_bfloat16):
+            features = self.encode(prepared)
+        # Half precision would stay half precision inside the distributions.
+        return self.elbo.differentiable_loss(
+            self.network.model, self.network.guide, features.float(), y, True
         )
 
-    def __call__(self, prepared: Tensor, y: Tensor, rows: int) -> float:
+    def step(self, prepared: Tensor, y: Tensor, rows: int) -> float:
+        """Trains on one batch and returns its mean loss. `rows` counts the rows of all ranks."""
         # Validation reads from the device some 20 times a step. Shapes do not change, so once is enough.
         with PYRO_LOCK, pyro.validation_enabled(self.validate), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Encountered")  # the loop reports a NaN loss itself

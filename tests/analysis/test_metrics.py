@@ -10,8 +10,10 @@ from sklearn.calibration import calibration_curve
 
 from pyro_vbc import DataWarning, InputError
 from pyro_vbc.analysis import calibration, conformal, geometry, metrics
-from pyro_vbc.analysis.detector import Detector, Mahalanobis
-from pyro_vbc.analysis.temperature import fit_temperature
+from pyro_vbc.config import Config
+from pyro_vbc.mahalanobis import Mahalanobis
+from pyro_vbc.posthoc.ood import Detector
+from pyro_vbc.posthoc.temperature import fit_temperature
 
 
 @pytest.fixture
@@ -123,11 +125,11 @@ def test_mahalanobis_equals_scipys(rng):
 
 
 def test_surprise_is_minus_log_of_the_p_value_and_keeps_rising():
-    detector = Detector(2, 2, 1)
+    detector = Detector(Config())
     detector.fit_surprise(torch.empty(50_000, 4).exponential_())
     parts = torch.tensor([[1.0, 2, 0, 0], [1, 2, 9, 0], [1, 2, 9, 30]])
     expected = torch.tensor([1.5, 1.5 + 9 - 2.3, 1.5 + 39 - 4.6])
-    torch.testing.assert_close(detector(parts), expected, rtol=0.05, atol=0)
+    torch.testing.assert_close(detector.score(parts), expected, rtol=0.05, atol=0)
 
 
 def test_class_angles_worked_case():

@@ -6,17 +6,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from baselines import comparison
+from baselines.comparison import Comparison, compare
+from baselines.methods import METHODS, fit_method
+from baselines.point import PointGuide
 
 from pyro_vbc import InputError, VBClassifier
-from pyro_vbc.baselines import comparison
-from pyro_vbc.baselines.comparison import Comparison, compare
-from pyro_vbc.baselines.methods import METHODS, fit_method
-from pyro_vbc.baselines.point import PointGuide
 from pyro_vbc.config import Config
 from pyro_vbc.data.corruptions import KINDS
-from pyro_vbc.data.memory import as_examples
-from pyro_vbc.runs.evaluating import evaluate
-from pyro_vbc.training.objectives import make_elbo
+from pyro_vbc.data.readers.memory import as_examples
+from pyro_vbc.evaluation.measure import evaluate
+from pyro_vbc.objectives import make_elbo
 from pyro_vbc.training.svi import SVIStep
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
@@ -52,13 +52,13 @@ def test_an_ensemble_is_the_mean_of_its_members_and_lvvc_is_our_default(blobs):
     members, temperature = run.network.encoder.body.members, run.network.likelihood.temperature
     each = torch.stack([m.likelihood.head(m.encoder(torch.from_numpy(x))) for m in members]).detach()
     np.testing.assert_allclose(
-        run.probs(run.schema.encode(x)), (each / temperature).softmax(-1).mean(0), atol=1e-5
+        run(torch.from_numpy(x)).probs, (each / temperature).softmax(-1).mean(0), atol=1e-5
     )
     assert not torch.allclose(each[0], each[1], atol=0.01)
     for method, guide in (("lvvc", "lvvc"), ("best", "distance")):
         ours = fit_method(method, examples, Config(**QUICK), Path("kept"))
         expected = VBClassifier(guide, **QUICK).fit(examples.inputs, examples.labels).predict_proba(x)
-        np.testing.assert_array_equal(ours.probs(ours.schema.encode(x)), expected)
+        np.testing.assert_array_equal(ours(torch.from_numpy(x)).probs, expected)
 
 
 def test_the_runner_gives_means_and_spread_and_trains_nothing_twice(blobs, capsys, monkeypatch):
@@ -71,7 +71,7 @@ def test_the_runner_gives_means_and_spread_and_trains_nothing_twice(blobs, capsy
     assert found["ce"]["test"]["nll"] == pytest.approx(np.mean(each))
     assert found["ce"]["spread"]["test"]["nll"] == pytest.approx(np.std(each, ddof=1))
 
-    monkeypatch.setattr(SVIStep, "__call__", lambda *_: pytest.fail("trained again"))
+    monkeypatch.setattr(SVIStep, "step", lambda *_: pytest.fail("trained again"))
     more = compare(replace(asked, methods=("ce", "ce-raw", "fvvc"), ood=("far.npz",)))
     assert more["fvvc"]["test"] == found["fvvc"]["test"] and more["ce"]["ood"]["far"]["auroc"] > 0.99
     with pytest.raises(InputError, match="no method 'svm'"):

@@ -4,8 +4,7 @@ from math import cos, exp, log, pi, sin, sqrt
 
 import pytest
 import torch
-
-from pyro_vbc.baselines import losses
+from baselines import losses
 
 
 def identity_head(kind):

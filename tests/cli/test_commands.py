@@ -65,7 +65,7 @@ def test_a_table_from_training_to_the_report(cli, refused, harvest, monkeypatch)
     assert "finished already" in cli(*train, "--resume").err
     assert "finished with guide 'lvvc'" in refused(*train, "--resume", "--guide", "fvvc")
 
-    monkeypatch.setattr("pyro_vbc.data.tables.CELLS_A_PIECE", 100)
+    monkeypatch.setattr("pyro_vbc.data.readers.tables.CELLS_A_PIECE", 100)
     rows = rows_of(cli("predict", "run", "t.csv", "--coverage", "0.8").out)
     assert list(rows[0]) == [
         "id",

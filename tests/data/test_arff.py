@@ -5,8 +5,9 @@ import pytest
 
 from pyro_vbc import InputError
 from pyro_vbc.data.examples import Reading
-from pyro_vbc.data.sources import read_for_training
-from pyro_vbc.data.table_schema import Oddities, TableSchema
+from pyro_vbc.data.readers.sources import read_for_training
+from pyro_vbc.data.schema import Missing
+from pyro_vbc.data.table_schema import TableSchema
 
 SPARSE = """% the first two attributes are labels
 @RELATION 'mail: -C 2'
@@ -34,7 +35,7 @@ DENSE = """@relation 'cars: -C -2'
 def read(text, name="set-train.arff"):
     Path(name).write_text(text)
     examples = read_for_training(name, Reading())[0]
-    rows = TableSchema.fit(examples.inputs).encode(examples.inputs, Oddities())
+    rows = TableSchema.fit(examples.inputs).encode(examples.inputs, Missing())
     return examples, rows.take(slice(None)).numpy()
 
 

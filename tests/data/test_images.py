@@ -10,7 +10,7 @@ from pyro_vbc import DataWarning, InputError, VBClassifier
 from pyro_vbc.data.examples import Reading
 from pyro_vbc.data.image_schema import ImageSchema
 from pyro_vbc.data.pictures import open_picture
-from pyro_vbc.data.sources import read_for_training
+from pyro_vbc.data.readers.sources import read_for_training
 
 QUICK = {"epochs": 2}
 

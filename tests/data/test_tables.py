@@ -1,5 +1,6 @@
 import gzip
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -8,19 +9,20 @@ from scipy import sparse
 
 from pyro_vbc import DataWarning, InputError, VBClassifier
 from pyro_vbc.data.examples import Reading
-from pyro_vbc.data.labels import LabelSchema, labelled_only
-from pyro_vbc.data.memory import as_inputs
-from pyro_vbc.data.schema import Schema
-from pyro_vbc.data.sources import read_for_training
+from pyro_vbc.data.labels import labelled_only
+from pyro_vbc.data.readers.delimited import open_text
+from pyro_vbc.data.readers.memory import as_inputs
+from pyro_vbc.data.readers.sources import read_for_training
 from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.tasks import task_of
 
 
 def read(path, target="grade", **reading):
     examples = labelled_only(read_for_training(str(path), Reading((target,) if target else (), **reading))[0])
-    schema = Schema(TableSchema.fit(examples.inputs), LabelSchema.fit(examples))
+    schema = SimpleNamespace(inputs=TableSchema.fit(examples.inputs), labels=task_of(examples))
     return (
         schema,
-        schema.encode(examples.inputs).take(slice(None)).numpy(),
+        schema.inputs.encode(examples.inputs).take(slice(None)).numpy(),
         schema.labels.encode(examples).numpy(),
     )
 
@@ -67,7 +69,7 @@ TWINS = {
 
 @pytest.mark.parametrize("twin", TWINS)
 def test_a_saved_table_reads_like_its_clean_twin(harvest, twin, monkeypatch):
-    monkeypatch.setattr("pyro_vbc.data.tables.CELLS_A_PIECE", 100)
+    monkeypatch.setattr("pyro_vbc.data.readers.tables.CELLS_A_PIECE", 100)
     clean, other = read(written(harvest.to_csv(index=False), "clean.csv")), read(TWINS[twin](harvest))
     assert clean[0].labels.classes == ["007", "None", "Äpfel"]
     assert clean[0].inputs.used[2].levels == ["NA", "côte"]
@@ -144,7 +146,7 @@ def test_a_few_rows_are_read_with_the_mark_seen_in_training():
     np.testing.assert_allclose(model.predict_proba(frame[2:3]), model.predict_proba(frame[:1]))
     other = read_for_training(written("a,b\n1.250,x\n"), Reading(labelled=False))[0]
     with pytest.raises(InputError, match=r"may be 1\.25 or 1250"):
-        model._run.schema.encode(other.inputs)
+        model._classifier.schema.encode(other.inputs)
 
 
 def test_a_workbooks_true_numbers_need_no_mark():
@@ -234,3 +236,25 @@ def test_label_columns_and_tags_give_the_same_matrix():
         assert (tagged.label_names, tagged.labels.tolist()) == (["a", "b"], columns.labels[:3].tolist())
     with pytest.raises(InputError, match="line 3, label 'b': '2' is not 0, 1 or empty"):
         read_for_training(written("x,a,b\n1,1,0\n2,1,2\n"), Reading(("a", "b")))
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
+@pytest.mark.parametrize("seed", range(8))
+def test_text_comes_back_from_every_documented_encoding(encoding, seed):
+    rng = np.random.default_rng(seed)
+    words = ["Äpfel", "5 €", "°C", "µg/m³", "“a”", "½", "ß"] + ["日本語", "Россия", "😀", "≥"] * (
+        encoding != "cp1252"
+    )
+    cells = np.where(
+        rng.random((60, 3)) < [0.0, 0.02, 0.3, 1.0][seed % 4], rng.choice(words, (60, 3)), "-1.5"
+    )
+    text = "".join(";".join(row) + "\r\n" for row in cells)
+    with open_text(Path(written(text, encoding=encoding))) as file:
+        assert file.read() == text
+
+
+def test_a_workbook_under_another_name_is_not_read_as_text(harvest):
+    with pytest.raises(InputError, match="is not text"):
+        read(Path(excel(harvest)).rename("t.csv"))

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -7,9 +8,9 @@ from pyro import poutine
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 
 from pyro_vbc import InputError, VBClassifier
-from pyro_vbc.likelihoods.thresholds import best_row_thresholds
-from pyro_vbc.runs.draws import through_predictive
-from pyro_vbc.runs.predictor import Predictor
+from pyro_vbc.posthoc.thresholds import best_row_thresholds
+from pyro_vbc.prediction import Prediction, through_predictive
+from pyro_vbc.tasks.multilabel import Multilabel
 
 LAYERS = [[3, 0], [4], [1, 2]]
 SETS = torch.tensor(list(product([0.0, 1.0], repeat=5)))
@@ -41,13 +42,15 @@ def test_joint_marginals_conditionals_and_draws_match_enumeration(network, soft)
     net = network(layers=LAYERS, soft=soft, draws=draws)
     chain, features = net.likelihood, torch.randn(1, 4)
     chain.temperature.fill_(1.3)
-    predictor = Predictor(net, torch.randn(draws, 4))
-    z = predictor.draws(features)
+    prediction = Prediction(
+        net, Multilabel(list(range(5)), "i"), {}, torch.randn(draws, 4), 0, features[None], features
+    )
+    z = prediction.draws()
     exact = joint(net, z)
     torch.testing.assert_close(exact.sum(), torch.tensor(1.0))
-    torch.testing.assert_close(predictor.probs(features)[0], exact @ SETS, atol=0.005, rtol=0)
+    torch.testing.assert_close(prediction.probs[0], exact @ SETS, atol=0.005, rtol=0)
 
-    _, labels = through_predictive(net, features, z, 0)
+    labels = chain.sampled_labels(through_predictive(net, z, 0)[1])
     seen = (labels == SETS.bool()).all(-1).float().mean(0)
     torch.testing.assert_close(seen, exact, atol=0.01, rtol=0)
 
@@ -57,7 +60,7 @@ def test_joint_marginals_conditionals_and_draws_match_enumeration(network, soft)
         got = chain.condition(z, known, torch.rand(draws, 1, 3))
         torch.testing.assert_close(got[0], weights @ SETS / weights.sum(), atol=0.015, rtol=0)
         torch.testing.assert_close(
-            predictor.log_likelihood(features, known)[0], weights.sum().log(), atol=0.03, rtol=0
+            replace(prediction, y=known).log_likelihood[0], weights.sum().log(), atol=0.03, rtol=0
         )
 
 

@@ -6,7 +6,7 @@ from scipy.stats import spearmanr
 from sklearn.metrics import mutual_info_score
 
 from pyro_vbc.data.examples import Reading
-from pyro_vbc.data.sources import read_part
+from pyro_vbc.data.readers.sources import read_part
 from pyro_vbc.likelihoods.partition import _Entropies, layers_from, markov_blanket_order
 
 DELICIOUS = Path(__file__).parents[3] / "shared/data/multilabel/delicious"

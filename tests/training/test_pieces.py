@@ -7,9 +7,9 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from pyro_vbc import VBClassifier
+from pyro_vbc.plan import Plan
 from pyro_vbc.training.augment import augmented, mirror_is_harmless
 from pyro_vbc.training.compiling import compiled
-from pyro_vbc.training.recipe import Recipe
 from pyro_vbc.training.split import split_rows
 
 
@@ -17,11 +17,11 @@ from pyro_vbc.training.split import split_rows
 def test_a_split_uses_each_row_once_and_trains_on_every_class(seed):
     rng = np.random.default_rng(seed)
     y = rng.geometric(0.3, rng.integers(4, 5000))
-    split = split_rows(y, None, None, bool(seed % 2), seed)
-    assert sorted([*split.train, *split.val, *split.conformal]) == list(range(len(y)))
-    assert set(y[split.train]) == set(y)
-    if split.folds:
-        assert sorted(np.concatenate(split.folds)) == list(split.train) and len(split.train) >= min(
+    split, folds = split_rows(y, None, None, bool(seed % 2), seed)
+    assert sorted([*split["train"], *split["validation"], *split["conformal"]]) == list(range(len(y)))
+    assert set(y[split["train"]]) == set(y)
+    if folds:
+        assert sorted(np.concatenate(folds)) == list(split["train"]) and len(split["train"]) >= min(
             0.9 * len(y), len(y) - 9
         )
 
@@ -48,14 +48,21 @@ def test_digits_are_not_mirrored():
     digits = load_digits()
     images, y = (
         torch.tensor(digits.images[:, None]).float().expand(-1, 3, -1, -1),
-        torch.tensor(digits.target),
+        torch.eye(10)[digits.target],
     )
     assert not mirror_is_harmless(images, y)
     assert mirror_is_harmless(augmented(images, "flip", 0), y)
 
 
 def test_the_papers_schedule():
-    recipe = Recipe(160, 128, "sgd", 0.1, 1e-4, lr_drops=(0.5, 0.75))
+    recipe = Plan(
+        epochs=160,
+        batch_size=128,
+        optimizer="sgd",
+        learning_rate=0.1,
+        weight_decay=1e-4,
+        lr_drops=(0.5, 0.75),
+    )
     assert [recipe.rate(epoch / 160) for epoch in (0, 79.9, 80, 120)] == pytest.approx(
         [0.1, 0.1, 0.01, 0.001]
     )

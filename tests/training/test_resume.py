@@ -34,13 +34,13 @@ def train(request, pictures, blobs):
 
 
 def after_a_checkpoint(monkeypatch, effect):
-    step, seen = SVIStep.__call__, []
+    step, seen = SVIStep.step, []
 
     def wrapped(self, *batch):
         seen.extend([1] * CHECKPOINT.exists())
         return effect() if len(seen) == 2 else step(self, *batch)
 
-    monkeypatch.setattr(SVIStep, "__call__", wrapped)
+    monkeypatch.setattr(SVIStep, "step", wrapped)
 
 
 def assert_resumes_exactly(cli, train):

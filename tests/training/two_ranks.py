@@ -8,10 +8,9 @@ from pyro import distributions as dist
 from pyro_vbc.guides.lvvc import LVVC
 
 from pyro_vbc.config import Config
-from pyro_vbc.data.memory import as_examples
-from pyro_vbc.runs import fitting
-from pyro_vbc.runs.parts import Parts
-from pyro_vbc.runs.setup import set_up
+from pyro_vbc.data.readers.memory import as_examples
+from pyro_vbc.fit import train
+from pyro_vbc.preparing import prepare
 from pyro_vbc.training import distributed
 
 
@@ -35,14 +34,20 @@ def parameters():
     # Batches of 11 rows: one rank gets six and the other five.
     settings = {"epochs": 2, "batch_size": 11, "val_size": 0, "conformal_size": 0, "dropout": 0.0}
     config = Config(
-        num_particles=10, guide="custom:Fixed", prior="free", learn_scale=True, optimizer="sgd", **settings
+        num_particles=10,
+        guide=Fixed,
+        device="cpu",
+        prior="free",
+        learn_scale=True,
+        optimizer="sgd",
+        **settings,
     )
     found = {}
     for name, y in (("classes", x.argmax(1)), ("label sets", x > 0)):
         torch.manual_seed(0)
-        setup = set_up(as_examples(x, y), config, Parts(guide=Fixed), torch.device("cpu"))
-        fitting.train(setup, None, False)
-        found[name] = setup.trials[0].network.state_dict()
+        folds, rows, labels = prepare(as_examples(x, y), config)
+        train(folds, rows, labels)
+        found[name] = folds[0].network.state_dict()
     return found
 
 

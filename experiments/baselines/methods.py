@@ -1,0 +1,167 @@
+"""Every method that the comparison knows, and how to fit one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from baselines import losses, sampling
+from baselines.point import PointGuide
+from pyro_vbc import registry
+from pyro_vbc.calibrating import calibrate
+from pyro_vbc.classifier import Classifier
+from pyro_vbc.config import Config
+from pyro_vbc.data.examples import Examples
+from pyro_vbc.data.rows import Rows, spaced
+from pyro_vbc.devices import derived_seed, pick_device, seeded
+from pyro_vbc.errors import InputError, listing
+from pyro_vbc.fit import train
+from pyro_vbc.model import VariationalClassifier
+from pyro_vbc.preparing import prepare
+
+Adapt = Callable[[VariationalClassifier, int], None]
+_PLAIN = {
+    "guide": PointGuide,
+    "kl_weight": 0.0,
+    "num_particles": 1,
+    "objective": "elbo",
+    "learn_scale": False,
+}
+
+
+@dataclass(frozen=True)
+class Method:
+    settings: dict[str, Any] = field(default_factory=lambda: _PLAIN)
+    adapt: Adapt | None = None
+    sampler: Callable[..., sampling.Sampler] | None = None
+    trained_as: str | None = None
+    """The method whose trained networks this one reuses."""
+    calibrate: bool = True
+    reference_rows: int | None = None
+    """Caps the training rows behind the OOD distances, where each costs many passes."""
+    then_guide: str | None = None
+    """A guide that takes over the trained one's weights, and so needs no training of its own."""
+
+
+def _loss(kind: Callable[[int, int], losses.OtherLoss]) -> Method:
+    def adapt(network: VariationalClassifier, rows: int) -> None:
+        plain, network.likelihood = network.likelihood, kind(network.q.dim, network.likelihood.num_classes)
+        if type(network.likelihood.head) is torch.nn.Linear:
+            network.likelihood.load_state_dict(plain.state_dict())
+
+    return Method(adapt=adapt)
+
+
+def _add_vbll(network: VariationalClassifier, rows: int) -> None:
+    network.likelihood = sampling.VBLL(network.q.dim, network.likelihood.num_classes, rows)
+
+
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "": {},
+    "-free": {"prior": "free"},
+    "-kl0": {"kl_weight": 0.0},
+    "-kl1": {"kl_weight": 1.0},
+    "-learnt-scale": {"learn_scale": True},
+    "-paper-objective": {"objective": "paper"},
+    "-literal": {"objective": "paper", "kl_weight": 1.0, "learn_scale": True, "prior_scale": 1.0},
+}
+METHODS = {
+    "ce": Method(),
+    "ce-raw": Method(trained_as="ce", calibrate=False),
+    "sphereface": _loss(losses.SphereFace),
+    "rbf": _loss(losses.RBFSoftmax),
+    "focal": _loss(losses.Focal),
+    "anchor": _loss(losses.Anchor),
+    "opl": _loss(losses.OrthogonalProjection),
+    "ensemble": Method(sampler=sampling.ensemble, trained_as="ce"),
+    "mc-dropout": Method(adapt=sampling.add_dropout, sampler=sampling.mc_dropout, reference_rows=2000),
+    "ll-dropout": Method(adapt=sampling.add_last_dropout, sampler=sampling.last_layer_dropout),
+    "laplace": Method(sampler=sampling.laplace, trained_as="ce"),
+    "vbll": Method(adapt=_add_vbll, sampler=sampling.vbll),
+    **{
+        guide + name: Method({"guide": guide, **own})
+        for guide in ("lvvc", "fvvc")
+        for name, own in _VARIANTS.items()
+    },
+    "lvvc-simplex": Method({"guide": "lvvc", "prior": "simplex"}),
+    "lvvc-mixture": Method({"guide": "lvvc", "prior": "mixture"}),
+    "lowrank": Method({"guide": "lowrank"}),
+    "best": Method({"guide": "lvvc"}, trained_as="lvvc", then_guide="distance"),
+}
+
+
+def find_method(name: str) -> Method:
+    if name not in METHODS:
+        raise InputError(f"there is no method {name!r}: choose from {listing(METHODS, len(METHODS))}")
+    return METHODS[name]
+
+
+def has_latent(name: str) -> bool:
+    return METHODS[name].settings is not _PLAIN
+
+
+def fit_method(
+    name: str, examples: Examples, config: Config, folder: Path, ensemble_size: int = 5
+) -> Classifier:
+    """Each network's checkpoint stays in `folder`, so a finished one is only read, and never trained again.
+
+    All methods of one seed share the split. An ensemble's first member is that seed's `ce` network.
+    """
+    method, device = find_method(name), pick_device(config.device)
+    config = replace(config, **method.settings)
+    members: list[list[Classifier]] = []
+    if examples.labels is not None and examples.labels.ndim == 2:
+        raise InputError(
+            "these methods predict one class a row: for label sets use experiments/multilabel.py"
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    for member in range(ensemble_size if name == "ensemble" else 1):
+        seed = derived_seed(config.seed, member) if member else config.seed
+        path = folder / f"{method.trained_as or name}-{config.seed}-{member}.safetensors"
+        with seeded(seed, device):
+            folds, rows, y = prepare(examples, config)
+            for fold in folds:
+                fold.config = replace(config, seed=seed)
+                if method.adapt:
+                    method.adapt(fold.network, len(fold.split["train"]))
+            train([fold.to(device) for fold in folds], rows, y, path, progress=True)
+            members.append(folds)
+    with seeded(config.seed, device):
+        folds = members[0]
+        for fold, *others in zip(*members, strict=True):
+            fold.config = replace(config, calibrate=config.calibrate and method.calibrate)
+            if method.sampler:
+                _add_sampler(
+                    fold, others, method, len(members) if name == "ensemble" else config.num_draws, rows, y
+                )
+            elif method.then_guide:
+                _change_guide(fold, method.then_guide)
+            elif not has_latent(name):
+                fold.noise = fold.noise[:1]
+        return calibrate(folds, rows, y)
+
+
+def _change_guide(classifier: Classifier, name: str) -> None:
+    guide = registry.find("guide", name)(classifier.plan.dim).to(classifier.device).eval()
+    guide.load_state_dict(classifier.network.q.state_dict(), strict=False)
+    classifier.network.q, classifier.config = guide, replace(classifier.config, guide=name)
+
+
+def _add_sampler(
+    first: Classifier, others: list[Classifier], method: Method, draws: int, rows: Rows, y: Tensor
+) -> None:
+    assert method.sampler is not None
+    networks, split, embedded = [one.network for one in (first, *others)], first.split, []
+    if method.sampler is sampling.laplace:
+        # With cross-validation the model itself has no validation rows to pick the prior on.
+        parts = split["train"], split["validation"] if len(split["validation"]) else split["train"]
+        embedded = [
+            (first.encoded(rows.subset(part)).features[0], y[part].to(first.device)) for part in parts
+        ]
+    first.network = sampling.dressed(networks, method.sampler(networks, draws, *embedded))
+    first.plan = replace(first.plan, dim=first.network.prior.dim)
+    first.noise = first.noise.new_zeros(draws, first.plan.dim)
+    first.split = split | {"train": spaced(split["train"], method.reference_rows or len(y))}

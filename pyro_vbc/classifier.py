@@ -1,0 +1,130 @@
+"""The fitted model. The estimator, the CSV, evaluation and ONNX all get their outputs from its `forward`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pyro_vbc.config import Config
+from pyro_vbc.data.rows import Rows
+from pyro_vbc.data.schema import Schema
+from pyro_vbc.devices import to_device
+from pyro_vbc.distributions import shared_noise
+from pyro_vbc.encoders.base import Encoder
+from pyro_vbc.encoders.folding import folded
+from pyro_vbc.errors import InputError
+from pyro_vbc.model import VariationalClassifier
+from pyro_vbc.plan import Plan
+from pyro_vbc.posthoc import STEPS
+from pyro_vbc.prediction import Prediction
+from pyro_vbc.tasks.base import Task
+
+BATCH_ROWS = 2048
+_BATCH_VALUES = 1 << 24
+"""Large images and wide tables come in batches of fewer rows."""
+
+
+class NotFinite(InputError):
+    """The encoder overflowed. In training that is the weights' fault, and afterwards the row's."""
+
+
+class Classifier(nn.Module):
+    """Its state dict is what weights.safetensors holds, beside the split."""
+
+    noise: Tensor
+    steps: Any
+
+    def __init__(
+        self, config: Config, plan: Plan, schema: Schema, task: Task, network: VariationalClassifier
+    ) -> None:
+        super().__init__()
+        self.config, self.plan, self.schema, self.task, self.network = config, plan, schema, task, network
+        self.steps = nn.ModuleDict({step.name: step(config) for step in STEPS if task.name in step.tasks})
+        self.register_buffer("noise", shared_noise(config.num_draws, plan.dim))
+        self.split: dict[str, np.ndarray] = {}
+        """The positions of the "train", "validation", "conformal" and "test" rows. Format 1 has none."""
+        self.record: dict[str, Any] = {}
+        """Each epoch's figures, the sizes of the split, and where the data came from."""
+        self._folded: tuple[Encoder, list[Tensor], list[float], Encoder] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_folded": None}
+
+    @property
+    def device(self) -> torch.device:
+        return self.noise.device
+
+    def forward(self, batch: Tensor, prepared: bool = False, **options: Any) -> Prediction:
+        """Rows as the schema encodes them -> their prediction. `options` are fields of `Prediction`."""
+        with torch.no_grad():
+            features, early = self.fast_encoder().encode(batch, prepared)
+        return Prediction(
+            self.network, self.task, self.steps, self.noise, self.config.seed, features, early, **options
+        )
+
+    def predictions(self, rows: Rows, **options: Any) -> Iterator[tuple[slice, Prediction]]:
+        """`forward` over all rows in order. An option that is a tensor has a value for each row."""
+        size = max(16, min(BATCH_ROWS, _BATCH_VALUES // rows.row_values))
+        for start in range(0, len(rows), size):
+            where = slice(start, min(start + size, len(rows)))
+            own = {
+                name: v[where].to(self.device) if isinstance(v, Tensor) else v for name, v in options.items()
+            }
+            prediction = self(to_device(rows.take(where), self.device), rows.prepared, **own)
+            if not prediction.features.sum().isfinite():
+                row = start + int(prediction.features.abs().sum((0, 2)).nan_to_num(torch.inf).argmax())
+                raise NotFinite(f"the encoder's output for row {row} is not finite: check that row's values")
+            yield where, prediction
+
+    def outputs(self, rows: Rows, *names: str, **options: Any) -> list[np.ndarray]:
+        """The named attributes of the prediction, for all rows."""
+        found: list[np.ndarray] = []
+        for where, prediction in self.predictions(rows, **options):
+            parts = [attrgetter(name)(prediction).cpu().numpy() for name in names]
+            found = found or [np.empty((len(rows), *part.shape[1:]), part.dtype) for part in parts]
+            for whole, part in zip(found, parts, strict=True):
+                whole[where] = part
+        return found
+
+    def encoded(self, rows: Rows, y: Tensor | None = None) -> Prediction:
+        """One prediction for all rows, which holds their features."""
+        parts = [prediction for _, prediction in self.predictions(rows)]
+        features, early = torch.cat([p.features for p in parts], 1), torch.cat([p.early for p in parts])
+        return replace(parts[0], features=features, early=early, y=None if y is None else y.to(self.device))
+
+    def describe_model(self) -> str:
+        guide, prior, plan = self.config.name_of("guide"), self.config.name_of("prior"), self.plan
+        return (
+            f"{guide} guide, {prior} prior, {plan.encoder} encoder{' (frozen)' * plan.frozen}, k = {plan.dim}"
+        )
+
+    def describe_rows(self) -> str:
+        rows, folds = self.record["rows"], self.record["folds"]
+        validation = f"{folds}-fold cross-validation" if folds else f"{rows['val']:,} validation"
+        return f"{rows['train']:,} training, {validation}, {rows['conformal']:,} conformal"
+
+    def fast_encoder(self) -> Encoder:
+        """The encoder with BatchNorm folded away. The copy is renewed after any further training."""
+        encoder, cached = self.network.encoder, self._folded
+        if torch.compiler.is_compiling():
+            return encoder
+        if self.network.training:
+            self.network.eval()
+        if cached is None or cached[0] is not encoder or cached[2] != _checksums(cached[1]):
+            fast = folded(encoder)
+            sources = [] if fast is encoder else list(encoder.body.state_dict().values())
+            cached = self._folded = encoder, sources, _checksums(sources), fast
+        return cached[3]
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        self._folded = None  # it would stay on the old device
+        return super()._apply(*arguments, **options)
+
+
+def _checksums(tensors: list[Tensor]) -> list[float]:
+    """They go by the values: a fused optimizer changes tensors without raising their version counters."""
+    return torch.stack([tensor.sum(dtype=torch.float32) for tensor in tensors]).tolist() if tensors else []

@@ -1,0 +1,83 @@
+"""Reads NumPy files and folders of IDX files."""
+
+import gzip
+import math
+import re
+import struct
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from pyro_vbc.data.examples import Examples
+from pyro_vbc.data.readers.memory import as_examples, as_inputs
+from pyro_vbc.errors import InputError, listing
+
+_INPUT_KEYS = ("x", "images", "features", "embeddings", "data")
+_LABEL_KEYS = ("y", "labels", "label", "target", "targets")
+_BROKEN = (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error, struct.error)
+
+
+def read_numpy(path: Path, part: str) -> Examples | None:
+    """The "train" or "test" part of an .npz or .npy file. Arrays with no part in their name are "train"."""
+    try:
+        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return Examples(as_inputs(loaded), name=str(path)) if part == "train" else None
+        with loaded:
+            keys = {key.lower(): key for key in loaded.files}
+            forms = [f"{{}}_{part}", f"{part}_{{}}"] + ["{}"] * (part == "train")
+            x, y = (
+                next(
+                    (loaded[keys[k]] for form in forms for name in names if (k := form.format(name)) in keys),
+                    None,
+                )
+                for names in (_INPUT_KEYS, _LABEL_KEYS)
+            )
+            if x is None and len(keys) == 1 and part == "train":
+                x = loaded[loaded.files[0]]
+    except _BROKEN as error:
+        raise InputError(f"{path} is not a readable NumPy file of plain arrays ({error})") from error
+    if x is None:
+        if not any(name in key for key in keys for name in _INPUT_KEYS):
+            raise InputError(
+                f"{path} holds {listing(keys.values())}: name the arrays x and y, or "
+                "x_train, y_train, x_test, y_test"
+            )
+        return None
+    try:
+        if y is None:
+            return Examples(as_inputs(x), name=str(path))
+        return as_examples(x, y.ravel() if y.shape[1:] == (1,) else y, str(path))
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def idx_files(folder: Path) -> list[Path]:
+    return sorted(
+        p for p in folder.iterdir() if re.search(r"^[^.].*idx\d-ubyte(\.gz)?$", p.name) and p.is_file()
+    )
+
+
+def read_idx_folder(folder: Path, part: str) -> Examples | None:
+    """MNIST's layout: train-images-idx3-ubyte, t10k-labels-idx1-ubyte and so on, gzipped or not."""
+    files = [p for p in idx_files(folder) if re.search("train" if part == "train" else "t10k|test", p.name)]
+    images, labels = (next((p for p in files if kind in p.name), None) for kind in ("images", "labels"))
+    if images is None:
+        return None
+    if labels is None:
+        raise InputError(f"{folder} has {images.name} but no labels file beside it")
+    return as_examples(_read_idx(images), _read_idx(labels).astype(np.int64), str(folder))
+
+
+def _read_idx(path: Path) -> np.ndarray:
+    try:
+        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        magic, axes = struct.unpack_from(">3sB", data)
+        shape = struct.unpack_from(f">{axes}I", data, 4)
+        if magic != b"\0\0\x08" or len(data) != 4 + 4 * axes + math.prod(shape):
+            raise ValueError("its header does not match its size")
+    except _BROKEN as error:
+        raise InputError(f"{path} is cut short or is not an IDX file of bytes ({error})") from error
+    return np.frombuffer(data, np.uint8, offset=4 + 4 * axes).reshape(shape).copy()

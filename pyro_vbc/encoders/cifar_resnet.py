@@ -1,0 +1,69 @@
+"""The CIFAR networks of "Deep Residual Learning for Image Recognition"."""
+
+import torch
+from torch import Tensor, nn
+
+from pyro_vbc.encoders.base import Layers
+from pyro_vbc.encoders.kind import MANY, SMALL_BATCH, ByRows, EncoderKind
+from pyro_vbc.plan import Plan
+
+
+class CifarResNet(EncoderKind):
+    names = ("resnet20", "resnet56", "resnet110")
+    auto = {"images": True, "channels": (2, MANY), "side": (24, MANY)}
+    width, signed = 64, True
+    compile_from, bfloat16_from = 250_000, 100_000
+    defaults = (
+        ({}, {"epochs": ByRows(1.5e6, -1, 30, 60), "batch_size": SMALL_BATCH, "augment": "auto"}),
+        # The rate is 0.2 at a batch of 128, and falls with the batch.
+        ({}, {"optimizer": "sgd", "learning_rate": ByRows(0.2 / 2048, 1, 0.025, 0.2), "weight_decay": 5e-4}),
+    )
+
+    def build(self, plan: Plan, shape: tuple[int, ...], backbone: nn.Module | None) -> Layers:
+        body = cifar_resnet(int(self.setting.removeprefix("resnet")), shape[0], plan.last_relu)
+        return body.to(memory_format=torch.channels_last)
+
+
+def _convolution(channels: int, out: int, stride: int = 1) -> Layers:
+    conv = nn.Conv2d(channels, out, 3, stride, 1, bias=False)
+    nn.init.kaiming_normal_(conv.weight)
+    return Layers.of(conv=conv, norm=nn.BatchNorm2d(out))
+
+
+class ResidualBlock(nn.Module):
+    """Two convolutions and a parameter-free shortcut."""
+
+    def __init__(self, channels: int, out: int, relu: bool = True) -> None:
+        super().__init__()
+        self.added, self.relu = out - channels, relu
+        self.first = _convolution(channels, out, 2 if self.added else 1)
+        self.second = _convolution(out, out)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.second(self.first(x).relu_())
+        if self.added:
+            x = nn.functional.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.added // 2, self.added // 2))
+        y += x
+        return y.relu_() if self.relu else y
+
+
+def cifar_resnet(depth: int, channels: int, last_relu: bool = True) -> Layers:
+    """[B, channels, H, W] -> [B, 64], with widths 16, 32 and 64."""
+    count = (depth - 2) // 6
+
+    def stage(before: int, width: int, last_relu: bool = True) -> Layers:
+        blocks = (
+            ResidualBlock(width if i else before, width, last_relu or i < count - 1) for i in range(count)
+        )
+        return Layers.of(**{f"block{i}": block for i, block in enumerate(blocks, 1)})
+
+    stages = {"stage1": stage(16, 16), "stage2": stage(16, 32), "stage3": stage(32, 64, last_relu)}
+    body = Layers.of(
+        input=_convolution(channels, 16),
+        activation=nn.ReLU(inplace=True),
+        **stages,
+        pool=nn.AdaptiveAvgPool2d(1),
+        flatten=nn.Flatten(),
+    )
+    body.early = "stage2"
+    return body

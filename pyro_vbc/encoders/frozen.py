@@ -1,0 +1,51 @@
+"""A pretrained encoder that stays fixed, with the MLP on its features."""
+
+from typing import Any
+
+from torch import nn
+
+from pyro_vbc.data.schema import Schema
+from pyro_vbc.encoders.base import Layers
+from pyro_vbc.encoders.headless import Headless
+from pyro_vbc.encoders.kind import MANY, EncoderKind
+from pyro_vbc.encoders.mlp import MLP
+from pyro_vbc.encoders.stems import TableStem
+from pyro_vbc.plan import Plan
+
+
+class Frozen(MLP):
+    largest_latent = 0
+    defaults = (
+        *MLP.defaults,
+        # Under this much dropout the last epoch is the best.
+        ({"rows": (0, 20_000)}, {"epochs": 25, "learning_rate": 1e-3, "keep_best": False}),
+        ({"rows": (0, 20_000), "width": (256, MANY)}, {"dropout": 0.5, "input_dropout": 0.5}),
+    )
+
+    def __init__(self, pretrained: EncoderKind) -> None:
+        super().__init__(pretrained.setting)
+        self.inner, self.accepts = pretrained, pretrained.accepts
+
+    def image_size(self) -> tuple[int, float]:
+        return self.inner.image_size()
+
+    def own_preprocessing(self) -> dict[str, Any] | None:
+        return self.inner.own_preprocessing()
+
+    def preprocessing(self, schema: Schema, own: dict[str, Any] | None, standardize: bool) -> nn.Module:
+        """The network has learnt on its inputs as they are, so nothing is fitted to ours."""
+        return self.inner.preprocessing(schema, own, standardize=False)
+
+    def backbone(self, download: bool) -> nn.Module | None:
+        return self.inner.backbone(download)
+
+    def stem(self, plan: Plan, preprocessing: nn.Module, backbone: nn.Module | None) -> nn.Module:
+        assert backbone is not None
+        return Layers.of(
+            preprocessing=preprocessing,
+            backbone=Headless(backbone, plan.head) if plan.head else backbone,
+            scaling=TableStem(plan.width, [], []),
+        )
+
+    def build(self, plan: Plan, shape: tuple[int, ...], backbone: nn.Module | None) -> Layers:
+        return super().build(plan, (plan.width,), None)

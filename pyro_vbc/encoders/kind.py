@@ -1,0 +1,110 @@
+"""What an encoder's file states: what it accepts, how it is built, and its default recipe as data."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from pyro_vbc.data.image_schema import ImageSchema
+from pyro_vbc.data.schema import Schema
+from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.encoders.base import Layers
+from pyro_vbc.encoders.stems import ImageStem, TableStem
+from pyro_vbc.plan import Plan
+
+Facts = dict[str, float]
+"""What is known of the training data. `planning.describe` lists the names."""
+Condition = dict[str, bool | tuple[float, float]]
+"""For each fact that matters: a truth value, or a range that includes its start and not its end."""
+Defaults = Sequence[tuple[Condition, dict[str, Any]]]
+"""Settings under conditions. All whose condition holds apply, and later ones overrule earlier ones."""
+
+MANY = math.inf
+
+
+def holds(condition: Condition, facts: Facts) -> bool:
+    return all(
+        wanted[0] <= facts.get(name, 0) < wanted[1]
+        if isinstance(wanted, tuple)
+        else facts.get(name, False) == wanted
+        for name, wanted in condition.items()
+    )
+
+
+class ByRows(NamedTuple):
+    """A default of factor · rows^power, within bounds. It is rounded if the bounds are whole numbers."""
+
+    factor: float
+    power: float
+    least: float
+    most: float
+
+    def at(self, rows: float) -> float:
+        value = max(self.least, min(self.most, self.factor * rows**self.power))
+        return round(value) if isinstance(self.least, int) else value
+
+
+SMALL_BATCH = ByRows(1 / 16, 1, 16, 128)
+
+
+def settle(defaults: Defaults, facts: Facts) -> dict[str, Any]:
+    """The default settings for data with these facts."""
+    found = {name: value for when, some in defaults if holds(when, facts) for name, value in some.items()}
+    return {name: v.at(facts["rows"]) if isinstance(v, ByRows) else v for name, v in found.items()}
+
+
+class EncoderKind:
+    names: tuple[str, ...] = ()
+    accepts: tuple[str, ...] = ("images",)
+    """Either or both of "images" and "a table"."""
+    auto: Condition | None = None
+    """The data for which `auto` takes this encoder."""
+    defaults: Defaults = ()
+    """Fields of `Plan`. Any other name goes into `Plan.architecture`."""
+
+    width = 0
+    """The number of features that it gives, if it cannot be built for any k."""
+    largest_latent = 512
+    """Up to this width, its features serve as z with no projection."""
+    signed = False
+    """Whether it can give negative features at that width, which some priors' means need."""
+    pretrained = False
+    compile_from = MANY
+    """The number of rows, counted over all epochs, from which compiling repays its time."""
+    bfloat16_from = MANY
+    """The same for bfloat16 on a CPU."""
+
+    def __init__(self, setting: Any) -> None:
+        self.setting = setting
+
+    def image_size(self) -> tuple[int, float]:
+        """The largest side that images keep, and the share of a photo that the centre crop keeps."""
+        return 64, 1.0
+
+    def own_preprocessing(self) -> dict[str, Any] | None:
+        """What a pretrained backbone expects. It is saved as `Plan.preprocessing`."""
+        return None
+
+    def preprocessing(self, schema: Schema, own: dict[str, Any] | None, standardize: bool) -> nn.Module:
+        """The fixed first layer. It has the `shape` of a row of its output, and a `fit` to training rows."""
+        if isinstance(schema, ImageSchema):
+            return ImageStem((schema.channels, schema.height, schema.width), standardize)
+        assert isinstance(schema, TableSchema)
+        return TableStem(*schema.layout, standardize)
+
+    def backbone(self, download: bool) -> nn.Module | None:
+        """The pretrained network. A saved run brings its own weights, and needs no download."""
+        return None
+
+    def stem(self, plan: Plan, preprocessing: nn.Module, backbone: nn.Module | None) -> nn.Module:
+        """The part of the encoder that never trains."""
+        return preprocessing
+
+    def build(self, plan: Plan, shape: tuple[int, ...], backbone: nn.Module | None) -> Layers:
+        """The trainable part: preprocessed rows [B, *shape] -> features [B, k], or [B, width]."""
+        assert backbone is not None, "an encoder without a backbone must say how it is built"
+        body = Layers.of(backbone=copy.deepcopy(backbone))
+        body.foldable = False
+        return body

@@ -1,0 +1,43 @@
+"""One hidden layer on the standardised inputs."""
+
+import math
+
+from torch import nn
+
+from pyro_vbc.encoders.base import MAX_EARLY_FEATURES, Layers
+from pyro_vbc.encoders.kind import MANY, SMALL_BATCH, ByRows, Defaults, EncoderKind
+from pyro_vbc.plan import Plan
+
+MAX_WEIGHTS = 1 << 24
+"""The hidden layer narrows, down to 64 units, so that very wide rows do not need more weights than this."""
+
+
+class MLP(EncoderKind):
+    names = ("mlp",)
+    accepts: tuple[str, ...] = ("a table", "images")
+    auto = {"images": False}
+    defaults: Defaults = (
+        ({}, {"epochs": ByRows(1.5e6, -1, 5, 40), "batch_size": SMALL_BATCH, "keep_best": True}),
+        ({}, {"optimizer": "adamw", "learning_rate": 2e-3, "weight_decay": 0.05, "aim_head": True}),
+        ({}, {"hidden": 256, "dropout": 0.3, "input_dropout": 0.0}),
+        ({"rows": (20_000, MANY)}, {"hidden": 512, "dropout": 0.1}),
+        ({"rows": (100_000, MANY)}, {"batch_size": 256}),
+        ({"rows": (400_000, MANY)}, {"batch_size": 512}),
+        ({"mostly_zero": True}, {"hidden": 1024, "dropout": 0.6, "input_dropout": 0.1}),
+        ({"mostly_zero": True, "rows": (0, 8000)}, {"dropout": 0.8}),
+    )
+
+    def build(self, plan: Plan, shape: tuple[int, ...], backbone: nn.Module | None) -> Layers:
+        settings, width = plan.architecture, math.prod(shape)
+        hidden = min(settings["hidden"], max(64, round(MAX_WEIGHTS / width)))
+        body = Layers.of(
+            **({"flatten": nn.Flatten()} if len(shape) > 1 else {}),
+            input_dropout=nn.Dropout(settings["input_dropout"]),
+            hidden=nn.Linear(width, hidden),
+            activation=nn.ReLU(),
+            dropout=nn.Dropout(settings["dropout"]),
+            output=nn.Linear(hidden, plan.dim),
+            last_activation=nn.ReLU() if plan.last_relu else nn.Identity(),
+        )
+        body.early = "activation" if shape[0] == width > MAX_EARLY_FEATURES else None
+        return body

@@ -1,0 +1,42 @@
+"""torchvision's ResNet-34, untrained and without its head, for images of ImageNet's size."""
+
+import torch
+from torch import nn
+
+from pyro_vbc.encoders.base import Layers
+from pyro_vbc.encoders.kind import MANY, ByRows, EncoderKind
+from pyro_vbc.plan import Plan
+
+
+class ResNet34(EncoderKind):
+    names = ("resnet34",)
+    width = 512
+    compile_from, bfloat16_from = 250_000, 100_000
+    defaults = (
+        ({}, {"epochs": 90, "batch_size": ByRows(1 / 16, 1, 16, 256), "augment": "auto"}),
+        ({}, {"optimizer": "sgd", "learning_rate": 0.1, "weight_decay": 1e-4}),
+        ({"may_mirror": True, "side": (65, MANY)}, {"augment": "resized-crop"}),
+    )
+
+    def image_size(self) -> tuple[int, float]:
+        return 224, 224 / 256
+
+    def build(self, plan: Plan, shape: tuple[int, ...], backbone: nn.Module | None) -> Layers:
+        return resnet34(shape[0]).to(memory_format=torch.channels_last)
+
+
+def resnet34(channels: int) -> Layers:
+    """[B, channels, H, W] -> [B, 512]."""
+    from torchvision import models
+
+    net = models.resnet34()
+    if channels != 3:
+        net.conv1 = nn.Conv2d(channels, 64, 7, 2, 3, bias=False)
+    body = Layers.of(
+        input=Layers.of(conv=net.conv1, norm=net.bn1, activation=net.relu, pool=net.maxpool),
+        **{f"stage{i}": getattr(net, f"layer{i}") for i in (1, 2, 3, 4)},
+        pool=net.avgpool,
+        flatten=nn.Flatten(),
+    )
+    body.early = "stage2"
+    return body

@@ -1,0 +1,1 @@
+"""Measures a fitted classifier, on draws that come through `Predictive`."""

@@ -1,0 +1,111 @@
+"""Where a run's data came from, so that `evaluate` and `predict` read the same way and find its test rows."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from pyro_vbc.classifier import Classifier
+from pyro_vbc.data.examples import Examples, Reading
+from pyro_vbc.data.labels import labelled_only
+from pyro_vbc.data.readers import named, sources
+from pyro_vbc.data.schema import Missing
+from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.errors import InputError
+from pyro_vbc.store import format1
+from pyro_vbc.tasks import task_of
+from pyro_vbc.training.split import hold_out
+
+
+def absolute(source: str) -> str:
+    path = Path(source).expanduser()
+    return source if source in named.NAMES and not path.exists() else str(path.resolve())
+
+
+def short_name(source: str) -> str:
+    """mnist for data/mnist.npz, and cifar100 for data/cifar100/test."""
+    path = Path(absolute(source))
+    if path.name in ("train", "test", "val") and path.parent.name:
+        path = path.parent
+    return path.name if path.is_dir() else path.name.split(".")[0] or "data"
+
+
+@dataclass(frozen=True)
+class Origin:
+    data: str
+    test_data: str | None
+    test_size: float
+    target: tuple[str, ...]
+    tags: str | None
+    ignore: tuple[str, ...]
+    decimal: str | None
+    held_out_digest: str | None = None
+    """A hash of the test rows, if they were held out of `data`. It shows whether they have changed since."""
+
+    @classmethod
+    def of(cls, classifier: Classifier) -> "Origin | None":
+        saved = classifier.record.get("origin")
+        return cls(**saved | {name: tuple(saved[name]) for name in ("target", "ignore")}) if saved else None
+
+    def attach(self, classifier: Classifier) -> None:
+        classifier.record["origin"] = asdict(self)
+
+
+def split_off_test(
+    examples: Examples, share: float, seed: int
+) -> tuple[Examples, Examples | None, np.ndarray]:
+    """The training rows, the test rows, and the test rows' positions among the labelled examples."""
+    examples = labelled_only(examples)
+    task = task_of(examples)
+    strata = task.strata(task.encode(examples)).numpy()
+    train, test = hold_out(
+        np.arange(len(strata)), strata, round(share * len(strata)), np.random.default_rng([seed, 1])
+    )
+    return examples[train], examples[test] if len(test) else None, test
+
+
+def reading_for(classifier: Classifier, decimal: str | None, target: tuple[str, ...] = ()) -> Reading:
+    origin, inputs = Origin.of(classifier), classifier.schema
+    return Reading(
+        target=target or (origin.target if origin else classifier.task.target_columns),
+        tags=origin.tags if origin else None,
+        decimal=decimal,
+        expected=tuple(column.name for column in inputs.used) if isinstance(inputs, TableSchema) else (),
+        images=not isinstance(inputs, TableSchema),
+    )
+
+
+def test_examples(classifier: Classifier, data: str | None, reading: Reading) -> tuple[Examples, bool]:
+    """The rows to evaluate on, and whether they are the run's own test rows."""
+    origin = Origin.of(classifier)
+    if origin is None or (data and absolute(data) not in (origin.data, origin.test_data)):
+        if data is None:
+            raise InputError("this run does not record any test rows: name labelled data with --data")
+        return sources.read_for_testing(data, reading), False
+    reading = replace(reading, decimal=reading.decimal or origin.decimal)
+    if origin.held_out_digest is None:
+        source = absolute(data) if data else origin.test_data or origin.data
+        return sources.read_for_testing(source, reading), source == (origin.test_data or origin.data)
+    whole, _ = sources.read_for_training(origin.data, replace(reading, ignore=origin.ignore))
+    if (test := _held_out(classifier, origin, labelled_only(whole))) is None or not len(test):
+        cause = "has changed since training" if test is None else "was all used for training"
+        raise InputError(
+            f"{origin.data} {cause}, so it has no test rows to offer: name other rows with --data"
+        )
+    return test, True
+
+
+def _held_out(classifier: Classifier, origin: Origin, whole: Examples) -> Examples | None:
+    """The rows that were held out for testing, or None if they are no longer what they were."""
+    if (positions := classifier.split.get("test")) is None:
+        y = task_of(whole).encode(whole).numpy()
+        positions, digest = format1.test_rows(whole, y, origin.test_size, classifier.config.seed)
+        return whole[positions] if digest == origin.held_out_digest else None
+    if not len(positions):
+        return whole[positions]
+    try:
+        test = whole[positions]
+        digest = classifier.schema.encode(test.inputs, Missing()).digest(classifier.task.encode(test))
+    except (IndexError, InputError):
+        return None
+    return test if digest == origin.held_out_digest else None

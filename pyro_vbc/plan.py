@@ -1,0 +1,61 @@
+"""What a fit decided. A run saves its plan, so that a later release's defaults cannot change it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+WARM_UP = 0.15
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    # The network.
+    encoder: str = ""
+    dim: int = 0
+    """k, the number of dimensions of z."""
+    members: int = 1
+    architecture: dict[str, Any] = field(default_factory=dict)
+    """The settings that only this encoder reads, such as its hidden width."""
+    preprocessing: dict[str, Any] | None = None
+    """A pretrained backbone's own resizing and normalisation."""
+    frozen: bool = False
+    width: int = 0
+    """The number of features that a ResNet, a backbone or the user's module gives."""
+    projected: bool = False
+    """Whether a linear layer takes those features to k."""
+    last_relu: bool = True
+    head: str = ""
+    """If the user's module is a whole classifier, its pass ends before the layer of this name."""
+    adapted: bool = False
+    """Whether a swap has put a linear layer after the encoder."""
+    layers: list[list[int]] = field(default_factory=list)
+    """The labels in each layer of the chain."""
+
+    # The objective.
+    kl_weight: float = 1.0
+    prior_scale: float = 6.0
+    num_particles: int = 10
+
+    # The training recipe.
+    epochs: int
+    batch_size: int
+    optimizer: str
+    learning_rate: float
+    weight_decay: float
+    lr_drops: tuple[float, ...] = ()
+    augment: str = "none"
+    shift: int = 0
+    """The number of pixels by which a random crop may move an image."""
+    keep_best: bool = False
+    """Whether to end with the epoch that did best on the validation rows, and not with the last."""
+    aim_head: bool = False
+    """Whether the head starts at the prior's directions."""
+    backbone_rate: float = 1.0
+    """A pretrained backbone's learning rate, as a share of the rest's."""
+    compile: bool = False
+    bfloat16: bool = False
+
+    def rate(self, progress: float) -> float:
+        """The learning rate when the share `progress` of the steps is done."""
+        if self.lr_drops:
+            return self.learning_rate * 0.1 ** sum(progress >= drop for drop in self.lr_drops)
+        return self.learning_rate * min(progress / WARM_UP, (1 - progress) / (1 - WARM_UP))

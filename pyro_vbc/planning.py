@@ -1,0 +1,121 @@
+"""Makes the plan: the encoder's and the task's defaults for this data, overruled by the config."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_vbc.config import Config
+from pyro_vbc.data.schema import Schema
+from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.devices import has_bfloat16, pick_device, seeded
+from pyro_vbc.encoders.kind import EncoderKind, Facts, settle
+from pyro_vbc.encoders.stems import is_mostly_zero
+from pyro_vbc.errors import InputError
+from pyro_vbc.interfaces import Prior
+from pyro_vbc.parts import build_part
+from pyro_vbc.plan import Plan
+from pyro_vbc.tasks.base import Task
+from pyro_vbc.training.augment import mirror_is_harmless
+
+RECIPE = ("epochs", "batch_size", "learning_rate", "weight_decay")
+_PLAN_FIELDS = {field.name for field in fields(Plan)}
+
+
+def describe(schema: Schema, task: Task, sample: Tensor, y: Tensor, rows: int) -> Facts:
+    """The facts on which defaults may depend, from a sample of the training rows and its labels.
+
+    "width", the number of features that a backbone gives, is added once the encoder is known.
+    """
+    facts: Facts = {"rows": rows, "classes": len(task.classes), task.name: True}
+    if isinstance(schema, TableSchema):
+        mostly_zero = not schema.layout[2] and is_mostly_zero(sample)
+        return facts | {"images": False, "columns": sample.shape[1], "mostly_zero": mostly_zero}
+    glyphs = all(isinstance(name, str) and len(name) == 1 for name in task.classes)
+    may_mirror = sample.shape[1] == 3 and not glyphs and mirror_is_harmless(sample, task.indicators(y))
+    return facts | {
+        "images": True,
+        "channels": sample.shape[1],
+        "side": min(sample.shape[2:]),
+        "may_mirror": may_mirror,
+    }
+
+
+def make_plan(config: Config, kind: EncoderKind, task: Task, facts: Facts) -> Plan:
+    settings = settle(kind.defaults, facts)
+    if config.optimizer not in ("auto", settings["optimizer"]):
+        rate, decay = (0.05, 5e-4) if config.optimizer == "sgd" else (2e-3, 0.05)
+        settings |= {"optimizer": config.optimizer, "learning_rate": rate, "weight_decay": decay}
+    settings |= given(config, *RECIPE, "dropout", "input_dropout")
+    settings |= _latent(config, kind, task, int(facts["width"]))
+    plan = Plan(
+        **{name: value for name, value in settings.items() if name in _PLAN_FIELDS},
+        architecture={name: value for name, value in settings.items() if name not in _PLAN_FIELDS},
+        encoder=kind.setting if isinstance(kind.setting, str) else config.name_of("encoder"),
+        preprocessing=kind.own_preprocessing(),
+        frozen=config.freeze,
+        lr_drops=config.lr_drops,
+    )
+    seen, device = plan.epochs * facts["rows"], pick_device(config.device)
+    bfloat16 = has_bfloat16(device) and (device.type == "cuda" or seen >= kind.bfloat16_from)
+    return replace(
+        plan,
+        **objective(config, task, plan.dim),
+        **_augmentation(config, plan, facts),
+        compile=seen >= kind.compile_from if config.compile == "auto" else config.compile == "on",
+        bfloat16=bfloat16 if config.precision == "auto" else config.precision == "bfloat16",
+    )
+
+
+def given(config: Config, *names: str) -> dict[str, Any]:
+    """Those of the settings that the user has set."""
+    return {name: value for name in names if (value := getattr(config, name)) is not None}
+
+
+def objective(config: Config, task: Task, dim: int) -> dict[str, Any]:
+    defaults = {name: task.defaults[name] for name in ("prior_scale", "num_particles")}
+    defaults["kl_weight"] = task.defaults["kl_share"] / dim
+    return defaults | given(config, *defaults)
+
+
+def asked_dims(config: Config) -> set[int]:
+    sizes = (config.latent_dim, getattr(config.guide, "dim", None), getattr(config.prior, "dim", None))
+    return {size for size in sizes if isinstance(size, int)}
+
+
+def _latent(config: Config, kind: EncoderKind, task: Task, width: int) -> dict[str, Any]:
+    """The size of z, and how the encoder's features reach it."""
+    asked, classes = asked_dims(config), len(task.classes)
+    if len(asked) > 1:
+        raise InputError(f"latent_dim, the guide and the prior disagree on the size of z: {sorted(asked)}")
+    usual = 64 if classes <= 64 else 256 if classes <= 512 else 512
+    dim = asked.pop() if asked else width if 0 < width <= kind.largest_latent else usual
+    # Features out of a ReLU cannot reach a mean with negative entries.
+    signed = task.defaults["signed"] or dim < classes or _has_signed_means(config.prior, classes, dim)
+    projected = bool(width) and not config.freeze and (width != dim or (signed and not kind.signed))
+    return {"dim": dim, "width": width, "projected": projected, "last_relu": not signed}
+
+
+def _has_signed_means(setting: Any, classes: int, dim: int) -> bool:
+    with seeded(0, torch.device("cpu")):
+        prior = build_part("prior", setting, classes, dim, 1.0, False)
+        return isinstance(prior, Prior) and bool((prior.directions() < 0).any())
+
+
+def _augmentation(config: Config, plan: Plan, facts: Facts) -> dict[str, Any]:
+    if not facts["images"] or plan.frozen:
+        if config.augment not in ("auto", "none"):
+            raise InputError("augment needs images and an encoder that is not frozen: leave it at auto")
+        return {}
+    side = int(facts["side"])
+    if config.augment != "auto":
+        return {"augment": config.augment, "shift": max(1, side // 8)}
+    if plan.augment != "auto" or side < 16:
+        return {"augment": plan.augment.replace("auto", "none")}
+    # A short run cannot use much variety: it underfits already.
+    shift = side // 8 if plan.epochs >= 20 and facts["channels"] == 3 else side // 16 * (plan.epochs >= 10)
+    return {
+        "augment": "-".join(["crop"] * bool(shift) + ["flip"] * bool(facts["may_mirror"])) or "none",
+        "shift": shift,
+    }

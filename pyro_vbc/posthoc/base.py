@@ -1,0 +1,37 @@
+"""What a post-hoc step states: how it is fitted, what it adds to a prediction, and what it saves."""
+
+from typing import Any
+
+from torch import Tensor
+
+from pyro_vbc.config import Config
+from pyro_vbc.mahalanobis import SizedByData
+from pyro_vbc.prediction import Prediction
+
+
+class Step(SizedByData):
+    """Its buffers are its saved state, and may change size when it is fitted.
+
+    Held-out rows come as one labelled `Prediction` for each fold, by a network that did not train on them.
+    """
+
+    name: str
+    outputs: tuple[str, ...] = ()
+    """The attributes that it adds to a `Prediction`."""
+    tasks: tuple[str, ...] = ("multiclass", "multilabel")
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+
+    def observe(self, train: Prediction, config: Config) -> None:
+        """Learns from training rows. Each fold has its own copy of the step, which sees that fold's."""
+
+    def fit(self, validation: list[Prediction], config: Config) -> dict[str, Any] | None:
+        """Learns or chooses on validation rows. What it returns goes into the run's training record."""
+
+    def conform(self, conformal: list[Prediction], config: Config) -> None:
+        """Takes the scores of the conformal rows, on which its guarantee rests."""
+
+    def forward(self, prediction: Prediction) -> tuple[Tensor, ...]:
+        """A tensor [B, ...] for each of its outputs."""
+        return ()

@@ -1,0 +1,222 @@
+"""The record that a forward pass gives. Each output is computed when it is first read, and then kept.
+
+The fast path uses no Pyro handler and changes no shared state, so threads can share a classifier.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Self, TypeVar
+
+import pyro
+import torch
+from pyro.infer import Predictive
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from pyro_vbc.devices import chunk_values, seeded
+from pyro_vbc.distributions import Stacked, diagonal_gaussian, from_noise, log_mean, shared_noise
+from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
+from pyro_vbc.likelihoods.chain import LabelChain
+from pyro_vbc.model import PYRO_LOCK, VariationalClassifier
+from pyro_vbc.tasks.base import Task
+
+CONDITIONING_DRAWS = 1024
+"""Evidence makes most draws count for little, so conditioning takes more of them."""
+
+T = TypeVar("T")
+
+
+class _lazy(Generic[T]):
+    """`cached_property` without gradients, and without Python 3.11's one lock for all instances."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self.compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: Any, owner: type) -> T:
+        with torch.no_grad():
+            return vars(instance).setdefault(self.compute.__name__, self.compute(instance))
+
+
+@dataclass(eq=False, repr=False)
+class Prediction:
+    """Outputs for B rows, as attributes: those below, and those that the post-hoc steps declare."""
+
+    network: VariationalClassifier
+    task: Task
+    steps: nn.ModuleDict
+    noise: Tensor
+    """[S, k], which all rows share. The members divide the draws among them."""
+    seed: int
+    features: Tensor
+    """[M, B, k], each member's."""
+    early: Tensor
+    """[B, E], the low-level features."""
+    y: Tensor | None = None
+    """Labels to score. They never reach a probability."""
+    known: Tensor | None = None
+    """Labels [B, C] to condition on, with NaN for the others."""
+    coverage: float = 0.9
+    predictive: bool = False
+    """Whether probabilities and likelihoods come from `Predictive`'s draws, in place of the fast path."""
+
+    def __getattr__(self, name: str) -> Any:
+        for step in vars(self).get("steps", {}).values():
+            if name in step.outputs:
+                with torch.no_grad():
+                    vars(self).update(zip(step.outputs, step(self), strict=True))
+                return vars(self)[name]
+        raise AttributeError(f"a prediction has no output {name!r}")
+
+    def __len__(self) -> int:
+        return self.features.shape[1]
+
+    def __getitem__(self, rows: Any) -> Self:
+        """Some of the rows, with nothing computed yet."""
+        y, known = (None if labels is None else labels[rows] for labels in (self.y, self.known))
+        return replace(self, features=self.features[:, rows], early=self.early[rows], y=y, known=known)
+
+    def chunks(self, num_draws: int | None = None, z_too: bool = True) -> list[Self]:
+        """Consecutive parts, each small enough to hold all its draws."""
+        width = max(len(self.task.classes), self.noise.shape[1] * z_too)
+        size = max(1, chunk_values(self.noise.device) // ((num_draws or len(self.noise)) * width))
+        if torch.compiler.is_compiling() or len(self) <= size:
+            return [self]
+        return [self[start : start + size] for start in range(0, len(self), size)]
+
+    @property
+    def labels(self) -> Tensor:
+        assert self.y is not None, "this output needs labels"
+        return self.y
+
+    @_lazy
+    def q(self) -> Distribution:
+        """Each member's q(z|x), with batch shape [M, B]."""
+        return self.network.member_posteriors(self.features)
+
+    def draws(self, noise: Tensor | None = None) -> Tensor:
+        """z [S, B, k] from the mixture, one member after the other."""
+        shares = (self.noise if noise is None else noise).unflatten(0, (len(self.features), -1))
+        if gaussian := diagonal_gaussian(self.q):
+            return torch.addcmul(gaussian[0][:, None], gaussian[1][:, None], shares[:, :, None]).flatten(0, 1)
+        assert isinstance(self.q, Stacked)
+        return torch.cat([_draws(q, share) for q, share in zip(self.q.parts, shares, strict=True)])
+
+    @_lazy
+    def embedding(self) -> Tensor:
+        """[B, k], the mean of z."""
+        try:
+            return self.q.mean.mean(0)
+        except NotImplementedError:
+            return torch.cat([chunk.draws().mean(0) for chunk in self.chunks()])
+
+    @_lazy
+    def probs(self) -> Tensor:
+        """[B, C], p(y|x) = E_q[p(y|z)]."""
+        likelihood, shares = self.network.likelihood, self.noise.unflatten(0, (len(self.features), -1))
+        if self.known is not None:
+            return self._conditioned()
+        if self.predictive:
+            return self._from_predictive["probs"]
+        shortcut = isinstance(likelihood, CategoricalLikelihood) and likelihood.has_shortcut(shares)
+        if shortcut and (gaussian := diagonal_gaussian(self.q)):
+            size = max(1, chunk_values(self.noise.device) // (len(self.noise) * likelihood.num_classes))
+            parts = (
+                [gaussian]
+                if torch.compiler.is_compiling()
+                else zip(*(t.split(size, 1) for t in gaussian), strict=True)
+            )
+            return torch.cat([likelihood.gaussian_probs(*part, shares) for part in parts])  # type: ignore[operator]
+        return torch.cat([likelihood.probs(chunk.draws()) for chunk in self.chunks()])
+
+    @_lazy
+    def log_likelihood(self) -> Tensor:
+        """[B], log p(y|x). It comes from logits, so it stays finite where a probability rounds to 0."""
+        if self.predictive:
+            return self._from_predictive["log_likelihood"]
+        score = self.network.likelihood.marginal_log_prob
+        return torch.cat([log_mean(score(chunk.draws(), chunk.labels)) for chunk in self.chunks()])
+
+    @_lazy
+    def entropy(self) -> Tensor:
+        return self.task.entropy(self.probs)
+
+    @_lazy
+    def expected_entropy(self) -> Tensor:
+        """[B], the mean over the draws of each draw's entropy."""
+        return self._from_predictive["expected_entropy"]
+
+    @_lazy
+    def mutual_information(self) -> Tensor:
+        """[B], the entropy that the spread of z adds."""
+        return (self.entropy - self.expected_entropy).clamp(min=0)
+
+    @_lazy
+    def energy(self) -> Tensor:
+        return self._from_predictive["energy"]
+
+    @_lazy
+    def prior_density(self) -> Tensor:
+        """[B], -log p(z) of the embedding."""
+        return -self.network.prior.marginal(self.network.likelihood.frequencies).log_prob(self.embedding)
+
+    @_lazy
+    def raw(self) -> Self:
+        """The same rows before calibration."""
+        network, likelihood = self.network, copy.deepcopy(self.network.likelihood)
+        likelihood.temperature.fill_(1.0)
+        return replace(
+            self, network=VariationalClassifier(network.encoder, network.q, network.prior, likelihood)
+        )
+
+    @_lazy
+    def _from_predictive(self) -> dict[str, Tensor]:
+        parts = [chunk._reduced_draws() for chunk in self.chunks()]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def _reduced_draws(self) -> dict[str, Tensor]:
+        z, likelihood = self.draws(), self.network.likelihood
+        drawn = likelihood.earlier_labels(z, None)
+        logits, _ = through_predictive(self.network, z, self.seed, drawn)
+        probs = self.task.link(logits)
+        found = {
+            "probs": probs.mean(0),
+            "expected_entropy": self.task.entropy(probs).mean(0),
+            "energy": self.task.energy(logits).mean(0),
+        }
+        if self.y is not None:
+            if drawn:  # a chain scores each layer given the true labels before it
+                logits, _ = through_predictive(
+                    self.network, z, self.seed, likelihood.earlier_labels(z, self.y)
+                )
+            found["log_likelihood"] = log_mean(likelihood.log_prob(logits, self.y))
+        return found
+
+    def _conditioned(self) -> Tensor:
+        chain, generator, members = self.network.likelihood, torch.Generator(), len(self.features)
+        assert isinstance(chain, LabelChain)
+        count = -(-CONDITIONING_DRAWS // members) * members
+        noise = shared_noise(count, self.noise.shape[1], generator.manual_seed(self.seed)).to(self.noise)
+        uniform = torch.rand(count, 1, chain.spans[-1].start, generator=generator).to(self.noise)
+        return torch.cat([chain.condition(c.draws(noise), c.known, uniform) for c in self.chunks(count)])  # type: ignore[arg-type]
+
+
+def _draws(q: Distribution, noise: Tensor) -> Tensor:
+    if (z := from_noise(q, noise)) is not None:
+        return z
+    # Any other guide draws for itself: repeatably, though a row's draws then depend on its batch.
+    with PYRO_LOCK, seeded(0, noise.device):
+        return q.sample(noise.shape[:1])
+
+
+def through_predictive(
+    network: VariationalClassifier, z: Tensor, seed: int, earlier: dict[str, Tensor] | None = None
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The logits [S, B, C] and the label sites that `Predictive` gives for draws z [S, B, k].
+
+    It is handed z and not the guide, which it would run three times. `earlier` fixes a chain's first layers.
+    """
+    given = {"z": z.unsqueeze(2) if network.likelihood.plate_nesting else z, **(earlier or {})}
+    with PYRO_LOCK, pyro.validation_enabled(False), seeded(seed, z.device):
+        sites = Predictive(network.model, given, parallel=True)(z[0])
+    return sites.pop("logits").reshape(*z.shape[:2], -1), sites

@@ -1,0 +1,160 @@
+"""Settles everything before the first step: the task, the split, the schema, the plan and the networks."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from pyro_vbc import encoders, planning, registry
+from pyro_vbc.building import build_network
+from pyro_vbc.classifier import Classifier
+from pyro_vbc.config import Config
+from pyro_vbc.data.examples import Examples, holds_images
+from pyro_vbc.data.image_schema import ImageSchema
+from pyro_vbc.data.labels import labelled_only
+from pyro_vbc.data.rows import Rows, spaced
+from pyro_vbc.data.schema import Schema
+from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.devices import pick_device, to_device
+from pyro_vbc.encoders.base import Encoder
+from pyro_vbc.encoders.headless import Headless, find_head
+from pyro_vbc.errors import InputError, listing
+from pyro_vbc.interfaces import Prior
+from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
+from pyro_vbc.tasks import task_of
+from pyro_vbc.training.split import split_rows
+
+_SAMPLE_VALUES = 20_000_000
+"""The size of the sample of training rows from which the normalisation and the defaults are taken."""
+_KEPT_VALUES = 1 << 26
+"""A dense table's stem output is computed once if it has no more values than this."""
+
+
+def prepare(
+    examples: Examples, config: Config, progress: bool = False
+) -> tuple[list[Classifier], Rows, Tensor]:
+    """The untrained classifier followed by any cross-validation folds, the encoded rows, and their labels."""
+    for part in ("guide", "prior"):
+        if isinstance(getattr(config, part), str):
+            registry.find(part, getattr(config, part))
+    examples, device = labelled_only(examples), pick_device(config.device)
+    task, images = task_of(examples), holds_images(examples.inputs)
+    kind = encoders.choose(config.encoder, config.freeze, {"images": images})
+    y = task.encode(examples)
+    cheap = config.freeze or not images
+    split, folds = split_rows(
+        task.strata(y).numpy(), config.val_size, config.conformal_size, cheap, config.seed
+    )
+    train = split["train"]
+    inputs = examples.inputs[train]
+    schema = (
+        ImageSchema.fit(inputs, config.image_size, *kind.image_size()) if images else TableSchema.fit(inputs)
+    )
+    del inputs  # it is a copy of most of the data
+    rows = schema.encode(examples.inputs, check_first=True)
+
+    most = max(64, min(100_000, _SAMPLE_VALUES // rows.row_values))
+    sampled = np.sort(np.random.default_rng(config.seed).permutation(train)[:most])
+    sample = rows.take(sampled)
+    facts = planning.describe(schema, task, sample, y[sampled], len(train))
+    kind = encoders.choose(config.encoder, config.freeze, facts)
+    preprocessing = kind.preprocessing(schema, kind.own_preprocessing(), config.standardize)
+    preprocessing.fit(sample)  # type: ignore[operator]
+    backbone, sample_batch, head = kind.backbone(download=True), preprocessing(sample[:4]), ""
+    if backbone is not None and config.freeze and not isinstance(config.encoder, str):
+        _check_own_columns(schema)
+        head = find_head(backbone, sample_batch, len(task.classes))
+    facts["width"] = kind.width if backbone is None else _width(backbone, head, sample_batch)
+    plan = replace(
+        planning.make_plan(config, kind, task, facts), head=head, layers=task.layers(config, y[train])
+    )
+
+    stem, classifiers = kind.stem(plan, preprocessing, backbone).to(device).eval(), []
+    splits = [split, *({"train": np.setdiff1d(train, fold), "validation": fold} for fold in folds)]
+    networks = [build_network(config, plan, task, kind, stem, backbone) for _ in splits]
+    for network, own in zip(networks, splits, strict=True):
+        classifiers.append(Classifier(config, plan, schema, task, network))
+        classifiers[-1].noise = classifiers[0].noise
+        start(classifiers[-1], own, y)
+    classifiers[0].record |= {"digest": rows.digest(y), "folds": len(folds)}
+    small = not images and len(rows) * sample_batch.shape[1] <= _KEPT_VALUES
+    if plan.frozen or (small and not facts["mostly_zero"]):
+        rows = _through_stem(networks[0].encoder, rows, sampled, device, progress and plan.frozen)
+    return classifiers, rows, y
+
+
+@torch.no_grad()
+def start(classifier: Classifier, split: dict[str, np.ndarray], y: Tensor) -> None:
+    """Gives a classifier its rows, starts its likelihood from their labels, and moves it to its device."""
+    config, task, network, y = classifier.config, classifier.task, classifier.network, y[split["train"]]
+    weights, likelihood = config.class_weight, network.likelihood
+    likelihood.start_from(y, None if weights is None else task.class_weights(weights, y))
+    if (
+        classifier.plan.aim_head
+        and isinstance(likelihood, CategoricalLikelihood)
+        and isinstance(network.prior, Prior)
+    ):
+        # Both terms of the loss then pull z the same way. An MLP's features start far smaller than the
+        # noise, and a random head would waste its few steps.
+        likelihood.head.weight.copy_(network.prior.directions())
+    if isinstance(weights, dict):  # JSON would turn its keys into text
+        by_position = {task.index(label): float(weight) for label, weight in weights.items()}
+        weights = [by_position.get(i, 1.0) for i in range(len(task.classes))]
+    sizes = {"train": "train", "val": "validation", "conformal": "conformal"}
+    classifier.split = split
+    classifier.record = {
+        "rows": {key: len(split.get(name, ())) for key, name in sizes.items()},
+        "folds": 0,
+        "class_weight": weights,
+    }
+    classifier.to(pick_device(config.device))
+
+
+def _check_own_columns(schema: Schema) -> None:
+    """A trained network needs X's columns as they are, and the schema drops, expands and flags some."""
+    columns = schema.columns if isinstance(schema, TableSchema) else []
+    if changed := [column.name for column in columns if getattr(column, "has_gaps", True)]:
+        raise InputError(
+            f"the columns {listing(changed)} would not reach your frozen network as they are: "
+            "pass the array of numbers that it expects, with no empty cell"
+        )
+
+
+@torch.no_grad()
+def _width(backbone: nn.Module, head: str, sample_batch: Tensor) -> int:
+    """The number of features that the backbone gives, or that go into its layer `head`."""
+    backbone = Headless(copy.deepcopy(backbone), head) if head else backbone
+    was_training = backbone.training
+    try:
+        features = backbone.eval()(sample_batch)
+    except RuntimeError as error:
+        raise InputError(
+            f"the encoder failed on a batch of the shape {tuple(sample_batch.shape)}: {error}"
+        ) from error
+    backbone.train(was_training)
+    if not isinstance(features, Tensor) or features.ndim != 2:
+        found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        raise InputError(f"the encoder must return features [rows, width], not {found}")
+    return features.shape[1]
+
+
+@torch.no_grad()
+def _through_stem(
+    encoder: Encoder, rows: Rows, sampled: np.ndarray, device: torch.device, progress: bool
+) -> Rows:
+    """The stem never changes, so it runs once. A frozen backbone's features are standardised here."""
+    stem, scaling = encoder.stem, getattr(encoder.stem, "scaling", None)
+    first = stem if scaling is None else nn.Sequential(*list(stem.children())[:-1])
+    step = encoder.chunk_rows(rows.take(slice(0, 1)).shape[1:], device)
+    batches = tqdm(
+        rows.batches(step), "frozen features", -(-len(rows) // step), disable=not progress, mininterval=2
+    )
+    values = torch.cat([first(to_device(batch, device)).cpu() for batch in batches])
+    if scaling is not None:
+        scaling.cpu().fit(values[spaced(sampled, 20_000)])
+        values = scaling(values)
+        scaling.to(device)
+    return Rows.of(values.numpy(), prepared=True)

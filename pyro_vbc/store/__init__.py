@@ -1,0 +1,1 @@
+"""A classifier on disk: the run folder, its migrations, and ONNX."""

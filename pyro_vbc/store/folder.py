@@ -1,0 +1,161 @@
+"""The run folder. Opening one unpickles nothing and runs no code. docs/runs.md describes the format."""
+
+import hashlib
+import json
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from pyro_vbc import __version__, encoders
+from pyro_vbc.building import build_network
+from pyro_vbc.classifier import Classifier
+from pyro_vbc.config import CUSTOM, checked_config
+from pyro_vbc.data.image_schema import ImageSchema
+from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.devices import pick_device, seeded
+from pyro_vbc.errors import InputError
+from pyro_vbc.files import replacing, to_json
+from pyro_vbc.parts import check_same_parts, fingerprints, passed_again
+from pyro_vbc.plan import Plan
+from pyro_vbc.store import format1
+from pyro_vbc.tasks import task_from_json
+from pyro_vbc.training.checkpoint import copied_state, under
+
+FORMAT_VERSION = 2
+CONFIG, SCHEMA, WEIGHTS = "config.json", "schema.json", "weights.safetensors"
+METRICS, REPORT, REPORT_DATA = "metrics.json", "report.html", "report.json"
+CHECKPOINT = "checkpoint.safetensors"
+
+
+def is_taken(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (CONFIG, SCHEMA, WEIGHTS, METRICS, REPORT, REPORT_DATA))
+
+
+def save(classifier: Classifier, folder: Path, overwrite: bool = False) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, and a run is a folder")
+    if is_taken(folder) and not overwrite:
+        raise InputError(f"{folder} already holds a run: choose another folder, or pass overwrite=True")
+    split = {
+        f"split.{name}": torch.tensor(rows, dtype=torch.int32) for name, rows in classifier.split.items()
+    }
+    weights = safetensors.torch.save(copied_state(classifier) | split)
+    inputs = {classifier.schema.kind: classifier.schema.to_json()}
+    schema = to_json(inputs | {"labels": classifier.task.to_json()}).encode()
+    config = {
+        "format_version": FORMAT_VERSION,
+        "written_by": f"pyro-vbc {__version__}",
+        "config": classifier.config.to_json(),
+        "plan": asdict(classifier.plan),
+        "sha256": {WEIGHTS: _checksum(weights), SCHEMA: _checksum(schema)},
+        "own_parts": fingerprints(classifier.config, classifier.network, classifier.plan.dim),
+        "training": classifier.record,
+    }
+    same_model = (folder / WEIGHTS).is_file() and (folder / WEIGHTS).read_bytes() == weights
+    folder.mkdir(parents=True, exist_ok=True)
+    # All three are written before any is renamed, so a full disk leaves an older run whole.
+    # The config is renamed last: it marks the run as finished.
+    with ExitStack() as stack:
+        for name, data in (
+            (CONFIG, to_json(config).encode()),
+            (SCHEMA, schema),
+            (WEIGHTS, weights),
+        ):
+            stack.enter_context(replacing(folder / name)).write_bytes(data)
+    for name in () if same_model else (METRICS, REPORT, REPORT_DATA):
+        (folder / name).unlink(missing_ok=True)
+
+
+def load(folder: Path, device: str = "auto", **own_parts: Any) -> Classifier:
+    """`own_parts` are the guide, the prior or the encoder, where those were the user's own."""
+    saved, target = _read_config(folder), pick_device(device)
+    files, is_old = {name: _read(folder, name) for name in (WEIGHTS, SCHEMA)}, saved["format_version"] == 1
+    try:
+        schema = read_json(folder, SCHEMA)
+        if is_old:
+            saved, schema = format1.migrate_json(saved, schema)
+        for name, checksum in saved["sha256"].items():
+            if _checksum(files[name]) != checksum:
+                raise InputError(f"{folder / name} is cut short, damaged or edited: copy the run again")
+        # Building draws initial weights, which must not move the user's random state.
+        with seeded(0, torch.device("cpu")):
+            classifier = _built(saved, schema, device, own_parts)
+        tensors = safetensors.torch.load(files[WEIGHTS])
+        if is_old:
+            tensors = format1.migrate_weights(tensors, classifier)
+        classifier.split = {name: rows.long().numpy() for name, rows in under("split.", tensors).items()}
+        # What a run from before a post-hoc step lacks keeps its starting value.
+        state = classifier.steps.state_dict(prefix="steps.") | tensors
+        classifier.load_state_dict({name: t for name, t in state.items() if not name.startswith("split.")})
+        check_same_parts(
+            fingerprints(classifier.config, classifier.network, classifier.plan.dim), saved["own_parts"]
+        )
+        return classifier.to(target).eval()
+    except (KeyError, AttributeError, TypeError, RuntimeError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(
+            f"the files in {folder} do not fit each other, or the parts passed in ({cause})"
+        ) from error
+
+
+def _built(
+    saved: dict[str, Any], described: dict[str, Any], device: str, own_parts: dict[str, Any]
+) -> Classifier:
+    plan, task = Plan(**saved["plan"]), task_from_json(described["labels"])
+    schema = (
+        ImageSchema.from_json(described["images"])
+        if "images" in described
+        else TableSchema.from_json(described["table"])
+    )
+    parts, weights = passed_again(saved["config"], own_parts), saved["training"]["class_weight"]
+    if saved["config"]["partition"].startswith(CUSTOM):
+        parts["partition"] = [[task.classes[i] for i in layer] for layer in plan.layers]
+    weights = dict(zip(task.classes, weights, strict=True)) if isinstance(weights, list) else weights
+    config = checked_config(saved["config"] | parts | {"device": device, "class_weight": weights})
+    kind = encoders.find(parts.get("encoder", plan.encoder), plan.frozen)
+    backbone = kind.backbone(download=False)
+    stem = kind.stem(plan, kind.preprocessing(schema, plan.preprocessing, config.standardize), backbone)
+    classifier = Classifier(
+        config, plan, schema, task, build_network(config, plan, task, kind, stem, backbone)
+    )
+    classifier.record = saved["training"]
+    return classifier
+
+
+def _checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a run folder")
+    if not (folder / CONFIG).exists() and (folder / CHECKPOINT).exists():
+        raise InputError(f"{folder} has not finished training: repeat the train command with --resume")
+    saved = read_json(folder, CONFIG)
+    version = saved.get("format_version")
+    if not isinstance(version, int) or version < 1:
+        raise InputError(f"{folder} is not a pyro-vbc run: its {CONFIG} has no format_version")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has the newer format {version}, and this release reads up to "
+            f"{FORMAT_VERSION}: upgrade pyro-vbc"
+        )
+    return saved
+
+
+def _read(folder: Path, name: str) -> bytes:
+    if not (folder / name).is_file():
+        raise InputError(f"{folder} is cut short, or is not a run: {name} is missing")
+    return (folder / name).read_bytes()
+
+
+def read_json(folder: Path, name: str) -> dict[str, Any]:
+    data = _read(folder, name)
+    try:
+        return dict(json.loads(data))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{folder / name} is cut short or damaged ({error})") from error

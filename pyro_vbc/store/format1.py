@@ -1,0 +1,113 @@
+"""Opens runs of format 1.
+
+They saved no row numbers, so the rules that drew their rows are kept here. Those must never change.
+"""
+
+import hashlib
+import re
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyro_vbc.analysis.conformal import alarm_level
+from pyro_vbc.classifier import Classifier
+from pyro_vbc.data.examples import Examples, Table
+from pyro_vbc.encoders.base import Layers
+
+Json = dict[str, Any]
+
+_COLUMN_FIELDS = {"number": ("has_gaps",), "category": ("levels",), "ignored": ()}
+_OLD_NAMES = {
+    r"steps\.sets\.conformity": "conformity",
+    r"steps\.ood\.familiar_scores": "familiar_scores",
+    r"steps\.ood\.": "detector.",
+    r"steps\.thresholds\.": "network.likelihood.thresholds.",
+}
+
+
+def migrate_json(saved: Json, schema: Json) -> tuple[Json, Json]:
+    """The contents of config.json and schema.json as format 2 has them. Only the weights have a checksum."""
+    training, plan = dict(saved["training"]), dict(saved["blueprint"])
+    architecture = {name: plan.pop(name) for name in ("hidden", "dropout", "input_dropout")}
+    plan |= training.pop("recipe") | {"architecture": architecture, "preprocessing": saved["preprocessing"]}
+    plan["head"] = re.sub(r"^1\b", "module", plan.get("head", ""))
+    labels = dict(schema["labels"])
+    schema = schema | {"labels": labels | {"task": "multilabel" if labels["multilabel"] else "multiclass"}}
+    if "table" in schema:
+        columns = [
+            {name: column[name] for name in ("kind", "name", "note", *_COLUMN_FIELDS[column["kind"]])}
+            for column in schema["table"]["columns"]
+        ]
+        schema["table"] = schema["table"] | {"columns": columns}
+    new = {"plan": plan, "training": training, "sha256": {"weights.safetensors": saved["weights_sha256"]}}
+    return {"own_parts": {}} | saved | new, schema
+
+
+def migrate_weights(old: dict[str, Tensor], classifier: Classifier) -> dict[str, Tensor]:
+    """The tensors under the names that the classifier uses."""
+    level = alarm_level(old["familiar_scores"].numpy(), classifier.config.false_alarm_rate)[0]
+    names = {_old_name(classifier, name): name for name in classifier.state_dict()}
+    return {names.get(name, name): tensor for name, tensor in old.items()} | {
+        "steps.ood.threshold": torch.tensor(level)
+    }
+
+
+def _old_name(classifier: Classifier, name: str) -> str:
+    """Format 1 numbered the layers that now have names."""
+    parts, module = [], classifier
+    *path, last = name.split(".")
+    for child in path:
+        parts.append(str(list(module._modules).index(child)) if isinstance(module, Layers) else child)
+        module = module._modules[child]  # type: ignore[assignment]
+    name = ".".join([*parts, last])
+    for pattern, old in _OLD_NAMES.items():
+        name = re.sub(f"^{pattern}", old, name)
+    return name
+
+
+def split_of(classifier: Classifier, y: np.ndarray) -> dict[str, np.ndarray]:
+    """The split of the rows on which the classifier was fitted."""
+    config = classifier.config
+    cheap = config.freeze or classifier.schema.kind == "table"
+    return split_rows(y, config.val_size, config.conformal_size, cheap, config.seed)
+
+
+def split_rows(
+    y: np.ndarray, val_size: float | None, conformal_size: float | None, cheap: bool, seed: int
+) -> dict[str, np.ndarray]:
+    rng, total = np.random.default_rng(seed), len(y)
+    usual = min(total // 10, max(500, total // 20), 3000)
+    validation, conformal = (
+        default if size is None else int(size) if size >= 1 else round(size * total)
+        for size, default in ((val_size, usual), (conformal_size, max(usual, 9 * (total >= 45))))
+    )
+    train, conformal_rows = _hold_out(np.arange(total), y, conformal, rng)
+    cross_validated = cheap and val_size is None and 12 <= len(train) <= 3000
+    train, validation_rows = _hold_out(train, y, 0 if cross_validated else validation, rng)
+    return {"train": train, "validation": validation_rows, "conformal": conformal_rows}
+
+
+def test_rows(examples: Examples, y: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, str]:
+    """The positions of the rows that the command line held out of the labelled examples, and their digest."""
+    _, test = _hold_out(np.arange(len(y)), y, round(share * len(y)), np.random.default_rng([seed, 1]))
+    inputs = examples.inputs[test]
+    if isinstance(inputs, Table):
+        content = pd.util.hash_pandas_object(inputs.frame.iloc[:, :100].astype(str), index=False).to_numpy()
+    else:
+        content = inputs if isinstance(inputs, np.ndarray) else examples.ids[test].astype(str)
+    return test, hashlib.sha256(content.tobytes() + y[test].tobytes()).hexdigest()
+
+
+def _hold_out(
+    rows: np.ndarray, y: np.ndarray, size: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    order = rng.permutation(rows)
+    if y.ndim == 1:
+        order = order[y[order].argsort(kind="stable")]
+    spare = order[1:][y[order[1:]] == y[order[:-1]]] if y.ndim == 1 else order[2:]
+    size = min(size, len(spare))
+    held = spare[((np.arange(size) + rng.random()) * len(spare) / max(size, 1)).astype(int)]
+    return np.setdiff1d(rows, held), np.sort(held)

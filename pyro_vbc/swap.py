@@ -1,0 +1,146 @@
+"""A new guide or prior on a trained encoder, fitted on features that are computed once."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pyro_vbc import planning
+from pyro_vbc.building import around_encoder
+from pyro_vbc.calibrating import calibrate
+from pyro_vbc.classifier import Classifier
+from pyro_vbc.config import Config
+from pyro_vbc.data.examples import Examples
+from pyro_vbc.data.labels import labelled_only
+from pyro_vbc.data.rows import Rows
+from pyro_vbc.devices import seeded
+from pyro_vbc.encoders.base import Adapter, Encoder
+from pyro_vbc.errors import InputError, listing, warn
+from pyro_vbc.fit import train
+from pyro_vbc.plan import Plan
+from pyro_vbc.preparing import start
+from pyro_vbc.store import format1
+from pyro_vbc.training.split import hold_out, split_rows
+
+SWAPPABLE = (
+    *("guide", "prior", "kl_weight", "prior_scale", "learn_scale", "objective", "num_particles", "num_draws"),
+    *("epochs", "batch_size", "learning_rate", "weight_decay", "calibrate", "false_alarm_rate", "threshold"),
+)
+"""The settings that have no bearing on the encoder or on the split."""
+_DIGESTED_VALUES = 50_000_000
+
+
+@dataclass
+class FeatureCache:
+    """The kept encoder's output for the last rows that were swapped on. Swapped copies share it."""
+
+    key: str = ""
+    values: Tensor | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return FeatureCache, ()  # it stays out of pickles and deep copies
+
+
+class _OnCache(Encoder):
+    """Stands in for the kept encoder. A row is its features [k], followed by its low-level features."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__(_FirstColumns(dim), Adapter(dim))
+        self.dim = dim
+
+    def encode(self, batch: Tensor, prepared: bool = False) -> tuple[Tensor, Tensor]:
+        return self(batch)[None], batch[:, self.dim :]
+
+
+class _FirstColumns(nn.Module):
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.count = count
+
+    def forward(self, batch: Tensor) -> Tensor:
+        return batch[:, : self.count]
+
+
+def check_changes(changes: dict[str, object]) -> None:
+    if wrong := [name for name in changes if name not in SWAPPABLE]:
+        raise InputError(
+            f"swap keeps the encoder and the split, so it cannot change {listing(wrong)}: "
+            f"choose from {listing(SWAPPABLE, len(SWAPPABLE))}, or fit anew"
+        )
+
+
+def swap(
+    old: Classifier, examples: Examples, config: Config, changed: set[str], cache: FeatureCache
+) -> Classifier:
+    """`config` is the old classifier's apart from the settings in `changed`. That one is left as it was."""
+    examples, dim = labelled_only(examples), old.plan.dim
+    rows, y = old.schema.encode(examples.inputs), old.task.encode(examples)
+    if sizes := planning.asked_dims(config) - {dim}:
+        raise InputError(
+            f"the kept encoder gives {dim} features, and the new part has the size {sizes.pop()}"
+        )
+    same_rows = old.record.get("digest") == rows.digest(y)
+    if not same_rows:
+        warn(
+            "these are not the rows of the first fit, in their order: if the encoder was trained on any of "
+            "them, the temperature, the prediction sets and the OOD flag will be too optimistic"
+        )
+    encoder = copy.deepcopy(old.network.encoder)
+    if old.plan.adapted:
+        del encoder.body.adapter
+    split = _split(old, y, same_rows)
+    plan = _plan(old, config, changed, len(split["train"]))
+    with seeded(config.seed, old.device), torch.enable_grad():
+        new = Classifier(
+            config, plan, old.schema, old.task, around_encoder(_OnCache(dim), config, plan, old.task)
+        )
+        start(new, split, y)
+        new.record["digest"] = old.record.get("digest", "")
+        cached = Rows.of(_features(new, encoder, rows, cache).numpy())
+        train([new], cached, y)
+        calibrate([new], cached, y)
+    encoder.body.adapter = new.network.encoder.body
+    new.network.encoder = encoder.eval()
+    if not same_rows:  # they may include the first fit's test rows, and the digest is still the first fit's
+        new.split = {name: part for name, part in old.split.items() if name != "test"}
+    elif "origin" in old.record:
+        new.record["origin"] = old.record["origin"]
+    return new
+
+
+def _plan(old: Classifier, config: Config, changed: set[str], rows: int) -> Plan:
+    """Some 600 steps, which linear layers on trained features need whatever the number of rows."""
+    batch = max(16, min(256, round(rows / 16)))
+    recipe: dict[str, Any] = {"epochs": max(2, min(40, round(600 * batch / rows))), "batch_size": batch}
+    recipe |= {"learning_rate": 5e-3, "weight_decay": 0.01} | planning.given(
+        config, *changed.intersection(planning.RECIPE)
+    )
+    fixed = {"optimizer": "adamw", "lr_drops": (), "augment": "none", "shift": 0, "keep_best": False}
+    fixed |= {"aim_head": True, "adapted": True, "compile": False, "bfloat16": False}
+    return replace(old.plan, **recipe, **fixed, **planning.objective(config, old.task, old.plan.dim))  # type: ignore[arg-type]
+
+
+def _split(old: Classifier, y: Tensor, same_rows: bool) -> dict[str, np.ndarray]:
+    """The first fit's own split, so that no row that trained the encoder validates the result."""
+    config, strata = old.config, old.task.strata(y).numpy()
+    if not same_rows:
+        return split_rows(strata, config.val_size, config.conformal_size, False, config.seed)[0]
+    split = old.split or format1.split_of(old, y.numpy())
+    if len(split["validation"]) or config.val_size is not None:
+        return split
+    # The folds' encoders are gone, and the kept one has seen every row but the conformal ones.
+    rng = np.random.default_rng(config.seed)
+    conformal, validation = hold_out(split["conformal"], strata, len(split["conformal"]) // 2, rng)
+    return split | {"validation": validation, "conformal": conformal}
+
+
+def _features(new: Classifier, encoder: Encoder, rows: Rows, cache: FeatureCache) -> Tensor:
+    key = rows.digest(torch.zeros(0), _DIGESTED_VALUES)
+    if cache.values is None or cache.key != key:
+        stand_in, new.network.encoder = new.network.encoder, encoder
+        values = [torch.cat([p.features[0], p.early], 1).cpu() for _, p in new.predictions(rows)]
+        cache.key, cache.values, new.network.encoder = key, torch.cat(values), stand_in
+    return cache.values

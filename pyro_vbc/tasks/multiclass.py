@@ -1,0 +1,127 @@
+"""One class a row. y holds class indices [N]."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyro_vbc.analysis import calibration
+from pyro_vbc.config import Config
+from pyro_vbc.data.cells import as_text, category_text, distinct_texts
+from pyro_vbc.data.examples import Examples
+from pyro_vbc.errors import InputError, listing
+from pyro_vbc.interfaces import Likelihood
+from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
+from pyro_vbc.plan import Plan
+from pyro_vbc.tasks.base import Task
+
+RISKS = (0.01, 0.05)
+
+
+@dataclass(frozen=True)
+class Multiclass(Task):
+    name, noun, nll, headline = "multiclass", "classes", "nll", ("accuracy",)
+    defaults = {"kl_share": 1.0, "prior_scale": 6.0, "num_particles": 10, "signed": False}
+
+    @classmethod
+    def _classes_in(cls, examples: Examples) -> np.ndarray:
+        assert examples.labels is not None
+        return _distinct_classes(examples.labels, examples.name)
+
+    def encode(self, examples: Examples) -> Tensor:
+        assert examples.labels is not None
+        if examples.labels.ndim == 2:
+            raise InputError(f"{examples.name} has a set of labels a row, and the model predicts one class")
+        codes, texts = distinct_texts(pd.Series(examples.labels))
+        if unknown := [text for text in texts if text not in self._positions]:
+            raise InputError(
+                f"{examples.name} has the classes {listing(unknown)}, which the model does not know "
+                f"(it knows {listing(self.names)}): remove them, or pass them as unfamiliar data with --ood"
+            )
+        return torch.from_numpy(np.array([self._positions[text] for text in texts], np.int64)[codes])
+
+    def encode_known(self, known: Any, rows: int) -> Tensor:
+        raise InputError("known labels need a multi-label model: this one predicts one class a row")
+
+    def decode(self, decisions: np.ndarray) -> np.ndarray:
+        return self.array[decisions]
+
+    def texts(self, decisions: np.ndarray) -> list[str]:
+        return [self.names[decision] for decision in decisions.tolist()]
+
+    def strata(self, y: Tensor) -> Tensor:
+        return y
+
+    def indicators(self, y: Tensor) -> Tensor:
+        return y[:, None] == torch.arange(len(self.classes), device=y.device)
+
+    def class_weights(self, setting: Any, y: Tensor) -> Tensor:
+        counts = torch.bincount(y, minlength=len(self.classes)).clamp(min=1)
+        weights = 1 / counts if setting == "balanced" else self.given_weights(setting)
+        # A mean of 1 over the rows leaves the balance with the KL term as it was.
+        return weights / weights[y].mean()
+
+    def row_weights(self, y: Tensor, class_weight: Tensor | None) -> Tensor:
+        return super().row_weights(y, None) if class_weight is None else class_weight[y]
+
+    def likelihood(self, plan: Plan, config: Config) -> Likelihood:
+        return CategoricalLikelihood(plan.dim, len(self.classes))
+
+    def link(self, logits: Tensor) -> Tensor:
+        return logits.softmax(-1)
+
+    def entropy(self, probs: Tensor) -> Tensor:
+        return -(probs * probs.clamp(min=1e-30).log()).sum(-1)
+
+    def energy(self, logits: Tensor) -> Tensor:
+        return -logits.logsumexp(-1)
+
+    def hits(self, logits: Tensor, y: Tensor) -> Tensor:
+        return logits.argmax(-1) == y
+
+    def confidence(self, probs: np.ndarray, decisions: np.ndarray) -> np.ndarray:
+        return probs.max(1)
+
+    def loss(self, decisions: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return (decisions != y).astype(float)
+
+    def calibration_pairs(self, probs: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return probs.max(1), probs.argmax(1) == y
+
+    def brier(self, probs: np.ndarray, y: np.ndarray) -> float:
+        return calibration.brier(probs, y)
+
+    def decision_metrics(self, decisions: np.ndarray, y: np.ndarray) -> dict[str, float]:
+        return {"accuracy": float((decisions == y).mean())}
+
+    def metrics(self, probs: np.ndarray, decisions: np.ndarray, y: np.ndarray) -> dict[str, float]:
+        rank = (probs > probs[np.arange(len(y)), y][:, None]).sum(1)
+        ranked = self.confidence(probs, decisions), self.loss(decisions, y)
+        return {
+            **self.decision_metrics(decisions, y),
+            "top5_accuracy": float((rank < 5).mean()),
+            **{
+                f"automated_at_{100 * risk:.0f}pct": calibration.automation(*ranked, risk)[0]
+                for risk in RISKS
+            },
+        }
+
+
+def _distinct_classes(labels: np.ndarray, name: str) -> np.ndarray:
+    distinct = pd.unique(labels)
+    if labels.dtype.kind in "OUS":
+        distinct = np.array(list({category_text(c): c for c in distinct[::-1]}.values()), dtype=labels.dtype)
+    try:
+        classes = np.sort(distinct)
+    except TypeError:  # numbers and text together
+        classes = np.array(sorted(distinct, key=as_text), dtype=object)
+    if any(isinstance(c, float | np.floating) and not float(c).is_integer() for c in classes):
+        raise InputError(
+            f"Unknown label type: continuous. The labels of {name} are measurements, not classes"
+        )
+    if len(classes) < 2:
+        raise InputError(f"{name} has only one class, {listing(classes)}: a classifier needs two or more")
+    return classes
