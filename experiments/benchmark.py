@@ -37,9 +37,9 @@ def train(encoder: str, steps: int, rounds: int, device: torch.device) -> None:
         {"dropout": 0.0} if encoder == "mlp" else {"augment": "crop-flip", "compile": "on"}
     )
     config = Config(
-        encoder=encoder, batch_size=128, val_size=0, conformal_size=0, device=str(device), **extra
+        members=1, encoder=encoder, batch_size=128, val_size=0, conformal_size=0, device=str(device), **extra
     )
-    (classifier,), rows, y = prepare(as_examples(*made_up(encoder, 128 * steps)), config)
+    classifier, rows, y = prepare(as_examples(*made_up(encoder, 128 * steps)), config)
     once = () if encoder == "mlp" else ("tutorial Pyro",)
     race(
         f"Training {encoder}: epochs of {steps} steps of 128 rows, L = 10",
@@ -51,7 +51,7 @@ def train(encoder: str, steps: int, rounds: int, device: torch.device) -> None:
 
 
 def predict(encoder: str, rows: int, rounds: int, device: torch.device, slow: bool = False) -> None:
-    model = VBClassifier(encoder=encoder, epochs=1, val_size=30, device=str(device)).fit(
+    model = VBClassifier(members=1, encoder=encoder, epochs=1, val_size=30, device=str(device)).fit(
         *made_up(encoder, 200)
     )
     jobs = prediction_jobs(model, made_up(encoder, rows)[0], slow)
@@ -65,7 +65,9 @@ def predict(encoder: str, rows: int, rounds: int, device: torch.device, slow: bo
 
 def memory(rows: int, device: torch.device) -> None:
     x = np.random.default_rng(0).standard_normal((rows, 64), np.float32)
-    model = VBClassifier(latent_dim=512, epochs=1, val_size=30, conformal_size=0, device=str(device))
+    model = VBClassifier(
+        encoder="mlp", members=1, latent_dim=512, epochs=1, val_size=30, conformal_size=0, device=str(device)
+    )
     model.fit(x[:2000], np.arange(2000) % 1000)
     output = rows * 1000 * 4 / 2**20 if device.type == "cpu" else 0
     peak = peak_megabytes(lambda: model.predict_proba(x), device) - output

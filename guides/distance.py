@@ -4,20 +4,22 @@ import torch
 from pyro_vbc.guides.lvvc import LVVC
 from torch import Tensor
 
-from pyro_vbc.mahalanobis import Mahalanobis
+from pyro_vbc.mahalanobis import Mahalanobis, SizedByData
 
 # Chosen on validation rows and the spare corruptions. Steeper growth costs likelihood on familiar rows.
 FAMILIAR_SHARE = 0.95
 POWER = 1.5
 
 
-class DistanceAware(LVVC):
+class DistanceAware(LVVC, SizedByData):
     """q(z|x) = N(μ(h), (σ(h) · max(1, d(h) / r)^1.5)²).
 
     d is the Mahalanobis distance to the nearest class, and r holds 95% of the training rows. Both are
     known only after training, which is therefore exactly LVVC's.
     """
 
+    batchable = True
+    keeps_spread = True  # familiar rows would narrow it, and it is there for the others
     radius: Tensor
 
     def __init__(self, dim: int) -> None:
@@ -28,12 +30,13 @@ class DistanceAware(LVVC):
     def observe(self, features: Tensor, y: Tensor) -> None:
         groups = y if y.ndim == 1 else y.new_zeros(len(y), dtype=torch.long)  # label sets share one mean
         self.distance.fit(features, groups)
-        self.radius.copy_(self.distance(features).quantile(FAMILIAR_SHARE).clamp(min=1))
+        self.radius = self.distance(features).quantile(FAMILIAR_SHARE, dim=-1).clamp(min=1)
 
     def moments(self, features: Tensor) -> tuple[Tensor, Tensor]:
         loc, scale = super().moments(features)
         if self.training:
             return loc, scale
         # The cap keeps the draws finite for absurd inputs. The prediction stops changing long before it.
-        stretch = (self.distance(features) / self.radius).clamp(1.0, 1e3) ** POWER
+        radius = self.radius.view(-1, *[1] * (features.ndim - 2))  # one for each member
+        stretch = (self.distance(features) / radius).clamp(1.0, 1e3) ** POWER
         return loc, scale * stretch.unsqueeze(-1)

@@ -10,5 +10,7 @@ from pyro_vbc.interfaces import Guide
 class FVVC(Guide):
     """q(z|x) = N(h, I): the features h are the mean, the scale is the prior's, and nothing is added."""
 
+    batchable = True
+
     def forward(self, features: Tensor) -> Distribution:
         return DiagonalNormal(features)

@@ -14,6 +14,8 @@ MIN_SCALE = 1e-4
 class LVVC(Guide):
     """q(z|x) = N(μ(h), σ(h)²) with two affine maps of the features h: 2k(k+1) parameters."""
 
+    batchable = True
+
     def __init__(self, dim: int) -> None:
         super().__init__(dim)
         self.loc = nn.Linear(dim, dim)

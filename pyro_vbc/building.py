@@ -3,9 +3,10 @@
 from torch import nn
 
 from pyro_vbc.config import Config
-from pyro_vbc.encoders.base import Adapter, Encoder
+from pyro_vbc.encoders.base import Encoder, adapter
 from pyro_vbc.encoders.kind import EncoderKind
 from pyro_vbc.errors import InputError
+from pyro_vbc.members import joined
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.parts import build_part
 from pyro_vbc.plan import Plan
@@ -15,20 +16,25 @@ from pyro_vbc.tasks.base import Task
 def build_network(
     config: Config, plan: Plan, task: Task, kind: EncoderKind, stem: nn.Module, backbone: nn.Module | None
 ) -> VariationalClassifier:
-    encoder = Encoder(stem, nn.Identity())
+    encoder = Encoder(stem, nn.Identity(), plan.members)
+
+    def body() -> nn.Module:
+        layers = kind.build(plan, encoder.preprocessing.shape, backbone)  # type: ignore[arg-type]
+        if plan.projected:
+            layers.add_module("projection", nn.Linear(plan.width, plan.dim))
+        if plan.adapted:
+            layers.add_module("adapter", adapter(plan.dim))
+        return layers
+
     network = around_encoder(encoder, config, plan, task)
-    encoder.body = kind.build(plan, encoder.preprocessing.shape, backbone)  # type: ignore[arg-type]
-    if plan.projected:
-        encoder.body.add_module("projection", nn.Linear(plan.width, plan.dim))
-    if plan.adapted:
-        encoder.body.add_module("adapter", Adapter(plan.dim))
+    encoder.body = joined(body, plan.members)
     return network
 
 
 def around_encoder(encoder: Encoder, config: Config, plan: Plan, task: Task) -> VariationalClassifier:
-    """A new guide, prior and likelihood."""
+    """A new guide for each member, and one prior and one likelihood for all."""
     classes = len(task.classes)
-    guide = build_part("guide", config.guide, plan.dim)
+    guide = joined(lambda: build_part("guide", config.guide, plan.dim), plan.members)
     prior = build_part("prior", config.prior, classes, plan.dim, plan.prior_scale, config.learn_scale)
     if getattr(prior, "num_classes", classes) != classes:
         raise InputError(f"the prior was built for {prior.num_classes} classes, and the data has {classes}")

@@ -44,9 +44,12 @@ class Classifier(nn.Module):
         super().__init__()
         self.config, self.plan, self.schema, self.task, self.network = config, plan, schema, task, network
         self.steps = nn.ModuleDict({step.name: step(config) for step in STEPS if task.name in step.tasks})
-        self.register_buffer("noise", shared_noise(config.num_draws, plan.dim))
+        self.register_buffer("noise", shared_noise(plan.draws(config.num_draws), plan.dim))
         self.split: dict[str, np.ndarray] = {}
-        """The positions of the "train", "validation", "conformal" and "test" rows. Format 1 has none."""
+        """The positions of the "train", "validation", "conformal" and "test" rows. Format 1 has none.
+
+        Where members have folds, "fold" holds the member that validates each training row.
+        """
         self.record: dict[str, Any] = {}
         """Each epoch's figures, the sizes of the split, and where the data came from."""
         self._folded: tuple[Encoder, list[Tensor], list[float], Encoder] | None = None
@@ -96,16 +99,37 @@ class Classifier(nn.Module):
         features, early = torch.cat([p.features for p in parts], 1), torch.cat([p.early for p in parts])
         return replace(parts[0], features=features, early=early, y=None if y is None else y.to(self.device))
 
+    def folds(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each member's training rows and validation rows."""
+        train, fold = self.split["train"], self.split.get("fold")
+        if fold is None:
+            return [(train, self.split["validation"])] * self.plan.members
+        return [(train[fold != index], train[fold == index]) for index in range(self.plan.members)]
+
+    def member(self, index: int) -> "Classifier":
+        """One of several members as a classifier of its own, with its own rows and with unfitted steps."""
+        with torch.random.fork_rng([]):
+            own = Classifier(
+                self.config, replace(self.plan, members=1), self.schema, self.task, self.network.member(index)
+            )
+        own.noise, own.split = (
+            self.noise,
+            dict(zip(("train", "validation"), self.folds()[index], strict=True)),
+        )
+        return own.to(self.device)
+
     def describe_model(self) -> str:
         guide, prior, plan = self.config.name_of("guide"), self.config.name_of("prior"), self.plan
         return (
             f"{guide} guide, {prior} prior, {plan.encoder} encoder{' (frozen)' * plan.frozen}, k = {plan.dim}"
+            + f", {plan.members} members" * (plan.members > 1)
         )
 
     def describe_rows(self) -> str:
         rows, folds = self.record["rows"], self.record["folds"]
-        validation = f"{folds}-fold cross-validation" if folds else f"{rows['val']:,} validation"
-        return f"{rows['train']:,} training, {validation}, {rows['conformal']:,} conformal"
+        conformal = f", {rows['conformal']:,} conformal" * bool(rows["conformal"] or not folds)
+        validation = f"{folds} validation folds" if folds else f"{rows['val']:,} validation"
+        return f"{rows['train']:,} training, {validation}{conformal}"
 
     def fast_encoder(self) -> Encoder:
         """The encoder with BatchNorm folded away. The copy is renewed after any further training."""

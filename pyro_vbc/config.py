@@ -29,6 +29,7 @@ def _must_be(expected: str) -> WrapValidator:
 
 
 Count = Annotated[int, Field(ge=1), _must_be("a whole number from 1")]
+Members = Annotated[int, Field(ge=1, le=256), _must_be("a whole number from 1 to 256")]
 BatchSize = Annotated[int, Field(ge=2), _must_be("a whole number from 2")]
 Pixels = Annotated[int, Field(ge=4, le=2048), _must_be("a whole number from 4 to 2048")]
 Seed = Annotated[int, Field(ge=0, lt=2**32), _must_be("a whole number from 0 and below 4294967296")]
@@ -43,6 +44,8 @@ Flag = Annotated[bool, _must_be("True or False")]
 class Options:
     """What the estimator and the command line share. None and "auto" mean: choose by the data."""
 
+    members: Members | None = None
+    """Encoders and guides that train together in one latent space. 1 is the paper's model."""
     epochs: Count | None = None
     """Passes over the training rows."""
     kl_weight: NotNegative | None = None
@@ -85,16 +88,16 @@ class Options:
     """Augmentation of training images."""
 
     calibrate: Flag = True
-    """Fit a temperature on the validation rows."""
+    """Fit a temperature and the spread of z on the validation rows."""
     val_size: NotNegative | None = None
-    """Validation rows, as a share below 1 or a count. Small tables are cross-validated instead."""
+    """Validation rows, as a share below 1 or a count. Without it, each member has its own fold."""
     conformal_size: NotNegative | None = None
-    """Rows set aside for prediction sets and the OOD flag, as a share below 1 or a count."""
+    """Rows set aside for prediction sets and the OOD flag, as a share or a count. Members use their folds."""
     false_alarm_rate: Annotated[Share, _must_be("a number between 0 and 1")] = 0.05
     """Share of familiar inputs that the OOD flag may mark."""
 
-    label_layers: Count = 2
-    """Multi-label: layers in the chain. 1 gives independent labels."""
+    label_layers: Count | None = None
+    """Multi-label: layers in the chain. 1 gives independent labels, and the most is one a label."""
     chain: Literal["sampled", "soft"] = "sampled"
     """Multi-label: whether a layer reads the earlier layers' labels or their probabilities."""
     threshold: Literal["auto", "regressed", "global", "per-label"] = "auto"

@@ -7,7 +7,15 @@ from typing import Any, ClassVar
 import torch
 from pyro import distributions as dist
 from torch import Tensor
-from torch.distributions import Distribution, Independent, LowRankMultivariateNormal, Normal, constraints
+from torch.distributions import (
+    Distribution,
+    Independent,
+    LowRankMultivariateNormal,
+    Normal,
+    constraints,
+    kl_divergence,
+    register_kl,
+)
 
 
 def diagonal_gaussian(q: Distribution) -> tuple[Tensor, Tensor] | None:
@@ -120,6 +128,63 @@ class Stacked(dist.TorchDistribution):
     def log_prob(self, z: Tensor) -> Tensor:
         each = zip(self.parts, z.unbind(self.axis), strict=True)
         return torch.stack([part.log_prob(own) for part, own in each], self.axis + 1)
+
+
+def unstack(q: Distribution, axis: int) -> Sequence[Distribution]:
+    """The inverse of `stack`. `axis` is the members' in a draw."""
+    if isinstance(q, Stacked):
+        return q.parts
+    gaussian = diagonal_gaussian(q)
+    assert gaussian is not None
+    return [DiagonalNormal(*own) for own in zip(*(t.unbind(axis) for t in gaussian), strict=True)]
+
+
+@register_kl(Stacked, Stacked)
+@register_kl(Stacked, Independent)
+@register_kl(Independent, Stacked)
+def _stacked_kl(q: Distribution, p: Distribution) -> Tensor:
+    axis = getattr(q if isinstance(q, Stacked) else p, "axis")  # noqa: B009
+    each = [kl_divergence(*pair) for pair in zip(unstack(q, axis), unstack(p, axis), strict=True)]
+    return torch.stack(each, axis + 1).expand(q.batch_shape)
+
+
+class MemberMixture(dist.TorchDistribution):
+    """(1/M) Σ_m q_m, of members with the batch shape [M, ...].
+
+    The weights are constant, so a draw from a random member is reparameterised as it stands.
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+    support = constraints.real_vector
+    has_rsample = True
+
+    def __init__(self, members: Distribution, leading: tuple[int, ...] = ()) -> None:
+        """`leading` are the axes that plates have put before the members' own."""
+        self.members, self.leading, self.axis = members, torch.Size(leading), -1 - len(members.batch_shape)
+        super().__init__(self.leading + members.batch_shape[1:], members.event_shape, validate_args=False)
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: None = None) -> "MemberMixture":
+        return MemberMixture(self.members, tuple(batch_shape)[: self.axis + 2])
+
+    @property
+    def mean(self) -> Tensor:
+        return self.members.mean.mean(0).expand(self.shape())
+
+    def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        leading, shape = torch.Size(sample_shape) + self.leading, self.members.batch_shape
+        gaussian = diagonal_gaussian(self.members)
+        tensors = gaussian or (self.members.rsample(leading),)
+        which = torch.randint(shape[0], (*leading, 1, *shape[1:], 1), device=tensors[0].device)
+        chosen = [
+            t.expand(*leading, *shape, -1).gather(self.axis, which.expand(*which.shape[:-1], t.shape[-1]))
+            for t in tensors
+        ]
+        return (DiagonalNormal(*chosen).rsample() if gaussian else chosen[0]).squeeze(self.axis)
+
+    def log_prob(self, z: Tensor) -> Tensor:
+        count, z = self.members.batch_shape[0], z.unsqueeze(self.axis)
+        each = self.members.log_prob(z.expand(*z.shape[: self.axis], count, *z.shape[self.axis + 1 :]))
+        return each.logsumexp(self.axis + 1) - math.log(count)
 
 
 class ClassMixture(dist.TorchDistribution):

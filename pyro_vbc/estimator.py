@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
@@ -117,10 +118,24 @@ class VBClassifier(
         """[N, C] booleans that hold the true class, or all true labels, for the share `coverage` of rows."""
         return self._output(X, "sets", coverage=coverage)
 
-    def to_arviz(self, X: Any, y: Any = None, num_samples: int = 128, random_state: Any = 0) -> Any:
-        """The draws as ArviZ's `InferenceData` (0.23) or `DataTree` (1.x)."""
+    def uncertainty(self, X: Any) -> pd.DataFrame:
+        """The entropy in nats: "total", and its parts "aleatoric" and "epistemic" (between members)."""
+        rows = self._rows(X)
+        total, epistemic = self._classifier.outputs(rows, "entropy", "epistemic")
+        parts = {"total": total, "aleatoric": total - epistemic, "epistemic": epistemic}
+        return pd.DataFrame(parts, index=X.index if isinstance(X, pd.DataFrame | pd.Series) else None)
+
+    def to_arviz(
+        self, X: Any, y: Any = None, num_samples: int = 128, random_state: Any = 0, by_member: bool = False
+    ) -> Any:
+        """The draws as ArviZ's `InferenceData` (0.23) or `DataTree` (1.x).
+
+        They are one chain from the mixture. With `by_member`, each member gives a chain of `num_samples`.
+        """
         rows, labels = self._rows(X), None if y is None else self._labels(X, y)
-        return draws.inference_data(self._classifier, rows, labels, _count(num_samples), _seed(random_state))
+        return draws.inference_data(
+            self._classifier, rows, labels, _count(num_samples), _seed(random_state), by_member=by_member
+        )
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the run folder that the command line reads."""

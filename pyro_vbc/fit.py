@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_vbc.calibrating import calibrate, validation_scores
+from pyro_vbc.calibrating import calibrate, validation_scores, validators_of
 from pyro_vbc.classifier import Classifier, NotFinite
 from pyro_vbc.config import Config
 from pyro_vbc.data.examples import Examples
@@ -34,13 +34,13 @@ def fit(
 ) -> Classifier | None:
     """The fitted classifier; under torchrun, None on every rank but the first."""
     with seeded(config.seed, pick_device(config.device)), torch.enable_grad():
-        folds, rows, y = prepare(examples, config, progress=log is not None)
+        classifier, rows, y = prepare(examples, config, progress=log is not None)
         if before_training:
-            before_training(folds[0])
+            before_training(classifier)
         if log:
-            log("\n".join(_summary(folds[0])))
-        train(folds, rows, y, checkpoint, progress=log is not None)
-        return None if distributed.rank() else calibrate(folds, rows, y)
+            log("\n".join(_summary(classifier)))
+        train(classifier, rows, y, checkpoint, progress=log is not None)
+        return None if distributed.rank() else calibrate(classifier, rows, y)
 
 
 def _summary(classifier: Classifier) -> list[str]:
@@ -55,23 +55,23 @@ def _summary(classifier: Classifier) -> list[str]:
     ]
 
 
-def training_step(classifier: Classifier, rows: Rows, y: Tensor, steps: int) -> tuple[SVIStep, loop.Batches]:
+def training_step(classifier: Classifier, rows: Rows, y: Tensor) -> tuple[SVIStep, loop.Batches, int]:
+    """The step, the batches for it, and their number in an epoch."""
     network, plan = classifier.network, classifier.plan
-    epoch = partial(
-        batches, rows, y, classifier.split["train"], steps, plan, network.encoder.stem, classifier.device
-    )
+    indices = [train for train, _ in classifier.folds()]
+    steps = max(1, min(map(len, indices)) // plan.batch_size)
+    epoch = partial(batches, rows, y, indices, steps, plan, network.encoder.stem, classifier.device)
     body = network.encoder.body.train()
     elbo = make_elbo(classifier.config.objective, plan.num_particles, network.max_plate_nesting)
     optimizer = make_optimizer(plan, network)
     fast = compiled(body, next(epoch(0))[0], plan.bfloat16) if plan.compile else None
-    return SVIStep(network, elbo, optimizer, fast, plan.bfloat16), epoch
+    return SVIStep(network, elbo, optimizer, fast, plan.bfloat16), epoch, steps
 
 
 def train(
-    folds: list[Classifier], rows: Rows, y: Tensor, path: Path | None = None, progress: bool = False
+    classifier: Classifier, rows: Rows, y: Tensor, path: Path | None = None, progress: bool = False
 ) -> None:
-    """Trains the networks in place. A checkpoint at `path` is continued."""
-    classifier = folds[0]
+    """Trains the network in place. A checkpoint at `path` is continued."""
     config, plan, record = classifier.config, classifier.plan, classifier.record
     identity = config.to_json() | {
         "class_weight": repr(config.class_weight),
@@ -81,18 +81,17 @@ def train(
     del identity["device"]
     checkpoint = Checkpoint(path, identity) if path else None
 
+    validators = validators_of(classifier)
+
     def validate() -> dict[str, float]:
         try:
-            return validation_scores(folds, rows, y)
+            return validation_scores(validators, rows, y)
         except NotFinite:
             return {"val_nll": np.nan}
 
-    # Folds take as many steps as the model itself, so that they overfit at the same pace.
-    steps = max(1, len(classifier.split["train"]) // plan.batch_size)
-    learners, epochs = zip(*(training_step(fold, rows, y, steps) for fold in folds), strict=True)
     try:
         history = loop.train(
-            list(learners), list(epochs), steps, plan, validate, config.seed, checkpoint, progress
+            *training_step(classifier, rows, y), plan, validate, config.seed, checkpoint, progress
         )
     except TrainingDiverged as error:
         if checkpoint and checkpoint.path.exists():

@@ -15,6 +15,9 @@ from pyro_vbc.distributions import ClassMixture, DiagonalNormal
 class Guide(nn.Module):
     """q(z|x). It sees the encoder's features and never the label of a row that it predicts."""
 
+    keeps_spread = False
+    """Whether calibration must leave its standard deviation as it is."""
+
     def __init__(self, dim: int) -> None:
         super().__init__()
         self.dim = dim
@@ -86,6 +89,10 @@ class Likelihood(nn.Module):
     def forward(self, z: Tensor, y: Tensor | None = None) -> None:
         """Declare the label sites. Without y, also record the site "logits"."""
         raise NotImplementedError
+
+    def observe(self, z: Tensor, y: Tensor) -> None:
+        """`forward` for training, which may score the labels in fewer sites."""
+        self(z, y)
 
     def start_from(self, y: Tensor, class_weight: Tensor | None = None) -> None:
         """Take the base rates, and any class weights [C], from the training labels."""

@@ -33,20 +33,32 @@ class Mahalanobis(SizedByData):
         self.register_buffer("means", torch.zeros(num_means, width))
 
     def fit(self, x: Tensor, groups: Tensor) -> None:
-        """From rows x [N, width] and the class [N] of each."""
-        self.centre = x.mean(0)
-        x = (x - self.centre).double()
-        sizes = torch.bincount(groups).clamp(min=1).unsqueeze(1)
-        means = x.new_zeros(len(sizes), x.shape[1]).index_add_(0, groups, x) / sizes
-        residuals = x - means[groups]
-        variances, axes = torch.linalg.eigh(residuals.T @ residuals / len(x))
-        # Few rows leave some directions with no spread at all; the floor grows as rows get scarce.
-        share = min(1.0, max(1e-3, 0.1 * x.shape[1] / len(x)))
-        floor = share * variances.mean() + 1e-6 * x.square().mean() + 1e-12
-        whitening = axes / (variances.clamp(min=0) + floor).sqrt()
-        self.whitening, self.means = whitening.float().contiguous(), (means @ whitening).float()
+        """From rows x [N, width], or each member's [M, N, width], and the class [N] of each row."""
+        if x.ndim == 3:
+            self.centre, self.whitening, self.means = map(
+                torch.stack, zip(*(_fitted(own, groups) for own in x), strict=True)
+            )
+        else:
+            self.centre, self.whitening, self.means = _fitted(x, groups)
 
     def forward(self, x: Tensor) -> Tensor:
-        white = (x - self.centre) @ self.whitening
-        nearest = (self.means.square().sum(1) - 2 * white @ self.means.T).argmin(-1)
-        return (white - self.means[nearest]).norm(dim=-1)
+        """[..., width] -> [...]. If it was fitted to members, they are the first axis."""
+        white = (x.flatten(self.centre.ndim - 1, -2) - self.centre.unsqueeze(-2)) @ self.whitening
+        nearest = (self.means.square().sum(-1).unsqueeze(-2) - 2 * white @ self.means.mT).argmin(
+            -1, keepdim=True
+        )
+        return (white - self.means.gather(-2, nearest.expand_as(white))).norm(dim=-1).view(x.shape[:-1])
+
+
+def _fitted(x: Tensor, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    centre = x.mean(0)
+    x = (x - centre).double()
+    sizes = torch.bincount(groups).clamp(min=1).unsqueeze(1)
+    means = x.new_zeros(len(sizes), x.shape[1]).index_add_(0, groups, x) / sizes
+    residuals = x - means[groups]
+    variances, axes = torch.linalg.eigh(residuals.T @ residuals / len(x))
+    # Few rows leave some directions with no spread at all; the floor grows as rows get scarce.
+    share = min(1.0, max(1e-3, 0.1 * x.shape[1] / len(x)))
+    floor = share * variances.mean() + 1e-6 * x.square().mean() + 1e-12
+    whitening = axes / (variances.clamp(min=0) + floor).sqrt()
+    return centre, whitening.float().contiguous(), (means @ whitening).float()

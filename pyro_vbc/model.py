@@ -1,23 +1,29 @@
 """The Variational Bayes Classifier as a Pyro model and guide.
 
     model   z ~ p(z|y)    y ~ p(y|x,z)
-    guide   z ~ q(z|x)
+    guide   z ~ q(z|x) = (1/M) Σ_m q_m(z|x)
 
 y stands on both sides of p(z|y) p(y|x,z), so the product is a training objective and not a normalised
 joint. Prediction is p(y|x) = E_q[p(y|x,z)] and takes no label.
+
+The paper has one member, M = 1. Several members share the prior and the likelihood, and so one latent space.
+Each trains on its own rows, in a plate outside the data plate.
 """
 
 import threading
+from contextlib import nullcontext
 from typing import Any
 
 import pyro
+import torch
 from pyro import poutine
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from pyro_vbc.distributions import stack
+from pyro_vbc.distributions import DiagonalNormal, MemberMixture, diagonal_gaussian, stack
 from pyro_vbc.encoders.base import Encoder
-from pyro_vbc.interfaces import Guide, Likelihood, Prior
+from pyro_vbc.interfaces import Likelihood, Prior
+from pyro_vbc.members import is_batchable, member
 
 PYRO_LOCK = threading.RLock()
 """Pyro's handler stack is one list for the whole process. Hold this while a handler is active."""
@@ -26,55 +32,88 @@ PYRO_LOCK = threading.RLock()
 class VariationalClassifier(nn.Module):
     """Plain modules own every parameter. Nothing enters Pyro's global parameter store.
 
-    With `encoded`, x is the encoder's output, so that the encoder need not run again.
+    With `encoded`, x is the encoder's output: [B, k], or [M, B, k] with labels [M, B] for several members.
     """
 
-    members = 1
+    spread: Tensor
+    """A factor on the standard deviation of a diagonal Gaussian q. It is fitted with the temperature."""
 
     def __init__(
-        self, encoder: Encoder, q: Guide, prior: Prior, likelihood: Likelihood, kl_weight: float = 1.0
+        self, encoder: Encoder, q: Any, prior: Prior, likelihood: Likelihood, kl_weight: float = 1.0
     ) -> None:
         super().__init__()
         self.encoder, self.q, self.prior, self.likelihood = encoder, q, prior, likelihood
-        self.kl_weight = kl_weight
+        self.kl_weight, self.members = kl_weight, encoder.members
+        self.register_buffer("spread", torch.ones(()))
 
     def model(self, x: Tensor, y: Tensor | None = None, encoded: bool = False) -> None:
         """p(z|y) p(y|x,z). Without labels, z comes from the marginal p(z)."""
         if y is None:
             p_z = self.prior.marginal(self.likelihood.frequencies)
         else:
-            p_z = self.prior(
-                self.likelihood.complete(self._per_row(y), lambda: self.posterior(x, encoded).mean)
-            )
-        with self._rows(x):
+            y = self._per_row(y)
+            p_z = self._prior(self.likelihood.complete(y, lambda: self.posterior(x, encoded).mean), encoded)
+        with self._member_plate(x, encoded), self._data_plate(x, encoded):
             with self._kl_weighted():
                 z = pyro.sample("z", p_z)
-            self.likelihood(z, None if y is None else self._per_row(y))
+            (self.likelihood.observe if encoded and y is not None else self.likelihood)(z, y)
 
     def guide(self, x: Tensor, y: Tensor | None = None, encoded: bool = False) -> None:
         """q(z|x). y is taken only because SVI calls model and guide alike."""
         q_z = self.posterior(x, encoded)
-        with self._rows(x), self._kl_weighted():
+        with self._member_plate(x, encoded), self._data_plate(x, encoded), self._kl_weighted():
             pyro.sample("z", q_z)
 
     def posterior(self, x: Tensor, encoded: bool = False) -> Distribution:
-        """q(z|x), with batch shape [B], or [B, 1] where label plates nest inside the data plate."""
-        return self.q(self._per_row(x if encoded else self.encoder(x)))
+        """q(z|x), with batch shape [B], or [B, 1] where label plates nest inside the data plate.
+
+        For encoded x of several members, it is each member's q_m(z|x) along a first axis.
+        """
+        q = self._calibrated(self.q(self._per_row(x if encoded else self.encoder(x))))
+        return q if encoded or self.members == 1 else MemberMixture(q)
 
     def member_posteriors(self, features: Tensor) -> Distribution:
         """Features [M, B, k] -> each member's q(z|x), with batch shape [M, B]."""
-        return stack([self.q(features[0])])
+        return self._calibrated(self.q(features) if self.members > 1 else stack([self.q(features[0])]))
+
+    def member(self, index: int) -> "VariationalClassifier":
+        """One of several members as a network of its own, which shares their weights."""
+        own = VariationalClassifier(
+            self.encoder.member(index), member(self.q, index), self.prior, self.likelihood
+        )
+        own.spread = self.spread
+        return own.eval()
 
     @property
     def max_plate_nesting(self) -> int:
-        return 1 + self.likelihood.plate_nesting
+        return (self.members > 1) + 1 + self.likelihood.plate_nesting
 
-    def _rows(self, x: Tensor) -> Any:
-        return pyro.plate("data", len(x), dim=-self.max_plate_nesting, device=x.device)
+    def _member_plate(self, x: Tensor, encoded: bool) -> Any:
+        if not encoded or self.members == 1:
+            return nullcontext()
+        return pyro.plate("members", self.members, dim=-self.max_plate_nesting, device=x.device)
+
+    def _data_plate(self, x: Tensor, encoded: bool) -> Any:
+        return pyro.plate(
+            "data", x.shape[-2 if encoded else 0], dim=-1 - self.likelihood.plate_nesting, device=x.device
+        )
+
+    def _prior(self, y: Tensor, encoded: bool) -> Distribution:
+        """A prior with a `forward` of the user's own never sees the member axis."""
+        plain = type(self.prior).forward is Prior.forward or is_batchable(self.prior)
+        return (
+            self.prior(y)
+            if plain or not encoded or self.members == 1
+            else stack([self.prior(own) for own in y])
+        )
+
+    def _calibrated(self, q: Distribution) -> Distribution:
+        gaussian = None if self.training else diagonal_gaussian(q)
+        return q if gaussian is None else DiagonalNormal(gaussian[0], gaussian[1] * self.spread)
 
     def _per_row(self, tensor: Tensor) -> Tensor:
         """[B, n] -> [B, 1, n] under nested plates, which puts the rows on the data plate's axis."""
-        return tensor.unsqueeze(1) if self.likelihood.plate_nesting else tensor
+        return tensor.unsqueeze(-2) if self.likelihood.plate_nesting else tensor
 
     def _kl_weighted(self) -> Any:
         # Pyro refuses a scale of 0.

@@ -24,7 +24,7 @@ class PaperELBO(Trace_ELBO):
     ) -> Tensor:
         ((model_trace, guide_trace),) = self._get_traces(model, guide, args, kwargs)
         draws, z = self.num_particles, guide_trace.nodes["z"]
-        rows = len(args[1])
+        rows = z["fn"].batch_shape.numel() // draws  # of all members together
         log_likelihood = torch.stack(
             [
                 model_trace.nodes[name]["log_prob"].reshape(draws, rows, -1).sum(-1)

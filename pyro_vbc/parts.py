@@ -53,7 +53,7 @@ def fingerprints(config: Config, network: VariationalClassifier, dim: int) -> di
     found = {}
     z = torch.arange(3.0 * dim).view(3, dim).cos()
     for kind, part, rows in (
-        ("guide", network.q, z.flip(0)),
+        ("guide", (network.member(0) if network.members > 1 else network).q, z.flip(0)),
         ("prior", network.prior, torch.tensor([0, 1, 1])),
     ):
         if not isinstance(getattr(config, kind), str):

@@ -51,8 +51,14 @@ class Plan:
     """Whether the head starts at the prior's directions."""
     backbone_rate: float = 1.0
     """A pretrained backbone's learning rate, as a share of the rest's."""
+    rates: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """For AdamW's parameters whose names hold a key: factors on the learning rate and on the weight decay."""
     compile: bool = False
     bfloat16: bool = False
+
+    def draws(self, asked: int) -> int:
+        """The number of draws behind a prediction, rounded up so that the members share them in pairs."""
+        return asked if self.members == 1 else -(-asked // (2 * self.members)) * 2 * self.members
 
     def rate(self, progress: float) -> float:
         """The learning rate when the share `progress` of the steps is done."""

@@ -47,8 +47,9 @@ def make_plan(config: Config, kind: EncoderKind, task: Task, facts: Facts) -> Pl
     if config.optimizer not in ("auto", settings["optimizer"]):
         rate, decay = (0.05, 5e-4) if config.optimizer == "sgd" else (2e-3, 0.05)
         settings |= {"optimizer": config.optimizer, "learning_rate": rate, "weight_decay": decay}
-    settings |= given(config, *RECIPE, "dropout", "input_dropout")
-    settings |= _latent(config, kind, task, int(facts["width"]))
+    settings |= given(config, *RECIPE, "members", "dropout", "input_dropout")
+    settings |= _latent(config, kind, task, int(facts["width"]), settings.get("dim"))
+    settings["rates"] = settings.get("rates", {}) | task.defaults["rates"]
     plan = Plan(
         **{name: value for name, value in settings.items() if name in _PLAN_FIELDS},
         architecture={name: value for name, value in settings.items() if name not in _PLAN_FIELDS},
@@ -61,7 +62,7 @@ def make_plan(config: Config, kind: EncoderKind, task: Task, facts: Facts) -> Pl
     bfloat16 = has_bfloat16(device) and (device.type == "cuda" or seen >= kind.bfloat16_from)
     return replace(
         plan,
-        **objective(config, task, plan.dim),
+        **objective(config, task, plan.dim, plan.architecture),
         **_augmentation(config, plan, facts),
         compile=seen >= kind.compile_from if config.compile == "auto" else config.compile == "on",
         bfloat16=bfloat16 if config.precision == "auto" else config.precision == "bfloat16",
@@ -73,9 +74,11 @@ def given(config: Config, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(config, name)) is not None}
 
 
-def objective(config: Config, task: Task, dim: int) -> dict[str, Any]:
-    defaults = {name: task.defaults[name] for name in ("prior_scale", "num_particles")}
-    defaults["kl_weight"] = task.defaults["kl_share"] / dim
+def objective(config: Config, task: Task, dim: int, architecture: dict[str, Any]) -> dict[str, Any]:
+    """The task's defaults, overruled by any "objective" of the encoder's, and then by the config."""
+    usual = task.defaults | architecture.get("objective", {})
+    defaults = {name: usual[name] for name in ("prior_scale", "num_particles")}
+    defaults["kl_weight"] = usual["kl_share"] / dim
     return defaults | given(config, *defaults)
 
 
@@ -84,12 +87,15 @@ def asked_dims(config: Config) -> set[int]:
     return {size for size in sizes if isinstance(size, int)}
 
 
-def _latent(config: Config, kind: EncoderKind, task: Task, width: int) -> dict[str, Any]:
+def _latent(
+    config: Config, kind: EncoderKind, task: Task, width: int, preferred: int | None
+) -> dict[str, Any]:
     """The size of z, and how the encoder's features reach it."""
     asked, classes = asked_dims(config), len(task.classes)
     if len(asked) > 1:
         raise InputError(f"latent_dim, the guide and the prior disagree on the size of z: {sorted(asked)}")
     usual = 64 if classes <= 64 else 256 if classes <= 512 else 512
+    usual = preferred if preferred and classes <= preferred else usual
     dim = asked.pop() if asked else width if 0 < width <= kind.largest_latent else usual
     # Features out of a ReLU cannot reach a mean with negative entries.
     signed = task.defaults["signed"] or dim < classes or _has_signed_means(config.prior, classes, dim)

@@ -5,7 +5,7 @@ The fast path uses no Pyro handler and changes no shared state, so threads can s
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Generic, Self, TypeVar
 
 import pyro
@@ -75,6 +75,11 @@ class Prediction:
         """Some of the rows, with nothing computed yet."""
         y, known = (None if labels is None else labels[rows] for labels in (self.y, self.known))
         return replace(self, features=self.features[:, rows], early=self.early[rows], y=y, known=known)
+
+    def forget(self) -> None:
+        """Drops the outputs that have been computed."""
+        for name in vars(self).keys() - {field.name for field in fields(self)}:
+            delattr(self, name)
 
     def chunks(self, num_draws: int | None = None, z_too: bool = True) -> list[Self]:
         """Consecutive parts, each small enough to hold all its draws."""
@@ -148,8 +153,27 @@ class Prediction:
 
     @_lazy
     def mutual_information(self) -> Tensor:
-        """[B], the entropy that the spread of z adds."""
+        """[B], the entropy that the draws of z add, within the members and between them."""
         return (self.entropy - self.expected_entropy).clamp(min=0)
+
+    @_lazy
+    def epistemic(self) -> Tensor:
+        """[B], the mutual information between the label and the member.
+
+        Every member takes all the draws here, so that their noise does not pass for disagreement.
+        """
+        if len(self.features) == 1:
+            return torch.zeros_like(self.entropy)
+        each = (
+            replace(self, network=self.network.member(i), features=own[None], y=None, predictive=False).probs
+            for i, own in enumerate(self.features)
+        )
+        probs = torch.stack(list(each))
+        return (
+            (self.task.entropy(probs.mean(0)) - self.task.entropy(probs).mean(0))
+            .clamp(min=0)
+            .minimum(self.entropy)
+        )
 
     @_lazy
     def energy(self) -> Tensor:
@@ -166,7 +190,7 @@ class Prediction:
         network, likelihood = self.network, copy.deepcopy(self.network.likelihood)
         likelihood.temperature.fill_(1.0)
         return replace(
-            self, network=VariationalClassifier(network.encoder, network.q, network.prior, likelihood)
+            self, network=VariationalClassifier(network.encoder, network.q, network.prior, likelihood).eval()
         )
 
     @_lazy

@@ -1,4 +1,4 @@
-"""Settles everything before the first step: the task, the split, the schema, the plan and the networks."""
+"""Settles everything before the first step: the task, the split, the schema, the plan and the network."""
 
 import copy
 from dataclasses import replace
@@ -21,11 +21,12 @@ from pyro_vbc.data.table_schema import TableSchema
 from pyro_vbc.devices import pick_device, to_device
 from pyro_vbc.encoders.base import Encoder
 from pyro_vbc.encoders.headless import Headless, find_head
+from pyro_vbc.encoders.kind import settle
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.interfaces import Prior
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.tasks import task_of
-from pyro_vbc.training.split import split_rows
+from pyro_vbc.training.split import assign_folds, has_folds, split_rows
 
 _SAMPLE_VALUES = 20_000_000
 """The size of the sample of training rows from which the normalisation and the defaults are taken."""
@@ -33,10 +34,8 @@ _KEPT_VALUES = 1 << 26
 """A dense table's stem output is computed once if it has no more values than this."""
 
 
-def prepare(
-    examples: Examples, config: Config, progress: bool = False
-) -> tuple[list[Classifier], Rows, Tensor]:
-    """The untrained classifier followed by any cross-validation folds, the encoded rows, and their labels."""
+def prepare(examples: Examples, config: Config, progress: bool = False) -> tuple[Classifier, Rows, Tensor]:
+    """The untrained classifier, the encoded rows, and their labels."""
     for part in ("guide", "prior"):
         if isinstance(getattr(config, part), str):
             registry.find(part, getattr(config, part))
@@ -44,9 +43,9 @@ def prepare(
     task, images = task_of(examples), holds_images(examples.inputs)
     kind = encoders.choose(config.encoder, config.freeze, {"images": images})
     y = task.encode(examples)
-    cheap = config.freeze or not images
-    split, folds = split_rows(
-        task.strata(y).numpy(), config.val_size, config.conformal_size, cheap, config.seed
+    members = config.members or settle(kind.defaults, {"images": images, "rows": len(y)}).get("members", 1)
+    split = split_rows(
+        task.strata(y).numpy(), config.val_size, config.conformal_size, members > 1, config.seed
     )
     train = split["train"]
     inputs = examples.inputs[train]
@@ -72,18 +71,16 @@ def prepare(
         planning.make_plan(config, kind, task, facts), head=head, layers=task.layers(config, y[train])
     )
 
-    stem, classifiers = kind.stem(plan, preprocessing, backbone).to(device).eval(), []
-    splits = [split, *({"train": np.setdiff1d(train, fold), "validation": fold} for fold in folds)]
-    networks = [build_network(config, plan, task, kind, stem, backbone) for _ in splits]
-    for network, own in zip(networks, splits, strict=True):
-        classifiers.append(Classifier(config, plan, schema, task, network))
-        classifiers[-1].noise = classifiers[0].noise
-        start(classifiers[-1], own, y)
-    classifiers[0].record |= {"digest": rows.digest(y), "folds": len(folds)}
+    stem = kind.stem(plan, preprocessing, backbone).to(device).eval()
+    classifier = Classifier(
+        config, plan, schema, task, build_network(config, plan, task, kind, stem, backbone)
+    )
+    start(classifier, split, y)
+    classifier.record["digest"] = rows.digest(y)
     small = not images and len(rows) * sample_batch.shape[1] <= _KEPT_VALUES
     if plan.frozen or (small and not facts["mostly_zero"]):
-        rows = _through_stem(networks[0].encoder, rows, sampled, device, progress and plan.frozen)
-    return classifiers, rows, y
+        rows = _through_stem(classifier.network.encoder, rows, sampled, device, progress and plan.frozen)
+    return classifier, rows, y
 
 
 @torch.no_grad()
@@ -104,10 +101,13 @@ def start(classifier: Classifier, split: dict[str, np.ndarray], y: Tensor) -> No
         by_position = {task.index(label): float(weight) for label, weight in weights.items()}
         weights = [by_position.get(i, 1.0) for i in range(len(task.classes))]
     sizes = {"train": "train", "val": "validation", "conformal": "conformal"}
+    members = classifier.plan.members
+    if "fold" not in split and has_folds(len(y), config.val_size, members > 1):
+        split = split | {"fold": assign_folds(task.strata(y).numpy(), members, config.seed)}
     classifier.split = split
     classifier.record = {
         "rows": {key: len(split.get(name, ())) for key, name in sizes.items()},
-        "folds": 0,
+        "folds": members * ("fold" in split),
         "class_weight": weights,
     }
     classifier.to(pick_device(config.device))

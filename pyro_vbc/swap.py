@@ -17,9 +17,10 @@ from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.labels import labelled_only
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.devices import seeded
-from pyro_vbc.encoders.base import Adapter, Encoder
+from pyro_vbc.encoders.base import Encoder, Layers, adapter
 from pyro_vbc.errors import InputError, listing, warn
 from pyro_vbc.fit import train
+from pyro_vbc.members import Members, joined, member
 from pyro_vbc.plan import Plan
 from pyro_vbc.preparing import start
 from pyro_vbc.store import format1
@@ -45,23 +46,38 @@ class FeatureCache:
 
 
 class _OnCache(Encoder):
-    """Stands in for the kept encoder. A row is its features [k], followed by its low-level features."""
+    """Stands in for the kept encoder. A row is every member's features [k], then the low-level features."""
 
-    def __init__(self, dim: int) -> None:
-        super().__init__(_FirstColumns(dim), Adapter(dim))
-        self.dim = dim
+    def __init__(self, plan: Plan) -> None:
+        body = Layers.of(own=_OwnFeatures(plan), adapter=joined(lambda: _adapter(plan.dim), plan.members))
+        super().__init__(nn.Identity(), body, plan.members)
+        self.width = plan.members * plan.dim
 
-    def encode(self, batch: Tensor, prepared: bool = False) -> tuple[Tensor, Tensor]:
-        return self(batch)[None], batch[:, self.dim :]
+    def views(self, prepared: Tensor) -> tuple[Tensor, Tensor]:
+        return self(prepared), prepared[:, self.width :]
+
+    def member(self, index: int) -> Encoder:
+        own = copy.deepcopy(self)
+        own.members, own.body.own.index, own.body.adapter = 1, index, member(self.body.adapter, index)
+        return own
 
 
-class _FirstColumns(nn.Module):
-    def __init__(self, count: int) -> None:
+class _OwnFeatures(nn.Module):
+    """Cached rows [M, B, columns] -> [M, B, k], or [B, columns] -> [B, k] for the member `index`."""
+
+    def __init__(self, plan: Plan) -> None:
         super().__init__()
-        self.count = count
+        self.members, self.dim, self.index = plan.members, plan.dim, 0
 
-    def forward(self, batch: Tensor) -> Tensor:
-        return batch[:, : self.count]
+    def forward(self, rows: Tensor) -> Tensor:
+        every = rows[..., : self.members * self.dim].unflatten(-1, (self.members, self.dim))
+        return every[:, self.index] if rows.ndim == 2 else every.diagonal(0, 0, 2).movedim(-1, 0)
+
+
+def _adapter(dim: int) -> nn.Module:
+    layer = adapter(dim)
+    vars(layer)["batchable"] = True
+    return layer
 
 
 def check_changes(changes: dict[str, object]) -> None:
@@ -89,20 +105,23 @@ def swap(
             "them, the temperature, the prediction sets and the OOD flag will be too optimistic"
         )
     encoder = copy.deepcopy(old.network.encoder)
-    if old.plan.adapted:
-        del encoder.body.adapter
+    bodies = list(encoder.body) if isinstance(encoder.body, Members) else [encoder.body]
+    for body in bodies if old.plan.adapted else ():
+        del body.adapter
     split = _split(old, y, same_rows)
     plan = _plan(old, config, changed, len(split["train"]))
     with seeded(config.seed, old.device), torch.enable_grad():
         new = Classifier(
-            config, plan, old.schema, old.task, around_encoder(_OnCache(dim), config, plan, old.task)
+            config, plan, old.schema, old.task, around_encoder(_OnCache(plan), config, plan, old.task)
         )
         start(new, split, y)
         new.record["digest"] = old.record.get("digest", "")
         cached = Rows.of(_features(new, encoder, rows, cache).numpy())
-        train([new], cached, y)
-        calibrate([new], cached, y)
-    encoder.body.adapter = new.network.encoder.body
+        train(new, cached, y)
+        calibrate(new, cached, y)
+    trained = new.network.encoder.body.adapter
+    for index, body in enumerate(bodies):
+        body.adapter = trained if len(bodies) == 1 else member(trained, index)
     new.network.encoder = encoder.eval()
     if not same_rows:  # they may include the first fit's test rows, and the digest is still the first fit's
         new.split = {name: part for name, part in old.split.items() if name != "test"}
@@ -120,18 +139,23 @@ def _plan(old: Classifier, config: Config, changed: set[str], rows: int) -> Plan
     )
     fixed = {"optimizer": "adamw", "lr_drops": (), "augment": "none", "shift": 0, "keep_best": False}
     fixed |= {"aim_head": True, "adapted": True, "compile": False, "bfloat16": False}
-    return replace(old.plan, **recipe, **fixed, **planning.objective(config, old.task, old.plan.dim))  # type: ignore[arg-type]
+    return replace(
+        old.plan,
+        **recipe,
+        **fixed,
+        **planning.objective(config, old.task, old.plan.dim, old.plan.architecture),
+    )  # type: ignore[arg-type]
 
 
 def _split(old: Classifier, y: Tensor, same_rows: bool) -> dict[str, np.ndarray]:
     """The first fit's own split, so that no row that trained the encoder validates the result."""
     config, strata = old.config, old.task.strata(y).numpy()
     if not same_rows:
-        return split_rows(strata, config.val_size, config.conformal_size, False, config.seed)[0]
+        return split_rows(strata, config.val_size, config.conformal_size, old.plan.members > 1, config.seed)
     split = old.split or format1.split_of(old, y.numpy())
-    if len(split["validation"]) or config.val_size is not None:
+    if old.split or len(split["validation"]) or config.val_size is not None:
         return split
-    # The folds' encoders are gone, and the kept one has seen every row but the conformal ones.
+    # Format 1 cross-validated with encoders that are gone, and the kept one saw all but the conformal rows.
     rng = np.random.default_rng(config.seed)
     conformal, validation = hold_out(split["conformal"], strata, len(split["conformal"]) // 2, rng)
     return split | {"validation": validation, "conformal": conformal}
@@ -141,6 +165,6 @@ def _features(new: Classifier, encoder: Encoder, rows: Rows, cache: FeatureCache
     key = rows.digest(torch.zeros(0), _DIGESTED_VALUES)
     if cache.values is None or cache.key != key:
         stand_in, new.network.encoder = new.network.encoder, encoder
-        values = [torch.cat([p.features[0], p.early], 1).cpu() for _, p in new.predictions(rows)]
+        values = [torch.cat([*p.features, p.early], 1).cpu() for _, p in new.predictions(rows)]
         cache.key, cache.values, new.network.encoder = key, torch.cat(values), stand_in
     return cache.values

@@ -146,8 +146,8 @@ def network():
         )
         for parameter in built.parameters():
             parameter.data += 0.4 * torch.randn_like(parameter)
-        for link in getattr(likelihood, "links", []):
-            link.weight.data *= 4
+        if layers:
+            likelihood.links.data *= 4
         return built
 
     return build

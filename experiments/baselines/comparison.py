@@ -29,6 +29,8 @@ _ANGLE_ROWS, _ANGLE_CLASSES = 2000, 20
 class Comparison(Options):
     """Compare methods on one encoder, budget and split."""
 
+    members: int | None = 1
+    """As for pyro-vbc train, but one unless you say otherwise, as in the paper."""
     data: str = "digits"
     """As for pyro-vbc train."""
     target: str | None = None
@@ -123,7 +125,7 @@ class _Bench:
             slice(None, None, len(evaluation.y) // _ANGLE_ROWS + 1),
             run.task.names[:_ANGLE_CLASSES],
         )
-        embedding = evaluation.prediction.embedding[rows, : run.network.q.dim]
+        embedding = evaluation.prediction.embedding[rows, : getattr(run.network.q, "dim", None)]
         angles = geometry.class_angles(embedding, evaluation.y[rows, None] == np.arange(len(names)))
         return findings.figures() | {
             "plots": {"curves": curves, "angles": angles.round(2).tolist(), "classes": names}

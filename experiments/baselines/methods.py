@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from pyro_vbc.data.rows import Rows, spaced
 from pyro_vbc.devices import derived_seed, pick_device, seeded
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.fit import train
+from pyro_vbc.members import joined
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.preparing import prepare
 
@@ -112,7 +114,9 @@ def fit_method(
     """
     method, device = find_method(name), pick_device(config.device)
     config = replace(config, **method.settings)
-    members: list[list[Classifier]] = []
+    if method.adapt or method.sampler:  # these change or wrap one plain network
+        config = replace(config, members=1)
+    fitted: list[Classifier] = []
     if examples.labels is not None and examples.labels.ndim == 2:
         raise InputError(
             "these methods predict one class a row: for label sets use experiments/multilabel.py"
@@ -122,30 +126,32 @@ def fit_method(
         seed = derived_seed(config.seed, member) if member else config.seed
         path = folder / f"{method.trained_as or name}-{config.seed}-{member}.safetensors"
         with seeded(seed, device):
-            folds, rows, y = prepare(examples, config)
-            for fold in folds:
-                fold.config = replace(config, seed=seed)
-                if method.adapt:
-                    method.adapt(fold.network, len(fold.split["train"]))
-            train([fold.to(device) for fold in folds], rows, y, path, progress=True)
-            members.append(folds)
+            classifier, rows, y = prepare(examples, config)
+            classifier.config = replace(config, seed=seed)
+            if method.adapt:
+                method.adapt(classifier.network, len(classifier.split["train"]))
+            train(classifier.to(device), rows, y, path, progress=True)
+            fitted.append(classifier)
     with seeded(config.seed, device):
-        folds = members[0]
-        for fold, *others in zip(*members, strict=True):
-            fold.config = replace(config, calibrate=config.calibrate and method.calibrate)
-            if method.sampler:
-                _add_sampler(
-                    fold, others, method, len(members) if name == "ensemble" else config.num_draws, rows, y
-                )
-            elif method.then_guide:
-                _change_guide(fold, method.then_guide)
-            elif not has_latent(name):
-                fold.noise = fold.noise[:1]
-        return calibrate(folds, rows, y)
+        first, *others = fitted
+        first.config = replace(config, calibrate=config.calibrate and method.calibrate)
+        if method.sampler:
+            _add_sampler(
+                first, others, method, len(fitted) if name == "ensemble" else config.num_draws, rows, y
+            )
+        elif method.then_guide:
+            _change_guide(first, method.then_guide)
+        elif not has_latent(name):
+            first.noise = first.noise[: first.plan.members]
+        return calibrate(first, rows, y)
 
 
 def _change_guide(classifier: Classifier, name: str) -> None:
-    guide = registry.find("guide", name)(classifier.plan.dim).to(classifier.device).eval()
+    guide = (
+        joined(partial(registry.find("guide", name), classifier.plan.dim), classifier.plan.members)
+        .to(classifier.device)
+        .eval()
+    )
     guide.load_state_dict(classifier.network.q.state_dict(), strict=False)
     classifier.network.q, classifier.config = guide, replace(classifier.config, guide=name)
 
@@ -156,7 +162,7 @@ def _add_sampler(
     assert method.sampler is not None
     networks, split, embedded = [one.network for one in (first, *others)], first.split, []
     if method.sampler is sampling.laplace:
-        # With cross-validation the model itself has no validation rows to pick the prior on.
+        # Without validation rows, the prior is picked on the training rows.
         parts = split["train"], split["validation"] if len(split["validation"]) else split["train"]
         embedded = [
             (first.encoded(rows.subset(part)).features[0], y[part].to(first.device)) for part in parts

@@ -49,8 +49,7 @@ def training_jobs(classifier: Classifier, encoded: Rows, labels: Tensor) -> Jobs
     network, plan, device = classifier.network, classifier.plan, classifier.device
     dim, classes, size = plan.dim, network.likelihood.num_classes, plan.batch_size
     sgd, data = plan.optimizer == "sgd", encoded.fetch(slice(None))
-    steps = len(labels) // size
-    ours, epoch_of = training_step(classifier, encoded, labels, steps)
+    ours, epoch_of, steps = training_step(classifier, encoded, labels)
 
     def plain_batches() -> Iterable[tuple[Tensor, Tensor]]:
         if data.ndim == 4:

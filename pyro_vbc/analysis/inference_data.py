@@ -14,16 +14,22 @@ def to_arviz(
     y: np.ndarray | None = None,
     log_likelihood: np.ndarray | None = None,
     ids: np.ndarray | None = None,
+    chains: int = 1,
 ) -> Any:
-    """z [S, N, k], probs [S, N, C], sampled labels [S, N] or [S, N, C], and log p(y|z) [S, N]."""
+    """z [S, N, k], probs [S, N, C], sampled labels [S, N] or [S, N, C], and log p(y|z) [S, N].
+
+    The S draws are those of the first chain, then those of the second, and so on.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # 0.23 announces 1.0 on import
         import arviz
 
-    # The draws are independent, so they are one chain.
+    def chained(draws: np.ndarray) -> np.ndarray:
+        return draws.reshape(chains, -1, *draws.shape[1:])
+
     groups: dict[str, Any] = {
-        "posterior": {"z": z[None], "probs": probs[None]},
-        "posterior_predictive": {"y": sampled[None].astype(np.int8 if sampled.ndim == 3 else np.int32)},
+        "posterior": {"z": chained(z), "probs": chained(probs)},
+        "posterior_predictive": {"y": chained(sampled).astype(np.int8 if sampled.ndim == 3 else np.int32)},
     }
     coords = {
         "row": np.arange(z.shape[1]) if ids is None else ids,
@@ -37,7 +43,7 @@ def to_arviz(
         }
         # A label set has one joint likelihood, so it cannot share the name and the axes of y.
         name = "y" if y.ndim == 1 else "label_set"
-        groups["log_likelihood"] = {name: log_likelihood[None]}
+        groups["log_likelihood"] = {name: chained(log_likelihood)}
         dims[name] = ["row"]
     if arviz.__version__.startswith("0."):
         return arviz.from_dict(**groups, coords=coords, dims=dims)

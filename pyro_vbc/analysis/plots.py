@@ -62,7 +62,7 @@ def reliability(calibrated: Pairs, raw: Pairs) -> Figure:
 
 
 def risk_and_entropy(
-    confidence: np.ndarray, loss: np.ndarray, risk: str, expected: np.ndarray, information: np.ndarray
+    confidence: np.ndarray, loss: np.ndarray, risk: str, parts: dict[str, np.ndarray]
 ) -> Figure:
     figure, (curve, split) = _figure(2)
     coverage, risks = calibration.risk_coverage(confidence, loss)
@@ -71,10 +71,11 @@ def risk_and_entropy(
     curve.set_ylim(-0.02 * max(risks.max(), 0.01), 1.1 * max(risks.max(), 0.01))
     curve.xaxis.set_major_formatter(PercentFormatter(1))
     curve.yaxis.set_major_formatter(PercentFormatter(1))
+    (x_name, x), (y_name, y) = parts.items()
     shown = slice(None, None, len(loss) // 3000 + 1)
     dots = split.scatter(
-        expected[shown],
-        information[shown],
+        x[shown],
+        y[shown],
         9,
         loss[shown],
         cmap="coolwarm",
@@ -84,7 +85,7 @@ def risk_and_entropy(
         linewidths=0,
     )
     figure.colorbar(dots, ax=split).set_ticks([0, 1], labels=["right", "wrong"])
-    split.set(xlabel="expected entropy (nats)", ylabel="mutual information (nats)")
+    split.set(xlabel=f"{x_name} (nats)", ylabel=f"{y_name} (nats)")
     return figure
 
 

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from pyro_vbc.devices import chunk_values
+from pyro_vbc.members import Members, member
 
 MAX_EARLY_FEATURES = 1024
 """The OOD score reads at most this many low-level features. Of a wider table it reads the hidden layer."""
+_MEMBER_VALUES = 256
+"""About how many activations of a row a batched member holds at once."""
 
 
 class Layers(nn.Sequential):
@@ -18,6 +21,8 @@ class Layers(nn.Sequential):
 
     early: str | None = None
     """The layer that gives the OOD score its low-level features. Without one, it reads the input."""
+    batchable = False
+    """Whether members run as batched matrices. Its layers must then work on any leading axes."""
     foldable = True
     """Whether every `Sequential` inside really runs its layers one after the other."""
 
@@ -27,13 +32,14 @@ class Layers(nn.Sequential):
 
 
 class Encoder(nn.Module):
-    """x -> features [B, k].
+    """x -> features [B, k], or [M, B, k] from several members, which share the stem.
 
     The stem is preprocessing and any frozen backbone. It never trains, so its output can be kept.
     """
 
-    def __init__(self, stem: nn.Module, body: nn.Module) -> None:
+    def __init__(self, stem: nn.Module, body: nn.Module, members: int = 1) -> None:
         super().__init__()
+        self.members = members
         self.stem, self.body = stem.requires_grad_(False).eval(), body
 
     def train(self, mode: bool = True) -> Self:
@@ -42,13 +48,20 @@ class Encoder(nn.Module):
         return self
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.body(self.stem(x))
+        return self.body(self._for_members(self.stem(x)))
+
+    def member(self, index: int) -> "Encoder":
+        return Encoder(self.stem, member(self.body, index))
+
+    def _for_members(self, prepared: Tensor) -> Tensor:
+        return prepared if self.members == 1 else prepared.expand(self.members, *prepared.shape)
 
     def chunk_rows(self, shape: tuple[int, ...], device: torch.device) -> int:
         """How many rows of this shape go through at once."""
         shape = max(shape, getattr(self.preprocessing, "shape", ()), key=math.prod)
         # A convolution's activations hold some 32 values for each pixel.
         values = shape[0] if len(shape) == 1 else 32 * shape[1] * shape[2]
+        values = max(values, _MEMBER_VALUES * self.members * (self.members > 1))
         return max(16 if len(shape) == 1 else 4, chunk_values(device) // values)
 
     @property
@@ -63,17 +76,21 @@ class Encoder(nn.Module):
             else batch.split(self.chunk_rows(batch.shape[1:], batch.device))
         )
         views = [self.views(chunk if prepared else self.stem(chunk)) for chunk in chunks]
-        features, early = (torch.cat(part) if len(part) > 1 else part[0] for part in zip(*views, strict=True))
-        return features[None], early
+        features, early = (torch.cat(p, -2) if len(p) > 1 else p[0] for p in zip(*views, strict=True))
+        return features[None] if self.members == 1 else features, early
 
     def views(self, prepared: Tensor) -> tuple[Tensor, Tensor]:
-        """The stem's output -> features [B, k] and low-level features [B, E], from one pass."""
-        hidden, early = prepared, prepared
+        """The stem's output -> features as from `forward`, and the first member's low-level ones [B, E]."""
+        if isinstance(self.body, Members):
+            each = [self.member(index).views(prepared) for index in range(self.members)]
+            return torch.stack([features for features, _ in each]), each[0][1]
+        hidden, early = self._for_members(prepared), prepared
         if getattr(self.body, "early", None) is None:
-            return self.body(prepared), _pooled(prepared)
+            return self.body(hidden), _pooled(prepared)
         for name, layer in self.body.named_children():
             hidden = layer(hidden)
-            early = hidden if name == self.body.early else early
+            if name == self.body.early:
+                early = hidden if self.members == 1 else hidden[0]
         return hidden, _pooled(early)
 
 
@@ -81,13 +98,12 @@ def _pooled(x: Tensor) -> Tensor:
     return (x if x.ndim == 2 else x.mean((2, 3)))[:, :MAX_EARLY_FEATURES]
 
 
-class Adapter(nn.Linear):
+def adapter(dim: int) -> nn.Linear:
     """What a swap trains after the kept encoder, so that features can move to a new prior's means.
 
     It starts as the identity.
     """
-
-    def __init__(self, dim: int) -> None:
-        super().__init__(dim, dim)
-        nn.init.eye_(self.weight)
-        nn.init.zeros_(self.bias)
+    layer = nn.Linear(dim, dim)
+    nn.init.eye_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval, fuse_linear_bn_eval
 
 from pyro_vbc.encoders.base import Encoder
+from pyro_vbc.members import Members
 
 
 def folded(encoder: Encoder) -> Encoder:
@@ -14,8 +15,9 @@ def folded(encoder: Encoder) -> Encoder:
 
     Only built-in bodies are folded: in another module, neighbours need not run one after the other.
     """
+    first = encoder.body[0] if isinstance(encoder.body, Members) else encoder.body
     has_norm = any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in encoder.body.modules())
-    if not getattr(encoder.body, "foldable", False) or not has_norm:
+    if not getattr(first, "foldable", False) or not has_norm:
         return encoder
     body = copy.deepcopy(encoder.body).eval()
     for sequence in [module for module in body.modules() if isinstance(module, nn.Sequential)]:
@@ -24,4 +26,4 @@ def folded(encoder: Encoder) -> Encoder:
                 sequence[i], sequence[i + 1] = fuse_conv_bn_eval(layer, norm), nn.Identity()
             elif isinstance(layer, nn.Linear) and isinstance(norm, nn.BatchNorm1d):
                 sequence[i], sequence[i + 1] = fuse_linear_bn_eval(layer, norm), nn.Identity()
-    return Encoder(encoder.stem, body.requires_grad_(False)).eval()
+    return Encoder(encoder.stem, body.requires_grad_(False), encoder.members).eval()

@@ -17,6 +17,7 @@ class Frozen(MLP):
     largest_latent = 0
     defaults = (
         *MLP.defaults,
+        ({}, {"members": 8}),
         # Under this much dropout the last epoch is the best.
         ({"rows": (0, 20_000)}, {"epochs": 25, "learning_rate": 1e-3, "keep_best": False}),
         ({"rows": (0, 20_000), "width": (256, MANY)}, {"dropout": 0.5, "input_dropout": 0.5}),

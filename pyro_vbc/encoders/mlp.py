@@ -20,6 +20,7 @@ class MLP(EncoderKind):
         ({}, {"epochs": ByRows(1.5e6, -1, 5, 40), "batch_size": SMALL_BATCH, "keep_best": True}),
         ({}, {"optimizer": "adamw", "learning_rate": 2e-3, "weight_decay": 0.05, "aim_head": True}),
         ({}, {"hidden": 256, "dropout": 0.3, "input_dropout": 0.0}),
+        ({"images": False}, {"members": 4}),
         ({"rows": (20_000, MANY)}, {"hidden": 512, "dropout": 0.1}),
         ({"rows": (100_000, MANY)}, {"batch_size": 256}),
         ({"rows": (400_000, MANY)}, {"batch_size": 512}),
@@ -31,7 +32,7 @@ class MLP(EncoderKind):
         settings, width = plan.architecture, math.prod(shape)
         hidden = min(settings["hidden"], max(64, round(MAX_WEIGHTS / width)))
         body = Layers.of(
-            **({"flatten": nn.Flatten()} if len(shape) > 1 else {}),
+            **({"flatten": nn.Flatten(-3)} if len(shape) > 1 else {}),
             input_dropout=nn.Dropout(settings["input_dropout"]),
             hidden=nn.Linear(width, hidden),
             activation=nn.ReLU(),
@@ -40,4 +41,5 @@ class MLP(EncoderKind):
             last_activation=nn.ReLU() if plan.last_relu else nn.Identity(),
         )
         body.early = "activation" if shape[0] == width > MAX_EARLY_FEATURES else None
+        body.batchable = True
         return body

@@ -15,7 +15,7 @@ class OwnModule(EncoderKind):
     pretrained = True
     defaults = (
         *MLP.defaults,
-        ({}, {"aim_head": False}),
+        ({}, {"aim_head": False, "members": 1}),
         ({"images": True}, {"epochs": ByRows(4.5e5, -1, 8, 30), "batch_size": SMALL_BATCH}),
         ({"images": True}, {"learning_rate": 1e-3, "keep_best": False}),
     )

@@ -36,7 +36,7 @@ class Evaluation:
 
 def predict(classifier: Classifier, rows: Rows, y: Tensor | None = None) -> Outputs:
     names = ["probs", "decisions", "embedding", "expected_entropy", "mutual_information", "energy"]
-    names += ["ood_score", "ood", "ood_parts"]
+    names += ["epistemic", "ood_score", "ood", "ood_parts"]
     # For label sets, p(z) would be a sum over every possible set.
     names += ["prior_density"] * (not classifier.plan.layers)
     names += ["log_likelihood", "raw.probs", "raw.log_likelihood"] * (y is not None)
@@ -47,6 +47,7 @@ def predict(classifier: Classifier, rows: Rows, y: Tensor | None = None) -> Outp
         "confidence": 1 - found["probs"].max(1),
         "energy": found["energy"],
     }
+    scores |= {"epistemic": found["epistemic"]} if classifier.plan.members > 1 else {}
     scores |= dict(zip(PARTS, found["ood_parts"].T, strict=True))
     return Outputs(**found, scores=scores | {name: found[name] for name in {"prior_density"} & set(found)})
 
@@ -67,6 +68,8 @@ def evaluate(classifier: Classifier, examples: Examples, rows: Rows | None = Non
         "expected_entropy": float(found.expected_entropy.mean()),
         "mutual_information": float(found.mutual_information.mean()),
         **{f"raw_{name}": value for name, value in raw.items()},
+        "epistemic": float(found.epistemic.mean()),
+        "spread": float(classifier.network.spread),
         "temperature": float(classifier.network.likelihood.temperature),
         "false_alarm_rate": float(found.ood.mean()),
         "stated_false_alarm_rate": classifier.steps.ood.stated_rate(classifier.config),

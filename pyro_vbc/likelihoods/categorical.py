@@ -62,11 +62,8 @@ class CategoricalLikelihood(Likelihood):
         weight = self.head.weight / self.temperature
         centre = (self.head(loc) / self.temperature).unsqueeze(-1)
         half = noise[:, ::2].mT.contiguous()
-        if not torch.compiler.is_compiling() and scale.stride(1) == 0:  # one scale for all rows
-            spread = ((weight * scale[:, :1]) @ half).unsqueeze(1)
-        else:
-            table = weight.T.unsqueeze(-1) * half.unsqueeze(2)
-            spread = (scale @ table.flatten(2)).unflatten(2, table.shape[2:])
+        table = weight.T.unsqueeze(-1) * half.unsqueeze(2)
+        spread = (scale @ table.flatten(2)).unflatten(2, table.shape[2:])
         return ((centre + spread).softmax(2).mean(-1) + (centre - spread).softmax(2).mean(-1)).mean(0) / 2
 
     def sampled_labels(self, sites: dict[str, Tensor]) -> Tensor:

@@ -7,7 +7,6 @@ Labels are floats [B, C] in the user's order, with NaN for unknown. Only this fi
 
 from collections.abc import Callable
 from itertools import accumulate, pairwise
-from typing import Any
 
 import pyro
 import torch
@@ -26,7 +25,7 @@ _RAMP = 20.0
 
 class LabelChain(Likelihood):
     plate_nesting = 1
-    heads: Any
+    visible: Tensor | None
     order: Tensor
     inverse: Tensor
     noise: Tensor
@@ -36,11 +35,12 @@ class LabelChain(Likelihood):
         super().__init__(len(order))
         self.soft = soft
         self.spans = [slice(*ends) for ends in pairwise([0, *accumulate(map(len, layers))])]
-        self.heads = nn.ModuleList(nn.Linear(dim, len(layer)) for layer in layers)
-        # Each layer after the first reads all the labels before it.
-        self.links = nn.ModuleList(nn.Linear(s.start, s.stop - s.start, bias=False) for s in self.spans[1:])
-        for weight in self.links.parameters():
-            nn.init.zeros_(weight)
+        self.head = nn.Linear(dim, len(order))
+        # A row for each label after the first layer, and a column for each label before the last.
+        self.links = nn.Parameter(torch.zeros(len(order) - self.spans[0].stop, self.spans[-1].start))
+        starts = torch.tensor([span.start for span in self.spans[1:] for _ in range(span.start, span.stop)])
+        visible = torch.arange(self.spans[-1].start) < starts[:, None] if len(layers) > 2 else None
+        self.register_buffer("visible", visible, persistent=False)
         self.register_buffer("order", order, persistent=False)
         self.register_buffer("inverse", order.argsort(), persistent=False)
         # Logistic noise that all rows share. Each label gets one draw from each of S equal strata.
@@ -52,35 +52,72 @@ class LabelChain(Likelihood):
         given = None if y is None else y.squeeze(-2)[..., self.order]
 
         def site(number: int, span: slice, logits: Tensor) -> Tensor:
-            observed, known = None, None
-            if given is not None:
-                # Filled before masking: a masked NaN leaves the loss finite and the gradients NaN.
-                observed, known = given[..., span].nan_to_num(), ~given[..., span].isnan()
-            weight = 1.0 if observed is None or self.class_weight is None else self._weights(observed, span)
-            with (
-                pyro.plate(f"labels_{number}", span.stop - span.start, dim=-1, device=z.device),
-                poutine.mask(mask=True if known is None or known.all() else known),
-                poutine.scale(scale=weight),
-            ):
-                labels = pyro.sample(f"y_{number}", dist.Bernoulli(logits=logits), obs=observed)
+            labels = self._site(f"_{number}", logits, None if given is None else given[..., span], span)
             return self._fed(logits, labels if given is None else given[..., span])
 
         logits = self._walk(z.squeeze(-2), site, self.temperature)
         if y is None:
             pyro.deterministic("logits", self._in_user_order(logits).unsqueeze(-2), event_dim=1)
 
+    def observe(self, z: Tensor, y: Tensor) -> None:
+        """All layers in one site and one plate, so that a step costs the same however many there are."""
+        given = y.squeeze(-2)[..., self.order]
+        self._site("", self._chain_logits(z.squeeze(-2), given) / self.temperature, given, slice(None))
+
+    def _site(self, suffix: str, logits: Tensor, given: Tensor | None, span: slice) -> Tensor:
+        # Filled before masking: a masked NaN leaves the loss finite and the gradients NaN.
+        observed, known = (None, None) if given is None else (given.nan_to_num(), ~given.isnan())
+        weight = 1.0 if observed is None or self.class_weight is None else self._weights(observed, span)
+        with (
+            pyro.plate(f"labels{suffix}", logits.shape[-1], dim=-1, device=logits.device),
+            poutine.mask(mask=True if known is None or known.all() else known),
+            poutine.scale(scale=weight),
+        ):
+            return pyro.sample(f"y{suffix}", dist.Bernoulli(logits=logits), obs=observed)
+
+    def _chain_logits(self, z: Tensor, given: Tensor) -> Tensor:
+        """The logits that score the given labels, in the chain's order and before the temperature."""
+        if self.soft or given.isnan().any():
+
+            def feed(number: int, span: slice, logits: Tensor) -> Tensor:
+                return (
+                    self._fed(logits / self.temperature, given[..., span])
+                    if span != self.spans[-1]
+                    else logits
+                )
+
+            return torch.cat(self._walk(z, feed, 1.0), -1)
+        # With the true labels fed in, the whole chain is one masked matrix product.
+        links = self.links if self.visible is None else self.links * self.visible
+        return self.head(z) + nn.functional.pad(
+            given[..., : links.shape[1]] @ links.T, (self.spans[0].stop, 0)
+        )
+
     def _walk(self, z: Tensor, feed: Feed, temperature: Tensor | float) -> list[Tensor]:
-        """Each layer's logits, [..., its labels], as `feed` passes its values down the chain."""
+        """Each layer's logits, [..., its labels], as `feed` passes its values down the chain.
+
+        The chain is halved again and again, so that most links are crossed in a few large products.
+        """
+        spans, offset = self.spans, self.spans[0].stop
         logits: list[Tensor] = []
-        fed: list[Tensor] = []
-        for number, (span, head) in enumerate(zip(self.spans, self.heads, strict=True)):
-            layer = nn.functional.linear(z, head.weight / temperature, head.bias / temperature)
-            if number:
-                lead = torch.broadcast_shapes(*(values.shape[:-1] for values in fed)) if number > 1 else None
-                earlier = fed[0] if lead is None else torch.cat([v.expand(*lead, -1) for v in fed], -1)
-                layer = layer + self.links[number - 1](earlier) / temperature
-            logits.append(layer)
-            fed.append(feed(number, span, layer))
+
+        def descend(first: int, last: int, so_far: Tensor) -> list[Tensor]:
+            if last - first == 1:
+                logits.append(so_far)
+                return [feed(first, spans[first], so_far)]
+            middle = (first + last) // 2
+            start, cut, stop = spans[first].start, spans[middle].start, spans[last - 1].stop
+            fed = descend(first, middle, so_far[..., : cut - start])
+            lead = torch.broadcast_shapes(*(values.shape[:-1] for values in fed)) if len(fed) > 1 else None
+            fed = fed if lead is None else [torch.cat([values.expand(*lead, -1) for values in fed], -1)]
+            links = self.links[cut - offset : stop - offset, start:cut] / temperature
+            return fed + descend(middle, last, so_far[..., cut - start :] + fed[0] @ links.T)
+
+        descend(
+            0,
+            len(spans),
+            nn.functional.linear(z, self.head.weight / temperature, self.head.bias / temperature),
+        )
         return logits
 
     def _fed(self, logits: Tensor, labels: Tensor) -> Tensor:
@@ -100,8 +137,7 @@ class LabelChain(Likelihood):
     def start_from(self, y: Tensor, class_weight: Tensor | None = None) -> None:
         self.frequencies.copy_((y.nansum(0) + 0.5) / ((~y.isnan()).sum(0) + 1))
         self.class_weight = class_weight
-        for span, head in zip(self.spans, self.heads, strict=True):
-            head.bias.data.copy_(self.frequencies[self.order[span]].logit())
+        self.head.bias.data.copy_(self.frequencies[self.order].logit())
 
     def complete(self, y: Tensor, embedding: Callable[[], Tensor]) -> Tensor:
         if not y.isnan().any():
@@ -110,20 +146,15 @@ class LabelChain(Likelihood):
             return torch.where(y.isnan(), self.logits(embedding(), y).sigmoid(), y)
 
     def logits(self, z: Tensor, y: Tensor) -> Tensor:
-        given = y[..., self.order]
-
-        def feed(number: int, span: slice, logits: Tensor) -> Tensor:
-            return (
-                self._fed(logits / self.temperature, given[..., span]) if span != self.spans[-1] else logits
-            )
-
-        return self._in_user_order(self._walk(z, feed, 1.0))
+        return self._chain_logits(z, y[..., self.order]).index_select(-1, self.inverse)
 
     def log_prob(self, logits: Tensor, y: Tensor) -> Tensor:
         losses = nn.functional.softplus(logits * (1 - 2 * y.nan_to_num()))
         return -(losses * ~y.isnan()).sum(-1) if y.isnan().any() else -losses.sum(-1)
 
     def marginal_log_prob(self, z: Tensor, y: Tensor) -> Tensor:
+        if not y.isnan().any():
+            return super().marginal_log_prob(z, y)
         layers = self._walk(z, self._drawing(y[..., self.order], len(z)), self.temperature)
         return self.log_prob(self._in_user_order(layers), y)
 
@@ -156,7 +187,7 @@ class LabelChain(Likelihood):
 
     def probs(self, z: Tensor) -> Tensor:
         layers = self._walk(z, self._drawing(None, z.shape[0]), self.temperature)
-        return self._in_user_order([layer.sigmoid_().mean(0) for layer in layers])
+        return self._in_user_order([layer.sigmoid().mean(0) for layer in layers])
 
     def condition(self, z: Tensor, known: Tensor, uniform: Tensor) -> Tensor:
         """p(y_j | x, known labels), [B, C], from draws z [S, B, k].
@@ -180,7 +211,8 @@ class LabelChain(Likelihood):
         evidence = torch.stack(
             [self.log_prob(g, given[:, s]) for g, s in zip(layers, self.spans, strict=True)]
         )
-        weights = evidence.sum(0).softmax(0).unsqueeze(-1)
+        totals = evidence.cumsum(0)
+        weights = totals[-1].softmax(0).unsqueeze(-1)
         probs = []
         for number, layer in enumerate(layers):
             p = layer.sigmoid()
@@ -188,7 +220,7 @@ class LabelChain(Likelihood):
             if number < len(drawn):
                 # The part of the weights that later layers cause is the only one that depends on this
                 # layer's draws. Counting the draws outright would give rare labels a probability of 0.
-                so_far = evidence[: number + 1].sum(0).softmax(0).unsqueeze(-1)
+                so_far = totals[number].softmax(0).unsqueeze(-1)
                 probs[-1] += ((weights - so_far) * (drawn[number] - p)).sum(0)
         return torch.where(known.isnan(), self._in_user_order(probs).clamp(0, 1), known)
 

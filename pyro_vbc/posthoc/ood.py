@@ -76,11 +76,14 @@ class Detector(Step):
         self.quantiles.copy_(torch.cat([quantiles[:, :1], steps], 1).cumsum(1))
 
     def parts(self, prediction: Prediction) -> Tensor:
-        """[B, 4], in the order of PARTS."""
+        """[B, 4], in the order of PARTS. Members have the mean of their distances."""
         features = _features(prediction)
-        direction = self.direction(nn.functional.normalize(features, dim=-1))
+        both = torch.stack(
+            [self.direction(nn.functional.normalize(features, dim=-1)), self.distance(features)]
+        )
+        direction, distance = both if features.ndim == 2 else both.mean(1)
         return torch.stack(
-            [prediction.entropy, direction, self.distance(features), self.input_distance(prediction.early)], 1
+            [prediction.entropy, direction, distance, self.input_distance(prediction.early)], 1
         )
 
     def score(self, parts: Tensor) -> Tensor:
@@ -93,8 +96,9 @@ class Detector(Step):
 
 
 def _features(prediction: Prediction) -> Tensor:
-    """Columns beyond the guide's own size are not the embedding's."""
-    return prediction.features[0, :, : getattr(prediction.network.q, "dim", None)]
+    """[B, k], or [M, B, k] of several members. Columns beyond the guide's size are left out."""
+    features = prediction.features[..., : getattr(prediction.network.q, "dim", None)]
+    return features[0] if len(features) == 1 else features
 
 
 def _held_out_parts(folds: list[Prediction]) -> Tensor:

@@ -1,59 +1,96 @@
-"""Temperature scaling."""
+"""Temperature scaling, and a factor on the spread of z: T divides signal and noise alike."""
 
 import math
 from collections.abc import Callable
 
 import numpy as np
 import torch
-from scipy.optimize import minimize_scalar
+from scipy.optimize import minimize
+from torch import Tensor
 
 from pyro_vbc.config import Config
 from pyro_vbc.data.rows import spaced
-from pyro_vbc.distributions import log_mean
+from pyro_vbc.distributions import diagonal_gaussian, log_mean
 from pyro_vbc.posthoc.base import Step
 from pyro_vbc.prediction import Prediction
 
 PRIOR_SPREAD = 0.7
-"""Standard deviation of a normal prior on log T. It steadies a few rows, and many rows outweigh it."""
-_KEPT_LOGITS = 1 << 25
-"""The search keeps at most this many logits, by using fewer draws and then fewer rows."""
+"""The standard deviation of a normal prior on each log factor. Many rows outweigh it."""
+_KEPT_LOGITS = 1 << 21
+"""The search keeps about this many logits, by using fewer draws."""
+_MOST_LOGITS = 1 << 25
+"""Beyond this many, with 8 draws, it uses fewer rows."""
 
 
 class Temperature(Step):
-    """T is saved in the likelihood, so that the Pyro model is calibrated too."""
+    """Both factors are saved in the network, so that the Pyro model is calibrated too."""
 
     name = "temperature"
 
     def fit(self, validation: list[Prediction], config: Config) -> None:
         if not config.calibrate:
             return
-        likelihood, task = validation[0].network.likelihood, validation[0].task
-        draws = max(8, _KEPT_LOGITS // (sum(map(len, validation)) * len(task.classes)) // 2 * 2)
+        network, task = validation[0].network, validation[0].task
+        likelihood, pairs = network.likelihood, 2 * network.members
+        draws = max(8, _KEPT_LOGITS // (sum(map(len, validation)) * len(task.classes)))
+        free = diagonal_gaussian(validation[0].q) and not any(
+            getattr(m, "keeps_spread", 0) for m in network.q.modules()
+        )
         kept, hits = [], []
-        for fold in validation:
-            rows = spaced(np.arange(len(fold)), _KEPT_LOGITS // (8 * len(task.classes) * len(validation)))
-            for chunk in fold[rows].chunks():
-                logits = fold.network.likelihood.logits(chunk.draws(fold.noise[:draws]), chunk.labels)
-                kept.append((logits, chunk.labels, task.row_weights(chunk.labels, likelihood.class_weight)))
-                hits.append(task.hits(logits.mean(0), chunk.labels))
+        for number, fold in enumerate(validation):
+            # Each fold takes other draws, so that the chance of a few does not pass for their spread.
+            noise = fold.noise.roll(draws // 2 * 2 * number, 0)[: -(-draws // pairs) * pairs]
+            rows = spaced(
+                np.arange(len(fold)), _MOST_LOGITS // (len(noise) * len(task.classes) * len(validation))
+            )
+            for chunk in fold[rows].chunks(len(noise)):
+                logits = likelihood.logits(chunk.draws(noise), chunk.labels).unflatten(
+                    0, (network.members, -1)
+                )
+                centre = likelihood.logits(chunk.q.mean, chunk.labels)[:, None] if free else logits
+                kept.append(
+                    (
+                        centre,
+                        logits - centre,
+                        chunk.labels,
+                        task.row_weights(chunk.labels, likelihood.class_weight),
+                    )
+                )
+                hits.append(task.hits(logits.mean((0, 1)), chunk.labels))
 
-        def total_nll(temperature: float) -> float:
-            return -sum(float(log_mean(likelihood.log_prob(g / temperature, y)) @ w) for g, y, w in kept)
+        def total_nll(factors: Tensor) -> Tensor:
+            temperature, spread = factors if free else (factors[0], 1.0)
+            each = (
+                log_mean(likelihood.log_prob(((c + spread * d) / temperature).flatten(0, 1), y)) @ w
+                for c, d, y, w in kept
+            )
+            return -torch.stack(list(each)).double().sum()
 
         outcomes = torch.cat(hits)
-        likelihood.temperature.fill_(fit_temperature(total_nll, bool(outcomes.any() and not outcomes.all())))
+        found = fit_factors(total_nll, 2 if free else 1, bool(outcomes.any() and not outcomes.all()))
+        likelihood.temperature.fill_(found[0])
+        network.spread.fill_(found[1] if free else 1.0)
 
 
-def fit_temperature(total_nll: Callable[[float], float], informative: bool = True) -> float:
-    """The T that makes validation rows most probable.
+def fit_factors(
+    total_nll: Callable[[Tensor], Tensor], count: int = 1, informative: bool = True
+) -> list[float]:
+    """The factors that make validation rows most probable, shrunk toward 1 by James and Stein's rule.
 
-    Rows that are all right, or all wrong, are not `informative`: they would drive T to 0 or to infinity.
+    Where 1 is right, twice the gain in log-likelihood has a mean of `count` by chance alone. So a gain no
+    larger than that gives no correction. Rows that are all right, or all wrong, are not `informative`: they
+    would drive a factor to 0 or to infinity.
     """
-    reach = math.log(20 if informative else 2)
-    found = minimize_scalar(
-        lambda log_t: total_nll(math.exp(log_t)) + (log_t / PRIOR_SPREAD) ** 2 / 2,
-        bounds=(-reach, reach),
-        method="bounded",
-        options={"xatol": 5e-3},
+
+    @torch.enable_grad()
+    def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
+        logs = torch.tensor(values, dtype=torch.float32, requires_grad=True)
+        loss = total_nll(logs.exp()).cpu() + (logs / PRIOR_SPREAD).square().sum() / 2
+        return loss.item(), torch.autograd.grad(loss, logs)[0].double().numpy()
+
+    reach, start = math.log(20 if informative else 2), np.zeros(count)
+    found = minimize(
+        objective, start, jac=True, bounds=[(-reach, reach)] * count, options={"ftol": 1e-5, "maxfun": 40}
     )
-    return math.exp(found.x)
+    gain = 2 * (objective(start)[0] - found.fun)
+    return np.exp(found.x * (1 - count / gain if gain > count else 0)).tolist()

@@ -18,6 +18,8 @@ class MixturePrior(OrthogonalPrior):
     Their weights stay equal: learnt ones would let a single mode take the class.
     """
 
+    batchable = True
+
     def __init__(self, num_classes: int, dim: int, scale: float = 6.0, learn_scale: bool = False) -> None:
         super().__init__(num_classes, dim, scale, learn_scale)
         offsets = spread_directions(MODES * num_classes, dim).view(MODES, num_classes, dim)

@@ -30,6 +30,9 @@ def of_evaluation(classifier: Classifier, evaluation: Evaluation) -> dict[str, S
         if len(wrong)
         else text("No test row is wrong.")
     ]
+    if classifier.plan.members > 1:
+        disputed = np.argsort(-evaluation.prediction.epistemic, kind="stable")
+        look.append(cases(classifier, evaluation, disputed, "Where the members disagree most"))
     return {
         "summary": Section("In short", summary(classifier, evaluation, wording)),
         "calibration": Section("Calibration", _calibration(classifier, evaluation, wording)),
@@ -51,9 +54,10 @@ def _calibration(classifier: Classifier, evaluation: Evaluation, wording: Module
     pairs = [
         classifier.task.calibration_pairs(probs, y) for probs in (prediction.probs, prediction.raw_probs)
     ]
+    parts, explanation = _entropy_parts(classifier.plan.members, evaluation, wording)
     return [
         table(
-            ["", f"calibrated (T = {f['temperature']:.2f})", "raw"],
+            ["", f"calibrated (T = {f['temperature']:.2f}, spread × {f['spread']:.2f})", "raw"],
             [[title, f[name], f[f"raw_{name}"]] for name, title in titles.items() if name in f],
         ),
         figure(
@@ -62,22 +66,30 @@ def _calibration(classifier: Classifier, evaluation: Evaluation, wording: Module
             "on the dotted line; larger dots stand for more predictions.",
         ),
         figure(
-            plots.risk_and_entropy(
-                evaluation.confidence,
-                evaluation.loss,
-                wording.RISK,
-                prediction.expected_entropy,
-                prediction.mutual_information,
-            ),
+            plots.risk_and_entropy(evaluation.confidence, evaluation.loss, wording.RISK, parts),
             f"Risk against coverage (AURC {f['aurc']:.4f}), and each row's entropy in its two parts.",
         ),
-        text(
+        text(*explanation),
+    ]
+
+
+def _entropy_parts(
+    members: int, evaluation: Evaluation, wording: ModuleType
+) -> tuple[dict[str, np.ndarray], list[str]]:
+    """The two parts of each row's entropy by name, and sentences on what they mean."""
+    f, found = evaluation.figures, evaluation.prediction
+    if members == 1:
+        return {"expected entropy": found.expected_entropy, "mutual information": found.mutual_information}, [
             f"Of a mean entropy of {f['entropy']:.3f} nats, {f['mutual_information']:.3f} is mutual "
             "information: disagreement between draws.",
             "That spread comes from the embedding z, and not from the weights, of which there is one set.",
             wording.ENTROPY_NOTE,
             "It is no sign of unfamiliar input; the OOD score is.",
-        ),
+        ]
+    return {"aleatoric": found.scores["entropy"] - found.epistemic, "epistemic": found.epistemic}, [
+        f"Of a mean entropy of {f['entropy']:.3f} nats, {f['epistemic']:.3f} is epistemic: disagreement "
+        f"between the {members} members, which more training rows would reduce.",
+        "The rest is aleatoric: all members find those rows ambiguous.",
     ]
 
 

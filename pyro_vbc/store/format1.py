@@ -42,6 +42,7 @@ def migrate_json(saved: Json, schema: Json) -> tuple[Json, Json]:
             for column in schema["table"]["columns"]
         ]
         schema["table"] = schema["table"] | {"columns": columns}
+    saved = saved | {"config": saved["config"] | {"members": 1}}
     new = {"plan": plan, "training": training, "sha256": {"weights.safetensors": saved["weights_sha256"]}}
     return {"own_parts": {}} | saved | new, schema
 
@@ -49,10 +50,25 @@ def migrate_json(saved: Json, schema: Json) -> tuple[Json, Json]:
 def migrate_weights(old: dict[str, Tensor], classifier: Classifier) -> dict[str, Tensor]:
     """The tensors under the names that the classifier uses."""
     level = alarm_level(old["familiar_scores"].numpy(), classifier.config.false_alarm_rate)[0]
+    old = _joined_chain(old, classifier.plan.layers) | {"network.spread": torch.ones(())}
     names = {_old_name(classifier, name): name for name in classifier.state_dict()}
     return {names.get(name, name): tensor for name, tensor in old.items()} | {
         "steps.ood.threshold": torch.tensor(level)
     }
+
+
+def _joined_chain(old: dict[str, Tensor], layers: list[list[int]]) -> dict[str, Tensor]:
+    """Format 1 had a head and a matrix of links for each layer of the chain."""
+    if not layers:
+        return old
+    old, chain, width = dict(old), "network.likelihood", sum(map(len, layers[:-1]))
+    for name in ("weight", "bias"):
+        old[f"{chain}.head.{name}"] = torch.cat(
+            [old.pop(f"{chain}.heads.{i}.{name}") for i in range(len(layers))]
+        )
+    links = [old.pop(f"{chain}.links.{i}.weight") for i in range(len(layers) - 1)]
+    padded = [torch.nn.functional.pad(own, (0, width - own.shape[1])) for own in links]
+    return old | {f"{chain}.links": torch.cat([torch.zeros(0, width), *padded])}
 
 
 def _old_name(classifier: Classifier, name: str) -> str:

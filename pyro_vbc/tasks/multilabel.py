@@ -21,6 +21,9 @@ from pyro_vbc.likelihoods.partition import layers_from, markov_blanket_order
 from pyro_vbc.plan import Plan
 from pyro_vbc.tasks.base import Task
 
+MAX_DEFAULT_LAYERS = 16
+"""Up to here each label has its own layer. Prediction walks the layers one after the other."""
+
 
 @dataclass(frozen=True)
 class Multilabel(Task):
@@ -28,6 +31,8 @@ class Multilabel(Task):
     headline = ("p_at_1", "p_at_5", "micro_f1", "macro_f1")
     # With many labels the head costs more than the encoder, and it runs once for each particle.
     defaults = {"kl_share": 0.5, "prior_scale": 12.0, "num_particles": 2, "signed": True}
+    # The links start at zero and must reach several nats, which takes far larger steps than the encoder's.
+    defaults["rates"] = {"likelihood.links": (30.0, 0.0)}
 
     @classmethod
     def _classes_in(cls, examples: Examples) -> np.ndarray:
@@ -111,12 +116,11 @@ class Multilabel(Task):
 
     def layers(self, config: Config, y: Tensor) -> list[list[int]]:
         named, is_text = config.partition, isinstance(config.partition, str)
-        if is_text and named == "learnt" and config.label_layers > 1:
-            return layers_from(markov_blanket_order(y.numpy()), config.label_layers)
+        count = config.label_layers or (2 if config.chain == "soft" else MAX_DEFAULT_LAYERS)
+        if is_text and named == "learnt" and count > 1:
+            return layers_from(markov_blanket_order(y.numpy()), count)
         if is_text and named in ("learnt", "random"):
-            return layers_from(
-                np.random.default_rng(config.seed).permutation(y.shape[1]), config.label_layers
-            )
+            return layers_from(np.random.default_rng(config.seed).permutation(y.shape[1]), count)
         named = _read_partition(Path(named)) if is_text else named
         if not named or not all(isinstance(layer, list | tuple | np.ndarray | range) for layer in named):
             raise InputError(
@@ -127,12 +131,10 @@ class Multilabel(Task):
         if wrong := [name for i, name in enumerate(self.names) if times[i] != 1]:
             raise InputError(f"the partition must name each label once, and does not for {listing(wrong)}")
         # A file with no blank line is an order, to be cut into equal layers.
-        return (
-            layers_from(np.array(layers[0]), config.label_layers) if is_text and len(layers) == 1 else layers
-        )
+        return layers_from(np.array(layers[0]), count) if is_text and len(layers) == 1 else layers
 
     def likelihood(self, plan: Plan, config: Config) -> Likelihood:
-        return LabelChain(plan.dim, plan.layers, config.chain == "soft", config.num_draws)
+        return LabelChain(plan.dim, plan.layers, config.chain == "soft", plan.draws(config.num_draws))
 
     def link(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()

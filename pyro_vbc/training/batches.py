@@ -17,22 +17,24 @@ from pyro_vbc.training.augment import augmented
 def batches(
     rows: Rows,
     y: Tensor,
-    indices: np.ndarray,
+    indices: list[np.ndarray],
     steps: int,
     plan: Plan,
     stem: nn.Module,
     device: torch.device,
     seed: int,
 ) -> Iterator[tuple[Tensor, Tensor, int]]:
-    """One epoch on the rows at `indices`: this rank's prepared inputs, their labels, and the batch's size.
+    """One epoch: this rank's prepared inputs, their labels, and the number of rows of all ranks and members.
+
+    `indices` are each member's training rows. With several members, inputs and labels have a member axis.
 
     All batches have one size, so there is never a last batch of one row, and nothing to recompile.
     The few rows left over differ from epoch to epoch.
     """
     ranks = distributed.world_size()
-    size = max(len(indices) // steps, 2 * ranks)
-    order = np.resize(np.random.default_rng(seed).permutation(indices), (steps, size))
-    shards = order[:, distributed.rank() :: ranks]
+    size, rng = max(min(map(len, indices)) // steps, 2 * ranks), np.random.default_rng(seed)
+    order = np.stack([np.resize(rng.permutation(own), (steps, size)) for own in indices], 1)
+    shards = order[..., distributed.rank() :: ranks].reshape(steps, -1)
     crops = rows.random_crops if plan.augment == "resized-crop" else None
     kind = "flip" if crops else plan.augment
 
@@ -44,7 +46,10 @@ def batches(
         x = to_device(batch, device)
         if kind != "none":
             x = augmented(x, kind, plan.shift)
-        yield x if rows.prepared else stem(x), to_device(y[shard], device), size
+        x, labels = x if rows.prepared else stem(x), to_device(y[shard], device)
+        if len(indices) > 1:
+            x, labels = (tensor.unflatten(0, (len(indices), -1)) for tensor in (x, labels))
+        yield x, labels, size * len(indices)
 
 
 def _ahead(load: Callable[[np.ndarray], Tensor], shards: np.ndarray) -> Iterator[Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
 
 from pyro_vbc.devices import derived_seed, seeded
@@ -28,8 +28,8 @@ class Trainable(Protocol):
 
 
 def train(
-    learners: list[Trainable],
-    batches: list[Batches],
+    learner: Trainable,
+    batches: Batches,
     steps: int,
     plan: Plan,
     validate: Callable[[], dict[str, float]],
@@ -37,21 +37,20 @@ def train(
     checkpoint: Checkpoint | None = None,
     progress: bool = False,
 ) -> History:
-    """Train the learners side by side, an epoch at a time, and return what each epoch measured.
+    """Trains for the plan's epochs, of `steps` steps each, and returns what each epoch measured.
 
-    The first learner is the model itself; any others are its cross-validation folds. `validate` gives
-    "val_nll" if there are rows for it. Each epoch's randomness comes from the seed and the epoch's number
-    alone, so a checkpoint needs no generator state to resume exactly.
+    `validate` gives "val_nll" if there are rows for it. Each epoch's randomness comes from the seed and the
+    epoch's number alone, so a checkpoint needs no generator state to resume exactly.
     """
-    networks = nn.ModuleList(learner.network for learner in learners)
+    network = learner.network
     history: History = []
     best: dict[str, Tensor] = {}
     if checkpoint and (saved := checkpoint.load()):
         tensors, history = saved
-        best = _restore(tensors, networks, learners)
+        best = _restore(tensors, learner)
     with tqdm(
-        total=plan.epochs * steps * len(learners),
-        initial=len(history) * steps * len(learners),
+        total=plan.epochs * steps,
+        initial=len(history) * steps,
         disable=not progress,
         mininterval=0.2 if sys.stderr.isatty() else 15,
         maxinterval=60,
@@ -59,26 +58,23 @@ def train(
         bar_format="{percentage:3.0f}%|{bar:20}| {elapsed}, {remaining} left{postfix}",
     ) as bar:
         for epoch in range(len(history), plan.epochs):
-            networks.train()
-            losses = [
-                run_epoch(one, batches[i], steps, plan, epoch, derived_seed(seed, epoch, i), bar)
-                for i, one in enumerate(learners)
-            ]
-            networks.eval()
+            network.train()
+            loss = run_epoch(learner, batches, steps, plan, epoch, derived_seed(seed, epoch, 0), bar)
+            network.eval()
             scores = distributed.from_first_rank(validate() if distributed.rank() == 0 else None)
             assert isinstance(scores, dict)
-            finite = all(tensor.isfinite().all() for tensor in networks.state_dict().values())
+            finite = all(tensor.isfinite().all() for tensor in network.state_dict().values())
             _check_finite(sum(scores.values()) if finite else math.nan, plan, epoch)
-            history.append({"epoch": epoch + 1, "loss": losses[0], **scores})
+            history.append({"epoch": epoch + 1, "loss": loss, **scores})
             if plan.keep_best and best_epoch(history) == epoch + 1:
-                best = copied_state(networks)
+                best = copied_state(network)
             if checkpoint and distributed.rank() == 0:
-                checkpoint.save(_snapshot(networks, learners, best), history)
+                checkpoint.save(_snapshot(learner, best), history)
             shown = "".join(f", {name.replace('_', ' ')} {value:.3f}" for name, value in scores.items())
             bar.set_postfix_str(f"epoch {epoch + 1}/{plan.epochs}{shown}", refresh=False)
     if best:
-        networks.load_state_dict(best)
-    networks.eval()
+        network.load_state_dict(best)
+    network.eval()
     return history
 
 
@@ -114,26 +110,22 @@ def _check_finite(value: float, plan: Plan, epoch: int) -> None:
         )
 
 
-def _snapshot(networks: nn.Module, learners: list[Trainable], best: dict[str, Tensor]) -> dict[str, Tensor]:
-    tensors = {f"now.{name}": value for name, value in copied_state(networks).items()}
+def _snapshot(learner: Trainable, best: dict[str, Tensor]) -> dict[str, Tensor]:
+    tensors = {f"now.{name}": value for name, value in copied_state(learner.network).items()}
     tensors |= {f"best.{name}": value for name, value in best.items()}
-    for i, learner in enumerate(learners):
-        for number, state in learner.optimizer.state_dict()["state"].items():
-            tensors |= {
-                f"optimizer.{i}.{number}.{name}": value.cpu().contiguous() for name, value in state.items()
-            }
+    for number, state in learner.optimizer.state_dict()["state"].items():
+        tensors |= {f"optimizer.{number}.{name}": value.cpu().contiguous() for name, value in state.items()}
     return tensors
 
 
-def _restore(tensors: dict[str, Tensor], networks: nn.Module, learners: list[Trainable]) -> dict[str, Tensor]:
-    networks.load_state_dict(under("now.", tensors))
-    for i, learner in enumerate(learners):
-        parameters = [parameter for group in learner.optimizer.param_groups for parameter in group["params"]]
-        for number, parameter in enumerate(parameters):
-            for name, value in under(f"optimizer.{i}.{number}.", tensors).items():
-                # A fused optimizer needs its state in the parameter's own memory layout.
-                like = torch.empty_like(
-                    parameter if value.shape == parameter.shape else value, device=parameter.device
-                )
-                learner.optimizer.state[parameter][name] = like.copy_(value)
+def _restore(tensors: dict[str, Tensor], learner: Trainable) -> dict[str, Tensor]:
+    learner.network.load_state_dict(under("now.", tensors))
+    parameters = [parameter for group in learner.optimizer.param_groups for parameter in group["params"]]
+    for number, parameter in enumerate(parameters):
+        for name, value in under(f"optimizer.{number}.", tensors).items():
+            # A fused optimizer needs its state in the parameter's own memory layout.
+            like = torch.empty_like(
+                parameter if value.shape == parameter.shape else value, device=parameter.device
+            )
+            learner.optimizer.state[parameter][name] = like.copy_(value)
     return under("best.", tensors)

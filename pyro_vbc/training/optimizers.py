@@ -1,5 +1,7 @@
 """One fused optimizer for the whole network."""
 
+import re
+
 import torch
 from torch import nn
 
@@ -11,13 +13,22 @@ def make_optimizer(plan: Plan, network: nn.Module) -> torch.optim.Optimizer:
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
-            # SGD decays biases and BatchNorm too, as the ResNet recipes do. Nothing decays the prior.
-            decays = not name.startswith("prior.") and (parameter.ndim > 1 or plan.optimizer == "sgd")
-            share = plan.backbone_rate if name.startswith("encoder.body.backbone.") else 1.0
-            groups.setdefault((plan.weight_decay * decays, share), []).append(parameter)
+            groups.setdefault(_decay_and_share(plan, name, parameter), []).append(parameter)
     settings = [{"params": p, "weight_decay": decay, "share": share} for (decay, share), p in groups.items()]
     if plan.optimizer == "sgd":
         return torch.optim.SGD(
             settings, plan.learning_rate, momentum=0.9, nesterov=not plan.lr_drops, fused=True
         )
     return torch.optim.AdamW(settings, plan.learning_rate, fused=True)
+
+
+def _decay_and_share(plan: Plan, name: str, parameter: nn.Parameter) -> tuple[float, float]:
+    decay = 0.0 if name.startswith("prior.") else plan.weight_decay
+    share = plan.backbone_rate if re.match(r"encoder\.body\.(\d+\.)?backbone\.", name) else 1.0
+    if plan.optimizer == "sgd":
+        # It decays biases and BatchNorm too, as the ResNet recipes do. The loss is a mean over the members,
+        # so a member's own gradients are M times too small.
+        members = plan.members if name.startswith(("encoder.", "q.")) else 1
+        return decay / members, share * members
+    rate, factor = next((factors for key, factors in plan.rates.items() if key in name), (1.0, 1.0))
+    return decay * factor * (parameter.ndim > 1 and not name.endswith("bias")), share * rate

@@ -4,10 +4,6 @@ import numpy as np
 
 from pyro_vbc.errors import InputError
 
-FOLDS = 3
-FOLDS_UP_TO = 3000
-"""With no more rows than this, a cheap model is cross-validated and gives up no rows for validation."""
-
 
 def hold_out(
     rows: np.ndarray, strata: np.ndarray, size: int, rng: np.random.Generator
@@ -24,9 +20,11 @@ def hold_out(
 
 
 def split_rows(
-    strata: np.ndarray, val_size: float | None, conformal_size: float | None, cheap: bool, seed: int
-) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
-    """The positions of each kind of row, and the validation rows of any cross-validation folds."""
+    strata: np.ndarray, val_size: float | None, conformal_size: float | None, several: bool, seed: int
+) -> dict[str, np.ndarray]:
+    """The positions of each kind of row. `several` members have folds, and need no others."""
+    if has_folds(len(strata), val_size, several):
+        val_size, conformal_size = 0, conformal_size or 0
     rng, total = np.random.default_rng(seed), len(strata)
 
     def rows_for(size: float | None, least: int = 0) -> int:
@@ -38,10 +36,15 @@ def split_rows(
         raise InputError(f"val_size and conformal_size leave too few of the {total} rows to train on")
     # Nine rows are the fewest that give 90% sets.
     train, conformal = hold_out(np.arange(total), strata, rows_for(conformal_size, 9 * (total >= 45)), rng)
-    if cheap and val_size is None and 4 * FOLDS <= len(train) <= FOLDS_UP_TO:
-        order = rng.permutation(train)
-        order = order[strata[order].argsort(kind="stable")]
-        folds = [np.sort(order[i::FOLDS]) for i in range(FOLDS)]
-        return {"train": train, "validation": train[:0], "conformal": conformal}, folds
     train, validation = hold_out(train, strata, rows_for(val_size), rng)
-    return {"train": train, "validation": validation, "conformal": conformal}, []
+    return {"train": train, "validation": validation, "conformal": conformal}
+
+
+def has_folds(rows: int, val_size: float | None, several: bool) -> bool:
+    return several and val_size is None and rows >= 4
+
+
+def assign_folds(strata: np.ndarray, members: int, seed: int) -> np.ndarray:
+    """[N], the member that validates each row. The rows of a stratum are dealt out in turn."""
+    order = np.random.default_rng([seed, 2]).permutation(len(strata))
+    return order[strata[order].argsort(kind="stable")].argsort() % members

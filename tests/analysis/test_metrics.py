@@ -4,16 +4,17 @@ import numpy as np
 import pytest
 import torch
 from scipy.spatial.distance import cdist
-from scipy.special import log_softmax, softmax
+from scipy.special import softmax
 from sklearn import metrics as sk
 from sklearn.calibration import calibration_curve
+from torch.nn.functional import cross_entropy
 
 from pyro_vbc import DataWarning, InputError
 from pyro_vbc.analysis import calibration, conformal, geometry, metrics
 from pyro_vbc.config import Config
 from pyro_vbc.mahalanobis import Mahalanobis
 from pyro_vbc.posthoc.ood import Detector
-from pyro_vbc.posthoc.temperature import fit_temperature
+from pyro_vbc.posthoc.temperature import fit_factors
 
 
 @pytest.fixture
@@ -85,15 +86,33 @@ def test_detection_metrics(rng):
 def test_temperature_is_recovered(rng):
     logits = rng.normal(0, 5, (5000, 4))
     y = (softmax(logits / 2.5, 1).cumsum(1) < rng.random((5000, 1))).sum(1)
-    found = fit_temperature(lambda t: -log_softmax(logits / t, 1)[np.arange(5000), y].sum())
+    (found,) = fit_factors(
+        lambda t: cross_entropy(torch.tensor(logits) / t, torch.tensor(y), reduction="sum")
+    )
     assert found == pytest.approx(2.5, rel=0.05)
+
+
+def test_a_correction_within_the_noise_shrinks_toward_none(rng):
+    """On calibrated rows, twice the gain is chi-squared, and below 1 for 68% of samples."""
+    found = []
+    for _ in range(60):
+        logits = torch.tensor(rng.normal(0, 2, (300, 3)))
+        y = torch.tensor((softmax(logits, 1).cumsum(1) < rng.random((300, 1))).sum(1))
+        found += fit_factors(lambda t, g=logits, y=y: cross_entropy(g / t, y, reduction="sum"))
+    assert 0.55 < np.mean(np.array(found) == 1) < 0.85 and np.abs(np.log(found)).mean() < 0.03
+
+
+@pytest.mark.parametrize("gain", [0.5, 4.0, 100.0])
+def test_shrinkage_follows_james_and_stein(gain):
+    curvature = 1e4  # so sharp that the prior has no say
+    best = math.sqrt(gain / curvature)
+    (found,) = fit_factors(lambda t: curvature * (t[0].log() - best) ** 2 / 2)
+    assert math.log(found) == pytest.approx(best * max(0, 1 - 1 / gain), abs=1e-3)
 
 
 @pytest.mark.parametrize("margin", [1.0, -1.0])
 def test_all_right_or_all_wrong_rows_do_not_drive_the_temperature_far(margin):
-    assert (
-        0.49 < fit_temperature(lambda t: 5000 * math.log1p(math.exp(-margin / t)), informative=False) < 2.01
-    )
+    assert 0.49 < fit_factors(lambda t: 5000 * (-margin / t[0]).exp().log1p(), informative=False)[0] < 2.01
 
 
 @pytest.mark.parametrize(("rows", "coverage"), [(9, 0.9), (19, 0.95), (50, 0.8), (33, 0.9), (200, 0.5)])

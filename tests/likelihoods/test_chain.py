@@ -28,11 +28,34 @@ def test_log_likelihood_is_the_sum_in_proposition_1(network):
     trace = poutine.trace(net.model).get_trace(x, y)
     z, chain = trace.nodes["z"]["value"].squeeze(1), net.likelihood
     g1, g2 = y[:, [3, 0]], y[:, [1, 2]]
-    first = cross_entropy(chain.heads[0](z), g1, reduction="sum")
-    second = cross_entropy(chain.heads[1](z) + chain.links[0](g1), g2, reduction="sum")
+    first = cross_entropy(chain.head(z)[:, :2], g1, reduction="sum")
+    second = cross_entropy(chain.head(z)[:, 2:] + g1 @ chain.links.T, g2, reduction="sum")
     torch.testing.assert_close(-trace.log_prob_sum(lambda name, _: name.startswith("y_")), first + second)
     plates = [(frame.name, frame.dim) for frame in trace.nodes["y_1"]["cond_indep_stack"]]
     assert sorted(plates) == [("data", -2), ("labels_1", -1)]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_one_masked_product_equals_the_walk_through_the_layers_sites(network, seed):
+    rng = np.random.default_rng(seed)
+    cuts = range(1, 9) if seed == 0 else np.sort(rng.choice(np.arange(1, 9), seed, replace=False))
+    layers = [part.tolist() for part in np.split(rng.permutation(9), cuts)]
+    net, z, y = network(layers=layers), torch.randn(6, 1, 4), torch.randint(2, (6, 9)).float()
+    y[0, layers[0][0]] = NAN if seed % 2 else 1
+    model, found = poutine.condition(net.model, {"z": z}), []
+    for encoded in (False, True):
+        trace = poutine.trace(model).get_trace(z[:, 0] if encoded else torch.zeros(6, 5), y, encoded)
+        value = trace.log_prob_sum(lambda name, _: name.startswith("y"))
+        found.append((value, torch.autograd.grad(value, list(net.likelihood.parameters()))))
+        assert len(trace.observation_nodes) == 1 + (1 if encoded else len(layers))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+def test_by_default_the_links_learn_labels_that_exclude_each_other(tags):
+    y = np.c_[tags.y[:, :3], 1 - tags.y[:, 0]]
+    model = VBClassifier(members=2, device="cpu").fit(tags.x[:300], y[:300])
+    assert len(model.layers_) == 4
+    assert model.predict_proba(tags.x_test, known={0: 1})[:, 3].mean() < 0.03
 
 
 @pytest.mark.parametrize("soft", [False, True])
@@ -71,9 +94,9 @@ def test_an_unknown_label_is_masked_and_feeds_on_as_its_probability(network):
     trace.compute_log_prob()
     z = trace.nodes["z"]["value"].squeeze(1)
     assert trace.nodes["y_0"]["log_prob"][0, 0] == 0 and trace.nodes["y_1"]["log_prob"][1, 0] == 0
-    expected = chain.heads[1](z[0]) + chain.links[0](chain.heads[0](z[0]).sigmoid())
+    expected = chain.head(z[0])[1:] + chain.links @ chain.head(z[0])[:1].sigmoid()
     torch.testing.assert_close(trace.nodes["y_1"]["fn"].logits[0], expected)
-    filled = torch.cat([chain.heads[0](net.posterior(x).mean[0, 0]).sigmoid(), y[0, 1:]])
+    filled = torch.cat([chain.head(net.posterior(x).mean[0, 0])[:1].sigmoid(), y[0, 1:]])
     torch.testing.assert_close(trace.nodes["z"]["fn"].mean[0, 0], net.prior(filled).mean)
     trace.log_prob_sum().backward()
     assert all(p.grad.isfinite().all() for p in net.parameters() if p.grad is not None)
