@@ -1,5 +1,7 @@
 """Builds the network that a plan describes, for a new fit and for a saved run alike."""
 
+from dataclasses import replace
+
 from torch import nn
 
 from pyro_vbc.config import Config
@@ -17,13 +19,14 @@ def build_network(
     config: Config, plan: Plan, task: Task, kind: EncoderKind, stem: nn.Module, backbone: nn.Module | None
 ) -> VariationalClassifier:
     encoder = Encoder(stem, nn.Identity(), plan.members)
+    own = replace(plan, dim=plan.adapted or plan.dim)
 
     def body() -> nn.Module:
-        layers = kind.build(plan, encoder.preprocessing.shape, backbone)  # type: ignore[arg-type]
+        layers = kind.build(own, encoder.preprocessing, backbone)
         if plan.projected:
-            layers.add_module("projection", nn.Linear(plan.width, plan.dim))
+            layers.add_module("projection", nn.Linear(plan.width, own.dim))
         if plan.adapted:
-            layers.add_module("adapter", adapter(plan.dim))
+            layers.add_module("adapter", adapter(plan.adapted, plan.dim))
         return layers
 
     network = around_encoder(encoder, config, plan, task)

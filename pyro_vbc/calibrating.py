@@ -18,6 +18,8 @@ _REFERENCE_ROWS = 10_000
 """The number of training rows that the guide and the steps observe."""
 _FOLD_ROWS = 20_000
 """The number of out-of-fold rows, over all members, that validate and calibrate."""
+_FOLD_VALUES = 1 << 22
+"""With hundreds of classes there are fewer of them, though never under 3,000."""
 _TEMPERATURES = (0.5, 0.7, 0.85, 1.0, 1.2, 1.5, 2.0, 3.0)
 
 
@@ -29,8 +31,9 @@ def validators_of(classifier: Classifier) -> list[Classifier]:
     if "fold" not in classifier.split:
         return [classifier]
     members = [classifier.member(index) for index in range(classifier.plan.members)]
+    most = min(_FOLD_ROWS, max(3000, _FOLD_VALUES // len(classifier.task.classes)))
     for own in members:
-        own.split["validation"] = spaced(own.split["validation"], _FOLD_ROWS // len(members))
+        own.split["validation"] = spaced(own.split["validation"], -(-most // len(members)))
     return [own for own in members if len(own.split["validation"])]
 
 

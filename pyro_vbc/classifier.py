@@ -25,7 +25,7 @@ from pyro_vbc.tasks.base import Task
 
 BATCH_ROWS = 2048
 _BATCH_VALUES = 1 << 24
-"""Large images and wide tables come in batches of fewer rows."""
+"""Large images, wide tables and many classes come in batches of fewer rows."""
 
 
 class NotFinite(InputError):
@@ -71,7 +71,8 @@ class Classifier(nn.Module):
 
     def predictions(self, rows: Rows, **options: Any) -> Iterator[tuple[slice, Prediction]]:
         """`forward` over all rows in order. An option that is a tensor has a value for each row."""
-        size = max(16, min(BATCH_ROWS, _BATCH_VALUES // rows.row_values))
+        values = max(rows.row_values, self.plan.members * len(self.task.classes))
+        size = max(16, min(BATCH_ROWS, _BATCH_VALUES // values))
         for start in range(0, len(rows), size):
             where = slice(start, min(start + size, len(rows)))
             own = {

@@ -49,7 +49,7 @@ class Options:
     epochs: Count | None = None
     """Passes over the training rows."""
     kl_weight: NotNegative | None = None
-    """Weight of the KL term. The paper's is 1; the default is 1/k, or half that for label sets."""
+    """Weight of the KL term. The paper's is 1; the default is 1/k, or less for tables and label sets."""
     prior_scale: Positive | None = None
     """Length s of the class means. The default is 6, or 12 for label sets."""
     learn_scale: Flag = False
@@ -57,7 +57,7 @@ class Options:
     objective: Literal["elbo", "paper"] = "elbo"
     """elbo: Trace_ELBO. paper: log of the mean probability, with the analytic KL."""
     num_particles: Count | None = None
-    """Draws L of z for each training row. The default is 10, or 2 for label sets."""
+    """Draws L of z for each training row. The default is 10, 2 for label sets, and 1 for tabular."""
     num_draws: Count = 128
     """Draws S of z behind each prediction."""
     latent_dim: Count | None = None
@@ -70,9 +70,9 @@ class Options:
     standardize: Flag = True
     """Centre and scale the inputs by the training rows."""
     dropout: Rate | None = None
-    """Dropout rate in the MLP and the small CNN."""
+    """Dropout rate in the tabular encoder, the MLP and the small CNN."""
     input_dropout: Rate | None = None
-    """Dropout rate on the MLP's inputs."""
+    """Dropout rate on the inputs of the tabular encoder and the MLP."""
 
     batch_size: BatchSize | None = None
     """Rows in a step, over all ranks together."""

@@ -53,6 +53,11 @@ def chunk_values(device: torch.device) -> int:
     return 1 << (24 if device.type == "cuda" else 20)
 
 
+def in_chunks(tensor: Tensor, size: int, axis: int = 0) -> tuple[Tensor, ...]:
+    """An exported graph takes any number of rows, so there the tensor stays whole."""
+    return (tensor,) if torch.compiler.is_compiling() else tensor.split(size, axis)
+
+
 def derived_seed(*parts: int) -> int:
     return int(np.random.SeedSequence(parts).generate_state(1)[0])
 

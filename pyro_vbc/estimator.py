@@ -42,7 +42,8 @@ class VBClassifier(
     ----------
     guide : "lvvc", "fvvc", "distance", "lowrank", a .py file, or a `Guide` class or instance
     prior : "orthogonal", "free", "simplex", "mixture", a .py file, or a `Prior` class or instance
-    encoder : "auto", "mlp", "cnn", "resnet20", "resnet56", "resnet110", "resnet34", "timm:NAME", or a module
+    encoder : "auto", "tabular", "mlp", "cnn", "resnet20", "resnet56", "resnet110", "resnet34", "timm:NAME",
+        or a module
     partition : "learnt", "random", or a list of layers, each a list of labels
     class_weight : None, "balanced", or a dict from class to weight
     random_state : the seed. None takes a new one for each fit.

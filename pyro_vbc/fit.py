@@ -65,7 +65,8 @@ def training_step(classifier: Classifier, rows: Rows, y: Tensor) -> tuple[SVISte
     elbo = make_elbo(classifier.config.objective, plan.num_particles, network.max_plate_nesting)
     optimizer = make_optimizer(plan, network)
     fast = compiled(body, next(epoch(0))[0], plan.bfloat16) if plan.compile else None
-    return SVIStep(network, elbo, optimizer, fast, plan.bfloat16), epoch, steps
+    sparsity = plan.sparsity / len(classifier.split["train"]) / plan.members
+    return SVIStep(network, elbo, optimizer, fast, plan.bfloat16, sparsity), epoch, steps
 
 
 def train(
@@ -97,4 +98,4 @@ def train(
         if checkpoint and checkpoint.path.exists():
             raise TrainingDiverged(f"{error}; the last good checkpoint is {checkpoint.path}") from None
         raise
-    record |= {"history": history, "kept_epoch": loop.best_epoch(history) if plan.keep_best else len(history)}
+    record |= {"history": history, "kept_epoch": loop.kept_epoch(history, plan)}

@@ -32,7 +32,7 @@ class MemberLinear(nn.Module):
         return self(x.flatten(1, -2)).unflatten(1, x.shape[1:-1])
 
     def member(self, index: int) -> nn.Linear:
-        layer = nn.Linear(*self.weight.shape[1:], device="meta")
+        layer = nn.Linear(self.weight.shape[1], self.weight.shape[2], device="meta")
         layer.weight, layer.bias = (
             nn.Parameter(t.detach()) for t in (self.weight[index].T, self.bias[index, 0])
         )
@@ -56,14 +56,12 @@ def joined(build: Callable[[], nn.Module], count: int) -> Any:
 
 
 def _batched(modules: Sequence[Any]) -> nn.Module:
-    """Linear layers become `MemberLinear`, buffers get the axis [M], and other parameters [M, 1]."""
+    """Linear layers become `MemberLinear`, and every other tensor gets a leading member axis."""
     first = modules[0]
     if type(first) is nn.Linear:
         return MemberLinear(modules)
     for name, _ in list(first.named_parameters(recurse=False)):
-        setattr(
-            first, name, nn.Parameter(torch.stack([getattr(one, name).detach()[None] for one in modules]))
-        )
+        setattr(first, name, nn.Parameter(torch.stack([getattr(one, name).detach() for one in modules])))
     for name, _ in list(first.named_buffers(recurse=False)):
         setattr(first, name, torch.stack([getattr(one, name) for one in modules]))
     for name, _ in list(first.named_children()):
@@ -79,8 +77,8 @@ def member(module: nn.Module, index: int) -> Any:
         return module.member(index)
     own = copy.copy(module)
     own._buffers = {name: buffer[index] for name, buffer in module.named_buffers(recurse=False)}
-    own._parameters = {
-        name: nn.Parameter(p.detach()[index, 0]) for name, p in module.named_parameters(recurse=False)
+    own._parameters = module._parameters | {
+        name: nn.Parameter(p.detach()[index]) for name, p in module.named_parameters(recurse=False)
     }
     own._modules = {name: member(child, index) for name, child in module.named_children()}
     return own

@@ -56,7 +56,10 @@ class VariationalClassifier(nn.Module):
         with self._member_plate(x, encoded), self._data_plate(x, encoded):
             with self._kl_weighted():
                 z = pyro.sample("z", p_z)
-            (self.likelihood.observe if encoded and y is not None else self.likelihood)(z, y)
+            if encoded and y is not None:
+                self.likelihood.observe(z, y)
+            else:
+                self.likelihood(z, y)
 
     def guide(self, x: Tensor, y: Tensor | None = None, encoded: bool = False) -> None:
         """q(z|x). y is taken only because SVI calls model and guide alike."""

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-WARM_UP = 0.15
-
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
@@ -25,8 +23,8 @@ class Plan:
     last_relu: bool = True
     head: str = ""
     """If the user's module is a whole classifier, its pass ends before the layer of this name."""
-    adapted: bool = False
-    """Whether a swap has put a linear layer after the encoder."""
+    adapted: int = 0
+    """If a swap has put a linear layer after the encoder: the number of features that go into it."""
     layers: list[list[int]] = field(default_factory=list)
     """The labels in each layer of the chain."""
 
@@ -42,11 +40,20 @@ class Plan:
     learning_rate: float
     weight_decay: float
     lr_drops: tuple[float, ...] = ()
+    warm_up: float = 0.15
+    """The share of the steps over which the learning rate rises."""
+    beta2: float = 0.999
+    sparsity: float = 0.0
+    """The weight of the encoder's own penalty, against the log-likelihood of all training rows."""
+    averaged: float = 0.0
+    """The share of the run over which an exponential mean of the weights looks back. It is what is kept."""
     augment: str = "none"
     shift: int = 0
     """The number of pixels by which a random crop may move an image."""
     keep_best: bool = False
     """Whether to end with the epoch that did best on the validation rows, and not with the last."""
+    tolerance: float = 0.0
+    """A later epoch is kept in its place if its NLL is no more than this share higher."""
     aim_head: bool = False
     """Whether the head starts at the prior's directions."""
     backbone_rate: float = 1.0
@@ -64,4 +71,4 @@ class Plan:
         """The learning rate when the share `progress` of the steps is done."""
         if self.lr_drops:
             return self.learning_rate * 0.1 ** sum(progress >= drop for drop in self.lr_drops)
-        return self.learning_rate * min(progress / WARM_UP, (1 - progress) / (1 - WARM_UP))
+        return self.learning_rate * min(progress / self.warm_up, (1 - progress) / (1 - self.warm_up))

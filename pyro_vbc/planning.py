@@ -23,12 +23,17 @@ RECIPE = ("epochs", "batch_size", "learning_rate", "weight_decay")
 _PLAN_FIELDS = {field.name for field in fields(Plan)}
 
 
-def describe(schema: Schema, task: Task, sample: Tensor, y: Tensor, rows: int) -> Facts:
+def describe(config: Config, schema: Schema, task: Task, sample: Tensor, y: Tensor, rows: int) -> Facts:
     """The facts on which defaults may depend, from a sample of the training rows and its labels.
 
     "width", the number of features that a backbone gives, is added once the encoder is known.
     """
-    facts: Facts = {"rows": rows, "classes": len(task.classes), task.name: True}
+    facts: Facts = {
+        "rows": rows,
+        "classes": len(task.classes),
+        task.name: True,
+        "raw": not config.standardize,
+    }
     if isinstance(schema, TableSchema):
         mostly_zero = not schema.layout[2] and is_mostly_zero(sample)
         return facts | {"images": False, "columns": sample.shape[1], "mostly_zero": mostly_zero}
@@ -47,9 +52,9 @@ def make_plan(config: Config, kind: EncoderKind, task: Task, facts: Facts) -> Pl
     if config.optimizer not in ("auto", settings["optimizer"]):
         rate, decay = (0.05, 5e-4) if config.optimizer == "sgd" else (2e-3, 0.05)
         settings |= {"optimizer": config.optimizer, "learning_rate": rate, "weight_decay": decay}
+    settings["rates"] = settings.get("rates", {}) | task.rates(settings["learning_rate"])
     settings |= given(config, *RECIPE, "members", "dropout", "input_dropout")
     settings |= _latent(config, kind, task, int(facts["width"]), settings.get("dim"))
-    settings["rates"] = settings.get("rates", {}) | task.defaults["rates"]
     plan = Plan(
         **{name: value for name, value in settings.items() if name in _PLAN_FIELDS},
         architecture={name: value for name, value in settings.items() if name not in _PLAN_FIELDS},

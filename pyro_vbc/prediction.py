@@ -14,7 +14,7 @@ from pyro.infer import Predictive
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from pyro_vbc.devices import chunk_values, seeded
+from pyro_vbc.devices import chunk_values, in_chunks, seeded
 from pyro_vbc.distributions import Stacked, diagonal_gaussian, from_noise, log_mean, shared_noise
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.likelihoods.chain import LabelChain
@@ -123,15 +123,11 @@ class Prediction:
             return self._conditioned()
         if self.predictive:
             return self._from_predictive["probs"]
-        shortcut = isinstance(likelihood, CategoricalLikelihood) and likelihood.has_shortcut(shares)
-        if shortcut and (gaussian := diagonal_gaussian(self.q)):
+        gaussian = diagonal_gaussian(self.q)
+        if gaussian and isinstance(likelihood, CategoricalLikelihood) and likelihood.has_shortcut(shares):
             size = max(1, chunk_values(self.noise.device) // (len(self.noise) * likelihood.num_classes))
-            parts = (
-                [gaussian]
-                if torch.compiler.is_compiling()
-                else zip(*(t.split(size, 1) for t in gaussian), strict=True)
-            )
-            return torch.cat([likelihood.gaussian_probs(*part, shares) for part in parts])  # type: ignore[operator]
+            parts = zip(*(in_chunks(tensor, size, 1) for tensor in gaussian), strict=True)
+            return torch.cat([likelihood.gaussian_probs(loc, scale, shares) for loc, scale in parts])
         return torch.cat([likelihood.probs(chunk.draws()) for chunk in self.chunks()])
 
     @_lazy
@@ -169,11 +165,8 @@ class Prediction:
             for i, own in enumerate(self.features)
         )
         probs = torch.stack(list(each))
-        return (
-            (self.task.entropy(probs.mean(0)) - self.task.entropy(probs).mean(0))
-            .clamp(min=0)
-            .minimum(self.entropy)
-        )
+        disagreement = self.task.entropy(probs.mean(0)) - self.task.entropy(probs).mean(0)
+        return disagreement.clamp(min=0).minimum(self.entropy)
 
     @_lazy
     def energy(self) -> Tensor:

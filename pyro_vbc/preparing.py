@@ -43,23 +43,25 @@ def prepare(examples: Examples, config: Config, progress: bool = False) -> tuple
     task, images = task_of(examples), holds_images(examples.inputs)
     kind = encoders.choose(config.encoder, config.freeze, {"images": images})
     y = task.encode(examples)
-    members = config.members or settle(kind.defaults, {"images": images, "rows": len(y)}).get("members", 1)
-    split = split_rows(
-        task.strata(y).numpy(), config.val_size, config.conformal_size, members > 1, config.seed
-    )
+    several = (
+        config.members or settle(kind.defaults, {"images": images, "rows": len(y)}).get("members", 1)
+    ) > 1
+    split = split_rows(task.strata(y).numpy(), config.val_size, config.conformal_size, several, config.seed)
     train = split["train"]
-    inputs = examples.inputs[train]
+    inputs = examples.inputs if len(train) == len(y) else examples.inputs[train]
     schema = (
-        ImageSchema.fit(inputs, config.image_size, *kind.image_size()) if images else TableSchema.fit(inputs)
+        ImageSchema.fit(inputs, config.image_size, *kind.image_size())
+        if images
+        else TableSchema.fit(inputs, kind.max_levels)
     )
-    del inputs  # it is a copy of most of the data
+    del inputs  # it may be a copy of most of the data
     rows = schema.encode(examples.inputs, check_first=True)
 
     most = max(64, min(100_000, _SAMPLE_VALUES // rows.row_values))
     sampled = np.sort(np.random.default_rng(config.seed).permutation(train)[:most])
     sample = rows.take(sampled)
-    facts = planning.describe(schema, task, sample, y[sampled], len(train))
-    kind = encoders.choose(config.encoder, config.freeze, facts)
+    facts = planning.describe(config, schema, task, sample, y[sampled], len(train))
+    kind = encoders.choose(config.encoder, config.freeze, facts)  # only now is `auto` settled
     preprocessing = kind.preprocessing(schema, kind.own_preprocessing(), config.standardize)
     preprocessing.fit(sample)  # type: ignore[operator]
     backbone, sample_batch, head = kind.backbone(download=True), preprocessing(sample[:4]), ""

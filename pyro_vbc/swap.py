@@ -24,6 +24,7 @@ from pyro_vbc.members import Members, joined, member
 from pyro_vbc.plan import Plan
 from pyro_vbc.preparing import start
 from pyro_vbc.store import format1
+from pyro_vbc.tasks.base import Task
 from pyro_vbc.training.split import hold_out, split_rows
 
 SWAPPABLE = (
@@ -49,16 +50,18 @@ class _OnCache(Encoder):
     """Stands in for the kept encoder. A row is every member's features [k], then the low-level features."""
 
     def __init__(self, plan: Plan) -> None:
-        body = Layers.of(own=_OwnFeatures(plan), adapter=joined(lambda: _adapter(plan.dim), plan.members))
+        body = Layers.of(
+            own=_OwnFeatures(plan), adapter=joined(lambda: adapter(plan.adapted, plan.dim), plan.members)
+        )
         super().__init__(nn.Identity(), body, plan.members)
-        self.width = plan.members * plan.dim
+        self.width = plan.members * plan.adapted
 
     def views(self, prepared: Tensor) -> tuple[Tensor, Tensor]:
         return self(prepared), prepared[:, self.width :]
 
     def member(self, index: int) -> Encoder:
-        own = copy.deepcopy(self)
-        own.members, own.body.own.index, own.body.adapter = 1, index, member(self.body.adapter, index)
+        own: Any = copy.deepcopy(self)
+        own.members, own.body.own.index, own.body.adapter = 1, index, member(own.body.adapter, index)
         return own
 
 
@@ -67,17 +70,11 @@ class _OwnFeatures(nn.Module):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__()
-        self.members, self.dim, self.index = plan.members, plan.dim, 0
+        self.members, self.dim, self.index = plan.members, plan.adapted, 0
 
     def forward(self, rows: Tensor) -> Tensor:
         every = rows[..., : self.members * self.dim].unflatten(-1, (self.members, self.dim))
         return every[:, self.index] if rows.ndim == 2 else every.diagonal(0, 0, 2).movedim(-1, 0)
-
-
-def _adapter(dim: int) -> nn.Module:
-    layer = adapter(dim)
-    vars(layer)["batchable"] = True
-    return layer
 
 
 def check_changes(changes: dict[str, object]) -> None:
@@ -92,11 +89,13 @@ def swap(
     old: Classifier, examples: Examples, config: Config, changed: set[str], cache: FeatureCache
 ) -> Classifier:
     """`config` is the old classifier's apart from the settings in `changed`. That one is left as it was."""
-    examples, dim = labelled_only(examples), old.plan.dim
+    examples, width = labelled_only(examples), old.plan.adapted or old.plan.dim
     rows, y = old.schema.encode(examples.inputs), old.task.encode(examples)
-    if sizes := planning.asked_dims(config) - {dim}:
+    # The adapter can widen the features for a part that was built with a size of its own.
+    sizes = planning.asked_dims(config) or {old.plan.dim}
+    if len(sizes) > 1 or min(sizes) < width:
         raise InputError(
-            f"the kept encoder gives {dim} features, and the new part has the size {sizes.pop()}"
+            f"the kept encoder gives {width} features, and the parts have the sizes {sorted(sizes)}"
         )
     same_rows = old.record.get("digest") == rows.digest(y)
     if not same_rows:
@@ -109,7 +108,9 @@ def swap(
     for body in bodies if old.plan.adapted else ():
         del body.adapter
     split = _split(old, y, same_rows)
-    plan = _plan(old, config, changed, len(split["train"]))
+    plan = _plan(
+        replace(old.plan, adapted=width, dim=sizes.pop()), old.task, config, changed, len(split["train"])
+    )
     with seeded(config.seed, old.device), torch.enable_grad():
         new = Classifier(
             config, plan, old.schema, old.task, around_encoder(_OnCache(plan), config, plan, old.task)
@@ -119,7 +120,7 @@ def swap(
         cached = Rows.of(_features(new, encoder, rows, cache).numpy())
         train(new, cached, y)
         calibrate(new, cached, y)
-    trained = new.network.encoder.body.adapter
+    trained: Any = new.network.encoder.body.adapter
     for index, body in enumerate(bodies):
         body.adapter = trained if len(bodies) == 1 else member(trained, index)
     new.network.encoder = encoder.eval()
@@ -130,21 +131,33 @@ def swap(
     return new
 
 
-def _plan(old: Classifier, config: Config, changed: set[str], rows: int) -> Plan:
+def _plan(plan: Plan, task: Task, config: Config, changed: set[str], rows: int) -> Plan:
     """Some 600 steps, which linear layers on trained features need whatever the number of rows."""
     batch = max(16, min(256, round(rows / 16)))
     recipe: dict[str, Any] = {"epochs": max(2, min(40, round(600 * batch / rows))), "batch_size": batch}
     recipe |= {"learning_rate": 5e-3, "weight_decay": 0.01} | planning.given(
         config, *changed.intersection(planning.RECIPE)
     )
-    fixed = {"optimizer": "adamw", "lr_drops": (), "augment": "none", "shift": 0, "keep_best": False}
-    fixed |= {"aim_head": True, "adapted": True, "compile": False, "bfloat16": False}
+    fixed: dict[str, Any] = {
+        "optimizer": "adamw",
+        "lr_drops": (),
+        "augment": "none",
+        "shift": 0,
+        "keep_best": False,
+    }
+    fixed |= {
+        "aim_head": True,
+        "compile": False,
+        "bfloat16": False,
+        "sparsity": 0.0,
+        "rates": task.rates(5e-3),
+    }
     return replace(
-        old.plan,
+        plan,
         **recipe,
         **fixed,
-        **planning.objective(config, old.task, old.plan.dim, old.plan.architecture),
-    )  # type: ignore[arg-type]
+        **planning.objective(config, task, plan.dim, plan.architecture),
+    )
 
 
 def _split(old: Classifier, y: Tensor, same_rows: bool) -> dict[str, np.ndarray]:

@@ -31,7 +31,7 @@ EXCEPTIONS = {
 
 
 @parametrize_with_checks(
-    [VBClassifier(epochs=5, learning_rate=0.01, val_size=0.1, latent_dim=8)],
+    [VBClassifier(epochs=5, learning_rate=0.01, val_size=0.1, latent_dim=8, members=2)],
     expected_failed_checks=lambda _: EXCEPTIONS,
 )
 def test_scikit_learn_conventions(estimator, check):
@@ -39,14 +39,22 @@ def test_scikit_learn_conventions(estimator, check):
 
 
 @pytest.mark.parametrize("guide", ["lvvc", "fvvc"])
+@pytest.mark.parametrize("members", [1, 4])
 @pytest.mark.parametrize("table_fits", [True, False])
-def test_probabilities_equal_predictives_for_the_same_noise(blobs, guide, table_fits, monkeypatch):
+def test_probabilities_equal_predictives_for_the_same_noise(blobs, guide, members, table_fits, monkeypatch):
     if not table_fits:
         monkeypatch.setattr("pyro_vbc.likelihoods.categorical._MAX_TABLE", 0)
-    model, x = VBClassifier(guide, **QUICK).fit(blobs.x[:300], blobs.y[:300]), blobs.x_test[:40]
+    model, x = (
+        VBClassifier(guide, members=members, **QUICK).fit(blobs.x[:300], blobs.y[:300]),
+        blobs.x_test[:40],
+    )
     features = model.module_.encoder(torch.from_numpy(x)).detach()
-    q = model.module_.q(features).base_dist
-    logits, _ = through_predictive(model.module_, q.loc + q.scale * model._classifier.noise[:, None], 0)
+    q, noise = (
+        model.module_.q(features).base_dist,
+        model._classifier.noise.view(members, -1, 1, features.shape[-1]),
+    )
+    z = q.loc.view(members, 1, 40, -1) + model.module_.spread * q.scale.reshape(members, 1, 40, -1) * noise
+    logits, _ = through_predictive(model.module_, z.flatten(0, 1), 0)
     probs = model.predict_proba(x)
     np.testing.assert_allclose(probs, logits.softmax(-1).mean(0), atol=1e-6)
     np.testing.assert_array_equal(probs, model.predict_proba(x))
@@ -113,9 +121,9 @@ def test_figures_equal_independent_ones_and_the_guarantees_hold(fitted, blobs):
 
 def test_conformal_rows_shape_nothing_but_their_own_scores(blobs):
     x, y = blobs.x[:200].copy(), blobs.y[:200]
-    first = VBClassifier(epochs=2).fit(x, y)
+    first = VBClassifier(epochs=2, conformal_size=20).fit(x, y)
     x[first._classifier.split["conformal"]] += 5
-    second = VBClassifier(epochs=2).fit(x, y)
+    second = VBClassifier(epochs=2, conformal_size=20).fit(x, y)
     np.testing.assert_array_equal(first.predict_proba(x), second.predict_proba(x))
     np.testing.assert_array_equal(first.ood_score(x), second.ood_score(x))
     assert second.ood_threshold_ > first.ood_threshold_
@@ -185,7 +193,7 @@ def test_class_weights_shift_the_answers(blobs):
 def test_tiny_and_lopsided_data_trains_with_a_warning(blobs):
     y = np.r_[np.arange(19) % 2, 2]
     with pytest.warns(DataWarning, match="too few to calibrate"):
-        model = VBClassifier(epochs=5, batch_size=17).fit(blobs.x[:20], y)
+        model = VBClassifier(members=1, epochs=5, batch_size=17).fit(blobs.x[:20], y)
     assert model.classes_.tolist() == [0, 1, 2] and 0.2 < model.temperature_ < 5
     assert np.isfinite(model.ood_score(blobs.x)).all()
     with pytest.warns(DataWarning, match="each set holds every class"):

@@ -24,7 +24,7 @@ SETTINGS = {
     **{"augment": "flip", "image_size": 8, "standardize": False, "class_weight": "balanced"},
     **{"calibrate": False, "val_size": 10, "conformal_size": 0.3, "false_alarm_rate": 0.2},
     **{"label_layers": 3, "chain": "soft", "partition": "random", "threshold": "global"},
-    **{"random_state": 5, "device": "cpu", "compile": "off", "precision": "float32"},
+    **{"members": 2, "random_state": 5, "device": "cpu", "compile": "off", "precision": "float32"},
 }
 
 
@@ -102,6 +102,8 @@ def test_every_method_and_attribute(blobs, multilabel):
     assert isinstance(draws, pyro_vbc.Draws)
     assert (draws.z.shape, draws.probs.shape, draws.y.shape) == ((9, 7, 5), (9, 7, 3), (9, *y[:7].shape))
     assert clf.to_arviz(X=few, y=y[:7], num_samples=9, random_state=0).posterior["z"].shape == (1, 9, 7, 5)
+    assert list(clf.uncertainty(X=few)) == ["total", "aleatoric", "epistemic"]
+    assert clf.to_arviz(few, num_samples=9, by_member=True).posterior["z"].shape[1:] == (9, 7, 5)
     clf.save(path="run", overwrite=False)
     loaded = VBClassifier.load(path="run", device="cpu", guide=None, prior=None, encoder=None)
     for one in (clf, loaded):

@@ -63,11 +63,13 @@ def test_images_pass_the_encoder_once_for_all_swaps(pictures, monkeypatch):
     assert other.score(*pictures) > 0.9  # and not fitted on the stale features
 
 
-def test_after_cross_validation_a_swap_is_judged_on_rows_that_the_encoder_never_saw(blobs):
-    model = VBClassifier(epochs=2, device="cpu").fit(blobs.x[:600], blobs.y[:600])
+def test_a_swap_is_validated_on_rows_that_each_encoder_never_saw(blobs):
+    model = VBClassifier(members=3, epochs=2, device="cpu").fit(blobs.x[:600], blobs.y[:600])
     swapped = model.swap(blobs.x[:600], blobs.y[:600], epochs=1)
-    assert model._classifier.record["rows"] == {"train": 540, "val": 0, "conformal": 60}
-    assert swapped._classifier.record["rows"] == {"train": 540, "val": 30, "conformal": 30}
+    for before, after in zip(model._classifier.folds(), swapped._classifier.folds(), strict=True):
+        assert [part.tolist() for part in after] == [part.tolist() for part in before] and len(
+            after[1]
+        ) == 200
 
 
 def test_label_sets_swap_too(chained, tags):
@@ -81,8 +83,21 @@ def test_a_swap_refuses_what_would_need_another_encoder(fitted, blobs):
 
     with pytest.raises(InputError, match=r"cannot change .?latent_dim"):
         fitted.swap(blobs.x, blobs.y, latent_dim=3)
-    with pytest.raises(InputError, match="gives 64 features"):
+    with pytest.raises(InputError, match="gives 16 features"):
         fitted.swap(blobs.x, blobs.y, guide=FVVC(5))
+
+
+def test_a_part_that_was_built_wider_than_the_encoder_still_swaps_in(fitted, blobs):
+    from pyro_vbc.guides.fvvc import FVVC
+
+    swapped = fitted.swap(blobs.x, blobs.y, guide=FVVC(64), epochs=4).swap(
+        blobs.x, blobs.y, guide="lvvc", epochs=4
+    )
+    swapped.save("run")
+    loaded = VBClassifier.load("run", "cpu")
+    assert (
+        loaded.transform(blobs.x_test).shape == (1500, 64) and loaded.score(blobs.x_test, blobs.y_test) > 0.74
+    )
 
 
 def test_a_trained_network_becomes_a_variational_classifier(blobs):
@@ -132,14 +147,14 @@ def test_a_guide_from_a_file_runs_only_when_it_is_passed_in(cli, refused, blobs,
     assert "finished already" in cli(*train, "--resume").err
     assert len(cli("predict", "runs/data-mine", "data.npz", "--guide", own_guide).out.splitlines()) == 301
     assert "accuracy" in cli("evaluate", "runs/data-mine", "--guide", own_guide).out
-    assert type(VBClassifier.load("runs/data-mine", guide=own_guide).module_.q).__name__ == "Mine"
+    assert type(VBClassifier.load("runs/data-mine", guide=own_guide).module_.q[0]).__name__ == "Mine"
 
     loaded = VBClassifier.load("runs/data-mine", guide=own_guide)
     own_guide.write_text(own_guide.read_text().replace("features, 0.5", "-features, 0.5"))
     assert "gives different outputs" in refused("predict", "runs/data-mine", "data.npz", "--guide", own_guide)
     with pytest.warns(DataWarning, match="not the rows"):
         swapped = loaded.swap(blobs.x[:300], blobs.y[:300], prior="free", epochs=1)
-    assert type(swapped.module_.q) is type(loaded.module_.q)
+    assert type(swapped.module_.q[0]) is type(loaded.module_.q[0])
     with pytest.raises(InputError, match="record any test rows"):  # it has now seen them
         origin.test_examples(swapped._classifier, None, Reading())
 

@@ -12,8 +12,6 @@ from pyro_vbc.interfaces import Guide
 class PointGuide(Guide):
     """z is the features themselves. With a KL weight of 0 the objective is exactly cross-entropy."""
 
-    batchable = True
-
     def forward(self, features: Tensor) -> Distribution:
         return dist.Delta(features, event_dim=1)
 

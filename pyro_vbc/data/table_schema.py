@@ -33,14 +33,16 @@ class TableSchema(Schema):
     """The decimal mark that the training table showed, if it held numbers as text."""
 
     @classmethod
-    def fit(cls, inputs: Inputs) -> "TableSchema":
+    def fit(cls, inputs: Inputs, max_levels: int = 500) -> "TableSchema":
         if isinstance(inputs, Table):
             _check_width(inputs.frame.shape[1], MAX_COLUMNS if not _is_sparse(inputs) else MAX_SPARSE_COLUMNS)
             if _is_sparse(inputs):
                 gaps = set(_matrix_gaps(_sparse_values(inputs.frame)))
                 columns: list[Column] = [Number(n, has_gaps=i in gaps) for i, n in enumerate(inputs.frame)]
                 return cls(columns, named=True)
-            schema = cls([detect_column(inputs, name) for name in inputs.frame], True, inputs.decimal)
+            schema = cls(
+                [detect_column(inputs, name, max_levels) for name in inputs.frame], True, inputs.decimal
+            )
             if not schema.used:
                 found = "; ".join(f"{c.name!r} is {c.note}" for c in schema.columns[:8]) or "it has none"
                 raise InputError(f"{inputs.name} has no column to learn from: {found}")

@@ -9,10 +9,11 @@ from pyro_vbc.encoders.kind import EncoderKind, Facts, holds
 from pyro_vbc.encoders.mlp import MLP
 from pyro_vbc.encoders.own import OwnModule
 from pyro_vbc.encoders.resnet34 import ResNet34
+from pyro_vbc.encoders.tabular import Tabular
 from pyro_vbc.encoders.timm import Timm
 from pyro_vbc.errors import InputError, listing
 
-KINDS: list[type[EncoderKind]] = [MLP, CNN, CifarResNet, ResNet34, Timm]
+KINDS: list[type[EncoderKind]] = [MLP, Tabular, CNN, CifarResNet, ResNet34, Timm]
 """`auto` takes the last of these whose `auto` condition holds."""
 
 

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from pyro_vbc.devices import chunk_values
+from pyro_vbc.devices import chunk_values, in_chunks
 from pyro_vbc.members import Members, member
 
 MAX_EARLY_FEATURES = 1024
@@ -61,7 +61,7 @@ class Encoder(nn.Module):
         shape = max(shape, getattr(self.preprocessing, "shape", ()), key=math.prod)
         # A convolution's activations hold some 32 values for each pixel.
         values = shape[0] if len(shape) == 1 else 32 * shape[1] * shape[2]
-        values = max(values, _MEMBER_VALUES * self.members * (self.members > 1))
+        values = values if self.members == 1 else max(values, _MEMBER_VALUES) * self.members
         return max(16 if len(shape) == 1 else 4, chunk_values(device) // values)
 
     @property
@@ -70,11 +70,7 @@ class Encoder(nn.Module):
 
     def encode(self, batch: Tensor, prepared: bool = False) -> tuple[Tensor, Tensor]:
         """Rows -> each member's features [M, B, k] and low-level features [B, E], a chunk at a time."""
-        chunks = (
-            [batch]
-            if torch.compiler.is_compiling()
-            else batch.split(self.chunk_rows(batch.shape[1:], batch.device))
-        )
+        chunks = in_chunks(batch, self.chunk_rows(batch.shape[1:], batch.device))
         views = [self.views(chunk if prepared else self.stem(chunk)) for chunk in chunks]
         features, early = (torch.cat(p, -2) if len(p) > 1 else p[0] for p in zip(*views, strict=True))
         return features[None] if self.members == 1 else features, early
@@ -86,7 +82,7 @@ class Encoder(nn.Module):
             return torch.stack([features for features, _ in each]), each[0][1]
         hidden, early = self._for_members(prepared), prepared
         if getattr(self.body, "early", None) is None:
-            return self.body(hidden), _pooled(prepared)
+            return self.body(hidden), _pooled(getattr(self.stem, "low_level", _pooled)(prepared))
         for name, layer in self.body.named_children():
             hidden = layer(hidden)
             if name == self.body.early:
@@ -98,12 +94,13 @@ def _pooled(x: Tensor) -> Tensor:
     return (x if x.ndim == 2 else x.mean((2, 3)))[:, :MAX_EARLY_FEATURES]
 
 
-def adapter(dim: int) -> nn.Linear:
+def adapter(width: int, dim: int) -> nn.Linear:
     """What a swap trains after the kept encoder, so that features can move to a new prior's means.
 
     It starts as the identity.
     """
-    layer = nn.Linear(dim, dim)
+    layer = nn.Linear(width, dim)
     nn.init.eye_(layer.weight)
     nn.init.zeros_(layer.bias)
+    vars(layer)["batchable"] = True
     return layer

@@ -1,5 +1,7 @@
 """The CIFAR networks of "Deep Residual Learning for Image Recognition"."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -19,8 +21,8 @@ class CifarResNet(EncoderKind):
         ({}, {"optimizer": "sgd", "learning_rate": ByRows(0.2 / 2048, 1, 0.025, 0.2), "weight_decay": 5e-4}),
     )
 
-    def build(self, plan: Plan, shape: tuple[int, ...], backbone: nn.Module | None) -> Layers:
-        body = cifar_resnet(int(self.setting.removeprefix("resnet")), shape[0], plan.last_relu)
+    def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:
+        body = cifar_resnet(int(self.setting.removeprefix("resnet")), preprocessing.shape[0], plan.last_relu)
         return body.to(memory_format=torch.channels_last)
 
 

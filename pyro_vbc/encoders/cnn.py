@@ -1,5 +1,7 @@
 """A small convolutional network, for grey or tiny images."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -17,8 +19,9 @@ class CNN(EncoderKind):
         ({}, {"optimizer": "adamw", "learning_rate": 4e-3, "weight_decay": 0.05, "dropout": 0.1}),
     )
 
-    def build(self, plan: Plan, shape: tuple[int, ...], backbone: nn.Module | None) -> Layers:
-        body = cnn(shape[0], shape[1], shape[2], plan.dim, plan.architecture["dropout"], plan.last_relu)
+    def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:
+        channels, height, width = preprocessing.shape
+        body = cnn(channels, height, width, plan.dim, plan.architecture["dropout"], plan.last_relu)
         return body.to(memory_format=torch.channels_last)
 
 

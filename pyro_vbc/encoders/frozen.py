@@ -48,5 +48,5 @@ class Frozen(MLP):
             scaling=TableStem(plan.width, [], []),
         )
 
-    def build(self, plan: Plan, shape: tuple[int, ...], backbone: nn.Module | None) -> Layers:
-        return super().build(plan, (plan.width,), None)
+    def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:
+        return super().build(plan, TableStem(plan.width, [], []), None)

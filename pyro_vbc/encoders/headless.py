@@ -1,5 +1,7 @@
 """Features from a user's whole classifier."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -9,7 +11,7 @@ class _Reached(Exception):
 
 
 class _Stop(nn.Module):
-    def __init__(self, head: nn.Module) -> None:
+    def __init__(self, head: Any) -> None:
         super().__init__()
         self.in_features, self.out_features = head.in_features, head.out_features  # forward may read them
         self.traced: list[Tensor] = []

@@ -70,6 +70,8 @@ class EncoderKind:
     """Up to this width, its features serve as z with no projection."""
     signed = False
     """Whether it can give negative features at that width, which some priors' means need."""
+    max_levels = 500
+    """A column keeps this many of its most frequent categories."""
     pretrained = False
     compile_from = MANY
     """The number of rows, counted over all epochs, from which compiling repays its time."""
@@ -102,8 +104,8 @@ class EncoderKind:
         """The part of the encoder that never trains."""
         return preprocessing
 
-    def build(self, plan: Plan, shape: tuple[int, ...], backbone: nn.Module | None) -> Layers:
-        """The trainable part: preprocessed rows [B, *shape] -> features [B, k], or [B, width]."""
+    def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:
+        """The trainable part: rows [B, *preprocessing.shape] -> features [B, k], or [B, width]."""
         assert backbone is not None, "an encoder without a backbone must say how it is built"
         body = Layers.of(backbone=copy.deepcopy(backbone))
         body.foldable = False

@@ -1,6 +1,7 @@
 """One hidden layer on the standardised inputs."""
 
 import math
+from typing import Any
 
 from torch import nn
 
@@ -20,16 +21,18 @@ class MLP(EncoderKind):
         ({}, {"epochs": ByRows(1.5e6, -1, 5, 40), "batch_size": SMALL_BATCH, "keep_best": True}),
         ({}, {"optimizer": "adamw", "learning_rate": 2e-3, "weight_decay": 0.05, "aim_head": True}),
         ({}, {"hidden": 256, "dropout": 0.3, "input_dropout": 0.0}),
-        ({"images": False}, {"members": 4}),
+        ({"images": False}, {"members": 8}),
+        ({"images": False, "rows": (20_000, MANY)}, {"members": 4}),
         ({"rows": (20_000, MANY)}, {"hidden": 512, "dropout": 0.1}),
         ({"rows": (100_000, MANY)}, {"batch_size": 256}),
         ({"rows": (400_000, MANY)}, {"batch_size": 512}),
-        ({"mostly_zero": True}, {"hidden": 1024, "dropout": 0.6, "input_dropout": 0.1}),
-        ({"mostly_zero": True, "rows": (0, 8000)}, {"dropout": 0.8}),
+        ({"mostly_zero": True}, {"members": 4, "hidden": 1024}),
+        ({"mostly_zero": True}, {"dropout": ByRows(10, -0.3, 0.5, 0.8), "input_dropout": 0.1}),
     )
 
-    def build(self, plan: Plan, shape: tuple[int, ...], backbone: nn.Module | None) -> Layers:
-        settings, width = plan.architecture, math.prod(shape)
+    def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:
+        settings, shape = plan.architecture, preprocessing.shape
+        width = math.prod(shape)
         hidden = min(settings["hidden"], max(64, round(MAX_WEIGHTS / width)))
         body = Layers.of(
             **({"flatten": nn.Flatten(-3)} if len(shape) > 1 else {}),

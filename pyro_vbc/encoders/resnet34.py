@@ -1,5 +1,7 @@
 """torchvision's ResNet-34, untrained and without its head, for images of ImageNet's size."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -21,8 +23,8 @@ class ResNet34(EncoderKind):
     def image_size(self) -> tuple[int, float]:
         return 224, 224 / 256
 
-    def build(self, plan: Plan, shape: tuple[int, ...], backbone: nn.Module | None) -> Layers:
-        return resnet34(shape[0]).to(memory_format=torch.channels_last)
+    def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:
+        return resnet34(preprocessing.shape[0]).to(memory_format=torch.channels_last)
 
 
 def resnet34(channels: int) -> Layers:

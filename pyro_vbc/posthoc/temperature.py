@@ -75,11 +75,11 @@ class Temperature(Step):
 def fit_factors(
     total_nll: Callable[[Tensor], Tensor], count: int = 1, informative: bool = True
 ) -> list[float]:
-    """The factors that make validation rows most probable, shrunk toward 1 by James and Stein's rule.
+    """The factors that make validation rows most probable, shrunk toward 1 where the evidence is weak.
 
-    Where 1 is right, twice the gain in log-likelihood has a mean of `count` by chance alone. So a gain no
-    larger than that gives no correction. Rows that are all right, or all wrong, are not `informative`: they
-    would drive a factor to 0 or to infinity.
+    Where 1 is right, twice the gain in log-likelihood is `count` on average, by chance alone. Such a gain keeps
+    a fifth of the correction, and twice as much keeps half. Rows that are all right, or all wrong, are not
+    `informative`: they would drive a factor to 0 or to infinity.
     """
 
     @torch.enable_grad()
@@ -93,4 +93,4 @@ def fit_factors(
         objective, start, jac=True, bounds=[(-reach, reach)] * count, options={"ftol": 1e-5, "maxfun": 40}
     )
     gain = 2 * (objective(start)[0] - found.fun)
-    return np.exp(found.x * (1 - count / gain if gain > count else 0)).tolist()
+    return np.exp(found.x * gain**2 / (gain**2 + 4 * count**2)).tolist()

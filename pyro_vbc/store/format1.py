@@ -34,6 +34,7 @@ def migrate_json(saved: Json, schema: Json) -> tuple[Json, Json]:
     architecture = {name: plan.pop(name) for name in ("hidden", "dropout", "input_dropout")}
     plan |= training.pop("recipe") | {"architecture": architecture, "preprocessing": saved["preprocessing"]}
     plan["head"] = re.sub(r"^1\b", "module", plan.get("head", ""))
+    plan["adapted"] = plan["dim"] if plan.get("adapted") else 0
     labels = dict(schema["labels"])
     schema = schema | {"labels": labels | {"task": "multilabel" if labels["multilabel"] else "multiclass"}}
     if "table" in schema:
@@ -42,7 +43,6 @@ def migrate_json(saved: Json, schema: Json) -> tuple[Json, Json]:
             for column in schema["table"]["columns"]
         ]
         schema["table"] = schema["table"] | {"columns": columns}
-    saved = saved | {"config": saved["config"] | {"members": 1}}
     new = {"plan": plan, "training": training, "sha256": {"weights.safetensors": saved["weights_sha256"]}}
     return {"own_parts": {}} | saved | new, schema
 

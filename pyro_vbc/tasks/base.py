@@ -150,6 +150,10 @@ class Task:
         """The labels in each layer of the chain."""
         return []
 
+    def rates(self, learning_rate: float) -> dict[str, tuple[float, float]]:
+        """Its entries of `Plan.rates`, beside an encoder with this default learning rate."""
+        return {}
+
     def likelihood(self, plan: Plan, config: Config) -> Likelihood:
         raise NotImplementedError
 

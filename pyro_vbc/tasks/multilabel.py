@@ -31,8 +31,6 @@ class Multilabel(Task):
     headline = ("p_at_1", "p_at_5", "micro_f1", "macro_f1")
     # With many labels the head costs more than the encoder, and it runs once for each particle.
     defaults = {"kl_share": 0.5, "prior_scale": 12.0, "num_particles": 2, "signed": True}
-    # The links start at zero and must reach several nats, which takes far larger steps than the encoder's.
-    defaults["rates"] = {"likelihood.links": (30.0, 0.0)}
 
     @classmethod
     def _classes_in(cls, examples: Examples) -> np.ndarray:
@@ -132,6 +130,11 @@ class Multilabel(Task):
             raise InputError(f"the partition must name each label once, and does not for {listing(wrong)}")
         # A file with no blank line is an order, to be cut into equal layers.
         return layers_from(np.array(layers[0]), count) if is_text and len(layers) == 1 else layers
+
+    def rates(self, learning_rate: float) -> dict[str, tuple[float, float]]:
+        """The links start at zero. A few need large steps to reach several nats; many would overfit."""
+        share = min(0.2, max(0.002, 10 / len(self.classes) ** 1.5)) / learning_rate
+        return {".links": (share, 1 / share)}
 
     def likelihood(self, plan: Plan, config: Config) -> Likelihood:
         return LabelChain(plan.dim, plan.layers, config.chain == "soft", plan.draws(config.num_draws))

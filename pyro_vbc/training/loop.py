@@ -13,6 +13,7 @@ from pyro_vbc.devices import derived_seed, seeded
 from pyro_vbc.errors import TrainingDiverged
 from pyro_vbc.plan import Plan
 from pyro_vbc.training import distributed
+from pyro_vbc.training.averaging import Average
 from pyro_vbc.training.checkpoint import Checkpoint, copied_state, under
 
 History = list[dict[str, float]]
@@ -42,12 +43,14 @@ def train(
     `validate` gives "val_nll" if there are rows for it. Each epoch's randomness comes from the seed and the
     epoch's number alone, so a checkpoint needs no generator state to resume exactly.
     """
-    network = learner.network
+    network, average = learner.network, Average(learner.network, plan.averaged * plan.epochs * steps)
     history: History = []
     best: dict[str, Tensor] = {}
     if checkpoint and (saved := checkpoint.load()):
         tensors, history = saved
         best = _restore(tensors, learner)
+        for name, value in under("average.", tensors).items():
+            average.state[name].copy_(value)
     with tqdm(
         total=plan.epochs * steps,
         initial=len(history) * steps,
@@ -59,32 +62,46 @@ def train(
     ) as bar:
         for epoch in range(len(history), plan.epochs):
             network.train()
-            loss = run_epoch(learner, batches, steps, plan, epoch, derived_seed(seed, epoch, 0), bar)
+            loss = run_epoch(learner, batches, steps, plan, epoch, derived_seed(seed, epoch, 0), bar, average)
             network.eval()
-            scores = distributed.from_first_rank(validate() if distributed.rank() == 0 else None)
-            assert isinstance(scores, dict)
-            finite = all(tensor.isfinite().all() for tensor in network.state_dict().values())
-            _check_finite(sum(scores.values()) if finite else math.nan, plan, epoch)
-            history.append({"epoch": epoch + 1, "loss": loss, **scores})
-            if plan.keep_best and best_epoch(history) == epoch + 1:
-                best = copied_state(network)
+            with average.applied():
+                scores = distributed.from_first_rank(validate() if distributed.rank() == 0 else None)
+                assert isinstance(scores, dict)
+                finite = all(tensor.isfinite().all() for tensor in network.state_dict().values())
+                _check_finite(sum(scores.values()) if finite else math.nan, plan, epoch)
+                history.append({"epoch": epoch + 1, "loss": loss, **scores})
+                best = (
+                    copied_state(network)
+                    if plan.keep_best and kept_epoch(history, plan) == epoch + 1
+                    else best
+                )
             if checkpoint and distributed.rank() == 0:
-                checkpoint.save(_snapshot(learner, best), history)
+                means = {f"average.{name}": value.cpu().contiguous() for name, value in average.state.items()}
+                checkpoint.save(_snapshot(learner, best) | means, history)
             shown = "".join(f", {name.replace('_', ' ')} {value:.3f}" for name, value in scores.items())
             bar.set_postfix_str(f"epoch {epoch + 1}/{plan.epochs}{shown}", refresh=False)
+    average.apply()
     if best:
         network.load_state_dict(best)
     network.eval()
     return history
 
 
-def best_epoch(history: History) -> int:
-    """The last of the epochs with the lowest validation NLL."""
-    return int(min(reversed(history), key=lambda row: row.get("val_nll", 0.0))["epoch"])
+def kept_epoch(history: History, plan: Plan) -> int:
+    """The last epoch whose validation NLL, plus 0.02 nats, is within the tolerance of the lowest."""
+    levels = [row.get("val_nll", 0.0) + 0.02 if plan.keep_best else 0.0 for row in history]
+    return max(epoch for epoch, level in enumerate(levels, 1) if level <= min(levels) * (1 + plan.tolerance))
 
 
 def run_epoch(
-    learner: Trainable, batches: Batches, steps: int, plan: Plan, epoch: int, seed: int, bar: tqdm
+    learner: Trainable,
+    batches: Batches,
+    steps: int,
+    plan: Plan,
+    epoch: int,
+    seed: int,
+    bar: tqdm,
+    average: Average | None = None,
 ) -> float:
     device, total = next(learner.network.parameters()).device, 0.0
     with seeded(derived_seed(seed, distributed.rank()), device):
@@ -93,6 +110,8 @@ def run_epoch(
             for group in learner.optimizer.param_groups:
                 group["lr"] = rate * group["share"]
             total += learner.step(*batch)
+            if average:
+                average.update(epoch * steps + number + 1)
             # A rank that stopped alone would leave the others waiting, so ranks check once an epoch.
             if distributed.world_size() == 1:
                 _check_finite(total, plan, epoch)

@@ -19,7 +19,7 @@ def make_optimizer(plan: Plan, network: nn.Module) -> torch.optim.Optimizer:
         return torch.optim.SGD(
             settings, plan.learning_rate, momentum=0.9, nesterov=not plan.lr_drops, fused=True
         )
-    return torch.optim.AdamW(settings, plan.learning_rate, fused=True)
+    return torch.optim.AdamW(settings, plan.learning_rate, (0.9, plan.beta2), fused=True)
 
 
 def _decay_and_share(plan: Plan, name: str, parameter: nn.Parameter) -> tuple[float, float]:
@@ -30,5 +30,5 @@ def _decay_and_share(plan: Plan, name: str, parameter: nn.Parameter) -> tuple[fl
         # so a member's own gradients are M times too small.
         members = plan.members if name.startswith(("encoder.", "q.")) else 1
         return decay / members, share * members
-    rate, factor = next((factors for key, factors in plan.rates.items() if key in name), (1.0, 1.0))
+    rate, factor = next((factors for key, factors in plan.rates.items() if key in f".{name}"), (1.0, 1.0))
     return decay * factor * (parameter.ndim > 1 and not name.endswith("bias")), share * rate

@@ -20,7 +20,15 @@ from pyro_vbc.objectives import make_elbo
 from pyro_vbc.training.svi import SVIStep
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
-QUICK = {"epochs": 5, "val_size": 100, "num_draws": 8, "learning_rate": 0.005, "device": "cpu"}
+QUICK = {
+    "members": 1,
+    "encoder": "mlp",
+    "epochs": 5,
+    "val_size": 100,
+    "num_draws": 8,
+    "learning_rate": 0.005,
+    "device": "cpu",
+}
 
 
 def test_without_the_latent_the_loss_is_cross_entropy(network):

@@ -99,7 +99,11 @@ def test_a_table_from_training_to_the_report(cli, refused, harvest, monkeypatch)
     assert "&lt;b&gt;x&lt;/b&gt;" in html and "<b>x" not in html
     assert all(
         words in html
-        for words in ("right on 100.0% of 18 test rows", "not from the weights", "Unfamiliar data: mm")
+        for words in (
+            "right on 100.0% of 18 test rows",
+            "disagreement between the 12 members",
+            "Unfamiliar data: mm",
+        )
     )
     assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', html))
     assert json.loads(Path("run/metrics.json").read_text())["ood"]["mm"]["auroc"] > 0.95

@@ -10,20 +10,19 @@ from pyro_vbc import VBClassifier
 from pyro_vbc.plan import Plan
 from pyro_vbc.training.augment import augmented, mirror_is_harmless
 from pyro_vbc.training.compiling import compiled
-from pyro_vbc.training.split import split_rows
+from pyro_vbc.training.split import assign_folds, split_rows
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_a_split_uses_each_row_once_and_trains_on_every_class(seed):
     rng = np.random.default_rng(seed)
     y = rng.geometric(0.3, rng.integers(4, 5000))
-    split, folds = split_rows(y, None, None, bool(seed % 2), seed)
+    split = split_rows(y, None, None, bool(seed % 2), seed)
     assert sorted([*split["train"], *split["validation"], *split["conformal"]]) == list(range(len(y)))
     assert set(y[split["train"]]) == set(y)
-    if folds:
-        assert sorted(np.concatenate(folds)) == list(split["train"]) and len(split["train"]) >= min(
-            0.9 * len(y), len(y) - 9
-        )
+    if seed % 2:
+        sizes = np.bincount(assign_folds(y, 3, seed))
+        assert len(split["train"]) == sizes.sum() == len(y) and np.ptp(sizes) <= 1
 
 
 def test_a_crop_and_flip_is_a_window_of_the_padded_image():

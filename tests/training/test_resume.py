@@ -15,7 +15,7 @@ WEIGHTS, CHECKPOINT = "weights.safetensors", Path("run/checkpoint.safetensors")
 
 @pytest.fixture(params=["images", "table"])
 def train(request, pictures, blobs):
-    """Images use SGD, BatchNorm and augmentation; the table uses AdamW, folds and the best epoch."""
+    """Images use SGD, BatchNorm and augmentation; the table has members, averaging and a kept epoch."""
     if request.param == "images":
         np.savez("data.npz", x=pictures[0], y=pictures[1])
         return [

@@ -29,10 +29,17 @@ class Fixed(LVVC):
         return SharedNoise(q.loc, q.scale).to_event(1)
 
 
+class Point(LVVC):
+    def forward(self, features):
+        loc, scale = self.moments(features)
+        return dist.Delta(loc + scale, event_dim=1)
+
+
 def parameters():
     x = np.random.default_rng(0).normal(size=(99, 4))
     # Batches of 11 rows: one rank gets six and the other five.
     settings = {"epochs": 2, "batch_size": 11, "val_size": 0, "conformal_size": 0, "dropout": 0.0}
+    settings |= {"members": 1, "encoder": "mlp"}
     config = Config(
         num_particles=10,
         guide=Fixed,
@@ -45,10 +52,23 @@ def parameters():
     found = {}
     for name, y in (("classes", x.argmax(1)), ("label sets", x > 0)):
         torch.manual_seed(0)
-        folds, rows, labels = prepare(as_examples(x, y), config)
-        train(folds, rows, labels)
-        found[name] = folds[0].network.state_dict()
-    return found
+        classifier, rows, labels = prepare(as_examples(x, y), config)
+        train(classifier, rows, labels)
+        found[name] = classifier.network.state_dict()
+    # Members, with no noise in z, so that the ranks' own random numbers play no part.
+    settings |= {
+        "members": 3,
+        "encoder": "tabular",
+        "val_size": None,
+        "input_dropout": 0.0,
+        "optimizer": "sgd",
+    }
+    torch.manual_seed(0)
+    classifier, rows, labels = prepare(
+        as_examples(x, x.argmax(1)), Config(guide=Point, device="cpu", **settings)
+    )
+    train(classifier, rows, labels)
+    return found | {"members": classifier.network.state_dict()}
 
 
 if __name__ == "__main__":

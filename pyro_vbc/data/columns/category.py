@@ -14,9 +14,6 @@ from pyro_vbc.data.examples import Table
 from pyro_vbc.data.schema import Missing
 from pyro_vbc.errors import InputError
 
-MAX_LEVELS = 500
-"""A column keeps this many of its most frequent categories."""
-
 
 @dataclass(frozen=True)
 class Category(Column):
@@ -25,14 +22,15 @@ class Category(Column):
     levels: list[str] = field(default_factory=list)
 
     @classmethod
-    def detect(cls, table: Table, name: str) -> Column | None:
+    def detect(cls, table: Table, name: str, max_levels: int = 500) -> Column | None:
+        """It keeps the most frequent categories."""
         counts = text_counts(table, name)
         filled = int(counts.sum())
         if not filled:
             return Ignored(name, "empty")
         if len(counts) == 1 and filled == len(table):
             return Ignored(name, "constant")
-        kept = counts.sort_values(ascending=False, kind="stable").head(MAX_LEVELS)
+        kept = counts.sort_values(ascending=False, kind="stable").head(max_levels)
         if len(counts) > 10:
             kept = kept[kept > 1]
             if len(counts) > filled / 2 or kept.sum() < filled / 4:

@@ -1,0 +1,134 @@
+"""The default for tables: robust inputs, learnt embeddings of each number, and a small residual MLP."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyro_vbc.data.schema import Schema
+from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.encoders.base import Layers
+from pyro_vbc.encoders.kind import MANY, ByRows, EncoderKind
+from pyro_vbc.encoders.robust import SPAN, RobustStem
+from pyro_vbc.plan import Plan
+
+RAMPS, VALUES, SLOPE = 16, 4, 5.0
+"""A number's rank passes this many ramps, which start at this slope and are mixed into this many values."""
+CATEGORY_VALUES = 8
+
+
+class Tabular(EncoderKind):
+    names, accepts = ("tabular",), ("a table",)
+    auto = {"images": False, "mostly_zero": False, "columns": (0, 257), "raw": False}
+    max_levels = 10_000
+    # Chosen on validation rows cut from the training rows of the tables in docs/results.md.
+    defaults = (
+        ({}, {"members": 12, "dim": 16, "hidden": 96, "depth": 3, "dropout": 0.2, "input_dropout": 0.07}),
+        ({}, {"epochs": ByRows(287, -0.3, 4, 60), "batch_size": ByRows(1 / 16, 1, 32, 256)}),
+        ({}, {"optimizer": "adamw", "learning_rate": 0.012, "weight_decay": 0.03, "beta2": 0.95}),
+        ({}, {"warm_up": 0.1, "averaged": 0.05, "keep_best": True, "tolerance": 0.01, "aim_head": True}),
+        ({}, {"sparsity": 1.0}),
+        (
+            {},
+            {
+                "rates": {
+                    ".gain": (4, 0),
+                    ".slope": (4, 0),
+                    ".inputs.": (1, 0),
+                    ".q.": (1, 0),
+                    ".head.": (1, 0),
+                }
+            },
+        ),
+        ({"multiclass": True}, {"objective": {"kl_share": 0.128, "num_particles": 1}}),
+        ({"rows": (100_000, MANY)}, {"batch_size": 512}),
+    )
+
+    def preprocessing(self, schema: Schema, own: dict[str, Any] | None, standardize: bool) -> nn.Module:
+        assert isinstance(schema, TableSchema)
+        return RobustStem(*schema.layout)
+
+    def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:
+        settings, inputs = plan.architecture, Embeddings(preprocessing, plan.architecture["input_dropout"])
+        hidden, dropout = settings["hidden"], settings["dropout"]
+        blocks = {
+            f"block{i + 1}": HiddenLayer(hidden if i else inputs.width, hidden, dropout, bool(i))
+            for i in range(settings["depth"])
+        }
+        body = Layers.of(inputs=inputs, **blocks, output=nn.Linear(hidden, plan.dim))
+        body.batchable = True
+        return body
+
+
+class Embeddings(nn.Module):
+    """The stem's output [..., B, columns] -> [..., B, width], with a learnt gain on each.
+
+    Inside, rows are the last axis, which keeps the many small products fast.
+    """
+
+    starts: Tensor
+
+    def __init__(self, stem: RobustStem, dropout: float) -> None:
+        super().__init__()
+        self.numbers, self.dense = stem.numbers, stem.shape[0] - len(stem.large)
+        self.width = self.dense + VALUES * stem.numbers + CATEGORY_VALUES * len(stem.large)
+        # One ramp starts in each of equal bands of the ranks.
+        bands = (torch.arange(RAMPS)[:, None] + torch.rand(stem.numbers, RAMPS, 1)) / RAMPS
+        self.place = nn.Parameter((bands - 0.5) * SPAN)
+        self.slope = nn.Parameter(torch.full_like(bands, SLOPE))
+        self.mix = nn.Parameter((torch.rand(stem.numbers, VALUES, RAMPS) - 0.5) / RAMPS**0.5)
+        self.mix_bias = nn.Parameter(torch.zeros(stem.numbers, VALUES, 1))
+        # All large columns share one table. Each has a first entry for empty and unseen.
+        ends = torch.tensor([0, *(count + 1 for count in stem.large)]).cumsum(0)
+        self.register_buffer("starts", ends[:-1, None].clone(), persistent=False)
+        self.table = nn.Parameter(torch.zeros(CATEGORY_VALUES, int(ends[-1]))) if stem.large else None
+        self.gain = nn.Parameter(torch.ones(self.width, 1))
+        self.dropout = WindowDropout(dropout)
+
+    def forward(self, prepared: Tensor) -> Tensor:
+        x = prepared.mT.contiguous()
+        parts = [x[..., : self.dense, :]]
+        if self.numbers:
+            ramps = nn.functional.hardtanh(
+                torch.addcmul(-self.place * self.slope, self.slope, x[..., : self.numbers, None, :])
+            )
+            parts.append((self.mix @ ramps + self.mix_bias).relu().flatten(-3, -2))
+        if self.table is not None:
+            codes = (x[..., self.dense :, :].long() + self.starts).flatten(-2).unsqueeze(-2)
+            found = self.table.gather(-1, codes.expand(*self.table.shape[:-1], -1))
+            parts.append(found.reshape(*x.shape[:-2], -1, x.shape[-1]))
+        return (self.dropout(torch.cat(parts, -2)) * self.gain).mT
+
+    def penalty(self) -> Tensor:
+        """A Laplace prior on the gains, which turns useless inputs off."""
+        return self.gain.abs().sum()
+
+
+class HiddenLayer(nn.Module):
+    def __init__(self, width: int, out: int, dropout: float, residual: bool) -> None:
+        super().__init__()
+        self.linear, self.dropout, self.residual = nn.Linear(width, out), WindowDropout(dropout), residual
+
+    def forward(self, x: Tensor) -> Tensor:
+        new = self.dropout(self.linear(x).relu_())
+        return x + new if self.residual else new
+
+
+class WindowDropout(nn.Dropout):
+    """Each mask is a random window into one long mask. New random numbers would cost more than the layer."""
+
+    WINDOWS = 1 << 16
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or not self.p:
+            return x
+        start = int(torch.randint(self.WINDOWS, ()))
+        return x * _long_mask(x.numel() + self.WINDOWS, self.p, x.device)[start : start + x.numel()].view(
+            x.shape
+        )
+
+
+@lru_cache(4)
+def _long_mask(size: int, rate: float, device: torch.device) -> Tensor:
+    return ((torch.rand(size, generator=torch.Generator().manual_seed(0)) >= rate) / (1 - rate)).to(device)
