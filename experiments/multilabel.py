@@ -1,6 +1,7 @@
 """ADIOS's comparison: a plain MLP, the chain without the latent, and our model with and without the chain.
 
-All methods share the encoder, the budget, the temperature and the choice of thresholds.
+All methods share the encoder, the calibration and the choice of thresholds. "ours" and "no-latent" have the
+default members and layers; the others are the paper's single networks.
 """
 
 import json
@@ -22,26 +23,31 @@ from pyro_vbc.data.readers.sources import read_for_training
 from pyro_vbc.files import to_json, write_whole
 from pyro_vbc.likelihoods.partition import markov_blanket_order
 
+_PAPER: dict[str, Any] = {"members": 1, "encoder": "mlp", "label_layers": 2}
 METHODS: dict[str, dict[str, Any]] = {
-    "mlp": cross_entropy_settings() | {"label_layers": 1},
+    "mlp": _PAPER | cross_entropy_settings() | {"label_layers": 1},
     # The plain MLP's own best settings on Delicious's validation rows.
-    "mlp-tuned": cross_entropy_settings()
+    "mlp-tuned": _PAPER
+    | cross_entropy_settings()
     | {"label_layers": 1, "epochs": 30, "dropout": 0.5, "input_dropout": 0.2},
-    "adios-random": cross_entropy_settings(num_draws=128) | {"partition": "random"},
-    "adios-learnt": cross_entropy_settings(num_draws=128),
-    "ours-independent": {"label_layers": 1},
+    "adios-random": _PAPER | cross_entropy_settings(num_draws=128) | {"partition": "random"},
+    "adios-learnt": _PAPER | cross_entropy_settings(num_draws=128),
+    "ours-independent": _PAPER | {"label_layers": 1},
+    "no-latent": cross_entropy_settings(num_draws=128),
     "ours": {},
 }
 SHOWN = ("p_at_1", "p_at_5", "micro_f1", "macro_f1", "joint_nll")
 
 
-def measure(method: str, seed: int, train: Examples, test: Examples) -> dict[str, float]:
+def measure(
+    method: str, seed: int, train: Examples, test: Examples, evidence: tuple[str, ...] = ()
+) -> dict[str, float]:
     assert isinstance(train.inputs, Table) and isinstance(test.inputs, Table) and test.labels is not None
     x_train, x_test, y = train.inputs.frame, test.inputs.frame, test.labels.astype(float)
-    start = time.perf_counter()
+    start, extra = time.perf_counter(), {}
     if method == "logistic":
         # Our own preprocessing, so that categories and scales are read alike.
-        reader = VBClassifier(epochs=1).fit(x_train, train.labels)._classifier
+        reader = VBClassifier(encoder="mlp", members=1, epochs=1).fit(x_train, train.labels)._classifier
         rows = (reader.schema.encode(part.inputs) for part in (train, test))
         seen, unseen = (reader.network.encoder.stem(part.take(slice(None))).numpy() for part in rows)
         probs = (
@@ -54,8 +60,19 @@ def measure(method: str, seed: int, train: Examples, test: Examples) -> dict[str
         model = VBClassifier(random_state=seed, **METHODS[method]).fit(x_train, train.labels)
         probs, decisions = model._classifier.outputs(model._rows(x_test), "probs", "decisions")
         log_prob = model.log_prob(x_test, y)
+        if evidence:
+            known, other = (list(train.label_names or ()).index(name) for name in evidence)
+            given = model.predict_proba(x_test, known={known: 1})
+            extra = {
+                "before": round(float(probs[:, other].mean()), 5),
+                "after": round(float(given[:, other].mean()), 5),
+            }
     figures = label_set_metrics(probs, decisions, y) | {"joint_nll": -float(log_prob.mean())}
-    return {name: round(figures[name], 5) for name in SHOWN} | {"seconds": round(time.perf_counter() - start)}
+    return (
+        {name: round(figures[name], 5) for name in SHOWN}
+        | extra
+        | {"seconds": round(time.perf_counter() - start)}
+    )
 
 
 def main(
@@ -64,6 +81,7 @@ def main(
     seeds: int = 3,
     results: Path | None = None,
     reference_order: Path | None = None,
+    evidence: tuple[str, ...] = (),
 ) -> None:
     """
     Args:
@@ -72,6 +90,7 @@ def main(
         seeds: Runs of each method.
         results: A JSON file that keeps each finished run. What it holds is not run again.
         reference_order: A file of labels, one a line, to correlate with the learnt order.
+        evidence: Two labels. Records the second's mean probability before and after the first is known.
     """
     train, test = read_for_training(data, Reading())
     assert test is not None and train.labels is not None and train.label_names is not None
@@ -93,7 +112,7 @@ def main(
         keys = [f"{Path(data).name}/{method}/{seed}" for seed in range(1 if method == "logistic" else seeds)]
         for seed, key in enumerate(keys):
             if key not in runs:
-                runs = runs | {key: measure(method, seed, train, test)} | finished()
+                runs = runs | {key: measure(method, seed, train, test, evidence)} | finished()
                 if results:
                     write_whole(results, to_json(dict(sorted(runs.items()))).encode())
         values = np.array([[runs[key][name] for name in SHOWN] for key in keys]) * [100, 100, 100, 100, 1]

@@ -45,7 +45,7 @@ def lightgbm(x: pd.DataFrame, y: np.ndarray, seed: int) -> Any:
     x_train, x_val, y_train, y_val = train_test_split(x, y, test_size=0.15, stratify=y, random_state=seed)
     model = LGBMClassifier(n_estimators=2000, learning_rate=0.05, n_jobs=1, random_state=seed, verbose=-1)
     return model.fit(
-        x_train, y_train, eval_set=[(x_val, y_val)], callbacks=[early_stopping(50, verbose=False)]
+        x_train, y_train, eval_X=x_val, eval_y=y_val, callbacks=[early_stopping(50, verbose=False)]
     )
 
 

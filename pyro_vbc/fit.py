@@ -65,8 +65,7 @@ def training_step(classifier: Classifier, rows: Rows, y: Tensor) -> tuple[SVISte
     elbo = make_elbo(classifier.config.objective, plan.num_particles, network.max_plate_nesting)
     optimizer = make_optimizer(plan, network)
     fast = compiled(body, next(epoch(0))[0], plan.bfloat16) if plan.compile else None
-    sparsity = plan.sparsity / len(classifier.split["train"]) / plan.members
-    return SVIStep(network, elbo, optimizer, fast, plan.bfloat16, sparsity), epoch, steps
+    return SVIStep(network, elbo, optimizer, fast, plan.bfloat16), epoch, steps
 
 
 def train(

@@ -43,8 +43,6 @@ class Plan:
     warm_up: float = 0.15
     """The share of the steps over which the learning rate rises."""
     beta2: float = 0.999
-    sparsity: float = 0.0
-    """The weight of the encoder's own penalty, against the log-likelihood of all training rows."""
     averaged: float = 0.0
     """The share of the run over which an exponential mean of the weights looks back. It is what is kept."""
     augment: str = "none"
@@ -54,6 +52,8 @@ class Plan:
     """Whether to end with the epoch that did best on the validation rows, and not with the last."""
     tolerance: float = 0.0
     """A later epoch is kept in its place if its NLL is no more than this share higher."""
+    patience: float = 1.0
+    """Training ends when no epoch has been kept for this share of the epochs, and for at least three."""
     aim_head: bool = False
     """Whether the head starts at the prior's directions."""
     backbone_rate: float = 1.0

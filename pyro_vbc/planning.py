@@ -54,6 +54,7 @@ def make_plan(config: Config, kind: EncoderKind, task: Task, facts: Facts) -> Pl
         settings |= {"optimizer": config.optimizer, "learning_rate": rate, "weight_decay": decay}
     settings["rates"] = settings.get("rates", {}) | task.rates(settings["learning_rate"])
     settings |= given(config, *RECIPE, "members", "dropout", "input_dropout")
+    settings |= {} if config.epochs is None else {"patience": 1.0}  # epochs that were asked for are all run
     settings |= _latent(config, kind, task, int(facts["width"]), settings.get("dim"))
     plan = Plan(
         **{name: value for name, value in settings.items() if name in _PLAN_FIELDS},

@@ -149,7 +149,7 @@ def _plan(plan: Plan, task: Task, config: Config, changed: set[str], rows: int) 
         "aim_head": True,
         "compile": False,
         "bfloat16": False,
-        "sparsity": 0.0,
+        "patience": 1.0,
         "rates": task.rates(5e-3),
     }
     return replace(

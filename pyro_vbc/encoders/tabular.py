@@ -13,7 +13,7 @@ from pyro_vbc.encoders.kind import MANY, ByRows, EncoderKind
 from pyro_vbc.encoders.robust import SPAN, RobustStem
 from pyro_vbc.plan import Plan
 
-RAMPS, VALUES, SLOPE = 16, 4, 5.0
+RAMPS, VALUES, SLOPE = 24, 4, 5.0
 """A number's rank passes this many ramps, which start at this slope and are mixed into this many values."""
 CATEGORY_VALUES = 8
 
@@ -25,24 +25,24 @@ class Tabular(EncoderKind):
     # Chosen on validation rows cut from the training rows of the tables in docs/results.md.
     defaults = (
         ({}, {"members": 12, "dim": 16, "hidden": 96, "depth": 3, "dropout": 0.2, "input_dropout": 0.07}),
-        ({}, {"epochs": ByRows(287, -0.3, 4, 60), "batch_size": ByRows(1 / 16, 1, 32, 256)}),
+        ({}, {"epochs": ByRows(370, -0.3, 4, 70), "batch_size": ByRows(1 / 16, 1, 32, 256)}),
         ({}, {"optimizer": "adamw", "learning_rate": 0.012, "weight_decay": 0.03, "beta2": 0.95}),
         ({}, {"warm_up": 0.1, "averaged": 0.05, "keep_best": True, "tolerance": 0.01, "aim_head": True}),
-        ({}, {"sparsity": 1.0}),
+        ({}, {"patience": 0.2}),
         (
             {},
             {
                 "rates": {
                     ".gain": (4, 0),
                     ".slope": (4, 0),
-                    ".inputs.": (1, 0),
+                    ".inputs.": (3, 0),
                     ".q.": (1, 0),
                     ".head.": (1, 0),
                 }
             },
         ),
-        ({"multiclass": True}, {"objective": {"kl_share": 0.128, "num_particles": 1}}),
-        ({"rows": (100_000, MANY)}, {"batch_size": 512}),
+        ({"multiclass": True}, {"objective": {"kl_share": 0.064, "num_particles": 1}}),
+        ({"rows": (100_000, MANY)}, {"batch_size": 512, "epochs": ByRows(1.2e6, -1, 3, 12)}),
     )
 
     def preprocessing(self, schema: Schema, own: dict[str, Any] | None, standardize: bool) -> nn.Module:
@@ -99,10 +99,6 @@ class Embeddings(nn.Module):
             found = self.table.gather(-1, codes.expand(*self.table.shape[:-1], -1))
             parts.append(found.reshape(*x.shape[:-2], -1, x.shape[-1]))
         return (self.dropout(torch.cat(parts, -2)) * self.gain).mT
-
-    def penalty(self) -> Tensor:
-        """A Laplace prior on the gains, which turns useless inputs off."""
-        return self.gain.abs().sum()
 
 
 class HiddenLayer(nn.Module):

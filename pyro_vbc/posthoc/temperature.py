@@ -14,8 +14,8 @@ from pyro_vbc.distributions import diagonal_gaussian, log_mean
 from pyro_vbc.posthoc.base import Step
 from pyro_vbc.prediction import Prediction
 
-PRIOR_SPREAD = 0.7
-"""The standard deviation of a normal prior on each log factor. Many rows outweigh it."""
+PRIOR_SPREADS = (0.7, 1.5)
+"""The standard deviations of normal priors on log T and on the log of the spread. Many rows outweigh them."""
 _KEPT_LOGITS = 1 << 21
 """The search keeps about this many logits, by using fewer draws."""
 _MOST_LOGITS = 1 << 25
@@ -68,7 +68,7 @@ class Temperature(Step):
 
         outcomes = torch.cat(hits)
         found = fit_factors(total_nll, 2 if free else 1, bool(outcomes.any() and not outcomes.all()))
-        likelihood.temperature.fill_(found[0])
+        likelihood.temperature.fill_(found[0] * (1 - task.defaults["sharpening"] * (1 - 1 / len(validation))))
         network.spread.fill_(found[1] if free else 1.0)
 
 
@@ -77,15 +77,15 @@ def fit_factors(
 ) -> list[float]:
     """The factors that make validation rows most probable, shrunk toward 1 where the evidence is weak.
 
-    Where 1 is right, twice the gain in log-likelihood is `count` on average, by chance alone. Such a gain keeps
-    a fifth of the correction, and twice as much keeps half. Rows that are all right, or all wrong, are not
-    `informative`: they would drive a factor to 0 or to infinity.
+    Both factors act on confidence alone. So where 1 is right, twice the gain in log-likelihood is about 1 by
+    chance. Such a gain keeps a fifth of the correction, and twice as much keeps half. Rows that are all
+    right, or all wrong, are not `informative`: they would drive a factor to 0 or to infinity.
     """
 
     @torch.enable_grad()
     def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
         logs = torch.tensor(values, dtype=torch.float32, requires_grad=True)
-        loss = total_nll(logs.exp()).cpu() + (logs / PRIOR_SPREAD).square().sum() / 2
+        loss = total_nll(logs.exp()).cpu() + (logs / torch.tensor(PRIOR_SPREADS[:count])).square().sum() / 2
         return loss.item(), torch.autograd.grad(loss, logs)[0].double().numpy()
 
     reach, start = math.log(20 if informative else 2), np.zeros(count)
@@ -93,4 +93,4 @@ def fit_factors(
         objective, start, jac=True, bounds=[(-reach, reach)] * count, options={"ftol": 1e-5, "maxfun": 40}
     )
     gain = 2 * (objective(start)[0] - found.fun)
-    return np.exp(found.x * gain**2 / (gain**2 + 4 * count**2)).tolist()
+    return np.exp(found.x * gain**2 / (gain**2 + 4)).tolist()

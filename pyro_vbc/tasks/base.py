@@ -31,7 +31,11 @@ class Task:
     headline: ClassVar[tuple[str, ...]]
     """The figures that say how often it is right."""
     defaults: ClassVar[dict[str, Any]]
-    """The objective's. `kl_share` is the KL weight times k, and `signed` says that z needs both signs."""
+    """The objective's. `kl_share` is the KL weight times k, and `signed` says that z needs both signs.
+
+    A mixture is softer than the single members whose folds fit its temperature. `sharpening` is the share by
+    which that of many members is lowered to make up for it.
+    """
 
     classes: list[Any]
     dtype: str

@@ -24,7 +24,13 @@ RISKS = (0.01, 0.05)
 @dataclass(frozen=True)
 class Multiclass(Task):
     name, noun, nll, headline = "multiclass", "classes", "nll", ("accuracy",)
-    defaults = {"kl_share": 1.0, "prior_scale": 6.0, "num_particles": 10, "signed": False}
+    defaults = {
+        "kl_share": 1.0,
+        "prior_scale": 6.0,
+        "num_particles": 10,
+        "signed": False,
+        "sharpening": 0.075,
+    }
 
     @classmethod
     def _classes_in(cls, examples: Examples) -> np.ndarray:

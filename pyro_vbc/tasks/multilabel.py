@@ -30,7 +30,7 @@ class Multilabel(Task):
     name, noun, nll = "multilabel", "labels", "joint_nll"
     headline = ("p_at_1", "p_at_5", "micro_f1", "macro_f1")
     # With many labels the head costs more than the encoder, and it runs once for each particle.
-    defaults = {"kl_share": 0.5, "prior_scale": 12.0, "num_particles": 2, "signed": True}
+    defaults = {"kl_share": 0.5, "prior_scale": 12.0, "num_particles": 2, "signed": True, "sharpening": 0.0}
 
     @classmethod
     def _classes_in(cls, examples: Examples) -> np.ndarray:

@@ -61,6 +61,8 @@ def train(
         bar_format="{percentage:3.0f}%|{bar:20}| {elapsed}, {remaining} left{postfix}",
     ) as bar:
         for epoch in range(len(history), plan.epochs):
+            if history and epoch - kept_epoch(history, plan) >= max(3, plan.patience * plan.epochs):
+                break
             network.train()
             loss = run_epoch(learner, batches, steps, plan, epoch, derived_seed(seed, epoch, 0), bar, average)
             network.eval()

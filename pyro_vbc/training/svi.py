@@ -40,9 +40,8 @@ class SVIStep(nn.Module):
         optimizer: torch.optim.Optimizer,
         body: Callable[[Tensor], Tensor] | None = None,
         bfloat16: bool = False,
-        sparsity: float = 0.0,
     ) -> None:
-        """`body` is a compiled view of the encoder's. `sparsity` weighs its layers' `penalty`."""
+        """`body` is a compiled view of the encoder's."""
         super().__init__()
         self.network, self.elbo, self.optimizer, self.in_bfloat16 = network, elbo, optimizer, bfloat16
         # Both are wrapped, or their parameters would be registered a second time.
@@ -50,10 +49,7 @@ class SVIStep(nn.Module):
         self.loss = partial(distributed.synchronised(self))
         # Given the ELBO object itself as the loss, SVI would ignore loss_and_grads.
         self.svi = SVI(network.model, network.guide, OneOptimizer(optimizer), elbo.loss, self._loss_and_grads)
-        self.validate, self.sparsity = True, sparsity
-        self.penalties: list[Any] = [
-            m.penalty for m in network.modules() if sparsity and hasattr(m, "penalty")
-        ]
+        self.validate = True
 
     def forward(self, prepared: Tensor, y: Tensor) -> Tensor:
         """The stem's output and the labels -> the loss, summed over the rows."""
@@ -75,7 +71,5 @@ class SVIStep(nn.Module):
     def _loss_and_grads(self, model: Any, guide: Any, prepared: Tensor, y: Tensor, rows: int) -> Tensor:
         # Ranks average their gradients, so this gives the mean over all rows even when shards differ.
         loss = self.loss(prepared, y) * (distributed.world_size() / rows)
-        for penalty in self.penalties:
-            loss = loss + self.sparsity * penalty()
         loss.backward()
         return loss.detach()
