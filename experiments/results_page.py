@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from baselines.figures import Found, figure2, figure3, figure4
+from table_benchmark import means, summary
 
 ROOT = Path(__file__).resolve().parents[1]
 PAPER = {
@@ -16,6 +17,13 @@ PAPER = {
 }
 """Table 1 of "Variational Bayes Classifier": top-1 on CIFAR-10 with ResNet-20."""
 CONTEST = ("ce", "lvvc", "best", "ensemble")
+TABLE_METHODS = {
+    "ours": "**pyro-vbc**",
+    "catboost": "CatBoost",
+    "lightgbm": "LightGBM",
+    "no-latent": "Our members without the latent",
+    "one-member": "Our model with one member",
+}
 Row = list[str]
 
 
@@ -62,6 +70,47 @@ def label_sets(data: str) -> str:
     return markdown(["Method", "Seeds", "P@1", "P@5", "micro-F1", "macro-F1", "Joint NLL"], body)
 
 
+def table_scores() -> str:
+    found = summary(read("tables"))
+    body = [
+        [
+            title,
+            f"{one['score']:.3f}",
+            f"{one['ahead']:.0f}" if name != "catboost" else "",
+            f"{100 * one['accuracy']:.2f}",
+            f"{one['seconds']:.1f}",
+        ]
+        for name, title in TABLE_METHODS.items()
+        for one in [found.loc[name]]
+    ]
+    return markdown(["Method", "Score", "Tables ahead of CatBoost, of 14", "Accuracy", "CPU s a fit"], body)
+
+
+def each_table() -> str:
+    each = means(read("tables"))
+    columns = {
+        "CatBoost's NLL": ("catboost", "nll"),
+        "Our NLL": ("ours", "nll"),
+        "Coverage of 90% sets": ("ours", "coverage_90"),
+        "False alarms, stated 0.05": ("ours", "false_alarms"),
+        "Epistemic, a tenth of the rows": ("tenth", "epistemic"),
+        "Epistemic, all rows": ("ours", "epistemic"),
+        "Shuffled, by epistemic": ("ours", "auroc_epistemic"),
+        "Shuffled, by entropy": ("ours", "auroc_total"),
+    }
+    body = [
+        [
+            f"`{name}`",
+            *(
+                f"{each.loc[(method, name), figure]:.{4 if figure == 'epistemic' else 3}f}"
+                for method, figure in columns.values()
+            ),
+        ]
+        for name in each.loc["ours"].index
+    ]
+    return markdown(["Table", *columns], body)
+
+
 def tables() -> dict[str, str]:
     fashion, held_out = read("fashion"), read("held-out")
     clean = {"Top-1": "accuracy", "NLL": "nll", "ECE": "ece"}
@@ -96,7 +145,10 @@ def tables() -> dict[str, str]:
             study: table(read(study), read(study), clean | {"Raw ECE": "raw_ece"} | main | far)
             for study in ("cifar10", "cifar10-short")
         },
-        **{data: label_sets(data) for data in ("delicious", "bibtex")},
+        **{data: label_sets(data) for data in ("delicious", "bibtex", "yeast", "emotions", "flags")},
+        "digits": table(read("digits"), read("digits"), clean | {"Raw NLL": "raw_nll"}),
+        "table-scores": table_scores(),
+        "each-table": each_table(),
     }
 
 

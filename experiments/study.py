@@ -13,7 +13,7 @@ from pyro_vbc.cli import guarded
 from pyro_vbc.files import write_whole
 
 RESULTS = Path(__file__).parent / "results"
-Study = Literal["fashion", "held-out", "mnist", "cifar10", "cifar10-short"]
+Study = Literal["fashion", "held-out", "mnist", "cifar10", "cifar10-short", "digits"]
 
 LOSSES = ("ce", "sphereface", "rbf", "focal", "anchor", "opl", "lvvc-free", "lvvc", "fvvc-free", "fvvc")
 SETTINGS = ("lvvc-kl0", "lvvc-kl1", "lvvc-learnt-scale", "lvvc-paper-objective", "lvvc-literal")
@@ -22,6 +22,7 @@ _BASE = Comparison(corruption_rows=300)
 _FASHION = replace(_BASE, data="fashion-mnist", epochs=1, ood=("mnist",), corruptions=True)
 _CIFAR = replace(_BASE, data="cifar10", seeds=1, ood=("cifar100", "mnist"), corruptions=True)
 STUDIES: dict[Study, list[Comparison]] = {
+    "digits": [Comparison(methods=("ce", "lvvc", "fvvc"))],
     "fashion": [
         replace(_FASHION, methods=(*LOSSES, *SETTINGS, *SAMPLERS)),
         replace(_FASHION, methods=("mc-dropout",), num_draws=10),

@@ -48,32 +48,23 @@ def validation_scores(validators: list[Classifier], rows: Rows, y: Tensor) -> di
     if not parts:
         return {}
     z, y = torch.cat([z for z, _ in parts], 1), torch.cat([labels for _, labels in parts])
-    totals, right, weights = (
-        z.new_zeros(len(_TEMPERATURES)),
-        0.0,
-        task.row_weights(y, likelihood.class_weight),
-    )
-    for some, labels, own in zip(
-        z.split(BATCH_ROWS, 1), y.split(BATCH_ROWS), weights.split(BATCH_ROWS), strict=True
-    ):
-        logits = likelihood.logits(some, labels)
-        totals -= torch.stack(
-            [log_mean(likelihood.log_prob(logits / t, labels)) @ own for t in _TEMPERATURES]
-        )
+    weights = task.row_weights(y, likelihood.class_weight)
+    weights, nlls, right = weights / weights.sum(), z.new_zeros(len(_TEMPERATURES)), 0.0
+    for start in range(0, len(y), BATCH_ROWS):
+        some = slice(start, start + BATCH_ROWS)
+        logits = likelihood.logits(z[:, some], y[some])
+        each = torch.stack([log_mean(likelihood.log_prob(logits / t, y[some])) for t in _TEMPERATURES])
+        nlls -= each @ weights[some]
         if "accuracy" in task.headline:
-            right += float(task.hits(logits.mean(0), labels).float() @ own / weights.sum())
-    return {"val_nll": float(totals.min() / weights.sum())} | (
-        {"val_accuracy": right} if "accuracy" in task.headline else {}
-    )
+            right += float(task.hits(logits.mean(0), y[some]).float() @ weights[some])
+    return {"val_nll": float(nlls.min())} | ({"val_accuracy": right} if "accuracy" in task.headline else {})
 
 
 @torch.no_grad()
 def calibrate(classifier: Classifier, rows: Rows, y: Tensor) -> Classifier:
     """Fits the classifier's post-hoc steps, and returns it."""
-    config, reference = (
-        classifier.config,
-        max(_REFERENCE_ROWS, 10 * (int(classifier.task.strata(y).max()) + 1)),
-    )
+    config = classifier.config
+    reference = max(_REFERENCE_ROWS, 10 * (int(classifier.task.strata(y).max()) + 1))
 
     def encoded(own: Classifier, part: str, most: int = len(y)) -> list[Prediction]:
         chosen = spaced(own.split[part], most)

@@ -32,6 +32,17 @@ SWAPPABLE = (
     *("epochs", "batch_size", "learning_rate", "weight_decay", "calibrate", "false_alarm_rate", "threshold"),
 )
 """The settings that have no bearing on the encoder or on the split."""
+_RECIPE: dict[str, Any] = {
+    **{"optimizer": "adamw", "learning_rate": 5e-3, "weight_decay": 0.01, "lr_drops": (), "aim_head": True},
+    **{
+        "augment": "none",
+        "shift": 0,
+        "keep_best": False,
+        "patience": 1.0,
+        "compile": False,
+        "bfloat16": False,
+    },
+}
 _DIGESTED_VALUES = 50_000_000
 
 
@@ -134,30 +145,10 @@ def swap(
 def _plan(plan: Plan, task: Task, config: Config, changed: set[str], rows: int) -> Plan:
     """Some 600 steps, which linear layers on trained features need whatever the number of rows."""
     batch = max(16, min(256, round(rows / 16)))
-    recipe: dict[str, Any] = {"epochs": max(2, min(40, round(600 * batch / rows))), "batch_size": batch}
-    recipe |= {"learning_rate": 5e-3, "weight_decay": 0.01} | planning.given(
-        config, *changed.intersection(planning.RECIPE)
-    )
-    fixed: dict[str, Any] = {
-        "optimizer": "adamw",
-        "lr_drops": (),
-        "augment": "none",
-        "shift": 0,
-        "keep_best": False,
-    }
-    fixed |= {
-        "aim_head": True,
-        "compile": False,
-        "bfloat16": False,
-        "patience": 1.0,
-        "rates": task.rates(5e-3),
-    }
-    return replace(
-        plan,
-        **recipe,
-        **fixed,
-        **planning.objective(config, task, plan.dim, plan.architecture),
-    )
+    recipe = _RECIPE | {"epochs": max(2, min(40, round(600 * batch / rows))), "batch_size": batch}
+    recipe |= {"rates": task.rates(_RECIPE["learning_rate"])}
+    recipe |= planning.given(config, *changed.intersection(planning.RECIPE))
+    return replace(plan, **recipe, **planning.objective(config, task, plan.dim, plan.architecture))
 
 
 def _split(old: Classifier, y: Tensor, same_rows: bool) -> dict[str, np.ndarray]:

@@ -35,7 +35,7 @@ def as_text(value: Any) -> str:
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     if isinstance(value, str):
-        return unicodedata.normalize("NFC", value.replace("\u00a0", " ").strip())
+        return unicodedata.normalize("NFC", value.replace("\u00a0", " ").strip("\0").strip())
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return ""
     if isinstance(value, float | np.floating) and float(value).is_integer():

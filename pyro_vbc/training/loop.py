@@ -62,6 +62,8 @@ def train(
     ) as bar:
         for epoch in range(len(history), plan.epochs):
             if history and epoch - kept_epoch(history, plan) >= max(3, plan.patience * plan.epochs):
+                bar.total = bar.n
+                bar.set_postfix_str(f"{bar.postfix}; no longer improving")
                 break
             network.train()
             loss = run_epoch(learner, batches, steps, plan, epoch, derived_seed(seed, epoch, 0), bar, average)

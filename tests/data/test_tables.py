@@ -61,6 +61,7 @@ TWINS = {
     ),
     "declared": lambda f: written("sep=|\n" + f.to_csv(index=False, sep="|")),
     "title": lambda f: written("Report, second half\n\n" + f.to_csv(index=False).replace(",", ", ")),
+    "padded with NUL": lambda f: written(f.to_csv(index=False).replace("NA,", "NA\0,", 2)),
     "excel": excel,
     "parquet": parquet,
     "gzip": zipped,

@@ -13,6 +13,7 @@ import safetensors.torch
 from pyro_vbc import InputError, VBClassifier
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.store import format1
+from pyro_vbc.store.folder import FORMAT_VERSION
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 OWN = runpy.run_path(str(FIXTURES / "own_parts.py"))
@@ -21,6 +22,10 @@ PARTS = {
     "own-frozen": {"encoder": OWN["trained_network"]()},
 }
 SAVED = sorted(path.relative_to(FIXTURES).as_posix() for path in FIXTURES.glob("format-*/*"))
+
+
+def test_every_format_has_fixtures():
+    assert {name.split("/")[0] for name in SAVED} == {f"format-{i + 1}" for i in range(FORMAT_VERSION)}
 
 
 @pytest.mark.parametrize("name", SAVED)
