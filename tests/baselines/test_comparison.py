@@ -51,7 +51,10 @@ def test_every_method_learns(blobs, name):
         ("lvvc", "fvvc", "ensemble", "mc", "ll", "lowrank", "best", "laplace", "vbll")
     )
     assert (figures["mutual_information"] > 1e-6) == draws_differ
-    assert (figures["temperature"] == 1) == (name == "ce-raw")
+    # A fitted temperature may shrink all the way to 1.
+    assert run.config.calibrate == (name != "ce-raw") and (
+        run.config.calibrate or figures["temperature"] == 1
+    )
 
 
 def test_an_ensemble_is_the_mean_of_its_members_and_lvvc_is_our_default(blobs):
