@@ -67,7 +67,7 @@ def label_sets(data: str) -> str:
         return f"{np.mean(values):.2f}" + (f" ± {np.std(values, ddof=1):.2f}" if len(values) > 1 else "")
 
     body = [[f"`{m}`", str(len(seeds)), *map(mean, zip(*seeds, strict=True))] for m, seeds in runs.items()]
-    return markdown(["Method", "Seeds", "P@1", "P@5", "micro-F1", "macro-F1", "Joint NLL"], body)
+    return markdown([data.capitalize(), "Seeds", "P@1", "P@5", "micro-F1", "macro-F1", "Joint NLL"], body)
 
 
 def table_scores() -> str:

@@ -4,7 +4,7 @@ The fast path uses no Pyro handler and changes no shared state, so threads can s
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any, Generic, Self, TypeVar
 
@@ -81,13 +81,23 @@ class Prediction:
         for name in vars(self).keys() - {field.name for field in fields(self)}:
             delattr(self, name)
 
-    def chunks(self, num_draws: int | None = None, z_too: bool = True) -> list[Self]:
+    def chunks(self, num_draws: int | None = None, z_too: bool = True) -> Iterator[Self]:
         """Consecutive parts, each small enough to hold all its draws."""
         width = max(len(self.task.classes), self.noise.shape[1] * z_too)
         size = max(1, chunk_values(self.noise.device) // ((num_draws or len(self.noise)) * width))
         if torch.compiler.is_compiling() or len(self) <= size:
-            return [self]
-        return [self[start : start + size] for start in range(0, len(self), size)]
+            return iter([self])
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+    def _joined(self, parts: Iterator[Tensor]) -> Tensor:
+        """`torch.cat` that keeps no part: small tensors among large freed ones fragment the heap."""
+        if torch.compiler.is_compiling():
+            return next(parts)
+        whole, start = self.noise.new_empty(len(self), len(self.task.classes)), 0
+        for part in parts:
+            whole[start : start + len(part)] = part
+            start += len(part)
+        return whole
 
     @property
     def labels(self) -> Tensor:
@@ -128,7 +138,7 @@ class Prediction:
             size = max(1, chunk_values(self.noise.device) // (len(self.noise) * likelihood.num_classes))
             parts = zip(*(in_chunks(tensor, size, 1) for tensor in gaussian), strict=True)
             return torch.cat([likelihood.gaussian_probs(loc, scale, shares) for loc, scale in parts])
-        return torch.cat([likelihood.probs(chunk.draws()) for chunk in self.chunks()])
+        return self._joined(likelihood.probs(chunk.draws()) for chunk in self.chunks())
 
     @_lazy
     def log_likelihood(self) -> Tensor:

@@ -220,6 +220,12 @@ def test_out_of_fold_rows_keep_the_promises(several, blobs):
     assert (several.ood_score(x * 10) > several.ood_threshold_).mean() > 0.99
 
 
+def test_an_accurate_mixture_covers_at_least_what_is_asked(blobs):
+    x, x_test = (rows + 3 * np.eye(3, 6)[y] for rows, y in ((blobs.x, blobs.y), (blobs.x_test, blobs.y_test)))
+    sets = VBClassifier(members=4, epochs=6, device="cpu").fit(x, blobs.y).predict_set(x_test)
+    assert sets[np.arange(1500), blobs.y_test].mean() > 0.97 and sets.sum(1).max() == 1
+
+
 @pytest.mark.parametrize("multilabel", [False, True])
 @pytest.mark.parametrize(
     ("guide", "prior"),

@@ -26,6 +26,10 @@ class Sets(Step):
         if conformal:
             self.conformity = torch.cat([fold.task.conformity(fold.probs, fold.labels) for fold in conformal])
             self.labels = torch.cat([fold.labels.nan_to_num(-1).short() for fold in conformal])
+        if len(conformal) > 1:
+            # These are single members' folds. A mixture is less sure than a member of its surest rows, as
+            # one doubter drags the mean down, so a floor near 1 would leave too many of its sets empty.
+            self.conformity.clamp_(max=0.5)
 
     def floor(self, coverage: float) -> float:
         """The probability from which a class is in the set."""
