@@ -145,7 +145,10 @@ def swap(
 def _plan(plan: Plan, task: Task, config: Config, changed: set[str], rows: int) -> Plan:
     """Some 600 steps, which linear layers on trained features need whatever the number of rows."""
     batch = max(16, min(256, round(rows / 16)))
-    recipe = _RECIPE | {"epochs": max(2, min(40, round(600 * batch / rows))), "batch_size": batch}
+    recipe: dict[str, Any] = _RECIPE | {
+        "epochs": max(2, min(40, round(600 * batch / rows))),
+        "batch_size": batch,
+    }
     recipe |= {"rates": task.rates(_RECIPE["learning_rate"])}
     recipe |= planning.given(config, *changed.intersection(planning.RECIPE))
     return replace(plan, **recipe, **planning.objective(config, task, plan.dim, plan.architecture))
