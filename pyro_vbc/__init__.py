@@ -1,5 +1,6 @@
 """The Variational Bayes Classifier in Pyro."""
 
+# ruff: noqa: F401
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,17 +14,6 @@ if TYPE_CHECKING:
     from pyro_vbc.interfaces import Guide, Prior
 
 __version__ = "0.1.0"
-__all__ = [
-    "DataWarning",
-    "Draws",
-    "Guide",
-    "InputError",
-    "Prior",
-    "TrainingDiverged",
-    "VBClassifier",
-    "check_part",
-    "compare",
-]
 
 # In a checkout, guides/ lies beside this package. A wheel holds it inside.
 _here = Path(__file__).resolve().parent
@@ -31,17 +21,10 @@ if not (_here / "guides").is_dir() and (_here.parent / "guides").is_dir():
     __path__.append(str(_here.parent))
 
 # Resolved on first use, so that `pyro-vbc --help` does not import torch.
-_HOMES = {
-    "DataWarning": "errors",
-    "Draws": "evaluation.draws",
-    "Guide": "interfaces",
-    "InputError": "errors",
-    "Prior": "interfaces",
-    "TrainingDiverged": "errors",
-    "VBClassifier": "estimator",
-    "check_part": "contract",
-    "compare": "comparing",
-}
+_HOMES = {"VBClassifier": "estimator", "compare": "comparing", "check_part": "contract"}
+_HOMES |= {"Guide": "interfaces", "Prior": "interfaces", "Draws": "evaluation.draws"}
+_HOMES |= dict.fromkeys(["DataWarning", "InputError", "TrainingDiverged"], "errors")
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """The fitted model. The estimator, the CSV, evaluation and ONNX all get their outputs from its `forward`."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from operator import attrgetter
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from pyro_vbc.config import Config
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Schema
-from pyro_vbc.devices import to_device
+from pyro_vbc.devices import gathered, to_device
 from pyro_vbc.distributions import shared_noise
 from pyro_vbc.encoders.base import Encoder
 from pyro_vbc.encoders.folding import folded
@@ -86,13 +87,8 @@ class Classifier(nn.Module):
 
     def outputs(self, rows: Rows, *names: str, **options: Any) -> list[np.ndarray]:
         """The named attributes of the prediction, for all rows."""
-        found: list[np.ndarray] = []
-        for where, prediction in self.predictions(rows, **options):
-            parts = [attrgetter(name)(prediction).cpu().numpy() for name in names]
-            found = found or [np.empty((len(rows), *part.shape[1:]), part.dtype) for part in parts]
-            for whole, part in zip(found, parts, strict=True):
-                whole[where] = part
-        return found
+        parts = ([attrgetter(name)(own) for name in names] for _, own in self.predictions(rows, **options))
+        return [whole.numpy() for whole in gathered(parts, len(rows))]
 
     def encoded(self, rows: Rows, y: Tensor | None = None) -> Prediction:
         """One prediction for all rows, which holds their features."""
@@ -100,24 +96,21 @@ class Classifier(nn.Module):
         features, early = torch.cat([p.features for p in parts], 1), torch.cat([p.early for p in parts])
         return replace(parts[0], features=features, early=early, y=None if y is None else y.to(self.device))
 
-    def folds(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each member's training rows and validation rows."""
+    def fold(self, index: int) -> dict[str, np.ndarray]:
+        """A member's "train" and "validation" rows."""
         train, fold = self.split["train"], self.split.get("fold")
-        if fold is None:
-            return [(train, self.split["validation"])] * self.plan.members
-        return [(train[fold != index], train[fold == index]) for index in range(self.plan.members)]
+        return (
+            self.split
+            if fold is None
+            else {"train": train[fold != index], "validation": train[fold == index]}
+        )
 
     def member(self, index: int) -> "Classifier":
-        """One of several members as a classifier of its own, with its own rows and with unfitted steps."""
-        with torch.random.fork_rng([]):
-            own = Classifier(
-                self.config, replace(self.plan, members=1), self.schema, self.task, self.network.member(index)
-            )
-        own.noise, own.split = (
-            self.noise,
-            dict(zip(("train", "validation"), self.folds()[index], strict=True)),
-        )
-        return own.to(self.device)
+        """One of several members as a classifier of its own, with its own rows and its own steps."""
+        own = copy.copy(self)
+        own._modules = {"network": self.network.member(index), "steps": copy.deepcopy(self.steps)}
+        own.plan, own.split = replace(self.plan, members=1), self.fold(index)
+        return own
 
     def describe_model(self) -> str:
         guide, prior, plan = self.config.name_of("guide"), self.config.name_of("prior"), self.plan

@@ -1,7 +1,7 @@
 """Choosing a device, and what differs on CUDA."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
@@ -56,6 +56,25 @@ def chunk_values(device: torch.device) -> int:
 def in_chunks(tensor: Tensor, size: int, axis: int = 0) -> tuple[Tensor, ...]:
     """An exported graph takes any number of rows, so there the tensor stays whole."""
     return (tensor,) if torch.compiler.is_compiling() else tensor.split(size, axis)
+
+
+def gathered(
+    parts: Iterable[Sequence[Tensor]], rows: int, axis: int = 0, device: str | None = "cpu"
+) -> list[Tensor]:
+    """Consecutive parts of several tensors -> the whole tensors, on `device` or else where they were.
+
+    Unlike `torch.cat` it keeps no part: small tensors among large freed ones would fragment the heap.
+    """
+    wholes: list[Tensor] = []
+    start = 0
+    for own in parts:
+        wholes = wholes or [
+            t.new_empty(*t.shape[:axis], rows, *t.shape[axis + 1 :], device=device) for t in own
+        ]
+        for whole, part in zip(wholes, own, strict=True):
+            whole.narrow(axis, start, part.shape[axis]).copy_(part)
+        start += own[0].shape[axis]
+    return wholes
 
 
 def derived_seed(*parts: int) -> int:

@@ -7,20 +7,12 @@ from typing import Any, ClassVar
 import torch
 from pyro import distributions as dist
 from torch import Tensor
-from torch.distributions import (
-    Distribution,
-    Independent,
-    LowRankMultivariateNormal,
-    Normal,
-    constraints,
-    kl_divergence,
-    register_kl,
-)
+from torch.distributions import Distribution, Independent, constraints, kl_divergence, register_kl
 
 
 def diagonal_gaussian(q: Distribution) -> tuple[Tensor, Tensor] | None:
     """The mean and the standard deviation of q if it is a plain diagonal Gaussian."""
-    if isinstance(q, Independent) and isinstance(q.base_dist, Normal):
+    if isinstance(q, Independent) and isinstance(q.base_dist, torch.distributions.Normal):
         return q.base_dist.loc, q.base_dist.scale
     return None
 
@@ -50,7 +42,7 @@ def from_noise(q: Distribution, noise: Tensor) -> Tensor | None:
     """Draws [S, B, k] of a Gaussian q, from standard normal noise [S, k] that all rows share. Else None."""
     if gaussian := diagonal_gaussian(q):
         return torch.addcmul(gaussian[0], gaussian[1], noise.unsqueeze(1))
-    if not isinstance(q, LowRankMultivariateNormal):
+    if not isinstance(q, torch.distributions.LowRankMultivariateNormal):
         return None
     # With L Lᵀ = I + UᵀU, the matrix I + U (I + L)⁻¹ Uᵀ is a square root of I + U Uᵀ.
     scale = q.cov_diag.sqrt()
@@ -94,12 +86,13 @@ class DiagonalNormal(dist.Independent):
         return log_prob if self._scale is None else log_prob - self._scale.log().sum(-1)
 
 
-class Stacked(dist.TorchDistribution):
-    """Any distributions of one shape, along a new leading batch axis."""
-
+class _OverVectors(dist.TorchDistribution):
     arg_constraints: ClassVar[dict[str, Any]] = {}
-    support = constraints.real_vector
-    has_rsample = True
+    support, has_rsample = constraints.real_vector, True
+
+
+class Stacked(_OverVectors):
+    """Any distributions of one shape, along a new leading batch axis."""
 
     def __init__(self, parts: Sequence[Distribution], leading: tuple[int, ...] = ()) -> None:
         """`leading` are the axes that plates have put before the new one."""
@@ -116,14 +109,12 @@ class Stacked(dist.TorchDistribution):
         return torch.stack([part.mean for part in self.parts]).expand(self.shape())
 
     def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        return torch.stack(
-            [part.rsample(torch.Size(sample_shape) + self.leading) for part in self.parts], self.axis
-        )
+        shape = torch.Size(sample_shape) + self.leading
+        return torch.stack([part.rsample(shape) for part in self.parts], self.axis)
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        return torch.stack(
-            [part.sample(torch.Size(sample_shape) + self.leading) for part in self.parts], self.axis
-        )
+        shape = torch.Size(sample_shape) + self.leading
+        return torch.stack([part.sample(shape) for part in self.parts], self.axis)
 
     def log_prob(self, z: Tensor) -> Tensor:
         each = zip(self.parts, z.unbind(self.axis), strict=True)
@@ -148,15 +139,11 @@ def _stacked_kl(q: Distribution, p: Distribution) -> Tensor:
     return torch.stack(each, axis + 1).expand(q.batch_shape)
 
 
-class MemberMixture(dist.TorchDistribution):
+class MemberMixture(_OverVectors):
     """(1/M) Σ_m q_m, of members with the batch shape [M, ...].
 
     The weights are constant, so a draw from a random member is reparameterised as it stands.
     """
-
-    arg_constraints: ClassVar[dict[str, Any]] = {}
-    support = constraints.real_vector
-    has_rsample = True
 
     def __init__(self, members: Distribution, leading: tuple[int, ...] = ()) -> None:
         """`leading` are the axes that plates have put before the members' own."""
@@ -187,11 +174,10 @@ class MemberMixture(dist.TorchDistribution):
         return each.logsumexp(self.axis + 1) - math.log(count)
 
 
-class ClassMixture(dist.TorchDistribution):
+class ClassMixture(_OverVectors):
     """Σ_c w_c N(m_c, I). `MixtureSameFamily` would build a [rows, C, k] tensor for the same answers."""
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}
-    support = constraints.real_vector
+    has_rsample = False
 
     def __init__(self, weights: Tensor, means: Tensor, batch_shape: tuple[int, ...] = ()) -> None:
         self.weights, self.means = weights / weights.sum(), means

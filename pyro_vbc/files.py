@@ -1,7 +1,6 @@
 """Writes that either happen whole or leave the old file as it was."""
 
 import json
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,12 +42,4 @@ def write_whole(path: Path, data: bytes) -> None:
 
 def to_json(value: Any) -> str:
     """Strict JSON: what is undefined, such as a rate over no rows, is null."""
-    return json.dumps(_finite(value), indent=2, allow_nan=False) + "\n"
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2) + "\n"

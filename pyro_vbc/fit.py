@@ -58,7 +58,7 @@ def _summary(classifier: Classifier) -> list[str]:
 def training_step(classifier: Classifier, rows: Rows, y: Tensor) -> tuple[SVIStep, loop.Batches, int]:
     """The step, the batches for it, and their number in an epoch."""
     network, plan = classifier.network, classifier.plan
-    indices = [train for train, _ in classifier.folds()]
+    indices = [classifier.fold(index)["train"] for index in range(plan.members)]
     steps = max(1, min(map(len, indices)) // plan.batch_size)
     epoch = partial(batches, rows, y, indices, steps, plan, network.encoder.stem, classifier.device)
     body = network.encoder.body.train()
@@ -73,14 +73,9 @@ def train(
 ) -> None:
     """Trains the network in place. A checkpoint at `path` is continued."""
     config, plan, record = classifier.config, classifier.plan, classifier.record
-    identity = config.to_json() | {
-        "class_weight": repr(config.class_weight),
-        "data": record["digest"],
-        "format": 2,
-    }
+    identity = config.to_json() | {"class_weight": repr(config.class_weight), "data": record["digest"]}
     del identity["device"]
-    checkpoint = Checkpoint(path, identity) if path else None
-
+    checkpoint = Checkpoint(path, identity | {"format": 2}) if path else None
     validators = validators_of(classifier)
 
     def validate() -> dict[str, float]:

@@ -34,12 +34,9 @@ class Mahalanobis(SizedByData):
 
     def fit(self, x: Tensor, groups: Tensor) -> None:
         """From rows x [N, width], or each member's [M, N, width], and the class [N] of each row."""
-        if x.ndim == 3:
-            self.centre, self.whitening, self.means = map(
-                torch.stack, zip(*(_fitted(own, groups) for own in x), strict=True)
-            )
-        else:
-            self.centre, self.whitening, self.means = _fitted(x, groups)
+        each = [_fitted(own, groups) for own in x.reshape(-1, *x.shape[-2:])]
+        fitted = map(torch.stack, zip(*each, strict=True)) if x.ndim == 3 else each[0]
+        self.centre, self.whitening, self.means = fitted
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., width] -> [...]. If it was fitted to members, they are the first axis."""

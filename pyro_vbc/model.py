@@ -104,11 +104,8 @@ class VariationalClassifier(nn.Module):
     def _prior(self, y: Tensor, encoded: bool) -> Distribution:
         """A prior with a `forward` of the user's own never sees the member axis."""
         plain = type(self.prior).forward is Prior.forward or is_batchable(self.prior)
-        return (
-            self.prior(y)
-            if plain or not encoded or self.members == 1
-            else stack([self.prior(own) for own in y])
-        )
+        at_once = plain or not encoded or self.members == 1
+        return self.prior(y) if at_once else stack([self.prior(own) for own in y])
 
     def _calibrated(self, q: Distribution) -> Distribution:
         gaussian = None if self.training else diagonal_gaussian(q)

@@ -28,23 +28,15 @@ def describe(config: Config, schema: Schema, task: Task, sample: Tensor, y: Tens
 
     "width", the number of features that a backbone gives, is added once the encoder is known.
     """
-    facts: Facts = {
-        "rows": rows,
-        "classes": len(task.classes),
-        task.name: True,
-        "raw": not config.standardize,
-    }
+    facts: Facts = {"rows": rows, "classes": len(task.classes), task.name: True}
+    facts["raw"] = not config.standardize
     if isinstance(schema, TableSchema):
         mostly_zero = not schema.layout[2] and is_mostly_zero(sample)
         return facts | {"images": False, "columns": sample.shape[1], "mostly_zero": mostly_zero}
     glyphs = all(isinstance(name, str) and len(name) == 1 for name in task.classes)
     may_mirror = sample.shape[1] == 3 and not glyphs and mirror_is_harmless(sample, task.indicators(y))
-    return facts | {
-        "images": True,
-        "channels": sample.shape[1],
-        "side": min(sample.shape[2:]),
-        "may_mirror": may_mirror,
-    }
+    facts |= {"channels": sample.shape[1], "side": min(sample.shape[2:])}
+    return facts | {"images": True, "may_mirror": may_mirror}
 
 
 def make_plan(config: Config, kind: EncoderKind, task: Task, facts: Facts) -> Plan:

@@ -14,7 +14,7 @@ from pyro.infer import Predictive
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from pyro_vbc.devices import chunk_values, in_chunks, seeded
+from pyro_vbc.devices import chunk_values, gathered, in_chunks, seeded
 from pyro_vbc.distributions import Stacked, diagonal_gaussian, from_noise, log_mean, shared_noise
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.likelihoods.chain import LabelChain
@@ -89,16 +89,6 @@ class Prediction:
             return iter([self])
         return (self[start : start + size] for start in range(0, len(self), size))
 
-    def _joined(self, parts: Iterator[Tensor]) -> Tensor:
-        """`torch.cat` that keeps no part: small tensors among large freed ones fragment the heap."""
-        if torch.compiler.is_compiling():
-            return next(parts)
-        whole, start = self.noise.new_empty(len(self), len(self.task.classes)), 0
-        for part in parts:
-            whole[start : start + len(part)] = part
-            start += len(part)
-        return whole
-
     @property
     def labels(self) -> Tensor:
         assert self.y is not None, "this output needs labels"
@@ -138,7 +128,8 @@ class Prediction:
             size = max(1, chunk_values(self.noise.device) // (len(self.noise) * likelihood.num_classes))
             parts = zip(*(in_chunks(tensor, size, 1) for tensor in gaussian), strict=True)
             return torch.cat([likelihood.gaussian_probs(loc, scale, shares) for loc, scale in parts])
-        return self._joined(likelihood.probs(chunk.draws()) for chunk in self.chunks())
+        each = ([likelihood.probs(chunk.draws())] for chunk in self.chunks())
+        return (next(each) if torch.compiler.is_compiling() else gathered(each, len(self), device=None))[0]
 
     @_lazy
     def log_likelihood(self) -> Tensor:
@@ -192,9 +183,8 @@ class Prediction:
         """The same rows before calibration."""
         network, likelihood = self.network, copy.deepcopy(self.network.likelihood)
         likelihood.temperature.fill_(1.0)
-        return replace(
-            self, network=VariationalClassifier(network.encoder, network.q, network.prior, likelihood).eval()
-        )
+        network = VariationalClassifier(network.encoder, network.q, network.prior, likelihood)
+        return replace(self, network=network.eval())
 
     @_lazy
     def _from_predictive(self) -> dict[str, Tensor]:

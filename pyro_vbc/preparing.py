@@ -62,6 +62,9 @@ def prepare(examples: Examples, config: Config, progress: bool = False) -> tuple
     sample = rows.take(sampled)
     facts = planning.describe(config, schema, task, sample, y[sampled], len(train))
     kind = encoders.choose(config.encoder, config.freeze, facts)  # only now is `auto` settled
+    if isinstance(schema, TableSchema) and max(schema.layout[2], default=0) > kind.max_levels:
+        schema = TableSchema.fit(examples.inputs[train], kind.max_levels)
+        sample = (rows := schema.encode(examples.inputs)).take(sampled)
     preprocessing = kind.preprocessing(schema, kind.own_preprocessing(), config.standardize)
     preprocessing.fit(sample)  # type: ignore[operator]
     backbone, sample_batch, head = kind.backbone(download=True), preprocessing(sample[:4]), ""

@@ -34,14 +34,8 @@ SWAPPABLE = (
 """The settings that have no bearing on the encoder or on the split."""
 _RECIPE: dict[str, Any] = {
     **{"optimizer": "adamw", "learning_rate": 5e-3, "weight_decay": 0.01, "lr_drops": (), "aim_head": True},
-    **{
-        "augment": "none",
-        "shift": 0,
-        "keep_best": False,
-        "patience": 1.0,
-        "compile": False,
-        "bfloat16": False,
-    },
+    **{"augment": "none", "shift": 0, "keep_best": False, "patience": 1.0},
+    **{"compile": False, "bfloat16": False},
 }
 _DIGESTED_VALUES = 50_000_000
 
@@ -145,11 +139,8 @@ def swap(
 def _plan(plan: Plan, task: Task, config: Config, changed: set[str], rows: int) -> Plan:
     """Some 600 steps, which linear layers on trained features need whatever the number of rows."""
     batch = max(16, min(256, round(rows / 16)))
-    recipe: dict[str, Any] = _RECIPE | {
-        "epochs": max(2, min(40, round(600 * batch / rows))),
-        "batch_size": batch,
-    }
-    recipe |= {"rates": task.rates(_RECIPE["learning_rate"])}
+    epochs, rates = max(2, min(40, round(600 * batch / rows))), task.rates(_RECIPE["learning_rate"])
+    recipe: dict[str, Any] = _RECIPE | {"epochs": epochs, "batch_size": batch, "rates": rates}
     recipe |= planning.given(config, *changed.intersection(planning.RECIPE))
     return replace(plan, **recipe, **planning.objective(config, task, plan.dim, plan.architecture))
 

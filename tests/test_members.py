@@ -205,7 +205,7 @@ def test_a_member_never_trains_on_its_fold_and_every_row_is_in_one(blobs, monkey
     classifier = VBClassifier(members=5, epochs=4, device="cpu").fit(x, y)._classifier
     prepared = classifier.network.encoder.stem(torch.from_numpy(x))
     rows = torch.cdist(torch.cat(seen, 1), prepared[None]).argmin(-1)
-    folds = classifier.folds()
+    folds = [tuple(classifier.fold(index).values()) for index in range(5)]
     assert sorted(np.concatenate([fold for _, fold in folds])) == list(range(150))
     for own, (train, fold) in zip(rows.tolist(), folds, strict=True):
         assert set(own) <= set(train) and len(set(own)) > 0.95 * len(train)

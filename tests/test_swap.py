@@ -66,7 +66,8 @@ def test_images_pass_the_encoder_once_for_all_swaps(pictures, monkeypatch):
 def test_a_swap_is_validated_on_rows_that_each_encoder_never_saw(blobs):
     model = VBClassifier(members=3, epochs=2, device="cpu").fit(blobs.x[:600], blobs.y[:600])
     swapped = model.swap(blobs.x[:600], blobs.y[:600], epochs=1)
-    for before, after in zip(model._classifier.folds(), swapped._classifier.folds(), strict=True):
+    for index in range(3):
+        before, after = (list(one._classifier.fold(index).values()) for one in (model, swapped))
         assert [part.tolist() for part in after] == [part.tolist() for part in before] and len(
             after[1]
         ) == 200

@@ -82,3 +82,10 @@ def test_every_table_gets_members_by_default(columns, settings, encoder):
     x = np.random.default_rng(0).normal(size=(40, columns))
     plan = VBClassifier(epochs=1, **settings).fit(x, np.arange(40) % 2)._classifier.plan
     assert plan.encoder == encoder and plan.members > 1
+
+
+def test_a_table_that_falls_to_the_mlp_keeps_that_encoders_number_of_categories():
+    x = pd.DataFrame({"shop": [f"s{i % 700}" for i in range(2100)], "size": np.arange(2100) / 7})
+    for standardize, levels in ((True, 700), (False, 500)):
+        model = VBClassifier(standardize=standardize, epochs=1, members=2).fit(x, np.arange(2100) % 2)
+        assert model._classifier.schema.layout[2] == [levels]

@@ -37,27 +37,12 @@ def reliability(calibrated: Pairs, raw: Pairs) -> Figure:
         size = 6 + 150 * np.sqrt(table.rows / table.rows.max())
         solid = table.rows >= 10
         curve.plot(table.confidence[solid], table.accuracy[solid], color=colour, linewidth=1)
-        curve.scatter(
-            *table[:2],
-            size,
-            colour,
-            alpha=0.65,
-            linewidths=0,
-            label=f"{label}, ECE {calibration.ece(*pairs):.3f}",
-        )
-        counts.hist(
-            pairs[0],
-            bins=calibration.BINS,
-            range=(0, 1),
-            histtype="step",
-            log=True,
-            color=colour,
-            label=label,
-        )
+        titled = f"{label}, ECE {calibration.ece(*pairs):.3f}"
+        curve.scatter(*table[:2], size, colour, alpha=0.65, linewidths=0, label=titled)
+        counts.hist(pairs[0], calibration.BINS, range=(0, 1), histtype="step", log=True, color=colour)
     curve.set(xlabel="confidence", ylabel="share right", xlim=(-0.03, 1.05), ylim=(-0.05, 1.06))
     counts.set(xlabel="confidence", ylabel="predictions")
-    for axes in (curve, counts):
-        axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, columnspacing=1)
+    curve.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, columnspacing=1)
     return figure
 
 
@@ -73,17 +58,8 @@ def risk_and_entropy(
     curve.yaxis.set_major_formatter(PercentFormatter(1))
     (x_name, x), (y_name, y) = parts.items()
     shown = slice(None, None, len(loss) // 3000 + 1)
-    dots = split.scatter(
-        x[shown],
-        y[shown],
-        9,
-        loss[shown],
-        cmap="coolwarm",
-        vmin=0,
-        vmax=1,
-        alpha=0.7,
-        linewidths=0,
-    )
+    x, y, loss = x[shown], y[shown], loss[shown]
+    dots = split.scatter(x, y, 9, loss, cmap="coolwarm", vmin=0, vmax=1, alpha=0.7, linewidths=0)
     figure.colorbar(dots, ax=split).set_ticks([0, 1], labels=["right", "wrong"])
     split.set(xlabel=f"{x_name} (nats)", ylabel=f"{y_name} (nats)")
     return figure
@@ -131,12 +107,8 @@ def embedding_map(points: np.ndarray, groups: np.ndarray, names: Sequence[str]) 
 def label_quality(frequency: np.ndarray, f1: np.ndarray) -> Figure:
     figure, (axes,) = _figure(width=6.4)
     axes.scatter(frequency, f1, 14, BLUE, alpha=0.6, linewidths=0)
-    axes.set(
-        xscale="log" if frequency.max() > 30 * frequency.min() else "linear",
-        xlabel="test rows with the label",
-        ylabel="F1",
-        ylim=(-0.03, 1.03),
-    )
+    scale = "log" if frequency.max() > 30 * frequency.min() else "linear"
+    axes.set(xscale=scale, xlabel="test rows with the label", ylabel="F1", ylim=(-0.03, 1.03))
     return figure
 
 
@@ -146,15 +118,9 @@ def detection(familiar: dict[str, np.ndarray], unfamiliar: dict[str, np.ndarray]
     every = np.concatenate([familiar["default"], unfamiliar["default"]]).clip(0.05, 1e9)
     edges = np.geomspace(every.min() * 0.99, every.max() * 1.01, 40)
     for label, rows, colour in (("familiar", familiar, BLUE), ("unfamiliar", unfamiliar, ORANGE)):
-        count = len(rows["default"])
-        scores.hist(
-            rows["default"].clip(0.05, 1e9),
-            edges.tolist(),
-            weights=np.full(count, 1 / count),
-            color=colour,
-            alpha=0.6,
-            label=label,
-        )
+        count, score = len(rows["default"]), rows["default"].clip(0.05, 1e9)
+        weights = np.full(count, 1 / count)
+        scores.hist(score, edges.tolist(), weights=weights, color=colour, alpha=0.6, label=label)
         confidence.plot(np.sort(1 - rows["confidence"]), np.linspace(1, 0, count), color=colour)
         entropy.plot(np.sort(rows["entropy"]), np.linspace(0, 1, count), color=colour)
     if 0 < level < np.inf:

@@ -1,6 +1,6 @@
 """The commands' flags. tyro makes the parser and the help from these classes."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -58,26 +58,19 @@ class Train(Options, _TrainInput):
     """Seeds the split, the initial weights and the noise."""
 
 
-@dataclass(kw_only=True)
-class _OwnParts:
+@dataclass
+class _SavedRun:
+    run: conf.Positional[Path]
+    """The run folder."""
+    _: KW_ONLY
     guide: Path | None = None
     """The .py file of the run's guide, if that was your own. A run holds no code."""
     prior: Path | None = None
     """The same for its prior."""
 
 
-@dataclass
-class Predict(_OwnParts):
-    """Write a CSV row of probabilities, a prediction set and an OOD flag for each input."""
-
-    run: conf.Positional[Path]
-    """The run folder."""
-    input: conf.Positional[str]
-    """A table, an image, a folder of images, an .npz or an ARFF file."""
-    out: Path | None = None
-    """The CSV file. By default standard output."""
-    coverage: float = 0.9
-    """How often the prediction set should hold the truth."""
+@dataclass(kw_only=True)
+class _RunOnData(_SavedRun):
     decimal: Literal[".", ","] | None = None
     """A table's decimal mark, where its numbers do not show it."""
     device: str = "auto"
@@ -85,11 +78,21 @@ class Predict(_OwnParts):
 
 
 @dataclass
-class Evaluate(_OwnParts):
+class Predict(_RunOnData):
+    """Write a CSV row of probabilities, a prediction set and an OOD flag for each input."""
+
+    input: conf.Positional[str]
+    """A table, an image, a folder of images, an .npz or an ARFF file."""
+    out: Path | None = None
+    """The CSV file. By default standard output."""
+    coverage: float = 0.9
+    """How often the prediction set should hold the truth."""
+
+
+@dataclass
+class Evaluate(_RunOnData):
     """Measure a run on test rows, unfamiliar data and corrupted images, and extend its report."""
 
-    run: conf.Positional[Path]
-    """The run folder."""
     data: str | None = None
     """Labelled data; its test part if it has one. By default the run's own test rows."""
     ood: Annotated[Names, conf.arg(metavar="NAME|PATH [NAME|PATH ...]")] = ()
@@ -104,20 +107,14 @@ class Evaluate(_OwnParts):
     """Save ArviZ draws for up to 1,000 test rows to this file."""
     target: Annotated[Names, conf.arg(metavar="COLUMN [COLUMN ...]")] = ()
     """A table's label columns, if they are not the ones in training."""
-    decimal: Literal[".", ","] | None = None
-    """A table's decimal mark, where its numbers do not show it."""
     json: bool = False
     """Print JSON in the shape of metrics.json."""
-    device: str = "auto"
-    """auto, cpu, cuda or cuda:N."""
 
 
 @dataclass
-class Export(_OwnParts):
+class Export(_SavedRun):
     """Write a model that runs without Pyro or torch."""
 
-    run: conf.Positional[Path]
-    """The run folder."""
     onnx: Path
     """The ONNX file to write."""
 
@@ -131,9 +128,5 @@ class Check:
 
 
 COMMANDS: dict[str, type] = {
-    "train": Train,
-    "predict": Predict,
-    "evaluate": Evaluate,
-    "export": Export,
-    "check": Check,
+    kind.__name__.lower(): kind for kind in (Train, Predict, Evaluate, Export, Check)
 }

@@ -27,6 +27,8 @@ class Table:
     """The mark to assume otherwise. None means that a cell such as 1.234 must be refused."""
     unit: str = "row"
     """What the frame's index counts, for messages."""
+    max_levels: int = 500
+    """A column that is fitted to it keeps this many of its most frequent categories."""
 
     def __len__(self) -> int:
         return len(self.frame)

@@ -40,9 +40,8 @@ class TableSchema(Schema):
                 gaps = set(_matrix_gaps(_sparse_values(inputs.frame)))
                 columns: list[Column] = [Number(n, has_gaps=i in gaps) for i, n in enumerate(inputs.frame)]
                 return cls(columns, named=True)
-            schema = cls(
-                [detect_column(inputs, name, max_levels) for name in inputs.frame], True, inputs.decimal
-            )
+            table = replace(inputs, max_levels=max_levels)
+            schema = cls([detect_column(table, name) for name in table.frame], True, table.decimal)
             if not schema.used:
                 found = "; ".join(f"{c.name!r} is {c.note}" for c in schema.columns[:8]) or "it has none"
                 raise InputError(f"{inputs.name} has no column to learn from: {found}")
@@ -107,11 +106,8 @@ class TableSchema(Schema):
         groups: dict[str, list[str]] = {}
         for column in self.columns:
             groups.setdefault(column.describe(), []).append(column.name)
-        return (
-            [f"{how}: {listing(names, 30 if how != 'number' else 10)}" for how, names in groups.items()]
-            if self.named
-            else []
-        )
+        lines = [f"{how}: {listing(names, 30 if how != 'number' else 10)}" for how, names in groups.items()]
+        return lines if self.named else []
 
     def _check_matrix_width(self, width: int) -> None:
         if width != len(self.columns):

@@ -16,6 +16,7 @@ from pyro_vbc.plan import Plan
 RAMPS, VALUES, SLOPE = 24, 4, 5.0
 """A number's rank passes this many ramps, which start at this slope and are mixed into this many values."""
 CATEGORY_VALUES = 8
+_RATES = {".gain": (4, 0), ".slope": (4, 0), ".inputs.": (3, 0), ".q.": (1, 0), ".head.": (1, 0)}
 
 
 class Tabular(EncoderKind):
@@ -28,19 +29,7 @@ class Tabular(EncoderKind):
         ({}, {"epochs": ByRows(370, -0.3, 4, 70), "batch_size": ByRows(1 / 16, 1, 32, 256)}),
         ({}, {"optimizer": "adamw", "learning_rate": 0.012, "weight_decay": 0.03, "beta2": 0.95}),
         ({}, {"warm_up": 0.1, "averaged": 0.05, "keep_best": True, "tolerance": 0.01, "aim_head": True}),
-        ({}, {"patience": 0.2}),
-        (
-            {},
-            {
-                "rates": {
-                    ".gain": (4, 0),
-                    ".slope": (4, 0),
-                    ".inputs.": (3, 0),
-                    ".q.": (1, 0),
-                    ".head.": (1, 0),
-                }
-            },
-        ),
+        ({}, {"patience": 0.2, "rates": _RATES}),
         ({"multiclass": True}, {"objective": {"kl_share": 0.064, "num_particles": 1}}),
         ({"rows": (100_000, MANY)}, {"batch_size": 512, "epochs": ByRows(1.2e6, -1, 3, 12)}),
     )

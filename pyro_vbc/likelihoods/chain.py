@@ -80,11 +80,8 @@ class LabelChain(Likelihood):
         if self.soft or given.isnan().any():
 
             def feed(number: int, span: slice, logits: Tensor) -> Tensor:
-                return (
-                    self._fed(logits / self.temperature, given[..., span])
-                    if span != self.spans[-1]
-                    else logits
-                )
+                last = span == self.spans[-1]
+                return logits if last else self._fed(logits / self.temperature, given[..., span])
 
             return torch.cat(self._walk(z, feed, 1.0), -1)
         # With the true labels fed in, the whole chain is one masked matrix product.
@@ -113,11 +110,8 @@ class LabelChain(Likelihood):
             links = self.links[cut - offset : stop - offset, start:cut] / temperature
             return fed + descend(middle, last, so_far[..., cut - start :] + fed[0] @ links.T)
 
-        descend(
-            0,
-            len(spans),
-            nn.functional.linear(z, self.head.weight / temperature, self.head.bias / temperature),
-        )
+        weight, bias = self.head.weight / temperature, self.head.bias / temperature
+        descend(0, len(spans), nn.functional.linear(z, weight, bias))
         return logits
 
     def _fed(self, logits: Tensor, labels: Tensor) -> Tensor:

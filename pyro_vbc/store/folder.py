@@ -15,6 +15,7 @@ from pyro_vbc.building import build_network
 from pyro_vbc.classifier import Classifier
 from pyro_vbc.config import CUSTOM, checked_config
 from pyro_vbc.data.image_schema import ImageSchema
+from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.table_schema import TableSchema
 from pyro_vbc.devices import pick_device, seeded
 from pyro_vbc.errors import InputError
@@ -60,11 +61,7 @@ def save(classifier: Classifier, folder: Path, overwrite: bool = False) -> None:
     # All three are written before any is renamed, so a full disk leaves an older run whole.
     # The config is renamed last: it marks the run as finished.
     with ExitStack() as stack:
-        for name, data in (
-            (CONFIG, to_json(config).encode()),
-            (SCHEMA, schema),
-            (WEIGHTS, weights),
-        ):
+        for name, data in ((CONFIG, to_json(config).encode()), (SCHEMA, schema), (WEIGHTS, weights)):
             stack.enter_context(replacing(folder / name)).write_bytes(data)
     for name in () if same_model else (METRICS, REPORT, REPORT_DATA):
         (folder / name).unlink(missing_ok=True)
@@ -106,11 +103,8 @@ def _built(
     saved: dict[str, Any], described: dict[str, Any], device: str, own_parts: dict[str, Any]
 ) -> Classifier:
     plan, task = Plan(**saved["plan"]), task_from_json(described["labels"])
-    schema = (
-        ImageSchema.from_json(described["images"])
-        if "images" in described
-        else TableSchema.from_json(described["table"])
-    )
+    layout: type[Schema] = ImageSchema if "images" in described else TableSchema
+    schema = layout.from_json(described[layout.kind])
     parts, weights = passed_again(saved["config"], own_parts), saved["training"]["class_weight"]
     if saved["config"]["partition"].startswith(CUSTOM):
         parts["partition"] = [[task.classes[i] for i in layer] for layer in plan.layers]

@@ -74,11 +74,8 @@ def train(
                 finite = all(tensor.isfinite().all() for tensor in network.state_dict().values())
                 _check_finite(sum(scores.values()) if finite else math.nan, plan, epoch)
                 history.append({"epoch": epoch + 1, "loss": loss, **scores})
-                best = (
-                    copied_state(network)
-                    if plan.keep_best and kept_epoch(history, plan) == epoch + 1
-                    else best
-                )
+                if plan.keep_best and kept_epoch(history, plan) == epoch + 1:
+                    best = copied_state(network)
             if checkpoint and distributed.rank() == 0:
                 means = {f"average.{name}": value.cpu().contiguous() for name, value in average.state.items()}
                 checkpoint.save(_snapshot(learner, best) | means, history)

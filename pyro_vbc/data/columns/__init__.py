@@ -12,11 +12,8 @@ KINDS: list[type[Column]] = [Number, Date, Category, Ignored]
 """The first kind that recognises a column takes it."""
 
 
-def detect_column(table: Table, name: str, max_levels: int) -> Column:
-    found = (
-        Category.detect(table, name, max_levels) if k is Category else k.detect(table, name) for k in KINDS
-    )
-    return next(column for column in found if column is not None)
+def detect_column(table: Table, name: str) -> Column:
+    return next(column for kind in KINDS if (column := kind.detect(table, name)) is not None)
 
 
 def column_from_json(saved: dict[str, Any]) -> Column:

@@ -22,15 +22,14 @@ class Category(Column):
     levels: list[str] = field(default_factory=list)
 
     @classmethod
-    def detect(cls, table: Table, name: str, max_levels: int = 500) -> Column | None:
-        """It keeps the most frequent categories."""
+    def detect(cls, table: Table, name: str) -> Column | None:
         counts = text_counts(table, name)
         filled = int(counts.sum())
         if not filled:
             return Ignored(name, "empty")
         if len(counts) == 1 and filled == len(table):
             return Ignored(name, "constant")
-        kept = counts.sort_values(ascending=False, kind="stable").head(max_levels)
+        kept = counts.sort_values(ascending=False, kind="stable").head(table.max_levels)
         if len(counts) > 10:
             kept = kept[kept > 1]
             if len(counts) > filled / 2 or kept.sum() < filled / 4:

@@ -42,21 +42,11 @@ def as_inputs(x: Any) -> Inputs:
             return _dataset_items(list(x))
         if np.ndim(first) > 1 and len({np.shape(image) for image in x}) > 1:
             return _dataset_items(list(x))
-    if (
-        isinstance(x, np.ndarray)
-        and type(x) is not np.matrix
-        and x.ndim > 1
-        and x.size
-        and x.dtype.kind in "iuf"
-    ):
+    is_array = isinstance(x, np.ndarray) and type(x) is not np.matrix
+    if is_array and x.ndim > 1 and x.size and x.dtype.kind in "iuf":
         return np.ma.filled(x.astype(float), np.nan) if np.ma.isMaskedArray(x) else x
-    checked = check_array(
-        x,
-        accept_sparse="csr",
-        allow_nd=True,
-        ensure_all_finite=False,
-        dtype=[np.float64, np.float32, np.uint8],
-    )
+    types = [np.float64, np.float32, np.uint8]
+    checked = check_array(x, accept_sparse="csr", allow_nd=True, ensure_all_finite=False, dtype=types)
     return sparse.csr_array(checked) if sparse.issparse(checked) else checked
 
 

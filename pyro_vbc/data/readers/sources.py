@@ -69,11 +69,8 @@ def stream_for_prediction(source: str, reading: Reading) -> Iterator[Examples]:
         start = 0
         for piece in tables.table_pieces(path, reading):
             examples = table_examples(piece, reading, path.parent)
-            yield (
-                examples
-                if isinstance(examples.inputs, ImageFiles)
-                else replace(examples, ids=examples.ids + start)
-            )
+            named_rows = isinstance(examples.inputs, ImageFiles)
+            yield examples if named_rows else replace(examples, ids=examples.ids + start)
             start += len(examples)
     elif path.is_dir() and not arrays.idx_files(path) and not any(path.glob("*.arff")):
         yield folders.read_folder(path, labelled=False)
