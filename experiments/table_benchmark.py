@@ -8,6 +8,7 @@ import json
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +105,7 @@ def measure(method: str, path: Path, seed: int) -> dict[str, float]:
     if method == "ours":
         found["coverage_90"] = model.predict_set(x_test)[np.arange(len(y_test)), y_test].mean()
         found["false_alarms"] = (model.ood_score(x_test) > model.ood_threshold_).mean()
-    return {name: round(float(value), 5) for name, value in found.items()}
+    return found
 
 
 def means(runs: dict[str, dict[str, float]]) -> pd.DataFrame:
@@ -126,6 +127,26 @@ def summary(runs: dict[str, dict[str, float]]) -> pd.DataFrame:
     )
 
 
+def run_missing(
+    jobs: dict[str, Callable[[], dict[str, float]]], results: Path
+) -> dict[str, dict[str, float]]:
+    """Runs, on one thread, the jobs that the file does not hold yet. Returns all that it then holds."""
+    torch.set_num_threads(1)
+    threadpool_limits(1)
+    warnings.simplefilter("ignore", DataWarning)
+    ours(epochs=1)(pd.DataFrame(np.eye(20)), np.arange(20) % 2, 0)  # imports are not part of a fit
+
+    def finished() -> dict[str, dict[str, float]]:
+        return json.loads(results.read_text()) if results.exists() else {}
+
+    for key, job in jobs.items():
+        if key not in finished():
+            runs = {key: {name: round(float(value), 5) for name, value in job().items()}} | finished()
+            lines = (f"{json.dumps(name)}: {json.dumps(runs[name])}" for name in sorted(runs))
+            write_whole(results, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+    return finished()
+
+
 def main(
     data: Path, methods: tuple[str, ...] = tuple(METHODS), splits: int = 3, results: Path = RESULTS
 ) -> None:
@@ -136,22 +157,13 @@ def main(
         splits: Splits of each table, with the seeds 0, 1 and so on.
         results: A JSON file that keeps each finished fit. What it holds is not run again.
     """
-    torch.set_num_threads(1)
-    threadpool_limits(1)
-    warnings.simplefilter("ignore", DataWarning)
-    ours(epochs=1)(pd.DataFrame(np.eye(20)), np.arange(20) % 2, 0)  # imports are not part of a fit
-
-    def finished() -> dict[str, dict[str, float]]:
-        return json.loads(results.read_text()) if results.exists() else {}
-
-    for seed in range(splits):
-        for path in sorted(data.glob("*.csv")):
-            for method in methods:
-                if (key := f"{method}/{path.stem}/{seed}") not in finished():
-                    runs = {key: measure(method, path, seed)} | finished()
-                    lines = (f"{json.dumps(name)}: {json.dumps(runs[name])}" for name in sorted(runs))
-                    write_whole(results, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
-    print(summary(finished()).round(4))
+    jobs = {
+        f"{method}/{path.stem}/{seed}": partial(measure, method, path, seed)
+        for seed in range(splits)
+        for path in sorted(data.glob("*.csv"))
+        for method in methods
+    }
+    print(summary(run_missing(jobs, results)).round(4))
 
 
 if __name__ == "__main__":

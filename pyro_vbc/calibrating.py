@@ -1,11 +1,15 @@
 """Scores the validation rows during training, and fits the post-hoc steps after it."""
 
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pyro_vbc.classifier import BATCH_ROWS, Classifier
+from pyro_vbc.config import Config
 from pyro_vbc.data.rows import Rows, spaced
 from pyro_vbc.distributions import log_mean
 from pyro_vbc.errors import warn
@@ -17,7 +21,7 @@ FEW_ROWS = 30
 _REFERENCE_ROWS = 10_000
 """The number of training rows that the guide and the steps observe."""
 _FOLD_ROWS = 20_000
-"""The number of out-of-fold rows, over all members, that validate and calibrate."""
+"""The number of out-of-fold rows, over all members, that validate. All of them are conformal rows."""
 _FOLD_VALUES = 1 << 22
 """With hundreds of classes there are fewer of them, though never under 3,000."""
 _TEMPERATURES = (0.5, 0.7, 0.85, 1.0, 1.2, 1.5, 2.0, 3.0)
@@ -33,6 +37,7 @@ def validators_of(classifier: Classifier) -> list[Classifier]:
     members = [classifier.member(index) for index in range(classifier.plan.members)]
     most = min(_FOLD_ROWS, max(3000, _FOLD_VALUES // len(classifier.task.classes)))
     for own in members:
+        own.split["held_out"] = own.split["validation"]
         own.split["validation"] = spaced(own.split["validation"], -(-most // len(members)))
     return [own for own in members if len(own.split["validation"])]
 
@@ -42,13 +47,14 @@ def validation_scores(validators: list[Classifier], rows: Rows, y: Tensor) -> di
     """Each epoch's figures. The NLL is at the best of a few temperatures, since one is fitted later."""
     task, likelihood, parts = validators[0].task, validators[0].network.likelihood, []
     for own in validators:
-        held_out, noise = own.split["validation"], own.noise[: 2 * own.plan.members]
-        for _, prediction in own.predictions(rows.subset(held_out), y=y[held_out]) if len(held_out) else ():
-            parts.append((prediction.draws(noise), prediction.labels))
+        noise = own.noise[: 2 * own.plan.members]
+        parts += [
+            (p.draws(noise), p.labels, p.weights) for _, p in _labelled(own, own.split["validation"], rows, y)
+        ]
     if not parts:
         return {}
-    z, y = torch.cat([z for z, _ in parts], 1), torch.cat([labels for _, labels in parts])
-    weights = task.row_weights(y, likelihood.class_weight)
+    draws, labels, each_weights = zip(*parts, strict=True)
+    z, y, weights = torch.cat(draws, 1), torch.cat(labels), torch.cat(each_weights)
     weights, nlls, right = weights / weights.sum(), z.new_zeros(len(_TEMPERATURES)), 0.0
     for start in range(0, len(y), BATCH_ROWS):
         some = slice(start, start + BATCH_ROWS)
@@ -61,14 +67,16 @@ def validation_scores(validators: list[Classifier], rows: Rows, y: Tensor) -> di
 
 
 @torch.no_grad()
-def calibrate(classifier: Classifier, rows: Rows, y: Tensor) -> Classifier:
-    """Fits the classifier's post-hoc steps, and returns it."""
-    config = classifier.config
+def calibrate(
+    classifier: Classifier, rows: Rows, y: Tensor, conformal: tuple[Rows, Tensor] | None = None
+) -> Classifier:
+    """Fits the classifier's post-hoc steps, and returns it. `conformal` are rows from outside the split."""
+    config, split = classifier.config, classifier.split
     reference = max(_REFERENCE_ROWS, 10 * (int(classifier.task.strata(y).max()) + 1))
 
     def encoded(own: Classifier, part: str, most: int = len(y)) -> list[Prediction]:
         chosen = spaced(own.split[part], most)
-        return [own.encoded(rows.subset(chosen), y[chosen])] if len(chosen) else []
+        return [own.encoded(rows.subset(chosen), **_per_row(own, chosen, y))] if len(chosen) else []
 
     validators = validators_of(classifier)
     train = [encoded(own, "train", reference)[0] for own in dict.fromkeys([*validators, classifier])]
@@ -81,17 +89,68 @@ def calibrate(classifier: Classifier, rows: Rows, y: Tensor) -> Classifier:
         )
     if not validation:  # training rows must stand in, and they say nothing about the temperature
         validation, config = train[-1:], replace(config, calibrate=False)
-    out_of_fold = "fold" in classifier.split and config.conformal_size is None
-    conformal = validation if out_of_fold else encoded(classifier, "conformal")
+    fit_steps(classifier, train, validation, config)
+    del train, validation
+
+    classifier.label_quality = torch.full((len(y),), torch.nan, device=classifier.device)
+    held_out = (p for own in validators for p in _rated(classifier, own, _held_out(own, y), rows, y))
+    if "fold" in split and config.conformal_size is None and conformal is None:
+        return conform(classifier, held_out)
+    deque(held_out, maxlen=0)  # they only rate their labels
+    if conformal is None:
+        return conform(classifier, _rated(classifier, classifier, split["conformal"], rows, y))
+    return conform(classifier, (p for _, p in classifier.predictions(conformal[0], y=conformal[1])))
+
+
+def fit_steps(
+    classifier: Classifier, train: list[Prediction], validation: list[Prediction], config: Config
+) -> None:
     for name, step in classifier.steps.items():
         for own in train:
             own.steps[name].observe(own, config)  # type: ignore[operator]
         classifier.record |= step.fit(validation, config) or {}
-        step.conform(conformal, config)
-        if not step.outputs:  # it has changed the network, so what was computed before is stale
-            for prediction in (*train, *validation, *conformal):
+        if not step.outputs:  # it may have changed the network, so what was computed before is stale
+            for prediction in (*train, *validation):
                 prediction.forget()
+
+
+def conform(classifier: Classifier, batches: Iterable[Prediction]) -> Classifier:
+    """Sets the steps' levels from the conformal rows, of which only their few scores stay in memory."""
+    steps = classifier.steps.values()
+    kept = [[step.keeps(batch) for step in steps] for batch in batches]
+    for number, step in enumerate(steps):
+        for name in kept[0][number] if kept else ():
+            setattr(step, name, torch.cat([batch[number][name] for batch in kept]))
+        step.conform(classifier.task, classifier.config)
     return classifier.eval()
+
+
+def _held_out(own: Classifier, y: Tensor) -> np.ndarray:
+    """Its validation rows, all of them. It cannot judge those of a class that it never trained on."""
+    chosen, strata = own.split.get("held_out", own.split["validation"]), own.task.strata(y).numpy()
+    return chosen[np.isin(strata[chosen], strata[own.split["train"]])]
+
+
+def _per_row(own: Classifier, chosen: np.ndarray, y: Tensor) -> dict[str, Tensor]:
+    return {"y": y[chosen]} | ({"sample_weight": own.sample_weight[chosen]} if len(own.sample_weight) else {})
+
+
+def _labelled(
+    own: Classifier, chosen: np.ndarray, rows: Rows, y: Tensor, **more: Tensor
+) -> Iterable[tuple[slice, Prediction]]:
+    return own.predictions(rows.subset(chosen), **_per_row(own, chosen, y), **more) if len(chosen) else ()
+
+
+def _rated(
+    classifier: Classifier, own: Classifier, chosen: np.ndarray, rows: Rows, y: Tensor
+) -> Iterator[Prediction]:
+    """`own`'s predictions for rows that it did not train on. Each also gives its labels their quality."""
+    leads = torch.from_numpy(np.isin(chosen, classifier.split.get("leads", chosen)))
+    for where, prediction in _labelled(own, chosen, rows, y, leads=leads):
+        classifier.label_quality[chosen[where]] = 1 - own.task.doubt(
+            prediction.probs, prediction.labels
+        ).amax(1)
+        yield prediction
 
 
 def _observe(train: Prediction) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pyro_vbc.analysis.profile import Profile
 from pyro_vbc.config import Config
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Schema
@@ -18,6 +19,7 @@ from pyro_vbc.distributions import shared_noise
 from pyro_vbc.encoders.base import Encoder
 from pyro_vbc.encoders.folding import folded
 from pyro_vbc.errors import InputError
+from pyro_vbc.mahalanobis import SizedByData
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.plan import Plan
 from pyro_vbc.posthoc import STEPS
@@ -33,10 +35,14 @@ class NotFinite(InputError):
     """The encoder overflowed. In training that is the weights' fault, and afterwards the row's."""
 
 
-class Classifier(nn.Module):
+class Classifier(SizedByData):
     """Its state dict is what weights.safetensors holds, beside the split."""
 
     noise: Tensor
+    sample_weight: Tensor
+    """[N] with a mean of 1, or empty."""
+    label_quality: Tensor
+    """[N], the held-out probability of each row's label, or NaN. Runs of formats 1 and 2 have none."""
     steps: Any
 
     def __init__(
@@ -46,10 +52,15 @@ class Classifier(nn.Module):
         self.config, self.plan, self.schema, self.task, self.network = config, plan, schema, task, network
         self.steps = nn.ModuleDict({step.name: step(config) for step in STEPS if task.name in step.tasks})
         self.register_buffer("noise", shared_noise(plan.draws(config.num_draws), plan.dim))
+        self.register_buffer("sample_weight", torch.zeros(0))
+        self.register_buffer("label_quality", torch.zeros(0))
+        self.profile = Profile(schema)
         self.split: dict[str, np.ndarray] = {}
         """The positions of the "train", "validation", "conformal" and "test" rows. Format 1 has none.
 
-        Where members have folds, "fold" holds the member that validates each training row.
+        Where members have folds, "fold" holds the member that validates each training row. Where rows come
+        in groups, "leads" holds one of each. Where some of the user's rows were left out, "source" holds the
+        place among them of each row that the fit had.
         """
         self.record: dict[str, Any] = {}
         """Each epoch's figures, the sizes of the split, and where the data came from."""
@@ -90,11 +101,14 @@ class Classifier(nn.Module):
         parts = ([attrgetter(name)(own) for name in names] for _, own in self.predictions(rows, **options))
         return [whole.numpy() for whole in gathered(parts, len(rows))]
 
-    def encoded(self, rows: Rows, y: Tensor | None = None) -> Prediction:
-        """One prediction for all rows, which holds their features."""
+    def encoded(self, rows: Rows, y: Tensor | None = None, **more: Tensor) -> Prediction:
+        """One prediction for all rows, which holds their features. `more` have a value for each row."""
         parts = [prediction for _, prediction in self.predictions(rows)]
         features, early = torch.cat([p.features for p in parts], 1), torch.cat([p.early for p in parts])
-        return replace(parts[0], features=features, early=early, y=None if y is None else y.to(self.device))
+        own: dict[str, Any] = {
+            name: v.to(self.device) for name, v in (more | {"y": y}).items() if v is not None
+        }
+        return replace(parts[0], features=features, early=early, **own)
 
     def fold(self, index: int) -> dict[str, np.ndarray]:
         """A member's "train" and "validation" rows."""

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
@@ -18,14 +18,17 @@ from tqdm import tqdm
 from pyro_vbc import planning, swap
 from pyro_vbc.classifier import Classifier
 from pyro_vbc.config import Config, Options
+from pyro_vbc.data.readers.extras import from_arguments
 from pyro_vbc.data.readers.memory import as_examples, as_inputs
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.table_schema import TableSchema
 from pyro_vbc.errors import InputError, listing, warn
 from pyro_vbc.evaluation import draws
+from pyro_vbc.evaluation.drift import drift
 from pyro_vbc.fit import fit
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.parts import config_from
+from pyro_vbc.recalibrating import recalibrate
 from pyro_vbc.store import folder
 
 
@@ -59,11 +62,12 @@ class VBClassifier(
     random_state: Any = 0
     verbose: bool = False
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """A Dataset of (input, label) pairs needs no y."""
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
+        """A Dataset of (input, label) pairs needs no y. No split cuts one of the `groups`."""
         log = (lambda line: tqdm.write(line, sys.stderr)) if self.verbose else None
-        config = self._config()
-        fitted = fit(as_examples(X, y), config, log=log)
+        config, examples = self._config(), as_examples(X, y)
+        examples = replace(examples, extras=from_arguments(len(examples), sample_weight, groups))
+        fitted = fit(examples, config, log=log)
         assert fitted is not None
         columns = fitted.schema.columns if isinstance(fitted.schema, TableSchema) else []
         if unused := [c.name for c in columns if not c.fields and c.note not in ("constant", "empty")]:
@@ -84,6 +88,11 @@ class VBClassifier(
         new._fitted_with |= {name: self._fitted_with[name] for name in planning.RECIPE}
         return new
 
+    def recalibrate(self, X: Any, y: Any = None) -> Self:
+        """A new classifier with the same weights, whose calibration and promises come from these new rows."""
+        check_is_fitted(self)
+        return type(self)(**self._fitted_with)._adopt(recalibrate(self._classifier, as_examples(X, y)))
+
     def predict(self, X: Any, known: Any = None) -> np.ndarray:
         """Classes [N], or 0/1 decisions [N, C]. For `known`, see `predict_proba`."""
         decisions = self._output(X, "decisions", known)
@@ -96,6 +105,10 @@ class VBClassifier(
         where a label is not known. The other labels' probabilities are then conditional on those.
         """
         return self._output(X, "probs", known)
+
+    def predict_log_proba(self, X: Any, known: Any = None) -> np.ndarray:
+        """The log of `predict_proba`. It is about -87 where a probability has rounded to 0."""
+        return np.log(self.predict_proba(X, known).clip(np.finfo(np.float32).tiny))
 
     def log_prob(self, X: Any, y: Any) -> np.ndarray:
         """log p(y|x), [N]. For a label set it is the joint probability, with unknown labels summed out."""
@@ -115,9 +128,23 @@ class VBClassifier(
         """[N]; higher is less familiar. A score above `ood_threshold_` is flagged."""
         return self._output(X, "ood_score")
 
-    def predict_set(self, X: Any, coverage: float = 0.9) -> np.ndarray:
-        """[N, C] booleans that hold the true class, or all true labels, for the share `coverage` of rows."""
-        return self._output(X, "sets", coverage=coverage)
+    def predict_set(self, X: Any, coverage: float = 0.9, per_class: bool = True) -> np.ndarray:
+        """[N, C] booleans that hold the truth for the share `coverage` of each class, or of all rows."""
+        return self._output(X, "sets", coverage=coverage, per_class=per_class)
+
+    def accept(self, X: Any, max_error: float = 0.02) -> np.ndarray:
+        """[N] booleans. With 90% confidence, the accepted rows' error rate is within `max_error`."""
+        return self._output(X, "accepted", max_error=max_error)
+
+    def drift(self, X: Any) -> dict[str, Any]:
+        """Whether these unlabelled rows have moved, where, and the accuracy to expect on them."""
+        rows = self._rows(X)
+        return drift(self._classifier, rows)
+
+    def unusual_columns(self, X: Any) -> list[list[str]]:
+        """For each row of a table, up to three columns whose value is rare, the most extreme first."""
+        rows = self._rows(X)
+        return [names for batch in rows.batches(1024) for names in self._classifier.profile.unusual(batch)]
 
     def uncertainty(self, X: Any) -> pd.DataFrame:
         """The entropy in nats: "total", and its parts "aleatoric" and "epistemic" (between members)."""
@@ -183,6 +210,11 @@ class VBClassifier(
         self.classes_ = fitted.task.array
         self.temperature_ = float(fitted.network.likelihood.temperature)
         self.ood_threshold_ = float(fitted.steps.ood.threshold)
+        self.label_quality_ = np.full(
+            fitted.record.get("source_rows") or sum(fitted.record["rows"].values()), np.nan
+        )
+        if len(quality := fitted.label_quality.cpu().numpy()):
+            self.label_quality_[fitted.split.get("source", slice(None))] = quality
         self.history_ = fitted.record["history"]
         self._n_features_out = fitted.plan.dim
         for stale in ("n_features_in_", "feature_names_in_", "layers_"):

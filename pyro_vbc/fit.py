@@ -1,5 +1,6 @@
 """From examples to a fitted classifier: prepare, train, calibrate. A swap reuses the last two."""
 
+import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -31,16 +32,27 @@ def fit(
     checkpoint: Path | None = None,
     log: Callable[[str], None] | None = None,
     before_training: Callable[[Classifier], None] | None = None,
+    calibration: Examples | None = None,
 ) -> Classifier | None:
-    """The fitted classifier; under torchrun, None on every rank but the first."""
+    """The fitted classifier; under torchrun, None on every rank but the first.
+
+    `calibration` are labelled rows that serve as the conformal rows and as nothing else.
+    """
     with seeded(config.seed, pick_device(config.device)), torch.enable_grad():
-        classifier, rows, y = prepare(examples, config, progress=log is not None)
+        classifier, rows, y = prepare(examples, config, log is not None, own_conformal=calibration is None)
+        conformal = None
+        if calibration is not None:
+            conformal = (
+                classifier.schema.encode(calibration.inputs, check_first=True),
+                classifier.task.encode(calibration),
+            )
+            classifier.record["rows"]["conformal"] = len(calibration)
         if before_training:
             before_training(classifier)
         if log:
             log("\n".join(_summary(classifier)))
         train(classifier, rows, y, checkpoint, progress=log is not None)
-        return None if distributed.rank() else calibrate(classifier, rows, y)
+        return None if distributed.rank() else calibrate(classifier, rows, y, conformal)
 
 
 def _summary(classifier: Classifier) -> list[str]:
@@ -60,7 +72,8 @@ def training_step(classifier: Classifier, rows: Rows, y: Tensor) -> tuple[SVISte
     network, plan = classifier.network, classifier.plan
     indices = [classifier.fold(index)["train"] for index in range(plan.members)]
     steps = max(1, min(map(len, indices)) // plan.batch_size)
-    epoch = partial(batches, rows, y, indices, steps, plan, network.encoder.stem, classifier.device)
+    stem, weights = network.encoder.stem, classifier.sample_weight.cpu().numpy()
+    epoch = partial(batches, rows, y, indices, steps, plan, stem, classifier.device, weights)
     body = network.encoder.body.train()
     elbo = make_elbo(classifier.config.objective, plan.num_particles, network.max_plate_nesting)
     optimizer = make_optimizer(plan, network)
@@ -74,8 +87,10 @@ def train(
     """Trains the network in place. A checkpoint at `path` is continued."""
     config, plan, record = classifier.config, classifier.plan, classifier.record
     identity = config.to_json() | {"class_weight": repr(config.class_weight), "data": record["digest"]}
+    drawn = (*classifier.split.values(), classifier.sample_weight.cpu().numpy())
+    identity["split"] = zlib.crc32(b"".join(part.tobytes() for part in drawn))
     del identity["device"]
-    checkpoint = Checkpoint(path, identity | {"format": 2}) if path else None
+    checkpoint = Checkpoint(path, identity | {"format": 3}) if path else None
     validators = validators_of(classifier)
 
     def validate() -> dict[str, float]:

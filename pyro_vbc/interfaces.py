@@ -76,6 +76,8 @@ class Likelihood(nn.Module):
     """How many plates lie inside the data plate."""
 
     temperature: Tensor
+    offset: Tensor
+    """[C], added to the logits before the temperature. Only a recalibration to new base rates sets it."""
     frequencies: Tensor
     class_weight: Tensor | None
 
@@ -83,6 +85,7 @@ class Likelihood(nn.Module):
         super().__init__()
         self.num_classes = num_classes
         self.register_buffer("temperature", torch.ones(()))
+        self.register_buffer("offset", torch.zeros(num_classes))
         self.register_buffer("frequencies", torch.full((num_classes,), 1 / num_classes))
         self.register_buffer("class_weight", None, persistent=False)
 

@@ -56,7 +56,12 @@ class Prediction:
     """Labels to score. They never reach a probability."""
     known: Tensor | None = None
     """Labels [B, C] to condition on, with NaN for the others."""
+    sample_weight: Tensor | None = None
+    leads: Tensor | None = None
+    """[B] booleans that mark one row of each group, where rows come in groups."""
     coverage: float = 0.9
+    per_class: bool = True
+    max_error: float | None = None
     predictive: bool = False
     """Whether probabilities and likelihoods come from `Predictive`'s draws, in place of the fast path."""
 
@@ -73,8 +78,9 @@ class Prediction:
 
     def __getitem__(self, rows: Any) -> Self:
         """Some of the rows, with nothing computed yet."""
-        y, known = (None if labels is None else labels[rows] for labels in (self.y, self.known))
-        return replace(self, features=self.features[:, rows], early=self.early[rows], y=y, known=known)
+        own = {name: getattr(self, name) for name in ("early", "y", "known", "sample_weight", "leads")}
+        some = {name: values[rows] for name, values in own.items() if values is not None}
+        return replace(self, features=self.features[:, rows], **some)
 
     def forget(self) -> None:
         """Drops the outputs that have been computed."""
@@ -93,6 +99,12 @@ class Prediction:
     def labels(self) -> Tensor:
         assert self.y is not None, "this output needs labels"
         return self.y
+
+    @property
+    def weights(self) -> Tensor:
+        """[B], how much each labelled row counts in validation."""
+        weights = self.task.row_weights(self.labels, self.network.likelihood.class_weight)
+        return weights if self.sample_weight is None else weights * self.sample_weight
 
     @_lazy
     def q(self) -> Distribution:
@@ -144,6 +156,11 @@ class Prediction:
         return self.task.entropy(self.probs)
 
     @_lazy
+    def doubt(self) -> Tensor:
+        """[B], the share of a row's labels that the decisions are expected to have wrong."""
+        return self.task.doubt(self.probs, self.decisions).mean(1)
+
+    @_lazy
     def expected_entropy(self) -> Tensor:
         """[B], the mean over the draws of each draw's entropy."""
         return self._from_predictive["expected_entropy"]
@@ -183,6 +200,7 @@ class Prediction:
         """The same rows before calibration."""
         network, likelihood = self.network, copy.deepcopy(self.network.likelihood)
         likelihood.temperature.fill_(1.0)
+        likelihood.offset.zero_()
         network = VariationalClassifier(network.encoder, network.q, network.prior, likelihood)
         return replace(self, network=network.eval())
 

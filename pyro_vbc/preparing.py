@@ -18,6 +18,7 @@ from pyro_vbc.data.labels import labelled_only
 from pyro_vbc.data.rows import Rows, spaced
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.data.units import with_units
 from pyro_vbc.devices import pick_device, to_device
 from pyro_vbc.encoders.base import Encoder
 from pyro_vbc.encoders.headless import Headless, find_head
@@ -26,7 +27,7 @@ from pyro_vbc.errors import InputError, listing
 from pyro_vbc.interfaces import Prior
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.tasks import task_of
-from pyro_vbc.training.split import assign_folds, has_folds, split_rows
+from pyro_vbc.training.split import split_rows
 
 _SAMPLE_VALUES = 20_000_000
 """The size of the sample of training rows from which the normalisation and the defaults are taken."""
@@ -34,19 +35,24 @@ _KEPT_VALUES = 1 << 26
 """A dense table's stem output is computed once if it has no more values than this."""
 
 
-def prepare(examples: Examples, config: Config, progress: bool = False) -> tuple[Classifier, Rows, Tensor]:
-    """The untrained classifier, the encoded rows, and their labels."""
+def prepare(
+    examples: Examples, config: Config, progress: bool = False, own_conformal: bool = True
+) -> tuple[Classifier, Rows, Tensor]:
+    """The untrained classifier, the encoded rows, and their labels.
+
+    Without `own_conformal`, the conformal rows come from other data and none is set aside here.
+    """
     for part in ("guide", "prior"):
         if isinstance(getattr(config, part), str):
             registry.find(part, getattr(config, part))
-    examples, device = labelled_only(examples), pick_device(config.device)
+    examples, device = with_units(_with_weight(labelled_only(examples))), pick_device(config.device)
     task, images = task_of(examples), holds_images(examples.inputs)
     kind = encoders.choose(config.encoder, config.freeze, {"images": images})
     y = task.encode(examples)
-    several = (
-        config.members or settle(kind.defaults, {"images": images, "rows": len(y)}).get("members", 1)
-    ) > 1
-    split = split_rows(task.strata(y).numpy(), config.val_size, config.conformal_size, several, config.seed)
+    members = config.members or settle(kind.defaults, {"images": images, "rows": len(y)}).get("members", 1)
+    sizes = config.val_size, config.conformal_size if own_conformal else 0
+    split = split_rows(task.strata(y).numpy(), *sizes, members > 1, config.seed, examples.extras)
+    split |= {"source": examples.positions} if len(y) < examples.total else {}
     train = split["train"]
     inputs = examples.inputs if len(train) == len(y) else examples.inputs[train]
     schema = (
@@ -80,8 +86,11 @@ def prepare(examples: Examples, config: Config, progress: bool = False) -> tuple
     classifier = Classifier(
         config, plan, schema, task, build_network(config, plan, task, kind, stem, backbone)
     )
+    classifier.profile.fit(sample)
+    if (weights := examples.extras.get("weight")) is not None and np.ptp(weights):
+        classifier.sample_weight = torch.from_numpy(weights / weights.mean()).float()
     start(classifier, split, y)
-    classifier.record["digest"] = rows.digest(y)
+    classifier.record |= {"digest": rows.digest(y), "source_rows": examples.total}
     small = not images and len(rows) * sample_batch.shape[1] <= _KEPT_VALUES
     if plan.frozen or (small and not facts["mostly_zero"]):
         rows = _through_stem(classifier.network.encoder, rows, sampled, device, progress and plan.frozen)
@@ -107,8 +116,8 @@ def start(classifier: Classifier, split: dict[str, np.ndarray], y: Tensor) -> No
         weights = [by_position.get(i, 1.0) for i in range(len(task.classes))]
     sizes = {"train": "train", "val": "validation", "conformal": "conformal"}
     members = classifier.plan.members
-    if "fold" not in split and has_folds(len(y), config.val_size, members > 1):
-        split = split | {"fold": assign_folds(task.strata(y).numpy(), members, config.seed)}
+    if "turn" in split:
+        split["fold"] = split.pop("turn") % members
     classifier.split = split
     classifier.record = {
         "rows": {key: len(split.get(name, ())) for key, name in sizes.items()},
@@ -116,6 +125,12 @@ def start(classifier: Classifier, split: dict[str, np.ndarray], y: Tensor) -> No
         "class_weight": weights,
     }
     classifier.to(pick_device(config.device))
+
+
+def _with_weight(examples: Examples) -> Examples:
+    """A row of weight 0 is as if it were not there."""
+    weights = examples.extras.get("weight")
+    return examples if weights is None or weights.all() else examples[np.flatnonzero(weights)]
 
 
 def _check_own_columns(schema: Schema) -> None:

@@ -16,6 +16,7 @@ from pyro_vbc.config import Config
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.labels import labelled_only
 from pyro_vbc.data.rows import Rows
+from pyro_vbc.data.units import with_units
 from pyro_vbc.devices import seeded
 from pyro_vbc.encoders.base import Encoder, Layers, adapter
 from pyro_vbc.errors import InputError, listing, warn
@@ -94,6 +95,8 @@ def swap(
     old: Classifier, examples: Examples, config: Config, changed: set[str], cache: FeatureCache
 ) -> Classifier:
     """`config` is the old classifier's apart from the settings in `changed`. That one is left as it was."""
+    if "source" in old.split and len(examples) == old.record["source_rows"]:
+        examples = examples[old.split["source"]]
     examples, width = labelled_only(examples), old.plan.adapted or old.plan.dim
     rows, y = old.schema.encode(examples.inputs), old.task.encode(examples)
     # The adapter can widen the features for a part that was built with a size of its own.
@@ -112,7 +115,7 @@ def swap(
     bodies = list(encoder.body) if isinstance(encoder.body, Members) else [encoder.body]
     for body in bodies if old.plan.adapted else ():
         del body.adapter
-    split = _split(old, y, same_rows)
+    split = _split(old, examples, y, same_rows)
     plan = _plan(
         replace(old.plan, adapted=width, dim=sizes.pop()), old.task, config, changed, len(split["train"])
     )
@@ -120,8 +123,13 @@ def swap(
         new = Classifier(
             config, plan, old.schema, old.task, around_encoder(_OnCache(plan), config, plan, old.task)
         )
+        new.profile = copy.deepcopy(old.profile)
+        new.sample_weight = old.sample_weight if same_rows else new.sample_weight
         start(new, split, y)
-        new.record["digest"] = old.record.get("digest", "")
+        new.record |= {
+            "digest": old.record.get("digest", ""),
+            "source_rows": old.record.get("source_rows", 0),
+        }
         cached = Rows.of(_features(new, encoder, rows, cache).numpy())
         train(new, cached, y)
         calibrate(new, cached, y)
@@ -131,6 +139,7 @@ def swap(
     new.network.encoder = encoder.eval()
     if not same_rows:  # they may include the first fit's test rows, and the digest is still the first fit's
         new.split = {name: part for name, part in old.split.items() if name != "test"}
+        new.label_quality, new.sample_weight = old.label_quality, old.sample_weight
     elif "origin" in old.record:
         new.record["origin"] = old.record["origin"]
     return new
@@ -145,11 +154,12 @@ def _plan(plan: Plan, task: Task, config: Config, changed: set[str], rows: int) 
     return replace(plan, **recipe, **planning.objective(config, task, plan.dim, plan.architecture))
 
 
-def _split(old: Classifier, y: Tensor, same_rows: bool) -> dict[str, np.ndarray]:
+def _split(old: Classifier, examples: Examples, y: Tensor, same_rows: bool) -> dict[str, np.ndarray]:
     """The first fit's own split, so that no row that trained the encoder validates the result."""
     config, strata = old.config, old.task.strata(y).numpy()
     if not same_rows:
-        return split_rows(strata, config.val_size, config.conformal_size, old.plan.members > 1, config.seed)
+        sizes, extras = (config.val_size, config.conformal_size), with_units(examples).extras
+        return split_rows(strata, *sizes, old.plan.members > 1, config.seed, extras)
     split = old.split or format1.split_of(old, y.numpy())
     if old.split or len(split["validation"]) or config.val_size is not None:
         return split

@@ -65,6 +65,21 @@ def risk_and_entropy(
     return figure
 
 
+def class_curves(classes: dict[str, dict[str, Any]], total: int) -> Figure:
+    """ROC and precision–recall curves. `total` is the number of rows, from which chance levels follow."""
+    figure, (roc, recall) = _figure(2, width=5.2)
+    roc.plot([0, 1], [0, 1], ":", color=GREY)
+    lines = []
+    for i, own in enumerate(classes.values()):
+        lines += roc.plot(*own["roc"].values(), color=colormaps["tab10"](i), linewidth=1.3)
+        recall.plot(*own["precision_recall"].values(), color=colormaps["tab10"](i), linewidth=1.3)
+        recall.axhline(own["rows"] / total, color=colormaps["tab10"](i), linestyle=":", linewidth=0.8)
+    roc.set(xlabel="false positive rate", ylabel="true positive rate")
+    recall.set(xlabel="recall", ylabel="precision", ylim=(-0.03, 1.03))
+    recall.legend(lines, _short(list(classes)), frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure
+
+
 def matrix(
     values: np.ndarray, names: Sequence[str], x: str, y: str, unit: str, shade: np.ndarray | None = None
 ) -> Figure:

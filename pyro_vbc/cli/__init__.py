@@ -56,7 +56,7 @@ def guarded(command: Callable[[], object]) -> int:
 
 
 def _usage() -> str:
-    lines = [f"  {name:<10}{kind.__doc__}" for name, kind in COMMANDS.items()]
+    lines = [f"  {name:<11}{kind.__doc__}" for name, kind in COMMANDS.items()]
     return "\n".join(["usage: pyro-vbc COMMAND [--help]", "", *lines])
 
 

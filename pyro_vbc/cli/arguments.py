@@ -30,6 +30,14 @@ class _TrainInput:
     """The target lists several tags, with this separator. | needs no flag."""
     ignore: Annotated[Names, conf.arg(metavar="COLUMN [COLUMN ...]")] = ()
     """Columns to leave out."""
+    group: Annotated[str | None, conf.arg(metavar="COLUMN")] = None
+    """Rows that share this column's value, such as a patient's, stay together in every split."""
+    time: Annotated[str | None, conf.arg(metavar="COLUMN")] = None
+    """Every split holds out the latest rows by this column."""
+    weight: Annotated[str | None, conf.arg(metavar="COLUMN")] = None
+    """How much each row counts in training."""
+    calibration_data: str | None = None
+    """Labelled rows for the prediction sets, the OOD flag and the error bound, and for nothing else."""
     decimal: Literal[".", ","] | None = None
     """A table's decimal mark, where its numbers do not show it."""
     class_weight: Literal["balanced"] | None = None
@@ -86,7 +94,15 @@ class Predict(_RunOnData):
     out: Path | None = None
     """The CSV file. By default standard output."""
     coverage: float = 0.9
-    """How often the prediction set should hold the truth."""
+    """How often the prediction set should hold the truth, within each class."""
+    max_error: float | None = None
+    """Add a column `accept` that marks rows to automate, with at most this error rate among them."""
+    costs: Path | None = None
+    """Choose the cheapest label, by a table with a row for each true class and a column for each answer."""
+    keep: Annotated[Names, conf.arg(metavar="COLUMN [COLUMN ...]")] = ()
+    """Columns of the input, such as an ID, to copy to the end of each row."""
+    unusual_columns: bool = False
+    """Add a column that names a flagged table row's unusual columns."""
 
 
 @dataclass
@@ -94,7 +110,7 @@ class Evaluate(_RunOnData):
     """Measure a run on test rows, unfamiliar data and corrupted images, and extend its report."""
 
     data: str | None = None
-    """Labelled data; its test part if it has one. By default the run's own test rows."""
+    """By default the run's own test rows. Data without labels gets a drift check."""
     ood: Annotated[Names, conf.arg(metavar="NAME|PATH [NAME|PATH ...]")] = ()
     """Unfamiliar data that the OOD score should tell apart."""
     corruptions: bool = False
@@ -112,11 +128,25 @@ class Evaluate(_RunOnData):
 
 
 @dataclass
+class Calibrate(_RunOnData):
+    """Renew a run's calibration, sets, flag and error bound from new labelled rows. The weights stay."""
+
+    data: str
+    """Labelled rows that the run was not trained on."""
+    out: Path
+    """The folder of the new run."""
+    target: Annotated[Names, conf.arg(metavar="COLUMN [COLUMN ...]")] = ()
+    """A table's label columns, if they are not the ones in training."""
+
+
+@dataclass
 class Export(_SavedRun):
     """Write a model that runs without Pyro or torch."""
 
     onnx: Path
     """The ONNX file to write."""
+    coverage: float | None = None
+    """Add a fifth output, `set`, with the prediction sets at this coverage."""
 
 
 @dataclass
@@ -128,5 +158,5 @@ class Check:
 
 
 COMMANDS: dict[str, type] = {
-    kind.__name__.lower(): kind for kind in (Train, Predict, Evaluate, Export, Check)
+    kind.__name__.lower(): kind for kind in (Train, Predict, Evaluate, Calibrate, Export, Check)
 }

@@ -2,6 +2,7 @@
 
 import errno
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,12 @@ import torch
 from pyro_vbc.classifier import Classifier
 from pyro_vbc.cli import results
 from pyro_vbc.cli.arguments import Evaluate, flat
+from pyro_vbc.data.examples import Examples
+from pyro_vbc.data.labels import lacks_label
 from pyro_vbc.data.rows import spaced
 from pyro_vbc.errors import InputError, warn
 from pyro_vbc.evaluation import draws, measure, shift
+from pyro_vbc.evaluation.drift import drift
 from pyro_vbc.evaluation.origin import Origin, reading_for, short_name, test_examples
 from pyro_vbc.files import check_writable, replacing, to_json
 from pyro_vbc.store import folder as store
@@ -28,7 +32,9 @@ def run(args: Evaluate) -> None:
     if args.netcdf:
         check_writable(args.netcdf)
     reading, origin = reading_for(fitted, args.decimal, flat(args.target)), Origin.of(fitted)
-    examples, own = test_examples(fitted, args.data, reading)
+    examples, own = test_examples(fitted, args.data, replace(reading, may_lack_labels=not args.target))
+    if lacks_label(examples).all():
+        return _check_drift(fitted, examples, args)
     findings = results.Findings(args.data or short_name(origin.data if origin else "data"))
     findings.add_unfamiliar(fitted, list(flat(args.ood)), reading)
     findings.evaluation = evaluation = measure.evaluate(fitted, examples)
@@ -48,6 +54,17 @@ def run(args: Evaluate) -> None:
         warn(f"{args.run} is read-only, so its report stays as it was")
     else:
         print(f"Extended {args.run / store.REPORT}", file=sys.stderr)
+
+
+def _check_drift(fitted: Classifier, examples: Examples, args: Evaluate) -> None:
+    if args.ood or args.corruptions or args.corruptions_dir or args.netcdf:
+        raise InputError(f"{examples.name} has no labels, which --ood, --corruptions and --netcdf need")
+    print(f"{examples.name} has no labels, so this is a drift check.", file=sys.stderr)
+    found = drift(fitted, fitted.schema.encode(examples.inputs))
+    print(
+        to_json({"test": {}, "ood": {}, "drift": found}) if args.json else results.drift_text(found) + "\n",
+        end="",
+    )
 
 
 def _save_netcdf(fitted: Classifier, evaluation: measure.Evaluation, path: Path) -> None:

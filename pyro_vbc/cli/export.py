@@ -8,5 +8,5 @@ from pyro_vbc.store import onnx
 
 def run(args: Export) -> None:
     check_writable(args.onnx)
-    onnx.to_onnx(store.load(args.run, "cpu", guide=args.guide, prior=args.prior), args.onnx)
+    onnx.to_onnx(store.load(args.run, "cpu", guide=args.guide, prior=args.prior), args.onnx, args.coverage)
     print(f"Wrote {args.onnx}")

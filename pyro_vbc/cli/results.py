@@ -9,9 +9,11 @@ from pyro_vbc.classifier import Classifier
 from pyro_vbc.data.examples import Examples, Reading
 from pyro_vbc.data.readers import sources
 from pyro_vbc.evaluation import measure
+from pyro_vbc.evaluation.drift import EFFECT
 from pyro_vbc.evaluation.origin import short_name
 from pyro_vbc.files import to_json, write_whole
-from pyro_vbc.report import page, sections
+from pyro_vbc.report import cases, page, sections
+from pyro_vbc.report.numbers import fraction, percent
 from pyro_vbc.store import folder as store
 
 
@@ -22,6 +24,7 @@ class Findings:
     evaluation: measure.Evaluation | None = None
     unfamiliar: dict[str, measure.Outputs] = field(default_factory=dict)
     shift: dict[str, Any] | None = None
+    trained_on: Examples | None = None
 
     def add_unfamiliar(
         self,
@@ -42,7 +45,8 @@ class Findings:
             return {"test": {}, "ood": {}}
         familiar = self.evaluation.prediction
         ood = {name: measure.detection_figures(familiar, other) for name, other in self.unfamiliar.items()}
-        return {"test": self.evaluation.figures, "ood": ood} | ({"shift": self.shift} if self.shift else {})
+        figures = {"test": self.evaluation.figures, "classes": self.evaluation.classes, "ood": ood}
+        return figures | ({"shift": self.shift} if self.shift else {})
 
 
 def record(classifier: Classifier, folder: Path, findings: Findings, own: bool) -> dict[str, Any]:
@@ -59,6 +63,8 @@ def record(classifier: Classifier, folder: Path, findings: Findings, own: bool) 
             new[f"ood {name}"] = sections.of_unfamiliar(
                 classifier, name, findings.evaluation.prediction, prediction, figures["ood"][name]
             )
+    if findings.trained_on:
+        new["labels"] = cases.doubtful_labels(classifier, findings.trained_on)
     if findings.shift:
         new["shift"] = sections.of_shift(findings.shift)
     page.extend(folder, new, sections.of_training(classifier), chapter="" if own else findings.name)
@@ -73,16 +79,44 @@ def table(classifier: Classifier, figures: dict[str, Any]) -> str:
     lines = [f"{test['rows']:,} test rows".ljust(24) + "calibrated       raw"]
     for name in (*task.headline, task.nll, "ece", "brier"):
         raw = f"{test[f'raw_{name}']:10.4f}" if f"raw_{name}" in test else ""
-        lines.append(f"{name:<24}{test[name]:10.4f}{raw}")
+        lines.append(_line(name, test[name]) + raw)
+    if "majority_accuracy" in test:
+        lines.append(_line("commonest class alone", test["majority_accuracy"]))
+    lines.append(_line("90% sets", test["coverage_90"], f"coverage, {test['set_size_90']:.2f} labels a row"))
     lines.append(
-        f"{'90% sets':<24}{test['coverage_90']:10.4f} coverage, {test['set_size_90']:.2f} labels a row"
+        _line("OOD false alarms", test["false_alarm_rate"], f"(stated {test['stated_false_alarm_rate']:.3f})")
     )
-    lines.append(
-        f"{'OOD false alarms':<24}{test['false_alarm_rate']:10.4f} (stated "
-        f"{test['stated_false_alarm_rate']:.3f})"
-    )
+    present = {name: own for name, own in figures["classes"].items() if own["rows"]}
+    for name in sorted(present, key=lambda name: present[name]["recall"])[:1]:
+        lines.append(
+            _line("lowest recall", present[name]["recall"], f"of {present[name]['rows']:,} rows of {name!r}")
+        )
+    if "accepted_at_2pct" in test:
+        lines.append(_line("automated at 2% errors", test["accepted_at_2pct"], "of the rows"))
     for name, ood in figures["ood"].items():
-        lines.append(f"{'OOD ' + name:<23} {ood['auroc']:10.4f} AUROC, {ood['flagged']:.1%} flagged")
+        lines.append(_line(f"OOD {name}", ood["auroc"], f"AUROC, {percent(ood['flagged'])} flagged"))
     if shift := figures.get("shift"):
-        lines += [f"{'corrupted ' + name:<24}{shift[name]:10.4f}" for name in (next(iter(shift)), "ece")]
+        lines += [_line(f"corrupted {name}", shift[name]) for name in (next(iter(shift)), "ece")]
     return "\n".join(lines)
+
+
+def drift_text(found: dict[str, Any]) -> str:
+    verdict = f"have drifted: {'; '.join(found['reasons'])}" if found["drifted"] else "have not drifted"
+    shares = sorted(found["class_shares"].items(), key=lambda pair: -pair[1])[:10]
+    lines = [
+        f"These {found['rows']:,} rows {verdict}.",
+        _line("flagged as unfamiliar", found["flagged"]),
+        _line(
+            "expected accuracy", found["expected_accuracy"], "if inputs still mean the labels that they did"
+        ),
+        *(_line(f"predicted {name}", share) for name, share in shares),
+        *(
+            _line(f"column {name}", size, f"effect size; from {EFFECT} it counts")
+            for name, size in found["columns"].items()
+        ),
+    ]
+    return "\n".join(lines)
+
+
+def _line(name: str, value: float, remark: str = "") -> str:
+    return f"{name:<23} {fraction(value):>10} {remark}".rstrip()

@@ -54,8 +54,10 @@ def _say(line: str) -> None:
 
 def _check_same_run(args: Train, folder: Path) -> None:
     saved = store.read_json(folder, store.CONFIG)
-    had = saved.get("config", {}) | {"data": saved.get("training", {}).get("origin", {}).get("data")}
-    asked = json.loads(to_json(config_from(asdict(args)).to_json())) | {"data": absolute(args.data)}
+    origin = saved.get("training", {}).get("origin", {})
+    had = saved.get("config", {}) | {"data": origin.get("data"), "columns": origin.get("extras", {})}
+    asked = json.loads(to_json(config_from(asdict(args)).to_json()))
+    asked |= {"data": absolute(args.data), "columns": _extras(args)}
     for name, value in asked.items():
         if name != "device" and had.get(name, value) != value:
             raise InputError(
@@ -90,32 +92,43 @@ def _choose_folder(args: Train) -> Path:
     return args.out
 
 
-def _read(args: Train) -> tuple[Examples, Examples | None, np.ndarray | None, Origin]:
-    """The training rows, the test rows, their positions if they were held out here, and the origin."""
-    reading = Reading(flat(args.target), args.tags, flat(args.ignore), args.decimal)
+def _extras(args: Train) -> dict[str, str]:
+    return {role: column for role in ("group", "time", "weight") if (column := getattr(args, role))}
+
+
+def _read(args: Train) -> tuple[Examples, Examples | None, np.ndarray | None, Examples | None, Origin]:
+    """Training rows, test rows, their positions if held out here, calibration rows, and the origin."""
+    reading = Reading(flat(args.target), args.tags, flat(args.ignore), args.decimal, extras=_extras(args))
     train, test = sources.read_for_training(args.data, reading)
-    tags = args.tags or ("|" if train.tagged else None)
-    origin = Origin(
-        absolute(args.data),
-        args.test_data and absolute(args.test_data),
-        args.test_size,
-        reading.target,
-        tags,
-        reading.ignore,
-        args.decimal,
+    tags, files = (
+        args.tags or ("|" if train.tagged else None),
+        (absolute(args.data), args.test_data and absolute(args.test_data)),
     )
+    origin = Origin(
+        *files, args.test_size, reading.target, tags, reading.ignore, args.decimal, extras=reading.extras
+    )
+    columns = tuple(train.inputs.frame) if isinstance(train.inputs, Table) else ()
+    reading = replace(
+        reading, tags=tags, ignore=(), extras={}, expected=columns, images=holds_images(train.inputs)
+    )
+    calibration = None
+    if args.calibration_data:
+        if absolute(args.calibration_data) in files or args.conformal_size is not None:
+            raise InputError(
+                "--calibration-data must be rows of their own: not --data or --test-data, "
+                "and with no --conformal-size"
+            )
+        calibration = labelled_only(sources.read_for_testing(args.calibration_data, reading))
     if args.test_data:
-        columns = tuple(train.inputs.frame) if isinstance(train.inputs, Table) else ()
-        reading = replace(reading, tags=tags, ignore=(), expected=columns, images=holds_images(train.inputs))
         test = sources.read_for_testing(args.test_data, reading)
     if test is None or (test.labels is None and not args.test_data):
-        return *split_off_test(train, args.test_size, args.seed), origin
-    return train, labelled_only(test), None, origin
+        return *split_off_test(train, args.test_size, args.seed), calibration, origin
+    return train, labelled_only(test), None, calibration, origin
 
 
 def _train(args: Train, folder: Path) -> None:
     config, checkpoint = config_from(asdict(args)), folder / store.CHECKPOINT
-    train, test, held_out, origin = _read(args)
+    train, test, held_out, calibration, origin = _read(args)
     test_rows: list[Rows] = []
 
     def prepare(classifier: Classifier) -> None:
@@ -135,7 +148,7 @@ def _train(args: Train, folder: Path) -> None:
             )
 
     log = _say if distributed.rank() == 0 else None
-    fitted = fit(train, config, checkpoint, log, prepare)
+    fitted = fit(train, config, checkpoint, log, prepare, calibration)
     if fitted is None:
         return
     if held_out is not None:
@@ -145,7 +158,7 @@ def _train(args: Train, folder: Path) -> None:
         )
     origin.attach(fitted)
     store.save(fitted, folder, overwrite=True)
-    findings = results.Findings(short_name(args.test_data or args.data))
+    findings = results.Findings(short_name(args.test_data or args.data), trained_on=train)
     if test is not None:
         findings.evaluation = measure.evaluate(fitted, test, test_rows[0])
         if origin.data == "digits":

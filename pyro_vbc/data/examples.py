@@ -103,17 +103,28 @@ class Examples:
     name: str = "the data"
     tagged: bool = False
     """The label matrix came from lists of tags, so a label without a column is a "no"."""
+    extras: dict[str, np.ndarray] = field(default_factory=dict)
+    """[N] each, where they are known: "group", "time" and "weight", and the "unit" that no split may cut."""
+    kept: pd.DataFrame | None = None
+    """The columns that `predict` copies to its output."""
+    positions: np.ndarray = field(default_factory=lambda: np.empty(0))
+    """Where the rows stood among the `total` that were read."""
+    total: int = 0
 
     def __post_init__(self) -> None:
-        if not len(self.ids):
-            object.__setattr__(self, "ids", np.arange(len(self)))
+        object.__setattr__(self, "total", self.total or len(self))
+        for name in ("ids", "positions"):
+            if not len(getattr(self, name)):
+                object.__setattr__(self, name, np.arange(len(self)))
 
     def __len__(self) -> int:
         return count(self.inputs)
 
     def __getitem__(self, rows: Any) -> "Examples":
         labels = None if self.labels is None else self.labels[rows]
-        return replace(self, inputs=self.inputs[rows], labels=labels, ids=self.ids[rows])
+        extras = {name: values[rows] for name, values in self.extras.items()}
+        some = {name: getattr(self, name)[rows] for name in ("inputs", "ids", "positions")}
+        return replace(self, labels=labels, extras=extras, **some)
 
 
 @dataclass(frozen=True)
@@ -130,3 +141,8 @@ class Reading:
     images: bool = False
     """A trained model needs images, so a table must be a list of image files."""
     labelled: bool = True
+    may_lack_labels: bool = False
+    """Data without its labels is read as unlabelled, and not refused."""
+    extras: dict[str, str] = field(default_factory=dict)
+    """The columns of "group", "time" and "weight". They are not learnt from."""
+    keep: tuple[str, ...] = ()

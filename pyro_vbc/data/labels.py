@@ -15,18 +15,23 @@ _TRUTH = {"1": 1, "true": 1, "yes": 1, "y": 1, "x": 1, "0": 0, "false": 0, "no":
 _TRUTH |= dict.fromkeys(["", "?", "na", "n/a", "nan", "-1"], UNKNOWN)
 
 
+def lacks_label(examples: Examples) -> np.ndarray:
+    """[N] booleans."""
+    if examples.labels is None:
+        return np.ones(len(examples), bool)
+    if examples.labels.ndim == 2:
+        return (examples.labels == UNKNOWN).all(1)
+    codes, texts = distinct_texts(pd.Series(examples.labels))
+    return (texts == "")[codes]
+
+
 def labelled_only(examples: Examples) -> Examples:
     """Without the rows that have no label, which a warning counts."""
-    labels = examples.labels
-    if labels is None:
+    if examples.labels is None:
         raise InputError(
             f"{examples.name} has no labels: use class folders, or name the column with --target"
         )
-    if labels.ndim == 2:
-        missing = (labels == UNKNOWN).all(1)
-    else:
-        codes, texts = distinct_texts(pd.Series(labels))
-        missing = (texts == "")[codes]
+    missing = lacks_label(examples)
     if missing.all():
         raise InputError(f"no row of {examples.name} has a label")
     if missing.any():

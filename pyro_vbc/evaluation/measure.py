@@ -14,10 +14,12 @@ from pyro_vbc.classifier import Classifier
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.labels import labelled_only
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.errors import DataWarning
+from pyro_vbc.errors import DataWarning, warn
+from pyro_vbc.evaluation.classes import class_figures
 from pyro_vbc.posthoc.ood import PARTS
 
 COVERAGES = (0.9, 0.95)
+MAX_ERRORS = (0.01, 0.02, 0.05)
 
 Outputs = SimpleNamespace
 """Attributes of `Prediction` for all rows, as arrays. `scores` holds every OOD score by name."""
@@ -32,11 +34,12 @@ class Evaluation:
     confidence: np.ndarray
     loss: np.ndarray
     figures: dict[str, float]
+    classes: dict[str, dict[str, Any]]
 
 
 def predict(classifier: Classifier, rows: Rows, y: Tensor | None = None) -> Outputs:
     names = ["probs", "decisions", "embedding", "expected_entropy", "mutual_information", "energy"]
-    names += ["epistemic", "ood_score", "ood", "ood_parts"]
+    names += ["epistemic", "ood_score", "ood", "ood_parts", "doubt"]
     # For label sets, p(z) would be a sum over every possible set.
     names += ["prior_density"] * (not classifier.plan.layers)
     names += ["log_likelihood", "raw.probs", "raw.log_likelihood"] * (y is not None)
@@ -57,6 +60,8 @@ def evaluate(classifier: Classifier, examples: Examples, rows: Rows | None = Non
     examples, task = labelled_only(examples), classifier.task
     labels = task.encode(examples)
     rows, y = rows or classifier.schema.encode(examples.inputs), labels.numpy()
+    if (renewed := classifier.record.get("recalibrated")) and renewed["digest"] == rows.digest(labels):
+        warn("the run was recalibrated on these very rows, so the figures are too optimistic")
     found = predict(classifier, rows, labels)
     confidence, loss = task.confidence(found.probs, found.decisions), task.loss(found.decisions, y)
     raw = task.calibration_metrics(found.raw_probs, y, found.raw_log_likelihood)
@@ -74,14 +79,29 @@ def evaluate(classifier: Classifier, examples: Examples, rows: Rows | None = Non
         "false_alarm_rate": float(found.ood.mean()),
         "stated_false_alarm_rate": classifier.steps.ood.stated_rate(classifier.config),
     }
-    conformity = task.conformity(torch.from_numpy(found.probs), labels).numpy()
+    probs, decisions, steps = (
+        torch.from_numpy(found.probs),
+        torch.from_numpy(found.decisions),
+        classifier.steps,
+    )
+    truth, chosen = task.indicators(labels).numpy(), task.indicators(decisions).numpy()
+    marks = {"flagged": found.ood[:, None]}
     for coverage in COVERAGES:
         # The report says if the conformal rows are too few, and nobody asked for these sets.
         with warnings.catch_warnings(action="ignore", category=DataWarning):
-            floor = classifier.steps.sets.floor(coverage)
-        figures[f"coverage_{coverage * 100:.0f}"] = float((conformity >= floor).mean())
-        figures[f"set_size_{coverage * 100:.0f}"] = float((found.probs >= floor).sum(1).mean())
-    return Evaluation(examples, rows, y, found, confidence, loss, figures | {"rows": len(y)})
+            sets = steps.sets.of(probs, steps.sets.floors(task, coverage)[0]).numpy()
+        marks[f"coverage_{coverage * 100:.0f}"] = sets
+        figures[f"coverage_{coverage * 100:.0f}"] = float((sets | ~truth).all(1).mean())
+        figures[f"set_size_{coverage * 100:.0f}"] = float(sets.sum(1).mean())
+    errors = task.error(decisions, labels).numpy()
+    for bound in MAX_ERRORS if len(steps.accept.levels) else ():
+        accepted, at = found.doubt <= steps.accept.level(task, bound), f"at_{100 * bound:.0f}pct"
+        figures[f"accepted_{at}"] = float(accepted.mean())
+        figures[f"accepted_error_{at}"] = float(errors[accepted].sum() / max(accepted.sum(), 1))
+        marks[f"accepted_and_missed_{at}"] = accepted[:, None] & ~chosen
+    known = np.broadcast_to(~np.isnan(y.reshape(len(y), -1)), truth.shape)
+    classes = class_figures(task.names, truth, known, chosen, found.probs, marks)
+    return Evaluation(examples, rows, y, found, confidence, loss, figures | {"rows": len(y)}, classes)
 
 
 def detection_figures(familiar: Outputs, unfamiliar: Outputs) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Where a run's data came from, so that `evaluate` and `predict` read the same way and find its test rows."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,8 @@ from pyro_vbc.data.labels import labelled_only
 from pyro_vbc.data.readers import named, sources
 from pyro_vbc.data.schema import Missing
 from pyro_vbc.data.table_schema import TableSchema
-from pyro_vbc.errors import InputError
+from pyro_vbc.data.units import with_units
+from pyro_vbc.errors import InputError, warn
 from pyro_vbc.store import format1
 from pyro_vbc.tasks import task_of
 from pyro_vbc.training.split import hold_out
@@ -41,6 +42,8 @@ class Origin:
     decimal: str | None
     held_out_digest: str | None = None
     """A hash of the test rows, if they were held out of `data`. It shows whether they have changed since."""
+    extras: dict[str, str] = field(default_factory=dict)
+    """The columns of the group, the time and the weight."""
 
     @classmethod
     def of(cls, classifier: Classifier) -> "Origin | None":
@@ -55,12 +58,13 @@ def split_off_test(
     examples: Examples, share: float, seed: int
 ) -> tuple[Examples, Examples | None, np.ndarray]:
     """The training rows, the test rows, and the test rows' positions among the labelled examples."""
-    examples = labelled_only(examples)
+    examples = with_units(labelled_only(examples))
     task = task_of(examples)
-    strata = task.strata(task.encode(examples)).numpy()
-    train, test = hold_out(
-        np.arange(len(strata)), strata, round(share * len(strata)), np.random.default_rng([seed, 1])
-    )
+    strata, rng = task.strata(task.encode(examples)).numpy(), np.random.default_rng([seed, 1])
+    train, test = hold_out(np.arange(len(strata)), strata, round(share * len(strata)), rng, examples.extras)
+    if not (known := np.isin(strata[test], strata[train])).all():
+        warn(f"{(~known).sum()} test rows have classes that no training row has, and are left out")
+        test = test[known]
     return examples[train], examples[test] if len(test) else None, test
 
 

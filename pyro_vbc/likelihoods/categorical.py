@@ -24,7 +24,7 @@ class CategoricalLikelihood(Likelihood):
         self.head = nn.Linear(dim, num_classes)
 
     def forward(self, z: Tensor, y: Tensor | None = None) -> None:
-        logits = self.head(z) / self.temperature
+        logits = self.logits(z) / self.temperature
         if y is None:
             pyro.deterministic("logits", logits, event_dim=1)
         weights = None if y is None or self.class_weight is None else self.class_weight[y]
@@ -38,15 +38,15 @@ class CategoricalLikelihood(Likelihood):
         rates = counts if class_weight is None else counts * class_weight
         self.head.bias.data.copy_(rates.log() - rates.log().mean())
 
-    def logits(self, z: Tensor, y: Tensor) -> Tensor:
-        return self.head(z)
+    def logits(self, z: Tensor, y: Tensor | None = None) -> Tensor:
+        return self.head(z) + self.offset
 
     def log_prob(self, logits: Tensor, y: Tensor) -> Tensor:
         chosen = logits.gather(-1, y.expand(logits.shape[:-1]).unsqueeze(-1)).squeeze(-1)
         return chosen - logits.logsumexp(-1)
 
     def probs(self, z: Tensor) -> Tensor:
-        weight, bias = self.head.weight / self.temperature, self.head.bias / self.temperature
+        weight, bias = self.head.weight / self.temperature, (self.head.bias + self.offset) / self.temperature
         return nn.functional.linear(z, weight, bias).softmax(-1).mean(0)
 
     def has_shortcut(self, noise: Tensor) -> bool:
@@ -60,7 +60,7 @@ class CategoricalLikelihood(Likelihood):
         z is never built, and a draw shares one product with its mirror image.
         """
         weight = self.head.weight / self.temperature
-        centre = (self.head(loc) / self.temperature).unsqueeze(-1)
+        centre = (self.logits(loc) / self.temperature).unsqueeze(-1)
         half = noise[:, ::2].mT.contiguous()
         table = weight.T.unsqueeze(-1) * half.unsqueeze(2)
         spread = (scale @ table.flatten(2)).unflatten(2, table.shape[2:])

@@ -86,9 +86,12 @@ class LabelChain(Likelihood):
             return torch.cat(self._walk(z, feed, 1.0), -1)
         # With the true labels fed in, the whole chain is one masked matrix product.
         links = self.links if self.visible is None else self.links * self.visible
-        return self.head(z) + nn.functional.pad(
+        return nn.functional.linear(z, self.head.weight, self._bias()) + nn.functional.pad(
             given[..., : links.shape[1]] @ links.T, (self.spans[0].stop, 0)
         )
+
+    def _bias(self) -> Tensor:
+        return self.head.bias + self.offset[self.order]
 
     def _walk(self, z: Tensor, feed: Feed, temperature: Tensor | float) -> list[Tensor]:
         """Each layer's logits, [..., its labels], as `feed` passes its values down the chain.
@@ -110,7 +113,7 @@ class LabelChain(Likelihood):
             links = self.links[cut - offset : stop - offset, start:cut] / temperature
             return fed + descend(middle, last, so_far[..., cut - start :] + fed[0] @ links.T)
 
-        weight, bias = self.head.weight / temperature, self.head.bias / temperature
+        weight, bias = self.head.weight / temperature, self._bias() / temperature
         descend(0, len(spans), nn.functional.linear(z, weight, bias))
         return logits
 

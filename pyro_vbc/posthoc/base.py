@@ -7,6 +7,7 @@ from torch import Tensor
 from pyro_vbc.config import Config
 from pyro_vbc.mahalanobis import SizedByData
 from pyro_vbc.prediction import Prediction
+from pyro_vbc.tasks.base import Task
 
 
 class Step(SizedByData):
@@ -29,8 +30,16 @@ class Step(SizedByData):
     def fit(self, validation: list[Prediction], config: Config) -> dict[str, Any] | None:
         """Learns or chooses on validation rows. What it returns goes into the run's training record."""
 
-    def conform(self, conformal: list[Prediction], config: Config) -> None:
-        """Takes the scores of the conformal rows, on which its guarantee rests."""
+    def keeps(self, conformal: Prediction) -> dict[str, Tensor]:
+        """What it needs of a batch of conformal rows. All batches are joined in the buffers so named."""
+        return {}
+
+    def conform(self, task: Task, config: Config) -> None:
+        """Sets its levels from those buffers, on which its guarantee rests."""
+
+    def with_copies(self, folds: list[Prediction]) -> set[Any]:
+        """Itself and the folds' copies of it, which must all learn what `fit` has chosen."""
+        return {self, *(fold.steps[self.name] for fold in folds)}
 
     def forward(self, prediction: Prediction) -> tuple[Tensor, ...]:
         """A tensor [B, ...] for each of its outputs."""

@@ -11,12 +11,13 @@ import math
 import torch
 from torch import Tensor, nn
 
-from pyro_vbc.analysis.conformal import alarm_level
+from pyro_vbc.analysis.conformal import alarm_level, class_alarm_level
 from pyro_vbc.config import Config
 from pyro_vbc.errors import warn
 from pyro_vbc.mahalanobis import Mahalanobis
 from pyro_vbc.posthoc.base import Step
 from pyro_vbc.prediction import Prediction
+from pyro_vbc.tasks.base import Task
 
 PARTS = ("entropy", "direction", "distance", "input_distance")
 _TAIL_SHARES = (1.0, 0.8, 0.6, 0.4, 0.3, 0.2, 0.1, 0.05, 0.02)
@@ -30,6 +31,8 @@ class Detector(Step):
     surprises: Tensor
     familiar_scores: Tensor
     """[n], the conformal rows' scores."""
+    strata: Tensor
+    """[n], their classes. It is empty in runs of formats 1 and 2."""
     threshold: Tensor
     """A row with a higher score is flagged."""
 
@@ -39,6 +42,7 @@ class Detector(Step):
         self.register_buffer("quantiles", torch.zeros(len(PARTS), len(_TAIL_SHARES)))
         self.register_buffer("surprises", -torch.tensor(_TAIL_SHARES).log())
         self.register_buffer("familiar_scores", torch.zeros(0))
+        self.register_buffer("strata", torch.zeros(0, dtype=torch.int16))
         self.register_buffer("threshold", torch.tensor(math.inf))
 
     def observe(self, train: Prediction, config: Config) -> None:
@@ -48,19 +52,31 @@ class Detector(Step):
         self.input_distance.fit(train.early, groups)
 
     def fit(self, validation: list[Prediction], config: Config) -> None:
-        self.fit_surprise(_held_out_parts(validation))
+        # Each fold's rows are measured from the training rows of that fold.
+        parts = torch.cat([fold.steps[self.name].parts(fold) for fold in validation])  # type: ignore[operator]
+        for step in self.with_copies(validation):
+            step.fit_surprise(parts)
 
-    def conform(self, conformal: list[Prediction], config: Config) -> None:
-        rows, rate = sum(map(len, conformal)), config.false_alarm_rate
+    def keeps(self, conformal: Prediction) -> dict[str, Tensor]:
+        return {
+            "familiar_scores": conformal.ood_score,
+            "strata": conformal.task.strata(conformal.labels).short(),
+        }
+
+    def conform(self, task: Task, config: Config) -> None:
+        rows, rate = len(self.familiar_scores), config.false_alarm_rate
         if (rows + 1) * rate < 1 - 1e-9:
             effect = f"raises false alarms for about 1 row in {rows + 1}" if rows else "is never raised"
             warn(f"only {rows} conformal rows: too few for a rate of {rate:g}, so the OOD flag {effect}")
-        if rows:
-            self.familiar_scores = self.score(_held_out_parts(conformal))
-            self.threshold.fill_(alarm_level(self.familiar_scores.cpu().numpy(), rate)[0])
+        self.threshold.fill_(self.level(task, config)[0])
+
+    def level(self, task: Task, config: Config) -> tuple[float, list[int]]:
+        """The threshold, and the classes that have too few rows for a rate of their own."""
+        scores, strata = self.familiar_scores.cpu().numpy(), self.strata.cpu().numpy()
+        return class_alarm_level(scores, strata, len(task.classes), config.false_alarm_rate)
 
     def stated_rate(self, config: Config) -> float:
-        """The share of familiar rows that the flag is expected to mark."""
+        """The share of familiar rows that the flag is expected to mark, at most."""
         return alarm_level(self.familiar_scores.cpu().numpy(), config.false_alarm_rate)[1]
 
     def forward(self, prediction: Prediction) -> tuple[Tensor, ...]:
@@ -99,8 +115,3 @@ def _features(prediction: Prediction) -> Tensor:
     """[B, k], or [M, B, k] of several members. Columns beyond the guide's size are left out."""
     features = prediction.features[..., : getattr(prediction.network.q, "dim", None)]
     return features[0] if len(features) == 1 else features
-
-
-def _held_out_parts(folds: list[Prediction]) -> Tensor:
-    """Each fold's rows are measured from the training rows of that fold."""
-    return torch.cat([fold.steps["ood"].parts(fold) for fold in folds])  # type: ignore[operator]

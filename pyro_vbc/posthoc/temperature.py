@@ -23,7 +23,7 @@ _MOST_LOGITS = 1 << 25
 
 
 class Temperature(Step):
-    """Both factors are saved in the network, so that the Pyro model is calibrated too."""
+    """It multiplies the factors that the network has, so that the Pyro model is calibrated too."""
 
     name = "temperature"
 
@@ -31,45 +31,46 @@ class Temperature(Step):
         if not config.calibrate:
             return
         network, task = validation[0].network, validation[0].task
-        likelihood, pairs = network.likelihood, 2 * network.members
-        draws = max(8, _KEPT_LOGITS // (sum(map(len, validation)) * len(task.classes)))
-        free = diagonal_gaussian(validation[0].q) and not any(
-            getattr(m, "keeps_spread", 0) for m in network.q.modules()
+        total_nll, count, informative = validation_nll(validation)
+        found = fit_factors(total_nll, count, informative)
+        network.likelihood.temperature *= found[0] * (
+            1 - task.defaults["sharpening"] * (1 - 1 / len(validation))
         )
-        kept, hits = [], []
-        for number, fold in enumerate(validation):
-            # Each fold takes other draws, so that the chance of a few does not pass for their spread.
-            noise = fold.noise.roll(draws // 2 * 2 * number, 0)[: -(-draws // pairs) * pairs]
-            rows = spaced(
-                np.arange(len(fold)), _MOST_LOGITS // (len(noise) * len(task.classes) * len(validation))
-            )
-            for chunk in fold[rows].chunks(len(noise)):
-                logits = likelihood.logits(chunk.draws(noise), chunk.labels).unflatten(
-                    0, (network.members, -1)
-                )
-                centre = likelihood.logits(chunk.q.mean, chunk.labels)[:, None] if free else logits
-                kept.append(
-                    (
-                        centre,
-                        logits - centre,
-                        chunk.labels,
-                        task.row_weights(chunk.labels, likelihood.class_weight),
-                    )
-                )
-                hits.append(task.hits(logits.mean((0, 1)), chunk.labels))
+        network.spread *= found[1] if count > 1 else 1.0
 
-        def total_nll(factors: Tensor) -> Tensor:
-            temperature, spread = factors if free else (factors[0], 1.0)
-            each = (
-                log_mean(likelihood.log_prob(((c + spread * d) / temperature).flatten(0, 1), y)) @ w
-                for c, d, y, w in kept
-            )
-            return -torch.stack(list(each)).double().sum()
 
-        outcomes = torch.cat(hits)
-        found = fit_factors(total_nll, 2 if free else 1, bool(outcomes.any() and not outcomes.all()))
-        likelihood.temperature.fill_(found[0] * (1 - task.defaults["sharpening"] * (1 - 1 / len(validation))))
-        network.spread.fill_(found[1] if free else 1.0)
+def validation_nll(validation: list[Prediction]) -> tuple[Callable[..., Tensor], int, bool]:
+    """The rows' total NLL as a function of the factors and of an offset [C] to the calibrated logits.
+
+    With it come the number of factors, and whether some rows are right and some wrong.
+    """
+    network, task = validation[0].network, validation[0].task
+    likelihood, pairs = network.likelihood, 2 * network.members
+    draws = max(8, _KEPT_LOGITS // (sum(map(len, validation)) * len(task.classes)))
+    keeps_spread = any(getattr(module, "keeps_spread", False) for module in network.q.modules())
+    free = diagonal_gaussian(validation[0].q) is not None and not keeps_spread
+    kept, hits = [], []
+    for number, fold in enumerate(validation):
+        # Each fold takes other draws, so that the chance of a few does not pass for their spread.
+        noise = fold.noise.roll(draws // 2 * 2 * number, 0)[: -(-draws // pairs) * pairs]
+        most = _MOST_LOGITS // (len(noise) * len(task.classes) * len(validation))
+        for chunk in fold[spaced(np.arange(len(fold)), most)].chunks(len(noise)):
+            logits = likelihood.logits(chunk.draws(noise), chunk.labels).unflatten(0, (network.members, -1))
+            centre = likelihood.logits(chunk.q.mean, chunk.labels)[:, None] if free else logits
+            kept.append((centre, logits - centre, chunk.labels, chunk.weights))
+            hits.append(task.hits(logits.mean((0, 1)), chunk.labels))
+
+    def total_nll(factors: Tensor, offset: Tensor | None = None) -> Tensor:
+        temperature, spread = factors if free else (factors[0], 1.0)
+        total = torch.zeros((), dtype=torch.float64, device=likelihood.temperature.device)
+        for centre, deviation, y, weights in kept:
+            logits = (centre + spread * deviation) / (temperature * likelihood.temperature)
+            logits = logits if offset is None else logits + offset.to(logits.device)
+            total = total - log_mean(likelihood.log_prob(logits.flatten(0, 1), y)) @ weights
+        return total
+
+    outcomes = torch.cat(hits)
+    return total_nll, 1 + free, bool(outcomes.any() and not outcomes.all())
 
 
 def fit_factors(
@@ -81,16 +82,20 @@ def fit_factors(
     chance. Such a gain keeps a fifth of the correction, and twice as much keeps half. Rows that are all
     right, or all wrong, are not `informative`: they would drive a factor to 0 or to infinity.
     """
+    spreads, reach = torch.tensor(PRIOR_SPREADS[:count]), math.log(20 if informative else 2)
+    logs, gain = most_probable(lambda logs: total_nll(logs.exp()), spreads, reach)
+    return np.exp(logs * gain**2 / (gain**2 + 4)).tolist()
+
+
+def most_probable(nll: Callable[[Tensor], Tensor], spreads: Tensor, reach: float) -> tuple[np.ndarray, float]:
+    """The best values within ±`reach` under normal priors around 0, and twice their gain over 0 in nats."""
 
     @torch.enable_grad()
     def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
-        logs = torch.tensor(values, dtype=torch.float32, requires_grad=True)
-        loss = total_nll(logs.exp()).cpu() + (logs / torch.tensor(PRIOR_SPREADS[:count])).square().sum() / 2
-        return loss.item(), torch.autograd.grad(loss, logs)[0].double().numpy()
+        free = torch.tensor(values, dtype=torch.float32, requires_grad=True)
+        loss = nll(free).cpu() + (free / spreads).square().sum() / 2
+        return loss.item(), torch.autograd.grad(loss, free)[0].double().numpy()
 
-    reach, start = math.log(20 if informative else 2), np.zeros(count)
-    found = minimize(
-        objective, start, jac=True, bounds=[(-reach, reach)] * count, options={"ftol": 1e-5, "maxfun": 40}
-    )
-    gain = 2 * (objective(start)[0] - found.fun)
-    return np.exp(found.x * gain**2 / (gain**2 + 4)).tolist()
+    start, options = np.zeros(len(spreads)), {"ftol": 1e-5, "maxfun": 40}
+    found = minimize(objective, start, jac=True, bounds=[(-reach, reach)] * len(start), options=options)
+    return found.x, 2 * (objective(start)[0] - found.fun)

@@ -74,10 +74,11 @@ class Thresholds(Step):
             r for r in scores if scores[r] == scores[best] and (r.kind, r.power) == (best.kind, best.power)
         ]
         best = tied[len(tied) // 2]
-        self.per_label = best.per_label(frequencies)
-        if best.kind != "regressed":
-            self.slope.zero_()
-            self.intercept.fill_(1.0)
+        for step in self.with_copies(validation):
+            step.per_label = best.per_label(frequencies)
+            if best.kind != "regressed":
+                step.slope.zero_()
+                step.intercept.fill_(1.0)
         return {"threshold": best._asdict()}
 
     def row_factors(self, prediction: Prediction) -> Tensor:

@@ -4,52 +4,89 @@ import io
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
 from pyro_vbc.classifier import Classifier
 from pyro_vbc.data.cells import as_text
-from pyro_vbc.data.examples import ImageFiles, Table
+from pyro_vbc.data.examples import Examples, ImageFiles, Inputs, Table
 from pyro_vbc.data.pictures import open_picture
+from pyro_vbc.data.rows import Rows
+from pyro_vbc.data.schema import Missing
 from pyro_vbc.data.table_schema import TableSchema
 from pyro_vbc.evaluation.measure import Evaluation
 from pyro_vbc.report import page
+from pyro_vbc.report.numbers import percent
 
 SHOWN = 12
 _COLUMNS = 6
 
 
 def cases(classifier: Classifier, evaluation: Evaluation, order: np.ndarray, caption: str) -> page.Element:
-    """The first rows of `order`."""
-    chosen, names = order[:SHOWN], np.array(classifier.task.names, dtype=object)
+    """The first test rows of `order`."""
+    chosen = order[:SHOWN]
+    facts = {
+        "true": _labels(classifier, evaluation.y[chosen]),
+        "predicted": _labels(classifier, evaluation.prediction.decisions[chosen]),
+        "confidence": [percent(float(value)) for value in evaluation.confidence[chosen]],
+    }
+    if evaluation.prediction.ood[chosen].all() and len(classifier.profile.marks):
+        unusual = classifier.profile.unusual(evaluation.rows.take(chosen))
+        facts["unusual columns"] = [", ".join(names) or "none on its own" for names in unusual]
+    return _shown(classifier, evaluation.examples[chosen], evaluation.rows.subset(chosen), facts, caption)
 
-    def label(value: np.ndarray) -> str:
-        if not value.ndim:
-            return _cut(names[value])
-        on = names[value == 1]
-        return _cut(", ".join(on[:6]), 90) + f" and {len(on) - 6} more" * (len(on) > 6) or "(none)"
 
-    facts = [
-        [
-            str(evaluation.examples.ids[i]),
-            label(evaluation.y[i]),
-            label(evaluation.prediction.decisions[i]),
-            f"{evaluation.confidence[i]:.1%}",
-        ]
-        for i in chosen
+def doubtful_labels(classifier: Classifier, examples: Examples) -> page.Section:
+    """`examples` are the labelled ones that the classifier was fitted on."""
+    quality = classifier.label_quality.cpu().numpy()
+    rated, worst = int(np.isfinite(quality).sum()), quality.argsort(kind="stable")[:SHOWN]
+    if not len(worst := worst[quality[worst] < 0.5]):
+        return page.Section(
+            "Labels to check", [page.text(f"None of the {rated:,} labels that could be rated looks wrong.")]
+        )
+    places = classifier.split.get("source", np.arange(len(quality)))[worst]
+    some = examples[examples.positions.searchsorted(places)]
+    rows = classifier.schema.encode(some.inputs, Missing())
+    facts = {
+        "labelled": _labels(classifier, classifier.task.encode(some).numpy()),
+        "predicted": _labels(classifier, classifier.outputs(rows, "decisions")[0]),
+        "probability of the label": [percent(float(value)) for value in quality[worst]],
+    }
+    about = page.text(
+        f"{rated:,} of the {len(quality):,} training rows were rated by a network that never saw them.",
+        "These labels are the least probable. They may be wrong, or the rows may only be hard.",
+    )
+    return page.Section(
+        "Labels to check", [about, _shown(classifier, some, rows, facts, "Likely wrong labels")]
+    )
+
+
+def _labels(classifier: Classifier, values: np.ndarray) -> list[str]:
+    names = np.array(classifier.task.names, dtype=object)
+    if values.ndim == 1:
+        return [_cut(name) for name in names[values]]
+    each = (names[row == 1] for row in values)
+    return [
+        _cut(", ".join(on[:6]), 90) + f" and {len(on) - 6} more" * (len(on) > 6) or "(none)" for on in each
     ]
+
+
+def _shown(
+    classifier: Classifier, examples: Examples, rows: Rows, facts: dict[str, list[str]], caption: str
+) -> page.Element:
+    ids, values = [str(name) for name in examples.ids], rows.take(slice(None))
     if isinstance(classifier.schema, TableSchema):
-        header, cells = _cells(classifier.schema, evaluation, chosen)
-        rows = [fact + row for fact, row in zip(facts, cells, strict=True)]
-        return page.table(["row", "true", "predicted", "confidence", *header], rows, caption)
+        header, cells = _cells(classifier.schema, values.numpy(), examples.inputs)
+        lines = [[*own, *row] for *own, row in zip(ids, *facts.values(), cells, strict=True)]
+        return page.table(["row", *facts, *header], lines, caption)
     cards = [
         {
-            "png": _thumbnail(evaluation, i),
+            "png": _thumbnail(examples.inputs, values, i),
             "lines": [
-                f"true: {true}",
-                f"predicted: {guess}, {sure}",
-                name if not name.isdigit() else f"row {name}",
+                *(f"{fact}: {own[i]}" for fact, own in facts.items()),
+                f"row {name}" if name.isdigit() else name,
             ],
         }
-        for i, (name, true, guess, sure) in zip(chosen, facts, strict=True)
+        for i, name in enumerate(ids)
     ]
     return {"kind": "gallery", "caption": caption, "cards": cards}
 
@@ -58,15 +95,12 @@ def _cut(text: str, length: int = 40) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
-def _cells(
-    schema: TableSchema, evaluation: Evaluation, chosen: np.ndarray
-) -> tuple[list[str], list[list[str]]]:
-    values, inputs = evaluation.rows.take(chosen).numpy(), evaluation.examples.inputs
+def _cells(schema: TableSchema, values: np.ndarray, inputs: Inputs) -> tuple[list[str], list[list[str]]]:
     if values.shape[1] > _COLUMNS and np.count_nonzero(values) < 0.2 * values.size:
         present = [[schema.fields[j].name for j in np.flatnonzero(row)[:_COLUMNS]] for row in values]
         return ["first features that are not 0"], [[_cut(", ".join(names), 90)] for names in present]
     if isinstance(inputs, Table):
-        frame = inputs.frame.iloc[chosen, :_COLUMNS]
+        frame = inputs.frame.iloc[:, :_COLUMNS]
         rows = [
             [f"{c:.5g}" if isinstance(c, float) else _cut(as_text(c)) for c in row]
             for row in frame.to_numpy(object)
@@ -77,12 +111,11 @@ def _cells(
     ]
 
 
-def _thumbnail(evaluation: Evaluation, row: int) -> str:
-    inputs = evaluation.examples.inputs
+def _thumbnail(inputs: Inputs, values: Tensor, row: int) -> str:
     if isinstance(inputs, ImageFiles):
         picture = open_picture(inputs.paths[row], 96)
     else:
-        pixels = evaluation.rows.take(np.array([row]))[0].permute(1, 2, 0).float().numpy()
+        pixels = values[row].permute(1, 2, 0).float().numpy()
         pixels = pixels if pixels.shape[2] == 3 else pixels[..., 0]
         picture = Image.fromarray((255 * (pixels - pixels.min()) / (np.ptp(pixels) or 1)).astype(np.uint8))
     picture.thumbnail((96, 96))

@@ -4,36 +4,29 @@ from collections import Counter
 
 import numpy as np
 
-from pyro_vbc.analysis import calibration, plots
+from pyro_vbc.analysis import plots
 from pyro_vbc.classifier import Classifier
 from pyro_vbc.evaluation.measure import Evaluation
+from pyro_vbc.report.numbers import percent
 from pyro_vbc.report.page import Element, figure, table
-from pyro_vbc.tasks.multiclass import RISKS
 
 TRUTH, CALIBRATED, RISK, MAPPED = "the true class", "the top class", "error rate", "class"
-ENTROPY_NOTE = ""
+ERROR, CLASS, ENTROPY_NOTE = "error rate", "class", ""
 MATRIX_CLASSES = 20
 
 
-def headline(evaluation: Evaluation, rows: str) -> tuple[str, str, list[str]]:
-    """Sentences on how often it is right, on its calibration, and on what could be automated."""
-    f, confidence, loss = evaluation.figures, evaluation.confidence, evaluation.loss
-    accuracy = f"The model is right on {f['accuracy']:.1%} of {rows}."
+def headline(classifier: Classifier, evaluation: Evaluation, rows: str) -> tuple[str, str]:
+    """Sentences on how often it is right, and on its calibration."""
+    f, commonest = evaluation.figures, classifier.task.names[np.bincount(evaluation.y).argmax()]
+    accuracy = (
+        f"The model is right on {percent(f['accuracy'])} of {rows}. Always guessing the commonest class, "
+        f"{commonest!r}, is right on {percent(f['majority_accuracy'])}."
+    )
     gap = (
-        f"Its confidence is off by {100 * f['ece']:.1f} points on average "
+        f"The model's confidence is off by {100 * f['ece']:.1f} points on average "
         f"({100 * f['raw_ece']:.1f} before calibration)."
     )
-    steps = [(risk, *calibration.automation(confidence, loss, risk)) for risk in RISKS]
-    steps = steps[:1] if steps[0][1] == 1 else [step for step in steps if step[1] >= 0.01]
-    automation = [
-        f"Acting only on a confidence of {floor:.1%} or more would have automated "
-        f"{share:.0%} of these rows "
-        f"with at most {risk:.0%} errors."
-        if share < 1
-        else f"Automating every row gives at most {risk:.0%} errors."
-        for risk, share, floor in steps
-    ] or [f"No confidence level keeps the errors within {RISKS[-1]:.0%}, so little can be automated."]
-    return accuracy, gap, automation
+    return accuracy, gap
 
 
 def map_order(commonest: np.ndarray) -> np.ndarray:

@@ -2,33 +2,33 @@
 
 import numpy as np
 
-from pyro_vbc.analysis import calibration, plots
+from pyro_vbc.analysis import plots
 from pyro_vbc.classifier import Classifier
 from pyro_vbc.evaluation.measure import Evaluation
+from pyro_vbc.report.numbers import percent
 from pyro_vbc.report.page import Element, figure, table, text
 
 TRUTH, CALIBRATED, RISK = "all true labels", "every label", "1 − F1"
+ERROR, CLASS = "share of wrong labels", "label"
 MAPPED = "label (the rarest listed one of each row)"
 ENTROPY_NOTE = "For label sets it includes earlier layers' draws, and is summed over the labels."
 
 
-def headline(evaluation: Evaluation, rows: str) -> tuple[str, str, list[str]]:
-    """Sentences on how often it is right, on its calibration, and on what could be automated."""
-    f, confidence, loss = evaluation.figures, evaluation.confidence, evaluation.loss
+def headline(classifier: Classifier, evaluation: Evaluation, rows: str) -> tuple[str, str]:
+    """Sentences on how often it is right, and on its calibration."""
+    f, shares = evaluation.figures, (evaluation.y == 1).mean(0)
     accuracy = (
-        f"On {rows}, the likeliest label is right {f['p_at_1']:.1%} of the time, "
-        f"and micro-F1 is {f['micro_f1']:.1%}."
+        f"On {rows}, the likeliest label is right {percent(f['p_at_1'])} of the time, and micro-F1 is "
+        f"{percent(f['micro_f1'])}. Always guessing the commonest label, "
+        f"{classifier.task.names[shares.argmax()]!r}, is right on {percent(shares.max())}. Giving no label "
+        f"at all gets {percent(shares.mean())} of the labels wrong, and the model "
+        f"{percent(f['hamming_loss'])}."
     )
     gap = (
         "The probabilities of each row's five likeliest labels are off by "
         f"{100 * f['ece_top5']:.1f} points on average."
     )
-    half = 1 - calibration.risk_coverage(confidence, loss)[1][[(len(loss) - 1) // 2, -1]]
-    automation = [
-        f"Automating the more confident half of the rows gives a mean F1 of {half[0]:.1%}, "
-        f"against {half[1]:.1%} for all."
-    ]
-    return accuracy, gap, automation
+    return accuracy, gap
 
 
 def map_order(commonest: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from pyro_vbc.files import to_json, write_whole
+from pyro_vbc.report.numbers import fraction
 from pyro_vbc.store import folder as store
 
 Element = dict[str, Any]
@@ -27,7 +28,7 @@ def text(*sentences: str) -> Element:
 
 
 def table(header: list[str], rows: list[list[Any]], caption: str = "") -> Element:
-    cells = [[f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
+    cells = [[fraction(cell) if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
     return {"kind": "table", "header": header, "rows": cells, "caption": caption}
 
 

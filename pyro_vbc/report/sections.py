@@ -11,8 +11,9 @@ from pyro_vbc.classifier import Classifier
 from pyro_vbc.evaluation.measure import Evaluation, Outputs
 from pyro_vbc.report import multiclass, multilabel
 from pyro_vbc.report.cases import cases
+from pyro_vbc.report.numbers import percent
 from pyro_vbc.report.page import Element, Section, figure, table, text
-from pyro_vbc.report.summary import summary
+from pyro_vbc.report.summary import curves, summary
 
 WORDING = {"multiclass": multiclass, "multilabel": multilabel}
 """What each task's report says in its own way."""
@@ -33,8 +34,12 @@ def of_evaluation(classifier: Classifier, evaluation: Evaluation) -> dict[str, S
     if classifier.plan.members > 1:
         disputed = np.argsort(-evaluation.prediction.epistemic, kind="stable")
         look.append(cases(classifier, evaluation, disputed, "Where the members disagree most"))
+    if flagged := int(evaluation.prediction.ood.sum()):
+        strangest = np.argsort(-evaluation.prediction.ood_score, kind="stable")[:flagged]
+        look.append(cases(classifier, evaluation, strangest, "Flagged as unfamiliar"))
     return {
         "summary": Section("In short", summary(classifier, evaluation, wording)),
+        "curves": Section("ROC and precision–recall curves", curves(evaluation)),
         "calibration": Section("Calibration", _calibration(classifier, evaluation, wording)),
         "errors": Section("Errors", wording.errors(classifier, evaluation)),
         "cases": Section("Rows to look at", look),
@@ -137,9 +142,9 @@ def of_unfamiliar(
         f"Unfamiliar data: {name}",
         [
             text(
-                f"The flag marks {f['flagged']:.1%} of these {f['rows']:,} rows.",
+                f"The flag marks {percent(f['flagged'])} of these {f['rows']:,} rows.",
                 "The default score ranks one of them above a familiar row "
-                f"{f['auroc']:.1%} of the time (AUROC).",
+                f"{percent(f['auroc'])} of the time (AUROC).",
                 "The prior's density has no closed form for label sets, and is left out."
                 if "prior_density" not in f["scores"]
                 else "",
@@ -170,8 +175,8 @@ def of_shift(shift: dict[str, Any]) -> Section:
             text(
                 f"Over {len(each)} corruptions at 5 levels ({shift['source']}; "
                 f"{shift['rows']:,} images each),",
-                f"mean {title} is {shift[main]:.1%} and mean ECE is {shift['ece']:.3f}. The OOD flag marks "
-                f"{shift['flagged']:.0%} of the images.",
+                f"mean {title} is {percent(shift[main])} and mean ECE is {shift['ece']:.3f}. The OOD "
+                f"flag marks {percent(shift['flagged'])} of the images.",
             ),
             figure(plots.shift_boxes(by_level), "Each box spans the kinds of corruption at one level."),
             table(["corruption", title, "ECE", "flagged"], rows),
@@ -195,11 +200,16 @@ def of_training(classifier: Classifier) -> Section:
         settings.append(
             ["labels", f"{config.chain} chain of {sizes}, {training['threshold']['kind']} thresholds"]
         )
-    curves = plots.training_curves(training["history"], training["kept_epoch"])
+    settings += [
+        [f"{role} column", name] for role, name in training.get("origin", {}).get("extras", {}).items()
+    ]
+    if "recalibrated" in training:
+        settings.append(["recalibrated", f"on {training['recalibrated']['rows']:,} new rows"])
+    drawn = plots.training_curves(training["history"], training["kept_epoch"])
     return Section(
         "Training",
         [
-            figure(curves, "The dotted line marks the epoch that was kept."),
+            figure(drawn, "The dotted line marks the epoch that was kept."),
             table(["setting", "value"], settings),
         ],
     )

@@ -1,31 +1,140 @@
-"""The plain sentences with which the report opens."""
+"""The plain sentences and the table of classes with which the report opens."""
 
+import math
 from types import ModuleType
 
+from pyro_vbc.analysis import plots
+from pyro_vbc.analysis.conformal import rows_needed
 from pyro_vbc.classifier import Classifier
-from pyro_vbc.evaluation.measure import COVERAGES, Evaluation
-from pyro_vbc.report.page import Element, text
+from pyro_vbc.errors import listing
+from pyro_vbc.evaluation.measure import COVERAGES, MAX_ERRORS, Evaluation
+from pyro_vbc.report.numbers import percent
+from pyro_vbc.report.page import Element, figure, table, text
+
+LISTED, DRAWN = 20, 10
 
 
 def summary(classifier: Classifier, evaluation: Evaluation, wording: ModuleType) -> list[Element]:
     f = evaluation.figures
-    accuracy, gap, automation = wording.headline(evaluation, f"{f['rows']:,.0f} test rows")
-    held = len(classifier.steps.sets.conformity)
-    sets = [
-        f"Prediction sets for {coverage:.0%} hold {wording.TRUTH} in "
-        f"{f[f'coverage_{coverage * 100:.0f}']:.1%} of rows, with "
-        f"{f[f'set_size_{coverage * 100:.0f}']:.2f} labels on average."
-        if (held + 1) * (1 - coverage) >= 1 - 1e-9
-        else f"The {held} conformal rows are too few for {coverage:.0%} sets, so those hold every class."
-        for coverage in COVERAGES
-    ]
-    if "accuracy" in f and f["set_size_90"] < 1:
-        sets.append("Some sets are empty: the model is right more often than the coverage asks.")
-    flag = (
-        f"The OOD flag is set to mark {f['stated_false_alarm_rate']:.1%} of familiar rows, and marks "
-        f"{f['false_alarm_rate']:.1%} of these."
-        if held
-        else "Without conformal rows the OOD flag is never raised."
-    )
+    accuracy, gap = wording.headline(classifier, evaluation, f"{f['rows']:,.0f} test rows")
     few = "With so few test rows, all of these figures are rough." if f["rows"] < 200 else ""
-    return [text(accuracy, gap, few), text(*automation), text(*sets, flag)]
+    return [
+        text(accuracy, _missed(evaluation), few),
+        *_automation(classifier, evaluation, wording),
+        _each_class(classifier, evaluation),
+        text(gap, *_sets(classifier, evaluation, wording)),
+        text(*_flag(classifier, evaluation)),
+    ]
+
+
+def worst_first(evaluation: Evaluation, figure: str = "recall", sign: int = 1) -> list[str]:
+    """The classes that have test rows."""
+    present = [name for name, own in evaluation.classes.items() if own["rows"]]
+    return sorted(
+        present, key=lambda n: (sign * evaluation.classes[n][figure], -evaluation.classes[n]["rows"])
+    )
+
+
+def _missed(evaluation: Evaluation) -> str:
+    worst = [(name, evaluation.classes[name]) for name in worst_first(evaluation)[:3]]
+    parts = [
+        f"{own['missed']:,} of the {own['rows']:,} rows of {name!r} ({percent(1 - own['recall'])})"
+        for name, own in worst
+        if own["missed"]
+    ]
+    return f"It misses {'; '.join(parts)}." if parts else ""
+
+
+def _automation(classifier: Classifier, evaluation: Evaluation, wording: ModuleType) -> list[Element]:
+    f, rows = evaluation.figures, []
+    if "accepted_at_1pct" not in f:
+        return [text("This run can promise no error rate until it is recalibrated on new rows.")]
+    for bound in MAX_ERRORS:
+        at = f"at_{100 * bound:.0f}pct"
+        if classifier.steps.accept.level(classifier.task, bound) == -math.inf:
+            rows.append([f"{bound:.0%}", "none can be promised", "–", "–"])
+            continue
+        worst = "none"
+        for name in worst_first(evaluation, f"accepted_and_missed_{at}", -1)[:1]:
+            total, share = (
+                evaluation.classes[name]["rows"],
+                evaluation.classes[name][f"accepted_and_missed_{at}"],
+            )
+            worst = (
+                f"{round(share * total):,} of the {total:,} rows of {name!r} ({percent(share)})"
+                if share
+                else worst
+            )
+        rows.append([f"{bound:.0%}", percent(f[f"accepted_{at}"]), percent(f[f"accepted_error_{at}"]), worst])
+    header = [
+        f"promised {wording.ERROR}",
+        "test rows automated",
+        f"their {wording.ERROR}",
+        "missed with no person looking, at worst",
+    ]
+    return [
+        table(header, rows, "What can be automated"),
+        text(
+            f"Each promise was set on {len(classifier.steps.accept.errors):,} other rows,",
+            "with 90% confidence.",
+            f"It is a mean over the automated rows, so a rare {wording.CLASS} can fare far worse.",
+        ),
+    ]
+
+
+def _each_class(classifier: Classifier, evaluation: Evaluation) -> Element:
+    names, noun = worst_first(evaluation), classifier.task.noun
+    shares = ("recall", "precision", "coverage_90", "flagged")
+    rows = [
+        [name, f"{own['rows']:,}", f"{own['missed']:,}", *(percent(own[share]) for share in shares)]
+        for name, own in ((name, evaluation.classes[name]) for name in names[:LISTED])
+    ]
+    part = f" ({LISTED} of {len(names):,}; metrics.json has all)" if len(names) > LISTED else ""
+    header = ["", "test rows", "missed", "recall", "precision", "in its 90% set", "flagged as unfamiliar"]
+    return table(header, rows, f"The {noun}, worst first{part}")
+
+
+def _sets(classifier: Classifier, evaluation: Evaluation, wording: ModuleType) -> list[str]:
+    f, sets, sentences = evaluation.figures, classifier.steps.sets, []
+    for coverage in COVERAGES:
+        if (held := len(sets.conformity)) < rows_needed(coverage):
+            sentences.append(
+                f"The {held} conformal rows are too few for {coverage:.0%} sets, so those hold every class."
+            )
+            continue
+        caveat, level = sets.floors(classifier.task, coverage)[1], f"{coverage * 100:.0f}"
+        sentences += [
+            f"Prediction sets for {coverage:.0%} hold {wording.TRUTH} in {percent(f[f'coverage_{level}'])} "
+            f"of rows, with {f[f'set_size_{level}']:.2f} labels on average.",
+            caveat and f"{caveat[0].upper()}{caveat[1:]}.",
+        ]
+    return sentences
+
+
+def _flag(classifier: Classifier, evaluation: Evaluation) -> list[str]:
+    f, ood, task = evaluation.figures, classifier.steps.ood, classifier.task
+    if not len(ood.familiar_scores):
+        return ["Without conformal rows the OOD flag is never raised."]
+    by_class = bool(ood.strata.any())
+    pooled = [task.names[c] for c in ood.level(task, classifier.config)[1]] if by_class else []
+    scope = "each class's familiar rows" if by_class and len(pooled) < len(task.names) else "familiar rows"
+    return [
+        f"The OOD flag is set to mark at most {percent(f['stated_false_alarm_rate'])} of {scope}, and marks "
+        f"{percent(f['false_alarm_rate'])} of the test rows.",
+        f"The classes {listing(pooled, 5)} have too few conformal rows for a rate of their own."
+        * bool(pooled),
+    ]
+
+
+def curves(evaluation: Evaluation) -> list[Element]:
+    have = {name: own for name in worst_first(evaluation) if "roc" in (own := evaluation.classes[name])}
+    shown = dict(list(have.items())[:DRAWN])
+    if not shown:
+        return [text("The test rows hold only one class, so there are no curves.")]
+    caption = "Each against all others. Dotted lines are what guessing gives."
+    caption += f" The {DRAWN} that are missed most are shown." * (len(have) > DRAWN)
+    rows = [[name, own["roc_auc"], own["average_precision"]] for name, own in shown.items()]
+    return [
+        figure(plots.class_curves(shown, len(evaluation.y)), caption),
+        table(["", "ROC AUC", "average precision"], rows),
+    ]

@@ -26,10 +26,11 @@ from pyro_vbc.store import format1
 from pyro_vbc.tasks import task_from_json
 from pyro_vbc.training.checkpoint import copied_state, under
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CONFIG, SCHEMA, WEIGHTS = "config.json", "schema.json", "weights.safetensors"
 METRICS, REPORT, REPORT_DATA = "metrics.json", "report.html", "report.json"
 CHECKPOINT = "checkpoint.safetensors"
+_OPTIONAL = ("steps.", "profile.", "sample_weight", "label_quality", "network.likelihood.offset")
 
 
 def is_taken(folder: Path) -> bool:
@@ -85,8 +86,10 @@ def load(folder: Path, device: str = "auto", **own_parts: Any) -> Classifier:
         if is_old:
             tensors = format1.migrate_weights(tensors, classifier)
         classifier.split = {name: rows.long().numpy() for name, rows in under("split.", tensors).items()}
-        # What a run from before a post-hoc step lacks keeps its starting value.
-        state = classifier.steps.state_dict(prefix="steps.") | tensors
+        # What a run from before a post-hoc step or from before format 3 lacks keeps its starting value.
+        state = {
+            name: t for name, t in classifier.state_dict().items() if name.startswith(_OPTIONAL)
+        } | tensors
         classifier.load_state_dict({name: t for name, t in state.items() if not name.startswith("split.")})
         check_same_parts(
             fingerprints(classifier.config, classifier.network, classifier.plan.dim), saved["own_parts"]

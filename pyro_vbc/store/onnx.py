@@ -14,30 +14,33 @@ import pyro
 import torch
 from torch import Tensor, nn
 
+from pyro_vbc.analysis.conformal import rows_needed
 from pyro_vbc.classifier import Classifier
 from pyro_vbc.data.image_schema import ImageSchema
 from pyro_vbc.data.table_schema import TableSchema
 from pyro_vbc.distributions import diagonal_gaussian
 from pyro_vbc.encoders.folding import folded
-from pyro_vbc.errors import InputError, import_extra
+from pyro_vbc.errors import InputError, import_extra, warn
 from pyro_vbc.files import write_whole
 from pyro_vbc.model import PYRO_LOCK
 
 TOLERANCE = 1e-4
+_COVERAGES = (0.8, 0.9, 0.95, 0.99)
 OUTPUTS = {"probabilities": "probs", "ood_score": "ood_score", "ood": "ood", "label": "decisions"}
 """The graph's outputs, and the attribute of `Prediction` behind each."""
 
 
 class _Graph(nn.Module):
-    def __init__(self, classifier: Classifier) -> None:
+    def __init__(self, classifier: Classifier, coverage: float | None) -> None:
         super().__init__()
+        self.coverage, self.outputs = coverage, OUTPUTS | ({} if coverage is None else {"set": "sets"})
         self.classifier = copy.deepcopy(classifier).cpu().eval()
         self.classifier.network.encoder = folded(self.classifier.network.encoder)
         self.white = (classifier.schema.white or 1.0) if isinstance(classifier.schema, ImageSchema) else None
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        prediction = self.classifier(x if self.white is None else x / self.white)
-        return tuple(getattr(prediction, name) for name in OUTPUTS.values())
+        prediction = self.classifier(x if self.white is None else x / self.white, coverage=self.coverage)
+        return tuple(getattr(prediction, name) for name in self.outputs.values())
 
 
 def _expected_input(classifier: Classifier) -> tuple[dict[str, Any], Tensor]:
@@ -60,12 +63,23 @@ def _expected_input(classifier: Classifier) -> tuple[dict[str, Any], Tensor]:
     return {"name": "input", "dtype": "float32", "shape": ["batch", *shape], **described}, example
 
 
-def to_onnx(classifier: Classifier, path: Path) -> None:
-    """The file is written only if onnxruntime gives the same probabilities as the classifier."""
+def to_onnx(classifier: Classifier, path: Path, coverage: float | None = None) -> None:
+    """The file is written only if onnxruntime gives the same probabilities as the classifier.
+
+    The sets are an output only with a `coverage`, because programs unpack the four others by position.
+    """
     import_extra("onnxscript", "onnx", "export")
     onnx, runtime = (import_extra(name, "onnx", "export") for name in ("onnx", "onnxruntime"))
     described, example = _expected_input(classifier)
-    graph, config = _Graph(classifier).requires_grad_(False), classifier.config
+    sets, task, config = classifier.steps.sets, classifier.task, classifier.config
+    if coverage is not None:
+        if len(sets.conformity) < rows_needed(coverage):
+            raise InputError(f"the run has too few conformal rows for sets of the coverage {coverage:g}")
+        if caveat := sets.floors(task, coverage)[
+            1
+        ]:  # the graph is traced with these floors, which are now kept
+            warn(caveat)
+    graph = _Graph(classifier, coverage).requires_grad_(False)
     if diagonal_gaussian(graph.classifier(example).q) is None:
         raise InputError(
             f"the guide {config.name_of('guide')!r} cannot be exported: only diagonal Gaussians can"
@@ -77,6 +91,9 @@ def to_onnx(classifier: Classifier, path: Path) -> None:
         "input": described,
         "ood_threshold": level if np.isfinite(level := float(classifier.steps.ood.threshold)) else None,
         "false_alarm_rate": classifier.steps.ood.stated_rate(config),
+        "set_floors": {
+            c: sets.floors(task, c)[0] for c in _COVERAGES if len(sets.conformity) >= rows_needed(c)
+        },
     }
     onnx.helper.set_model_props(model, {name: json.dumps(value) for name, value in metadata.items()})
     for node in model.graph.node:
@@ -92,7 +109,7 @@ def to_onnx(classifier: Classifier, path: Path) -> None:
     write_whole(path, data)
 
 
-def _traced(graph: nn.Module, example: Tensor, encoder: str) -> Any:
+def _traced(graph: _Graph, example: Tensor, encoder: str) -> Any:
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -107,7 +124,7 @@ def _traced(graph: nn.Module, example: Tensor, encoder: str) -> Any:
                 graph,
                 (example,),
                 input_names=["input"],
-                output_names=list(OUTPUTS),
+                output_names=list(graph.outputs),
                 dynamic_shapes=({0: torch.export.Dim("batch")},),
                 dynamo=True,
                 verbose=False,

@@ -183,6 +183,15 @@ class Task:
         """[B], the lowest probability that a prediction set must take in to hold the row's truth."""
         return torch.where(self.indicators(y), probs, 1).amin(1)
 
+    def doubt(self, probs: Tensor, labels: Tensor) -> Tensor:
+        """[B, n], the probability that each of a row's n labels is wrong: one class, or C yes/no labels."""
+        raise NotImplementedError
+
+    def error(self, decisions: Tensor, y: Tensor) -> Tensor:
+        """[B], the share of a row's known labels that the decisions get wrong."""
+        wrong = (decisions != y).float().masked_fill(y.isnan(), torch.nan)
+        return wrong.view(len(y), -1).nanmean(1)
+
     def confidence(self, probs: np.ndarray, decisions: np.ndarray) -> np.ndarray:
         """[N], which ranks the rows for automation."""
         raise NotImplementedError

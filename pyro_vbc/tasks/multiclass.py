@@ -88,8 +88,12 @@ class Multiclass(Task):
     def hits(self, logits: Tensor, y: Tensor) -> Tensor:
         return logits.argmax(-1) == y
 
+    def doubt(self, probs: Tensor, labels: Tensor) -> Tensor:
+        # A sum of the other classes keeps its precision where 1 - p would round to 0.
+        return probs.masked_fill(self.indicators(labels), 0).sum(1, keepdim=True)
+
     def confidence(self, probs: np.ndarray, decisions: np.ndarray) -> np.ndarray:
-        return probs.max(1)
+        return probs[np.arange(len(probs)), decisions]
 
     def loss(self, decisions: np.ndarray, y: np.ndarray) -> np.ndarray:
         return (decisions != y).astype(float)
@@ -108,6 +112,7 @@ class Multiclass(Task):
         ranked = self.confidence(probs, decisions), self.loss(decisions, y)
         return {
             **self.decision_metrics(decisions, y),
+            "majority_accuracy": float(np.bincount(y).max() / len(y)),
             "top5_accuracy": float((rank < 5).mean()),
             **{
                 f"automated_at_{100 * risk:.0f}pct": calibration.automation(*ranked, risk)[0]

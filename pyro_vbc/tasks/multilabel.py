@@ -153,6 +153,9 @@ class Multilabel(Task):
     def hits(self, logits: Tensor, y: Tensor) -> Tensor:
         return ((logits > 0) == y)[~y.isnan()]
 
+    def doubt(self, probs: Tensor, labels: Tensor) -> Tensor:
+        return (probs - labels.float()).abs().nan_to_num()
+
     def confidence(self, probs: np.ndarray, decisions: np.ndarray) -> np.ndarray:
         """The mean probability of the chosen labels; with none chosen, the probability that all are off."""
         chosen = decisions.sum(1)

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from pyro_vbc.errors import InputError
 from pyro_vbc.files import write_whole
 
+_OTHER = {"data": "other data", "split": "other groups, times, weights or calibration rows"}
+
 
 def copied_state(module: nn.Module) -> dict[str, Tensor]:
     return {name: value.detach().cpu().contiguous().clone() for name, value in module.state_dict().items()}
@@ -40,13 +42,13 @@ class Checkpoint:
             tensors = safetensors.torch.load(self.path.read_bytes())
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{self.path} is damaged ({error}): start again with --overwrite") from error
-        if "format" not in saved:
+        if saved.get("format") != self.identity["format"]:
             raise InputError(
                 f"{self.path.parent} was started by an earlier release: finish it with that one, "
                 "or start again with --overwrite"
             )
         for name, value in json.loads(json.dumps(self.identity)).items():
             if saved.get(name, value) != value:
-                change = "other data" if name == "data" else f"{name} {saved[name]!r}, not {value!r}"
+                change = _OTHER.get(name) or f"{name} {saved[name]!r}, not {value!r}"
                 raise InputError(f"{self.path.parent} was started with {change}: resume it as it was started")
         return tensors, history

@@ -1,50 +1,94 @@
-"""Splits the rows into training, validation and conformal rows. `strata` are the task's."""
+"""Splits the rows into training, validation and conformal rows, and into the members' folds.
+
+`strata` are the task's. `extras` are the examples': no "unit" is ever cut, and with a "time" the latest
+rows are the ones held out.
+"""
+
+from collections.abc import Mapping
+from types import MappingProxyType
 
 import numpy as np
 
 from pyro_vbc.errors import InputError
 
+Extras = Mapping[str, np.ndarray]
+_NONE: Extras = MappingProxyType({})
+
 
 def hold_out(
-    rows: np.ndarray, strata: np.ndarray, size: int, rng: np.random.Generator
+    rows: np.ndarray, strata: np.ndarray, size: int, rng: np.random.Generator, extras: Extras = _NONE
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rest, and up to `size` rows in the strata's proportions. A stratum's last row is never taken."""
-    order = rng.permutation(rows)
-    order = order[strata[order].argsort(kind="stable")]
+    """The rest, and about `size` rows in the strata's proportions. A stratum's last unit is never taken."""
+    if "time" in extras and size:
+        times, counts = np.unique(extras["time"][rows], return_counts=True)
+        if len(times) < 2:
+            raise InputError("--time has too few distinct times to hold the latest rows out: use a finer one")
+        held = extras["time"][rows] > times[np.abs(counts.cumsum()[:-1] - (len(rows) - size)).argmin()]
+        return rows[~held], rows[held]
+    unit, strata = _units(rows, strata, extras)
+    order = _shuffled_within(strata, rng)
     spare = order[1:][strata[order[1:]] == strata[order[:-1]]]
     spare = spare[len(spare) + 1 == len(order) :]  # training needs two rows
-    size = min(size, len(spare))
-    # Evenly spaced picks through rows sorted by class give each class its share.
-    held = spare[((np.arange(size) + rng.random()) * len(spare) / max(size, 1)).astype(int)]
-    return np.setdiff1d(rows, held), np.sort(held)
+    size = min(max(round(size * len(order) / max(len(rows), 1)), size > 0), len(spare))
+    # Evenly spaced picks through units sorted by class give each class its share.
+    held = np.isin(unit, spare[((np.arange(size) + rng.random()) * len(spare) / max(size, 1)).astype(int)])
+    return rows[~held], rows[held]
 
 
 def split_rows(
-    strata: np.ndarray, val_size: float | None, conformal_size: float | None, several: bool, seed: int
+    strata: np.ndarray,
+    val_size: float | None,
+    conformal_size: float | None,
+    several: bool,
+    seed: int,
+    extras: Extras = _NONE,
 ) -> dict[str, np.ndarray]:
-    """The positions of each kind of row. `several` members have folds, and need no others."""
-    if has_folds(len(strata), val_size, several):
-        val_size, conformal_size = 0, conformal_size or 0
-    rng, total = np.random.default_rng(seed), len(strata)
+    """The positions of each kind of row. `several` members get folds, and need no others.
 
-    def rows_for(size: float | None, least: int = 0) -> int:
+    "turn" is each training row's turn in the dealing of the folds. "leads" is a random row of each unit.
+    """
+    rng, rows = np.random.default_rng(seed), np.arange(len(strata))
+    folds = several and val_size is None and len(rows) >= 4 and "time" not in extras
+
+    def count(size: float | None, least: int = 0) -> int:
         if size is None:
-            return max(min(total // 10, max(500, total // 20), 3000), least)
-        return int(size) if size >= 1 else round(size * total)
+            return 0 if folds else max(min(len(rows) // 10, max(500, len(rows) // 20), 3000), least)
+        return int(size) if size >= 1 else round(size * len(rows))
 
-    if rows_for(val_size) + rows_for(conformal_size) > total - 2:
-        raise InputError(f"val_size and conformal_size leave too few of the {total} rows to train on")
     # Nine rows are the fewest that give 90% sets.
-    train, conformal = hold_out(np.arange(total), strata, rows_for(conformal_size, 9 * (total >= 45)), rng)
-    train, validation = hold_out(train, strata, rows_for(val_size), rng)
-    return {"train": train, "validation": validation, "conformal": conformal}
+    validating, conforming = count(val_size), count(conformal_size, 9 * (len(rows) >= 45))
+    if validating + conforming > len(rows) - 2:
+        raise InputError(f"val_size and conformal_size leave too few of the {len(rows)} rows to train on")
+    # The conformal rows ignore the classes: sparing the rare ones would make them easier than new rows.
+    if "time" in extras:
+        train, latest = hold_out(rows, strata, validating + conforming, rng, extras)
+        untimed = {name: values for name, values in extras.items() if name != "time"}
+        size = round(len(latest) * conforming / max(validating + conforming, 1))
+        validation, conformal = (
+            hold_out(latest, 0 * strata, size, rng, untimed) if validating else (rows[:0], latest)
+        )
+    else:
+        train, conformal = hold_out(rows, 0 * strata, conforming, rng, extras)
+        train, validation = hold_out(train, strata, validating, rng, extras)
+    split = {"train": train, "validation": validation, "conformal": conformal}
+    if folds:
+        unit, own = _units(train, strata, extras)
+        split["turn"] = _shuffled_within(own, np.random.default_rng([seed, 2])).argsort()[unit]
+    if "unit" in extras:
+        order = rng.permutation(rows)
+        leads = np.sort(order[np.unique(extras["unit"][order], return_index=True)[1]])
+        split |= {"leads": leads} if len(leads) < len(rows) else {}
+    return split
 
 
-def has_folds(rows: int, val_size: float | None, several: bool) -> bool:
-    return several and val_size is None and rows >= 4
+def _units(rows: np.ndarray, strata: np.ndarray, extras: Extras) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's unit, numbered from 0, and each unit's stratum, which is the rarest among its rows."""
+    units = extras["unit"][rows] if "unit" in extras else rows
+    order = np.bincount(strata)[strata[rows]].argsort(kind="stable")
+    names, rarest = np.unique(units[order], return_index=True)
+    return np.searchsorted(names, units), strata[rows[order[rarest]]]
 
 
-def assign_folds(strata: np.ndarray, members: int, seed: int) -> np.ndarray:
-    """[N], the member that validates each row. The rows of a stratum are dealt out in turn."""
-    order = np.random.default_rng([seed, 2]).permutation(len(strata))
-    return order[strata[order].argsort(kind="stable")].argsort() % members
+def _shuffled_within(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    order = rng.permutation(len(strata))
+    return order[strata[order].argsort(kind="stable")]

@@ -10,7 +10,7 @@ from pyro_vbc import VBClassifier
 from pyro_vbc.plan import Plan
 from pyro_vbc.training.augment import augmented, mirror_is_harmless
 from pyro_vbc.training.compiling import compiled
-from pyro_vbc.training.split import assign_folds, split_rows
+from pyro_vbc.training.split import split_rows
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -19,9 +19,9 @@ def test_a_split_uses_each_row_once_and_trains_on_every_class(seed):
     y = rng.geometric(0.3, rng.integers(4, 5000))
     split = split_rows(y, None, None, bool(seed % 2), seed)
     assert sorted([*split["train"], *split["validation"], *split["conformal"]]) == list(range(len(y)))
-    assert set(y[split["train"]]) == set(y)
+    assert set(y[split["train"]]) == set(np.delete(y, split["conformal"]))
     if seed % 2:
-        sizes = np.bincount(assign_folds(y, 3, seed))
+        sizes = np.bincount(split["turn"] % 3)
         assert len(split["train"]) == sizes.sum() == len(y) and np.ptp(sizes) <= 1
 
 

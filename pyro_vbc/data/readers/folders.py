@@ -65,13 +65,13 @@ def _image_names(root: Path) -> list[str]:
     return sorted(names)
 
 
-def read_folder(root: Path, labelled: bool) -> Examples:
+def read_folder(root: Path, labelled: bool, may_lack_labels: bool = False) -> Examples:
     """Every image below `root`. Its class is the name of its folder directly under `root`."""
     names = _image_names(root)
     if not names:
         raise InputError(f"there are no images in {root} (looked for {', '.join(sorted(SUFFIXES))})")
     labels = np.array([as_text(name.split("/")[0]) if "/" in name else "" for name in names], dtype=object)
-    if labelled and not any(labels):
+    if labelled and not any(labels) and not may_lack_labels:
         raise InputError(f"{root} has no class folders: put each class's images in a folder named after it")
     files = ImageFiles([root / name for name in names])
     return Examples(files, labels if labelled else None, ids=np.array(names, dtype=object), name=str(root))

@@ -47,13 +47,16 @@ def _read_directory(path: Path, part: str, reading: Reading) -> Examples | None:
             raise InputError(f"{path} holds several sets ({', '.join(p.name for p in found)}): name one file")
         return read_arff(found[0], reading)
     folder = folders.part_folder(path, part)
-    return folders.read_folder(folder, reading.labelled) if folder else None
+    return folders.read_folder(folder, reading.labelled, reading.may_lack_labels) if folder else None
 
 
 def read_for_training(source: str, reading: Reading) -> tuple[Examples, Examples | None]:
     """The training part and any test part. A source with only a test part is trained on as a whole."""
     train, test = read_part(source, "train", reading), read_part(source, "test", reading)
-    return (train, test) if train is not None else (_or_refuse(test, source), None)
+    train, test = (train, test) if train is not None else (_or_refuse(test, source), None)
+    if reading.extras and not train.extras:
+        raise InputError(f"--{next(iter(reading.extras))} names a column, and {source} is no table")
+    return train, test
 
 
 def read_for_testing(source: str, reading: Reading) -> Examples:

@@ -11,6 +11,7 @@ from pyro_vbc.data import pictures
 from pyro_vbc.data.cells import as_text, distinct_texts, name_key, parse_numbers
 from pyro_vbc.data.examples import Examples, ImageFiles, Reading, Table
 from pyro_vbc.data.labels import label_matrix, with_tags
+from pyro_vbc.data.readers.extras import from_column
 from pyro_vbc.errors import InputError, listing
 
 _NO_LABEL = {"na", "n/a", "#n/a", "nan", "null", "?", "-", "."}
@@ -19,14 +20,24 @@ _NO_LABEL = {"na", "n/a", "#n/a", "nan", "null", "?", "-", "."}
 
 def table_examples(table: Table, reading: Reading, folder: Path) -> Examples:
     """`folder` is where relative image paths start."""
+    present = {name_key(name) for name in table.frame}
+    if reading.may_lack_labels and not any(name_key(name) in present for name in reading.target):
+        reading = replace(reading, labelled=False)
     if reading.labelled and not reading.target:
         raise InputError(
             f"name the label column of {table.name} with --target; it has {listing(table.frame, 30)}"
         )
     targets = [find_column(table, name) for name in reading.target] if reading.labelled else []
-    dropped = targets + [find_column(table, name) for name in reading.ignore]
+    roles = {role: find_column(table, name) for role, name in reading.extras.items()}
+    if both := set(targets) & set(roles.values()):
+        raise InputError(f"{listing(both)} is the target, so it cannot be the group, the time or the weight")
+    dropped = [*targets, *roles.values(), *(find_column(table, name) for name in reading.ignore)]
     inputs = replace(table, frame=table.frame.drop(columns=dropped))
-    examples = _image_list(inputs, reading, folder) or Examples(inputs, name=table.name)
+    examples = replace(
+        _image_list(inputs, reading, folder) or Examples(inputs, name=table.name),
+        extras={role: from_column(role, table, name) for role, name in roles.items()},
+        kept=table.frame[[find_column(table, name) for name in reading.keep]] if reading.keep else None,
+    )
     if not targets:
         return examples
     if len(targets) > 1:

@@ -1,0 +1,98 @@
+"""Finds the rows that must stay together in every split: those of one group, and copies of one row."""
+
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from pyro_vbc.data.columns import detect_column
+from pyro_vbc.data.examples import DatasetItems, Examples, ImageFiles, Inputs, Table
+from pyro_vbc.errors import InputError, warn
+
+_COUNTED_COLUMNS = 64
+"""Up to this width, the columns' own frequencies say whether a row recurs by chance."""
+
+
+def with_units(examples: Examples) -> Examples:
+    """The examples with each row's "unit" among their extras. A unit's time is its last row's."""
+    if "unit" in examples.extras:
+        return examples
+    extras, rows = dict(examples.extras), np.arange(len(examples))
+    originals = _originals(examples.inputs) if not isinstance(examples.inputs, DatasetItems) else rows
+    if copies := int((originals != rows).sum()):
+        warn(
+            f"{copies:,} of the {len(rows):,} rows of {examples.name} are identical to an earlier row: "
+            "each stays with its duplicates in every split"
+        )
+    partners = np.concatenate([originals, _first_alike(extras.get("group", rows))])
+    links = sparse.coo_array((np.ones(len(partners)), (np.tile(rows, 2), partners)), (len(rows), len(rows)))
+    units, extras["unit"] = connected_components(links, directed=False)
+    if "group" in extras and units < 3:
+        raise InputError(
+            f"the rows of {examples.name} form {units} separate groups, and splitting them needs 3 or more"
+        )
+    if "time" in extras:
+        extras["time"] = pd.Series(extras["time"]).groupby(extras["unit"]).transform("max").to_numpy()
+    return replace(examples, extras=extras)
+
+
+def _first_alike(values: np.ndarray) -> np.ndarray:
+    """For each row, the position of the first row with its value."""
+    _, first, which = np.unique(values, return_index=True, return_inverse=True)
+    return first[which]
+
+
+def _originals(inputs: Inputs) -> np.ndarray:
+    """For each row, the position of the row that it copies, or else its own.
+
+    A row that chance alone would repeat, or that fills a twentieth of the data, is no copy. It will come
+    again among new rows, so holding all of it out would measure a task that nobody has.
+    """
+    cells: Any = _cell_codes(inputs) if isinstance(inputs, Table) else inputs
+    first = _first_alike(np.array(_hashes(cells)))
+    rows, times = np.arange(len(first)), np.bincount(first)[first]
+    common = times > max(10, len(rows) / 20)
+    if times.max() > 1 and not isinstance(cells, ImageFiles) and np.prod(cells.shape[1:]) <= _COUNTED_COLUMNS:
+        columns = (cells.toarray() if sparse.issparse(cells) else cells).reshape(len(rows), -1).T
+        shares = (np.bincount(alike)[alike] / len(rows) for alike in map(_first_alike, columns))
+        common |= sum(map(np.log, shares)) + np.log(len(rows)) > -1e-9
+    return np.where(common, rows, first)
+
+
+def _cell_codes(table: Table) -> np.ndarray | sparse.csr_array:
+    """[N, columns], equal where cells are. An ID is left out, since it does not make a copy a new row."""
+    if all(isinstance(kind, pd.SparseDtype) and kind.fill_value == 0 for kind in table.frame.dtypes):
+        return (
+            sparse.csr_array(table.frame.sparse.to_coo())
+            if table.frame.shape[1]
+            else np.zeros((len(table), 1))
+        )
+    columns = [np.zeros(len(table), np.int32)]
+    for name, cells in table.frame.items():
+        try:
+            codes, values = pd.factorize(cells)
+        except TypeError:  # the schema names the column of lists
+            continue
+        if len(values) < len(table):
+            columns.append(codes.astype(np.int32))
+        elif detect_column(table, name).fields:
+            return codes[:, None]
+    return np.stack(columns, 1)
+
+
+def _hashes(cells: Any) -> list[int]:
+    if isinstance(cells, ImageFiles):  # only files of one size are read
+        sizes = pd.Series(
+            [path.stat().st_size if path.is_file() else -i for i, path in enumerate(cells.paths, 1)]
+        )
+        each = zip(cells.paths, sizes, sizes.duplicated(keep=False), strict=True)
+        return [hash(path.read_bytes()) if shared else size for path, size, shared in each]
+    if sparse.issparse(cells):
+        return [
+            hash((cells.indices[a:b].tobytes(), cells.data[a:b].tobytes())) for a, b in pairwise(cells.indptr)
+        ]
+    return [hash(row.tobytes()) for row in cells]

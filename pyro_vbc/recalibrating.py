@@ -1,0 +1,61 @@
+"""Renews what was fitted after the weights, from new labelled rows."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import torch
+
+from pyro_vbc.calibrating import FEW_ROWS, conform, fit_steps
+from pyro_vbc.classifier import Classifier
+from pyro_vbc.data.examples import Examples
+from pyro_vbc.data.labels import labelled_only
+from pyro_vbc.data.rows import spaced
+from pyro_vbc.data.units import with_units
+from pyro_vbc.errors import warn
+from pyro_vbc.posthoc.temperature import PRIOR_SPREADS, most_probable, validation_nll
+from pyro_vbc.prediction import Prediction
+
+_FITTED_ROWS = 20_000
+_OFFSET_SPREAD = 1.5
+"""The standard deviation of a normal prior on the change in each class's log odds."""
+
+
+@torch.no_grad()
+def recalibrate(old: Classifier, examples: Examples) -> Classifier:
+    """A copy with the same weights. The rows serve both as its validation rows and as its conformal rows."""
+    new, examples = copy.deepcopy(old), with_units(labelled_only(examples))
+    rows, y = new.schema.encode(examples.inputs), new.task.encode(examples)
+    if rows.digest(y) == new.record.get("digest"):
+        warn("these are the rows that the model was trained on, so every promise will be too optimistic")
+    if len(y) < FEW_ROWS:
+        warn(f"only {len(y)} rows: too few to calibrate well, so use the probabilities with care")
+    likelihood, weights = new.network.likelihood, new.config.class_weight
+    likelihood.class_weight = None if weights is None else new.task.class_weights(weights, y).to(new.device)
+    chosen = spaced(np.arange(len(y)), _FITTED_ROWS)
+    validation = new.encoded(rows.subset(chosen), y[chosen])
+    _shift_base_rates(validation)
+    fit_steps(new, [], [validation], replace(new.config, calibrate=True))
+    if new.profile.names:
+        new.profile.fit(rows.take(chosen))
+    leads = torch.from_numpy(~pd.Series(examples.extras["unit"]).duplicated().to_numpy())
+    new.record["recalibrated"] = {"rows": len(y), "digest": rows.digest(y)}
+    return conform(new, (prediction for _, prediction in new.predictions(rows, y=y, leads=leads)))
+
+
+def _shift_base_rates(validation: Prediction) -> None:
+    """An offset to each class's logit, by as much as the rows can tell it from none.
+
+    The temperature is free meanwhile, so that the offsets do not stand in for it. Chance alone gains about
+    1 for each offset, and the James–Stein factor takes that much off.
+    """
+    likelihood, (total_nll, count, _) = validation.network.likelihood, validation_nll([validation])
+    spreads = torch.tensor([*PRIOR_SPREADS[:count], *[_OFFSET_SPREAD] * likelihood.num_classes])
+    _, without = most_probable(lambda logs: total_nll(logs.exp()), spreads[:count], 3.0)
+    found, gain = most_probable(lambda own: total_nll(own[:count].exp(), own[count:]), spreads, 8.0)
+    share = max(0.0, 1 - likelihood.num_classes / max(gain - without, 1e-9))
+    likelihood.offset += likelihood.temperature * likelihood.offset.new_tensor(
+        share * np.exp(found[0]) * found[count:]
+    )
+    validation.forget()
