@@ -43,6 +43,11 @@ def make_plan(config: Config, kind: EncoderKind, task: Task, facts: Facts) -> Pl
     settings = settle(kind.defaults, facts)
     if config.optimizer not in ("auto", settings["optimizer"]):
         rate, decay = (0.05, 5e-4) if config.optimizer == "sgd" else (2e-3, 0.05)
+        if (settings["optimizer"], config.optimizer) == (
+            "muon",
+            "adamw",
+        ):  # the other parameters have it already
+            rate, decay = settings["learning_rate"] / 2, settings["weight_decay"]
         settings |= {"optimizer": config.optimizer, "learning_rate": rate, "weight_decay": decay}
     settings["rates"] = settings.get("rates", {}) | task.rates(settings["learning_rate"])
     settings |= given(config, *RECIPE, "members", "dropout", "input_dropout")

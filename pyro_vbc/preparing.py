@@ -103,21 +103,20 @@ def start(classifier: Classifier, split: dict[str, np.ndarray], y: Tensor) -> No
     config, task, network, y = classifier.config, classifier.task, classifier.network, y[split["train"]]
     weights, likelihood = config.class_weight, network.likelihood
     likelihood.start_from(y, None if weights is None else task.class_weights(weights, y))
-    if (
-        classifier.plan.aim_head
-        and isinstance(likelihood, CategoricalLikelihood)
-        and isinstance(network.prior, Prior)
-    ):
+    members = classifier.plan.members
+    if "turn" in split:
+        split["fold"] = split.pop("turn") % members
+    aimed = classifier.plan.aim_head or "fold" in split
+    if aimed and isinstance(likelihood, CategoricalLikelihood) and isinstance(network.prior, Prior):
         # Both terms of the loss then pull z the same way. An MLP's features start far smaller than the
         # noise, and a random head would waste its few steps.
         likelihood.head.weight.copy_(network.prior.directions())
+        # A shared head that trained would learn each fold's rows from the other members, and give them away.
+        likelihood.head.weight.requires_grad_("fold" not in split)
     if isinstance(weights, dict):  # JSON would turn its keys into text
         by_position = {task.index(label): float(weight) for label, weight in weights.items()}
         weights = [by_position.get(i, 1.0) for i in range(len(task.classes))]
     sizes = {"train": "train", "val": "validation", "conformal": "conformal"}
-    members = classifier.plan.members
-    if "turn" in split:
-        split["fold"] = split.pop("turn") % members
     classifier.split = split
     classifier.record = {
         "rows": {key: len(split.get(name, ())) for key, name in sizes.items()},

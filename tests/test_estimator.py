@@ -27,6 +27,10 @@ QUICK = {"epochs": 4, "val_size": 0.15}
 EXCEPTIONS = {
     "check_methods_subset_invariance": "in float32, batches agree to 1e-5 and not always to 1e-7",
     "check_classifier_multioutput": "it expects labels to be decided at 0.5; the thresholds are learnt",
+    **dict.fromkeys(
+        [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")],
+        "a weight equals repeated rows on average, and not in each random batch",
+    ),
 }
 
 

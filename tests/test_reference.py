@@ -82,6 +82,24 @@ def test_every_command(cli, harvest, no_report, own_guide):
     assert "images" in cli("evaluate", "run", "--corruptions", *own, status=2).err
     cli("export", "run", "--onnx", "model.onnx", *own)
     assert Path("model.onnx").exists() and "keeps the contract" in cli("check", "lvvc").out
+    harvest.assign(shop=np.arange(90) % 10, day=np.arange(90), weight_of_row=1).to_csv(
+        "more.csv", index=False
+    )
+    extras = (
+        "--group",
+        "shop",
+        "--time",
+        "day",
+        "--weight",
+        "weight_of_row",
+        "--calibration-data",
+        "test.csv",
+    )
+    cli("train", "--data", "more.csv", "--target", "grade", "--epochs", 1, "--out", "timed", *extras)
+    cli("calibrate", "timed", "--data", "t.csv", "--out", "renewed")
+    pd.DataFrame(1 - np.eye(3), *[harvest.grade[:3].tolist()] * 2).to_csv("costs.csv")
+    more = ("--keep", "day", "--max-error", 0.5, "--costs", "costs.csv", "--unusual-columns")
+    assert cli("predict", "renewed", "more.csv", *more).out.startswith(",".join([*columns, "accept"]))
     assert "--onnx" in cli("export", "--help").out
 
 
@@ -90,7 +108,8 @@ def test_every_method_and_attribute(blobs, multilabel):
     x = pd.DataFrame(blobs.x[:200], columns=list("abcdef"))
     y, few = np.eye(3, dtype=int)[blobs.y[:200]] if multilabel else blobs.y[:200], x[:7]
     clf = VBClassifier("lvvc", "orthogonal", "auto", epochs=2, latent_dim=5, device="cpu")
-    assert clf.fit(X=x, y=y) is clf and clf.swap(X=x, y=y, guide="lowrank", epochs=1).guide == "lowrank"
+    assert clf.fit(X=x, y=y, sample_weight=None, groups=None) is clf
+    assert clf.swap(X=x, y=y, guide="lowrank", epochs=1).guide == "lowrank"
     known = {0: 1} if multilabel else None
     assert clf.predict(X=few, known=known).shape == y[:7].shape
     assert clf.predict_proba(X=few, known=known).shape == (7, 3)
@@ -98,6 +117,10 @@ def test_every_method_and_attribute(blobs, multilabel):
     assert (sets.shape, sets.dtype) == ((7, 3), bool)
     assert clf.ood_score(X=few).shape == clf.log_prob(X=few, y=y[:7]).shape == (7,)
     assert clf.transform(X=few).shape == (7, 5)
+    assert clf.predict_set(X=few, per_class=False).shape == clf.predict_log_proba(X=few).shape == (7, 3)
+    assert clf.accept(X=few, max_error=0.4).shape == (7,) and len(clf.unusual_columns(X=few)) == 7
+    assert {"drifted", "flagged", "expected_accuracy", "class_shares", "columns"} <= set(clf.drift(X=few))
+    assert clf.recalibrate(X=x, y=y).label_quality_.shape == (200,)
     draws = clf.sample(X=few, num_samples=9, random_state=1)
     assert isinstance(draws, pyro_vbc.Draws)
     assert (draws.z.shape, draws.probs.shape, draws.y.shape) == ((9, 7, 5), (9, 7, 3), (9, *y[:7].shape))

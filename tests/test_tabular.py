@@ -8,6 +8,7 @@ from pyro_vbc import VBClassifier
 from pyro_vbc.encoders.robust import SPAN, RobustStem
 from pyro_vbc.encoders.tabular import WindowDropout
 from pyro_vbc.training.averaging import Average
+from pyro_vbc.training.muon import orthogonalised
 
 
 def stem_for(x, flagged=(), levels=()):
@@ -89,3 +90,13 @@ def test_a_table_that_falls_to_the_mlp_keeps_that_encoders_number_of_categories(
     for standardize, levels in ((True, 700), (False, 500)):
         model = VBClassifier(standardize=standardize, epochs=1, members=2).fit(x, np.arange(2100) % 2)
         assert model._classifier.schema.layout[2] == [levels]
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 20), (20, 8)])
+def test_muon_keeps_the_singular_vectors_and_evens_out_the_values(shape):
+    matrices = torch.randn(shape) * torch.logspace(0, -0.5, shape[-1])
+    u, before, v = torch.linalg.svd(matrices, full_matrices=False)
+    inner = u.mT @ orthogonalised(matrices) @ v.mT
+    after = inner.diagonal(0, -2, -1)
+    torch.testing.assert_close(inner, after.diag_embed(), atol=1e-4, rtol=0)
+    assert 0.6 < after.min() < after.max() < 1.25 and (before[..., 0] / before[..., -1]).min() > 2.5

@@ -127,7 +127,7 @@ class _Bench:
         )
         embedding = evaluation.prediction.embedding[rows, : getattr(run.network.q, "dim", None)]
         angles = geometry.class_angles(embedding, evaluation.y[rows, None] == np.arange(len(names)))
-        return findings.figures() | {
+        return {name: part for name, part in findings.figures().items() if name != "classes"} | {
             "plots": {"curves": curves, "angles": angles.round(2).tolist(), "classes": names}
         }
 

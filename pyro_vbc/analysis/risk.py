@@ -28,16 +28,18 @@ def highest_level(
     """The highest of the `levels` up to which rows keep their mean loss within `max_error`, or -inf.
 
     The levels take in equal shares of the rows and were fixed before these rows were seen. They are tested
-    in rising order. Each has a part of the 10% chance of being wrong, and passes it on if it holds, so
-    one early mistake does not end the search. The first level that has enough rows to pass gets half.
+    in rising order. The 10% chance of being wrong is divided among a few starting levels, each with twice
+    the rows of the one before. A level that holds passes its part on, so one early mistake ends nothing.
     """
-    chance, order = 1 - CONFIDENCE, doubt.argsort()
-    needed = 1.3 * math.log(chance / 2) / math.log1p(-max_error)
-    levels = levels[min(int(len(levels) * needed / max(len(doubt), 1)), len(levels) - 1) :]
-    totals, found, allowed = np.append(0, loss[order].cumsum(dtype=float)), -math.inf, chance / 2
-    for level, rows in zip(levels.tolist(), doubt[order].searchsorted(levels, "right").tolist(), strict=True):
-        allowed += chance / 2 / len(levels)
-        if p_value(totals[rows], rows, max_error, binary) <= allowed:
+    chance, order, last = 1 - CONFIDENCE, doubt.argsort(), len(levels) - 1
+    fewest = 2 * math.log(chance) / math.log1p(-max_error)
+    first = max(1.0, len(levels) * fewest / max(len(doubt), 1))
+    starts = {min(math.ceil(first * 2**step) - 1, last) for step in range(len(levels).bit_length() + 1)}
+    totals, found, allowed = np.append(0, loss[order].cumsum(dtype=float)), -math.inf, 0.0
+    for number, level in enumerate(levels.tolist()):
+        rows = int(np.count_nonzero(doubt <= level))
+        allowed += chance / len(starts) * (number in starts)
+        if allowed and p_value(totals[rows], rows, max_error, binary) <= allowed:
             found = level
         else:
             allowed = 0.0

@@ -13,10 +13,11 @@ from pyro_vbc.encoders.kind import MANY, ByRows, EncoderKind
 from pyro_vbc.encoders.robust import SPAN, RobustStem
 from pyro_vbc.plan import Plan
 
-RAMPS, VALUES, SLOPE = 24, 4, 5.0
-"""A number's rank passes this many ramps, which start at this slope and are mixed into this many values."""
+RAMPS, SLOPE = 24, 5.0
+"""A number's rank passes this many ramps, which start at this slope."""
 CATEGORY_VALUES = 8
 _RATES = {".gain": (4, 0), ".slope": (4, 0), ".inputs.": (3, 0), ".q.": (1, 0), ".head.": (1, 0)}
+_RATES[".linear.weight"] = (2, 0.25)
 
 
 class Tabular(EncoderKind):
@@ -25,11 +26,11 @@ class Tabular(EncoderKind):
     max_levels = 10_000
     # Chosen on validation rows cut from the training rows of the tables in docs/results.md.
     defaults = (
-        ({}, {"members": 12, "dim": 16, "hidden": 96, "depth": 3, "dropout": 0.2, "input_dropout": 0.07}),
-        ({}, {"epochs": ByRows(370, -0.3, 4, 70), "batch_size": ByRows(1 / 16, 1, 32, 256)}),
-        ({}, {"optimizer": "adamw", "learning_rate": 0.012, "weight_decay": 0.03, "beta2": 0.95}),
-        ({}, {"warm_up": 0.1, "averaged": 0.05, "keep_best": True, "tolerance": 0.01, "aim_head": True}),
-        ({}, {"patience": 0.2, "rates": _RATES}),
+        ({}, {"members": 16, "dim": 16, "hidden": 64, "depth": 3, "dropout": 0.18, "input_dropout": 0.05}),
+        ({}, {"epochs": ByRows(370, -0.3, 4, 70), "batch_size": ByRows(1 / 9, 1, 48, 512)}),
+        ({}, {"optimizer": "muon", "learning_rate": 0.025, "weight_decay": 0.03, "beta2": 0.95}),
+        ({}, {"warm_up": 0.2, "averaged": 0.07, "keep_best": True, "tolerance": 0.01, "aim_head": True}),
+        ({}, {"values": 5, "patience": 0.2, "rates": _RATES}),
         ({"multiclass": True}, {"objective": {"kl_share": 0.064, "num_particles": 1}}),
         ({"rows": (100_000, MANY)}, {"batch_size": 512, "epochs": ByRows(1.2e6, -1, 3, 12)}),
     )
@@ -39,7 +40,8 @@ class Tabular(EncoderKind):
         return RobustStem(*schema.layout)
 
     def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:
-        settings, inputs = plan.architecture, Embeddings(preprocessing, plan.architecture["input_dropout"])
+        settings = {"values": 4} | plan.architecture  # format 2 had 4, and did not save it
+        inputs = Embeddings(preprocessing, settings["values"], settings["input_dropout"])
         hidden, dropout = settings["hidden"], settings["dropout"]
         blocks = {
             f"block{i + 1}": HiddenLayer(hidden if i else inputs.width, hidden, dropout, bool(i))
@@ -58,16 +60,17 @@ class Embeddings(nn.Module):
 
     starts: Tensor
 
-    def __init__(self, stem: RobustStem, dropout: float) -> None:
+    def __init__(self, stem: RobustStem, values: int, dropout: float) -> None:
+        """Each number's ramps are mixed into this many `values`."""
         super().__init__()
         self.numbers, self.dense = stem.numbers, stem.shape[0] - len(stem.large)
-        self.width = self.dense + VALUES * stem.numbers + CATEGORY_VALUES * len(stem.large)
+        self.width = self.dense + values * stem.numbers + CATEGORY_VALUES * len(stem.large)
         # One ramp starts in each of equal bands of the ranks.
         bands = (torch.arange(RAMPS)[:, None] + torch.rand(stem.numbers, RAMPS, 1)) / RAMPS
         self.place = nn.Parameter((bands - 0.5) * SPAN)
         self.slope = nn.Parameter(torch.full_like(bands, SLOPE))
-        self.mix = nn.Parameter((torch.rand(stem.numbers, VALUES, RAMPS) - 0.5) / RAMPS**0.5)
-        self.mix_bias = nn.Parameter(torch.zeros(stem.numbers, VALUES, 1))
+        self.mix = nn.Parameter((torch.rand(stem.numbers, values, RAMPS) - 0.5) / RAMPS**0.5)
+        self.mix_bias = nn.Parameter(torch.zeros(stem.numbers, values, 1))
         # All large columns share one table. Each has a first entry for empty and unseen.
         ends = torch.tensor([0, *(count + 1 for count in stem.large)]).cumsum(0)
         self.register_buffer("starts", ends[:-1, None].clone(), persistent=False)

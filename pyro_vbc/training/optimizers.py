@@ -6,20 +6,26 @@ import torch
 from torch import nn
 
 from pyro_vbc.plan import Plan
+from pyro_vbc.training.muon import Muon
 
 
 def make_optimizer(plan: Plan, network: nn.Module) -> torch.optim.Optimizer:
     """Each group's "share" multiplies the schedule's learning rate."""
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    groups: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
-            groups.setdefault(_decay_and_share(plan, name, parameter), []).append(parameter)
-    settings = [{"params": p, "weight_decay": decay, "share": share} for (decay, share), p in groups.items()]
+            muon = plan.optimizer == "muon" and bool(re.search(r"\.block\d+\.linear\.weight", name))
+            groups.setdefault((*_decay_and_share(plan, name, parameter), muon), []).append(parameter)
+    settings = [
+        {"params": p, "weight_decay": decay, "share": share, "muon": muon}
+        for (decay, share, muon), p in groups.items()
+    ]
     if plan.optimizer == "sgd":
         return torch.optim.SGD(
             settings, plan.learning_rate, momentum=0.9, nesterov=not plan.lr_drops, fused=True
         )
-    return torch.optim.AdamW(settings, plan.learning_rate, (0.9, plan.beta2), fused=True)
+    kind = Muon if plan.optimizer == "muon" else torch.optim.AdamW
+    return kind(settings, plan.learning_rate, (0.9, plan.beta2), fused=True)
 
 
 def _decay_and_share(plan: Plan, name: str, parameter: nn.Parameter) -> tuple[float, float]:

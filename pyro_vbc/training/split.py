@@ -62,10 +62,11 @@ def split_rows(
     # The conformal rows ignore the classes: sparing the rare ones would make them easier than new rows.
     if "time" in extras:
         train, latest = hold_out(rows, strata, validating + conforming, rng, extras)
-        untimed = {name: values for name, values in extras.items() if name != "time"}
+        if len(np.unique(extras["time"][latest])) < 2:  # they share the latest time
+            extras = {name: values for name, values in extras.items() if name != "time"}
         size = round(len(latest) * conforming / max(validating + conforming, 1))
         validation, conformal = (
-            hold_out(latest, 0 * strata, size, rng, untimed) if validating else (rows[:0], latest)
+            hold_out(latest, 0 * strata, size, rng, extras) if validating else (rows[:0], latest)
         )
     else:
         train, conformal = hold_out(rows, 0 * strata, conforming, rng, extras)

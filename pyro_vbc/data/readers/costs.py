@@ -17,7 +17,7 @@ def read_costs(path: Path, classes: list[str], decimal: str | None) -> np.ndarra
 
     A right answer that the table leaves out costs 0.
     """
-    table = read_table(path, Reading(decimal=decimal, expected=tuple(classes)))
+    table = read_table(path, Reading(decimal=decimal))
     first, *others = table.frame
     place = {category_text(name): i for i, name in enumerate(classes)}
     is_list = len(others) == 2 and not any(category_text(name) in place for name in others)
