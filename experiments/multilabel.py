@@ -60,10 +60,12 @@ def measure(
         model = VBClassifier(random_state=seed, **METHODS[method]).fit(x_train, train.labels)
         probs, decisions = model._classifier.outputs(model._rows(x_test), "probs", "decisions")
         log_prob = model.log_prob(x_test, y)
+        sets, flags = model.predict_set(x_test), model.ood_score(x_test) > model.ood_threshold_
+        extra = {"coverage_90": (sets >= y).all(1).mean().round(5), "false_alarms": flags.mean().round(5)}
         if evidence:
             known, other = (list(train.label_names or ()).index(name) for name in evidence)
             given = model.predict_proba(x_test, known={known: 1})
-            extra = {
+            extra |= {
                 "before": round(float(probs[:, other].mean()), 5),
                 "after": round(float(given[:, other].mean()), 5),
             }

@@ -1,5 +1,6 @@
 """Scores the validation rows during training, and fits the post-hoc steps after it."""
 
+import copy
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -79,6 +80,8 @@ def calibrate(
         return [own.encoded(rows.subset(chosen), **_per_row(own, chosen, y))] if len(chosen) else []
 
     validators = validators_of(classifier)
+    for own in validators if "fold" in split else ():
+        own.steps = copy.deepcopy(own.steps)  # each observes its own training rows
     train = [encoded(own, "train", reference)[0] for own in dict.fromkeys([*validators, classifier])]
     for own in train:
         _observe(own)

@@ -120,9 +120,9 @@ class Classifier(SizedByData):
         )
 
     def member(self, index: int) -> "Classifier":
-        """One of several members as a classifier of its own, with its own rows and its own steps."""
+        """One of several members as a classifier of its own, with its own rows."""
         own = copy.copy(self)
-        own._modules = {"network": self.network.member(index), "steps": copy.deepcopy(self.steps)}
+        own._modules = {"network": self.network.member(index), "steps": self.steps}
         own.plan, own.split = replace(self.plan, members=1), self.fold(index)
         return own
 

@@ -17,7 +17,7 @@ RAMPS, SLOPE = 24, 5.0
 """A number's rank passes this many ramps, which start at this slope."""
 CATEGORY_VALUES = 8
 _RATES = {".gain": (4, 0), ".slope": (4, 0), ".inputs.": (3, 0), ".q.": (1, 0), ".head.": (1, 0)}
-_RATES[".linear.weight"] = (2, 0.25)
+_RATES |= {".linear.weight": (1.6, 0.3), ".output.weight": (3, 0.3)}
 
 
 class Tabular(EncoderKind):
@@ -26,12 +26,12 @@ class Tabular(EncoderKind):
     max_levels = 10_000
     # Chosen on validation rows cut from the training rows of the tables in docs/results.md.
     defaults = (
-        ({}, {"members": 16, "dim": 16, "hidden": 64, "depth": 3, "dropout": 0.18, "input_dropout": 0.05}),
-        ({}, {"epochs": ByRows(370, -0.3, 4, 70), "batch_size": ByRows(1 / 9, 1, 48, 512)}),
+        ({}, {"members": 16, "dim": 16, "hidden": 64, "depth": 3, "dropout": 0.18, "input_dropout": 0.07}),
+        ({}, {"epochs": ByRows(350, -0.3, 4, 70), "batch_size": ByRows(1 / 9, 1, 32, 512)}),
         ({}, {"optimizer": "muon", "learning_rate": 0.025, "weight_decay": 0.03, "beta2": 0.95}),
         ({}, {"warm_up": 0.2, "averaged": 0.07, "keep_best": True, "tolerance": 0.01, "aim_head": True}),
-        ({}, {"values": 5, "patience": 0.2, "rates": _RATES}),
-        ({"multiclass": True}, {"objective": {"kl_share": 0.064, "num_particles": 1}}),
+        ({}, {"values": 5, "cells": 64, "patience": 0.22, "rates": _RATES}),
+        ({"multiclass": True}, {"objective": {"kl_share": 0.032, "num_particles": 1}}),
         ({"rows": (100_000, MANY)}, {"batch_size": 512, "epochs": ByRows(1.2e6, -1, 3, 12)}),
     )
 
@@ -40,8 +40,8 @@ class Tabular(EncoderKind):
         return RobustStem(*schema.layout)
 
     def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:
-        settings = {"values": 4} | plan.architecture  # format 2 had 4, and did not save it
-        inputs = Embeddings(preprocessing, settings["values"], settings["input_dropout"])
+        settings = {"values": 4, "cells": 0} | plan.architecture  # format 2 had these, and did not save them
+        inputs = Embeddings(preprocessing, settings["values"], settings["cells"], settings["input_dropout"])
         hidden, dropout = settings["hidden"], settings["dropout"]
         blocks = {
             f"block{i + 1}": HiddenLayer(hidden if i else inputs.width, hidden, dropout, bool(i))
@@ -60,9 +60,10 @@ class Embeddings(nn.Module):
 
     starts: Tensor
 
-    def __init__(self, stem: RobustStem, values: int, dropout: float) -> None:
-        """Each number's ramps are mixed into this many `values`."""
+    def __init__(self, stem: RobustStem, values: int, cells: int, dropout: float) -> None:
+        """Each number's ramps are mixed into this many `values`, on a grid of `cells` or, with 0, on none."""
         super().__init__()
+        self.cells = cells
         self.numbers, self.dense = stem.numbers, stem.shape[0] - len(stem.large)
         self.width = self.dense + values * stem.numbers + CATEGORY_VALUES * len(stem.large)
         # One ramp starts in each of equal bands of the ranks.
@@ -82,15 +83,29 @@ class Embeddings(nn.Module):
         x = prepared.mT.contiguous()
         parts = [x[..., : self.dense, :]]
         if self.numbers:
-            ramps = nn.functional.hardtanh(
-                torch.addcmul(-self.place * self.slope, self.slope, x[..., : self.numbers, None, :])
-            )
-            parts.append((self.mix @ ramps + self.mix_bias).relu().flatten(-3, -2))
+            parts.append(self._embedded(x[..., : self.numbers, None, :]).flatten(-3, -2))
         if self.table is not None:
             codes = (x[..., self.dense :, :].long() + self.starts).flatten(-2).unsqueeze(-2)
             found = self.table.gather(-1, codes.expand(*self.table.shape[:-1], -1))
             parts.append(found.reshape(*x.shape[:-2], -1, x.shape[-1]))
         return (self.dropout(torch.cat(parts, -2)) * self.gain).mT
+
+    def _embedded(self, ranks: Tensor) -> Tensor:
+        """[..., numbers, 1, B] -> [..., numbers, values, B].
+
+        The ramps are computed on a grid of ranks and interpolated, at a fraction of the cost of every row's.
+        """
+        at = torch.linspace(-SPAN / 2, SPAN / 2, self.cells + 1, device=ranks.device) if self.cells else ranks
+        ramps = nn.functional.hardtanh(torch.addcmul(-self.place * self.slope, self.slope, at))
+        mixed = (self.mix @ ramps + self.mix_bias).relu()
+        if not self.cells:
+            return mixed
+        position = (ranks / SPAN + 0.5) * self.cells
+        cell = position.floor().clamp(0, self.cells - 1)
+        index = cell.long().expand(*mixed.shape[:-1], -1)
+        return torch.addcmul(
+            mixed.gather(-1, index), (mixed[..., 1:] - mixed[..., :-1]).gather(-1, index), position - cell
+        )
 
 
 class HiddenLayer(nn.Module):
@@ -99,8 +114,10 @@ class HiddenLayer(nn.Module):
         self.linear, self.dropout, self.residual = nn.Linear(width, out), WindowDropout(dropout), residual
 
     def forward(self, x: Tensor) -> Tensor:
-        new = self.dropout(self.linear(x).relu_())
-        return x + new if self.residual else new
+        new = self.linear(x).relu_()
+        if self.residual and self.training:  # one pass over memory in place of two
+            return torch.addcmul(x, new, self.dropout.mask(new))
+        return x + new if self.residual else self.dropout(new)
 
 
 class WindowDropout(nn.Dropout):
@@ -109,12 +126,11 @@ class WindowDropout(nn.Dropout):
     WINDOWS = 1 << 16
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.training or not self.p:
-            return x
+        return x * self.mask(x) if self.training and self.p else x
+
+    def mask(self, x: Tensor) -> Tensor:
         start = int(torch.randint(self.WINDOWS, ()))
-        return x * _long_mask(x.numel() + self.WINDOWS, self.p, x.device)[start : start + x.numel()].view(
-            x.shape
-        )
+        return _long_mask(x.numel() + self.WINDOWS, self.p, x.device)[start : start + x.numel()].view(x.shape)
 
 
 @lru_cache(4)

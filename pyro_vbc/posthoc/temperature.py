@@ -16,7 +16,7 @@ from pyro_vbc.prediction import Prediction
 
 PRIOR_SPREADS = (0.7, 1.5)
 """The standard deviations of normal priors on log T and on the log of the spread. Many rows outweigh them."""
-_KEPT_LOGITS = 1 << 21
+_KEPT_LOGITS = 1 << 19
 """The search keeps about this many logits, by using fewer draws."""
 _MOST_LOGITS = 1 << 25
 """Beyond this many, with 8 draws, it uses fewer rows."""
