@@ -111,6 +111,61 @@ def each_table() -> str:
     return markdown(["Table", *columns], body)
 
 
+def promises() -> str:
+    body = []
+    for name, one in means(read("promises")).loc["table"].iterrows():
+        worst = one.filter(like="coverage ").min(), one.filter(like="flagged ").max()
+        shares = [
+            f"{100 * value:.1f}" for value in (*worst, *one[["wrong_unit", "accepted", "accepted_error"]])
+        ]
+        sizes = [f"{value:.3f}" if value == value else "" for value in one[["set_size", "crepes_set_size"]]]
+        body.append([f"`{name}`", shares[0], *sizes, *shares[1:], f"{10 * one['kept']:.0f}"])
+    head = ["Table", "Coverage, worst class", "Set size", "crepes' set size", "Flagged, worst class"]
+    return markdown(
+        [*head, "Flagged in the wrong unit", "Accepted", "Their errors", "Splits within the bound"], body
+    )
+
+
+def promise_cases() -> str:
+    each = means(read("promises"))
+    case, telco = each.loc["case"], each.loc[("table", "telco_churn")]
+    body = [
+        [
+            "`credit_g` with each training row five times, on fresh rows",
+            "coverage {coverage:.1%}, false alarms {false_alarms:.1%}".format(**case.loc["repeated"]),
+        ]
+    ]
+    for name, title in (
+        ("zipf", "200 Zipf classes in 1,000 rows"),
+        ("zipf-split", "The same with `conformal_size=0.2`"),
+    ):
+        body.append(
+            [
+                title,
+                "coverage {coverage:.1%} on the known classes, {set_size:.1f} classes a set".format(
+                    **case.loc[name]
+                ),
+            ]
+        )
+    body.append(
+        [
+            "`segment` with a tenth of its labels flipped",
+            f"{case.loc['flipped', 'found']:.1%} of the lowest-ranked tenth are flipped",
+        ]
+    )
+    for name, title in (("new", "customers of up to 6 months"), ("random", "a random batch of that size")):
+        drifted, expected, true = (
+            telco[f"{name}_{figure}"] for figure in ("drifted", "expected", "accuracy")
+        )
+        body.append(
+            [
+                f"`telco_churn`, {title}",
+                f"drifted in {drifted:.0%} of splits; accuracy {true:.1%}, and {expected:.1%} expected",
+            ]
+        )
+    return markdown(["Case", "Result"], body)
+
+
 def tables() -> dict[str, str]:
     fashion, held_out = read("fashion"), read("held-out")
     clean = {"Top-1": "accuracy", "NLL": "nll", "ECE": "ece"}
@@ -149,6 +204,8 @@ def tables() -> dict[str, str]:
         "digits": table(read("digits"), read("digits"), clean | {"Raw NLL": "raw_nll"}),
         "table-scores": table_scores(),
         "each-table": each_table(),
+        "promises": promises(),
+        "promise-cases": promise_cases(),
     }
 
 

@@ -95,7 +95,7 @@ def swap(
     old: Classifier, examples: Examples, config: Config, changed: set[str], cache: FeatureCache
 ) -> Classifier:
     """`config` is the old classifier's apart from the settings in `changed`. That one is left as it was."""
-    if "source" in old.split and len(examples) == old.record["source_rows"]:
+    if "source" in old.split and "test" not in old.split and len(examples) == old.record["source_rows"]:
         examples = examples[old.split["source"]]
     examples, width = labelled_only(examples), old.plan.adapted or old.plan.dim
     rows, y = old.schema.encode(examples.inputs), old.task.encode(examples)

@@ -110,11 +110,8 @@ def _write(
             if not counts:
                 writer.writerow(columns)
             writer.writerows(zip(*columns.values(), strict=True))
-            counts.update(
-                rows=len(prediction),
-                ood=len(flagged),
-                accept=sum(columns.get("accept", ())) * bool(args.max_error),
-            )
+            accepted = sum(columns["accept"]) if args.max_error else 0
+            counts.update(rows=len(prediction), ood=len(flagged), accept=accepted)
             unusual.update(name for names in odd.values() for name in names)
     warn_of(missing)
     return counts, unusual

@@ -22,12 +22,9 @@ def with_units(examples: Examples) -> Examples:
     if "unit" in examples.extras:
         return examples
     extras, rows = dict(examples.extras), np.arange(len(examples))
-    originals = _originals(examples.inputs) if not isinstance(examples.inputs, DatasetItems) else rows
-    if copies := int((originals != rows).sum()):
-        warn(
-            f"{copies:,} of the {len(rows):,} rows of {examples.name} are identical to an earlier row: "
-            "each stays with its duplicates in every split"
-        )
+    originals = (
+        rows if isinstance(examples.inputs, DatasetItems) else _originals(examples.inputs, examples.name)
+    )
     partners = np.concatenate([originals, _first_alike(extras.get("group", rows))])
     links = sparse.coo_array((np.ones(len(partners)), (np.tile(rows, 2), partners)), (len(rows), len(rows)))
     units, extras["unit"] = connected_components(links, directed=False)
@@ -46,7 +43,7 @@ def _first_alike(values: np.ndarray) -> np.ndarray:
     return first[which]
 
 
-def _originals(inputs: Inputs) -> np.ndarray:
+def _originals(inputs: Inputs, name: str) -> np.ndarray:
     """For each row, the position of the row that it copies, or else its own.
 
     A row that chance alone would repeat, or that fills a twentieth of the data, is no copy. It will come
@@ -60,6 +57,13 @@ def _originals(inputs: Inputs) -> np.ndarray:
         columns = (cells.toarray() if sparse.issparse(cells) else cells).reshape(len(rows), -1).T
         shares = (np.bincount(alike)[alike] / len(rows) for alike in map(_first_alike, columns))
         common |= sum(map(np.log, shares)) + np.log(len(rows)) > -1e-9
+    if repeats := int((first != rows).sum()):
+        usual = int((common & (first != rows)).sum())
+        warn(
+            f"{repeats:,} of the {len(rows):,} rows of {name} are identical to an earlier row: "
+            + f"{repeats - usual:,} stay with their duplicates in every split"
+            + f", and {usual:,} are so common that they are split like any others" * bool(usual)
+        )
     return np.where(common, rows, first)
 
 

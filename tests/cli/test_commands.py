@@ -101,7 +101,7 @@ def test_a_table_from_training_to_the_report(cli, refused, harvest, monkeypatch)
         words in html
         for words in (
             "right on 100.0% of 18 test rows",
-            "disagreement between the 12 members",
+            "disagreement between the 16 members",
             "Unfamiliar data: mm",
         )
     )

@@ -44,6 +44,9 @@ def test_a_run_of_every_released_format_gives_its_old_answers(name, saved_again)
     np.testing.assert_allclose(model.ood_score(x), expected["ood_score"], rtol=1e-3, atol=1e-3)
     assert model.predict(x).tolist() == expected["labels"]
     assert model.predict_set(x, 0.8).tolist() == expected["sets"]
+    if "accepted" in expected:
+        assert model.accept(x, 0.4).tolist() == expected["accepted"]
+        assert np.nan_to_num(model.label_quality_[:20], nan=-1).tolist() == expected["label_quality"]
 
 
 @pytest.mark.parametrize("name", [name for name in SAVED if "command" in name])
