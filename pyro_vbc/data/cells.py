@@ -14,7 +14,7 @@ from pyro_vbc.errors import InputError
 _NO_NUMBER = ["", "na", "n/a", "n.a.", "nan", "null", "none", "?", "-", "--", "—", ".", "<na>", "missing"]
 _NO_NUMBER += ["#n/a", "#nv", "#div/0!", "#value!", "#num!", "#ref!", "#null!", "#wert!", "\\n"]
 _INFINITE = r"[+-]?(?:inf|infinity|∞)"
-_PLAIN = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
+_PLAIN = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _BLANKS = " \u00a0\u202f\u2009"
 
 
@@ -22,7 +22,8 @@ def _pattern(mark: str) -> str:
     group = f"[{',' if mark == '.' else '.'}'’{_BLANKS}]"
     # The second form of grouping is the Indian one, 12,34,567.
     whole = rf"(?:[1-9]\d{{0,2}}(?:{group}\d{{3}})+|[1-9]\d?(?:{group}\d\d)+{group}\d{{3}}|\d+)"
-    return rf"[+-]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?"
+    number = rf"[+-]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?"
+    return number.replace(r"\d", "[0-9]")  # other scripts' digits would match, and then fail to convert
 
 
 def name_key(name: object) -> str:
@@ -114,7 +115,7 @@ def parse_numbers(table: Table, name: Any) -> tuple[np.ndarray, np.ndarray]:
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy(float, na_value=np.nan), np.zeros(len(column), bool)
     text = _strings(column)
-    plain = text.str.fullmatch(_PLAIN if table.mark == "." else r"[+-]?\d+").to_numpy(bool)
+    plain = text.str.fullmatch(_PLAIN if table.mark == "." else r"[+-]?[0-9]+").to_numpy(bool)
     values, other = np.full(len(text), np.nan), np.zeros(len(text), bool)
     values[plain] = _floats(text if plain.all() else text[plain])
     if plain.all():

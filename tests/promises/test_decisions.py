@@ -152,7 +152,7 @@ def test_the_csv_gains_only_the_columns_that_are_asked_for(rare, cli, refused):
     x = rare.x[:300].assign(id=[f"{i:04}" for i in range(300)], note="=1+1")
     x.loc[7, "noise"] = 1e4
     x.to_csv("new.csv", index=False)
-    Path("costs.csv").write_text("true \\ answer;yes;no\nno;1;0\nyes;;9,5\n")
+    Path("costs.csv").write_text("true \\ answer;Yes;no;remark;\nno;1;0;a call;\nyes;;9,5;;\n")
     Path("list.csv").write_text("true,predicted,cost\nno,yes,1\nyes,no,9.5\n")
     flags = ("--keep", "id", "note", "--max-error", 0.01, "--unusual-columns")
     plain, done = cli("predict", "run", "new.csv"), cli("predict", "run", "new.csv", *flags)
@@ -174,6 +174,7 @@ def test_the_csv_gains_only_the_columns_that_are_asked_for(rare, cli, refused):
         ("true,no,yes\nno,0,1\n", "no cost for answering 'no' when the truth is 'yes'"),
         ("true,no,yes\nno,0,1\nmaybe,1,0\n", "names 'maybe'"),
         ("true,no,yes\nno,0,lots\nyes,1,0\n", "line 2: the cost of 'no', 'yes'"),
+        ("true,no,yes\nno,0,１\nyes,1,0\n", "line 2: the cost of 'no', 'yes'"),
         ("predicted,no,yes\nno,0,1\nyes,5,0\n", "the true class must come first"),
     ):
         Path("costs.csv").write_text(text)

@@ -1,10 +1,11 @@
 """Reads a table of what each mistake costs."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 
-from pyro_vbc.data.cells import category_text, parse_numbers
+from pyro_vbc.data.cells import category_text, name_key, parse_numbers
 from pyro_vbc.data.examples import Reading
 from pyro_vbc.data.readers.tables import read_table
 from pyro_vbc.errors import InputError, listing
@@ -18,21 +19,30 @@ def read_costs(path: Path, classes: list[str], decimal: str | None) -> np.ndarra
     A right answer that the table leaves out costs 0.
     """
     table = read_table(path, Reading(decimal=decimal))
-    first, *others = table.frame
-    place = {category_text(name): i for i, name in enumerate(classes)}
-    is_list = len(others) == 2 and not any(category_text(name) in place for name in others)
-    if "predict" in first.casefold() and "true" not in first.casefold() and "actual" not in first.casefold():
+    exact = {category_text(name): i for i, name in enumerate(classes)}
+    loose = {name_key(name): i for name, i in exact.items()}
+
+    def place(name: object) -> int | None:
+        return exact.get(category_text(name), loose.get(name_key(category_text(name))))
+
+    answers = [column for column in table.frame if place(column) is not None]
+    first, *others = [column for column in table.frame if column not in answers] or [""]
+    if not first or (not answers and len(others) < 2):
+        raise InputError(f"{path} does not fit the classes {listing(classes)}: {_LAYOUT}")
+    if re.match(r"predict|answer", first, re.IGNORECASE) and not re.search(
+        "true|actual", first, re.IGNORECASE
+    ):
         raise InputError(f"{path} starts with {first!r}, and the true class must come first")
     costs = np.full((len(classes), len(classes)), np.nan)
-    for column in others[-1:] if is_list else others:
+    for column in answers or others[1:2]:
         values, is_text = parse_numbers(table, column)
-        answers = table.frame[others[0]] if is_list else [column] * len(table)
-        for row, pair in enumerate(zip(table.frame[first], answers, strict=True)):
-            if unknown := [name for name in pair if category_text(name) not in place]:
+        given = [column] * len(table) if answers else table.frame[others[0]]
+        for row, pair in enumerate(zip(table.frame[first], given, strict=True)):
+            if unknown := [name for name in pair if place(name) is None]:
                 raise InputError(
                     f"{path} names {listing(unknown)}, and the classes are {listing(classes)}: {_LAYOUT}"
                 )
-            cell = tuple(place[category_text(name)] for name in pair)
+            cell = tuple(map(place, pair))
             if is_text[row] or np.isinf(values[row]) or not np.isnan(costs[cell]):
                 raise InputError(
                     f"{table.place(row)}: the cost of {listing(pair)} must be one finite number, given once"

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from pyro_vbc.data.cells import as_text, distinct_texts, parse_numbers
 from pyro_vbc.data.examples import Table
@@ -21,7 +20,7 @@ def from_arguments(rows: int, sample_weight: Any, groups: Any) -> dict[str, np.n
     found = {}
     for role, name, given in (("weight", "sample_weight", sample_weight), ("group", "groups", groups)):
         if given is not None:
-            values = np.asarray(given.cpu() if isinstance(given, torch.Tensor) else given)
+            values = np.asarray(given.cpu() if hasattr(given, "cpu") else given)
             if values.shape != (rows,):
                 raise InputError(
                     f"{name} needs a value for each of {rows} rows, not the shape {values.shape}"
