@@ -112,9 +112,7 @@ def main(data: Path, only: tuple[str, ...] = (), splits: int = 10, results: Path
     }
     cases |= {f"table/{path.stem}": partial(on_table, path) for path in sorted(data.glob("*.csv"))}
     chosen = {name: case for name, case in cases.items() if not only or name.split("/")[1] in only}
-    jobs: dict[str, Callable[[], Figures]] = {
-        f"{name}/{seed}": partial(case, seed) for seed in range(splits) for name, case in chosen.items()
-    }
+    jobs = {f"{name}/{seed}": partial(case, seed) for seed in range(splits) for name, case in chosen.items()}
     for name, figures in means(run_missing(jobs, results)).iterrows():
         print(name, figures.dropna().round(3).to_dict())
 

@@ -7,7 +7,7 @@ class, with at most 8,000 training rows. Every method gets one thread, and is ti
 import json
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -128,7 +128,7 @@ def summary(runs: dict[str, dict[str, float]]) -> pd.DataFrame:
 
 
 def run_missing(
-    jobs: dict[str, Callable[[], dict[str, float]]], results: Path
+    jobs: Mapping[str, Callable[[], dict[str, float]]], results: Path
 ) -> dict[str, dict[str, float]]:
     """Runs, on one thread, the jobs that the file does not hold yet. Returns all that it then holds."""
     torch.set_num_threads(1)

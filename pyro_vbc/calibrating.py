@@ -69,9 +69,12 @@ def validation_scores(validators: list[Classifier], rows: Rows, y: Tensor) -> di
 
 @torch.no_grad()
 def calibrate(
-    classifier: Classifier, rows: Rows, y: Tensor, conformal: tuple[Rows, Tensor] | None = None
+    classifier: Classifier, rows: Rows, y: Tensor, conformal: tuple[Rows, Tensor, Tensor] | None = None
 ) -> Classifier:
-    """Fits the classifier's post-hoc steps, and returns it. `conformal` are rows from outside the split."""
+    """Fits the classifier's post-hoc steps, and returns it.
+
+    `conformal` are rows from outside the split, their labels, and which of them are independent.
+    """
     config, split = classifier.config, classifier.split
     reference = max(_REFERENCE_ROWS, 10 * (int(classifier.task.strata(y).max()) + 1))
 
@@ -83,8 +86,8 @@ def calibrate(
     for own in validators if "fold" in split else ():
         own.steps = copy.deepcopy(own.steps)  # each observes its own training rows
     train = [encoded(own, "train", reference)[0] for own in dict.fromkeys([*validators, classifier])]
-    for own in train:
-        _observe(own)
+    for prediction in train:
+        _observe(prediction)
     validation = [prediction for own in validators for prediction in encoded(own, "validation")]
     if config.calibrate and (available := sum(map(len, validation))) < FEW_ROWS:
         warn(
@@ -102,7 +105,9 @@ def calibrate(
     deque(held_out, maxlen=0)  # they only rate their labels
     if conformal is None:
         return conform(classifier, _rated(classifier, classifier, split["conformal"], rows, y))
-    return conform(classifier, (p for _, p in classifier.predictions(conformal[0], y=conformal[1])))
+    return conform(
+        classifier, (p for _, p in classifier.predictions(conformal[0], y=conformal[1], leads=conformal[2]))
+    )
 
 
 def fit_steps(

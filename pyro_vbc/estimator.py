@@ -88,10 +88,12 @@ class VBClassifier(
         new._fitted_with |= {name: self._fitted_with[name] for name in planning.RECIPE}
         return new
 
-    def recalibrate(self, X: Any, y: Any = None) -> Self:
+    def recalibrate(self, X: Any, y: Any = None, groups: Any = None) -> Self:
         """A new classifier with the same weights, whose calibration and promises come from these new rows."""
         check_is_fitted(self)
-        return type(self)(**self._fitted_with)._adopt(recalibrate(self._classifier, as_examples(X, y)))
+        examples = as_examples(X, y)
+        examples = replace(examples, extras=from_arguments(len(examples), None, groups))
+        return type(self)(**self._fitted_with)._adopt(recalibrate(self._classifier, examples))
 
     def predict(self, X: Any, known: Any = None) -> np.ndarray:
         """Classes [N], or 0/1 decisions [N, C]. For `known`, see `predict_proba`."""

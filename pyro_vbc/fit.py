@@ -14,6 +14,7 @@ from pyro_vbc.classifier import Classifier, NotFinite
 from pyro_vbc.config import Config
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.rows import Rows
+from pyro_vbc.data.units import independent_rows
 from pyro_vbc.devices import pick_device, seeded
 from pyro_vbc.errors import TrainingDiverged, listing
 from pyro_vbc.objectives import make_elbo
@@ -42,9 +43,11 @@ def fit(
         classifier, rows, y = prepare(examples, config, log is not None, own_conformal=calibration is None)
         conformal = None
         if calibration is not None:
+            held = classifier.schema.encode(calibration.inputs, check_first=True)
             conformal = (
-                classifier.schema.encode(calibration.inputs, check_first=True),
+                held,
                 classifier.task.encode(calibration),
+                independent_rows(calibration, "group" in examples.extras),
             )
             classifier.record["rows"]["conformal"] = len(calibration)
         if before_training:

@@ -90,7 +90,11 @@ def prepare(
     if (weights := examples.extras.get("weight")) is not None and np.ptp(weights):
         classifier.sample_weight = torch.from_numpy(weights / weights.mean()).float()
     start(classifier, split, y)
-    classifier.record |= {"digest": rows.digest(y), "source_rows": examples.total}
+    classifier.record |= {
+        "digest": rows.digest(y),
+        "source_rows": examples.total,
+        "grouped": "group" in examples.extras,
+    }
     small = not images and len(rows) * sample_batch.shape[1] <= _KEPT_VALUES
     if plan.frozen or (small and not facts["mostly_zero"]):
         rows = _through_stem(classifier.network.encoder, rows, sampled, device, progress and plan.frozen)

@@ -4,16 +4,16 @@ import copy
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 import torch
 
+from pyro_vbc.analysis.conformal import rows_needed
 from pyro_vbc.calibrating import FEW_ROWS, conform, fit_steps
 from pyro_vbc.classifier import Classifier
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.labels import labelled_only
 from pyro_vbc.data.rows import spaced
-from pyro_vbc.data.units import with_units
-from pyro_vbc.errors import warn
+from pyro_vbc.data.units import independent_rows
+from pyro_vbc.errors import listing, warn
 from pyro_vbc.posthoc.temperature import PRIOR_SPREADS, most_probable, validation_nll
 from pyro_vbc.prediction import Prediction
 
@@ -25,7 +25,7 @@ _OFFSET_SPREAD = 1.5
 @torch.no_grad()
 def recalibrate(old: Classifier, examples: Examples) -> Classifier:
     """A copy with the same weights. The rows serve both as its validation rows and as its conformal rows."""
-    new, examples = copy.deepcopy(old), with_units(labelled_only(examples))
+    new, examples = copy.deepcopy(old), labelled_only(examples)
     rows, y = new.schema.encode(examples.inputs), new.task.encode(examples)
     if rows.digest(y) == new.record.get("digest"):
         warn("these are the rows that the model was trained on, so every promise will be too optimistic")
@@ -39,9 +39,27 @@ def recalibrate(old: Classifier, examples: Examples) -> Classifier:
     fit_steps(new, [], [validation], replace(new.config, calibrate=True))
     if new.profile.names:
         new.profile.fit(rows.take(chosen))
-    leads = torch.from_numpy(~pd.Series(examples.extras["unit"]).duplicated().to_numpy())
+    leads = independent_rows(examples, new.record.get("grouped", False))
     new.record["recalibrated"] = {"rows": len(y), "digest": rows.digest(y)}
-    return conform(new, (prediction for _, prediction in new.predictions(rows, y=y, leads=leads)))
+    conform(new, (prediction for _, prediction in new.predictions(rows, y=y, leads=leads)))
+    _keep_absent_classes(new)
+    return new
+
+
+def _keep_absent_classes(classifier: Classifier) -> None:
+    """A well-trained class that neither these rows nor a pool can speak for stays in every set."""
+    sets, least, task = classifier.steps.sets, rows_needed(0.9), classifier.task
+    counts = torch.bincount(sets.labels.long(), minlength=len(task.classes))
+    trained = classifier.network.likelihood.frequencies * classifier.record["rows"]["train"]
+    absent = ((counts == 0) & (trained >= least)).nonzero()[:, 0]
+    if len(absent):
+        warn(
+            f"no row has {listing(task.names[c] for c in absent.tolist())}, so the model now takes such "
+            "rows to be very rare, and can promise nothing for them: recalibrate on more rows"
+        )
+        if counts[counts < least].sum() < least:
+            sets.labels = torch.cat([sets.labels, absent.short()])
+            sets.class_scores = torch.cat([sets.class_scores, sets.class_scores.new_zeros(len(absent))])
 
 
 def _shift_base_rates(validation: Prediction) -> None:

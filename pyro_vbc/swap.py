@@ -15,7 +15,7 @@ from pyro_vbc.classifier import Classifier
 from pyro_vbc.config import Config
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.labels import labelled_only
-from pyro_vbc.data.rows import Rows
+from pyro_vbc.data.rows import Rows, spaced
 from pyro_vbc.data.units import with_units
 from pyro_vbc.devices import seeded
 from pyro_vbc.encoders.base import Encoder, Layers, adapter
@@ -111,6 +111,9 @@ def swap(
             "these are not the rows of the first fit, in their order: if the encoder was trained on any of "
             "them, the temperature, the prediction sets and the OOD flag will be too optimistic"
         )
+    outside = same_rows and old.split and len(old.split["conformal"]) != old.record["rows"]["conformal"]
+    if outside or "recalibrated" in old.record:
+        warn("the run was calibrated on other rows, and a swap does not keep that: recalibrate the result")
     encoder = copy.deepcopy(old.network.encoder)
     bodies = list(encoder.body) if isinstance(encoder.body, Members) else [encoder.body]
     for body in bodies if old.plan.adapted else ():
@@ -123,13 +126,12 @@ def swap(
         new = Classifier(
             config, plan, old.schema, old.task, around_encoder(_OnCache(plan), config, plan, old.task)
         )
-        new.profile = copy.deepcopy(old.profile)
+        if new.profile.names:
+            new.profile.fit(rows.take(spaced(split["train"], 10_000)))
         new.sample_weight = old.sample_weight if same_rows else new.sample_weight
         start(new, split, y)
-        new.record |= {
-            "digest": old.record.get("digest", ""),
-            "source_rows": old.record.get("source_rows", 0),
-        }
+        new.record |= {name: old.record.get(name, "") for name in ("digest", "grouped")}
+        new.record["source_rows"] = old.record.get("source_rows") or len(y) * same_rows
         cached = Rows.of(_features(new, encoder, rows, cache).numpy())
         train(new, cached, y)
         calibrate(new, cached, y)

@@ -21,14 +21,17 @@ class Profile(SizedByData):
     """[fields, 11]: a number's quantiles, or a category's commonest codes."""
     shares: Tensor
     """[fields, 12]: the share of rows up to each quantile or with each code, and the share that is empty."""
+    rare: Tensor
+    """[n, 2]: the field and the code of each rare category."""
     rows: Tensor
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()
         fields = schema.fields if isinstance(schema, TableSchema) and len(schema.fields) <= MAX_FIELDS else []
         self.names = [field.name for field in fields]
+        self.levels = [len(getattr(field, "levels", ())) for field in fields]
         self.is_number = np.array([field.kind == "number" for field in fields], bool)
-        for name in ("marks", "shares"):
+        for name in ("marks", "shares", "rare"):
             self.register_buffer(name, torch.zeros(0, 0))
         self.register_buffer("rows", torch.tensor(0))
 
@@ -44,6 +47,16 @@ class Profile(SizedByData):
                 own[:] = (-np.bincount(present.astype(int), minlength=len(own))).argsort(kind="stable")[
                     : len(own)
                 ]
+        rare = [
+            (j, code)
+            for j, levels in enumerate(self.levels)
+            if levels
+            for code in np.flatnonzero(
+                np.bincount(sample[:, j].nan_to_num(levels).long(), minlength=levels)[:levels]
+                < RARE * len(sample)
+            )
+        ]
+        self.rare = torch.tensor(rare, dtype=torch.float32, device=self.rows.device).view(-1, 2)
         self.marks = torch.from_numpy(marks).to(self.rows.device)
         self.shares = torch.from_numpy(self.shares_in(Rows.of(sample.numpy()))).to(self.marks)
         self.rows.fill_(len(sample))
@@ -62,10 +75,10 @@ class Profile(SizedByData):
         if not len(self.marks):
             return [[] for _ in x]
         cells, marks, shares = x.numpy(), self.marks.cpu().numpy(), self.shares.cpu().numpy()
-        hits, low, high = self._hits(cells), marks[:, 0], marks[:, -1]
-        beyond = np.fmax(low - cells, cells - high) / np.maximum(high - low, 1e-9)
-        # A category outside the commonest shares what they leave.
-        share = np.where(hits.any(-1), (hits * shares).sum(-1), 1 - shares.sum(-1))
-        oddness = np.where(self.is_number & ~np.isnan(cells), beyond, share < RARE)
+        (low, high), (fields, codes) = marks[:, [0, -1]].T, self.rare.cpu().numpy().T
+        oddness = np.fmax(low - cells, cells - high) / np.maximum(high - low, 1e-9)
+        for j in np.flatnonzero(~self.is_number):
+            oddness[:, j] = np.isin(cells[:, j], codes[fields == j])
+        oddness = np.where(np.isnan(cells), shares[:, -1] < RARE, oddness)
         ranked = np.argsort(-oddness, 1, kind="stable")[:, :most]
         return [[self.names[j] for j in row if own[j] > 0] for row, own in zip(ranked, oddness, strict=True)]

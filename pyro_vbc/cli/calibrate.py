@@ -1,8 +1,10 @@
 """pyro-vbc calibrate"""
 
+from dataclasses import replace
+
 from pyro_vbc.cli.arguments import Calibrate, flat
 from pyro_vbc.errors import InputError, warn
-from pyro_vbc.evaluation.origin import reading_for, test_examples
+from pyro_vbc.evaluation.origin import Origin, reading_for, test_examples
 from pyro_vbc.recalibrating import recalibrate
 from pyro_vbc.store import folder as store
 
@@ -11,7 +13,10 @@ def run(args: Calibrate) -> None:
     old = store.load(args.run, args.device, guide=args.guide, prior=args.prior)
     if store.is_taken(args.out) or (args.out / store.CHECKPOINT).exists():
         raise InputError(f"{args.out} already holds a run: choose another --out")
-    examples, own = test_examples(old, args.data, reading_for(old, args.decimal, flat(args.target)))
+    reading, origin = reading_for(old, args.decimal, flat(args.target)), Origin.of(old)
+    if origin and "group" in origin.extras:
+        reading = replace(reading, extras={"group": origin.extras["group"]})
+    examples, own = test_examples(old, args.data, reading)
     if own:
         warn(f"only the run's test rows of {args.data} are used, so measure the new run on other rows")
     new = recalibrate(old, examples)

@@ -11,7 +11,7 @@ import torch
 from pyro_vbc.classifier import Classifier
 from pyro_vbc.cli import results
 from pyro_vbc.cli.arguments import Evaluate, flat
-from pyro_vbc.data.examples import Examples
+from pyro_vbc.data.examples import Examples, Table
 from pyro_vbc.data.labels import lacks_label
 from pyro_vbc.data.rows import spaced
 from pyro_vbc.errors import InputError, warn
@@ -59,7 +59,8 @@ def run(args: Evaluate) -> None:
 def _check_drift(fitted: Classifier, examples: Examples, args: Evaluate) -> None:
     if args.ood or args.corruptions or args.corruptions_dir or args.netcdf:
         raise InputError(f"{examples.name} has no labels, which --ood, --corruptions and --netcdf need")
-    print(f"{examples.name} has no labels, so this is a drift check.", file=sys.stderr)
+    hint = " If a column holds them, name it with --target." * isinstance(examples.inputs, Table)
+    print(f"Found no labels in {examples.name}, so this is a drift check.{hint}", file=sys.stderr)
     found = drift(fitted, fitted.schema.encode(examples.inputs))
     print(
         to_json({"test": {}, "ood": {}, "drift": found}) if args.json else results.drift_text(found) + "\n",

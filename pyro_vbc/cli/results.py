@@ -9,7 +9,6 @@ from pyro_vbc.classifier import Classifier
 from pyro_vbc.data.examples import Examples, Reading
 from pyro_vbc.data.readers import sources
 from pyro_vbc.evaluation import measure
-from pyro_vbc.evaluation.drift import EFFECT
 from pyro_vbc.evaluation.origin import short_name
 from pyro_vbc.files import to_json, write_whole
 from pyro_vbc.report import cases, page, sections
@@ -110,10 +109,7 @@ def drift_text(found: dict[str, Any]) -> str:
             "expected accuracy", found["expected_accuracy"], "if inputs still mean the labels that they did"
         ),
         *(_line(f"predicted {name}", share) for name, share in shares),
-        *(
-            _line(f"column {name}", size, f"effect size; from {EFFECT} it counts")
-            for name, size in found["columns"].items()
-        ),
+        *(_line(f"column {name}", size, "effect size") for name, size in found["columns"].items()),
     ]
     return "\n".join(lines)
 

@@ -109,7 +109,12 @@ def _read(args: Train) -> tuple[Examples, Examples | None, np.ndarray | None, Ex
     )
     columns = tuple(train.inputs.frame) if isinstance(train.inputs, Table) else ()
     reading = replace(
-        reading, tags=tags, ignore=(), extras={}, expected=columns, images=holds_images(train.inputs)
+        reading,
+        tags=tags,
+        ignore=(),
+        extras={"group": args.group} if args.group else {},
+        expected=columns,
+        images=holds_images(train.inputs),
     )
     calibration = None
     if args.calibration_data:

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
+from torch import Tensor
 
 from pyro_vbc.data.columns import detect_column
 from pyro_vbc.data.examples import DatasetItems, Examples, ImageFiles, Inputs, Table
@@ -17,7 +19,7 @@ _COUNTED_COLUMNS = 64
 """Up to this width, the columns' own frequencies say whether a row recurs by chance."""
 
 
-def with_units(examples: Examples) -> Examples:
+def with_units(examples: Examples, least: int = 3) -> Examples:
     """The examples with each row's "unit" among their extras. A unit's time is its last row's."""
     if "unit" in examples.extras:
         return examples
@@ -28,13 +30,38 @@ def with_units(examples: Examples) -> Examples:
     partners = np.concatenate([originals, _first_alike(extras.get("group", rows))])
     links = sparse.coo_array((np.ones(len(partners)), (np.tile(rows, 2), partners)), (len(rows), len(rows)))
     units, extras["unit"] = connected_components(links, directed=False)
-    if "group" in extras and units < 3:
-        raise InputError(
-            f"the rows of {examples.name} form {units} separate groups, and splitting them needs 3 or more"
+    if "group" in extras:
+        groups = len(np.unique(extras["group"]))
+        joined = (
+            f"identical rows in different groups join the {groups} groups of {examples.name} into {units}"
         )
+        if units < least:
+            cause = (
+                f"{joined}; remove those copies"
+                if units < groups
+                else f"the rows of {examples.name} form {units} separate groups"
+            )
+            raise InputError(f"{cause}: splitting needs {least} or more")
+        if units < 0.9 * groups:
+            warn(joined)
     if "time" in extras:
         extras["time"] = pd.Series(extras["time"]).groupby(extras["unit"]).transform("max").to_numpy()
     return replace(examples, extras=extras)
+
+
+def independent_rows(examples: Examples, grouped: bool) -> Tensor:
+    """[N] booleans that mark a random row of each unit. `grouped` says whether training had groups."""
+    if grouped and "group" not in examples.extras:
+        warn(
+            f"the training rows came in groups and {examples.name} names none: "
+            "the error bound takes its rows to be independent"
+        )
+    order, marked = (
+        np.random.default_rng(0).permutation(len(examples)),
+        torch.zeros(len(examples), dtype=torch.bool),
+    )
+    marked[order[np.unique(with_units(examples, 1).extras["unit"][order], return_index=True)[1]]] = True
+    return marked
 
 
 def _first_alike(values: np.ndarray) -> np.ndarray:

@@ -16,8 +16,10 @@ from pyro_vbc.plan import Plan
 RAMPS, SLOPE = 24, 5.0
 """A number's rank passes this many ramps, which start at this slope."""
 CATEGORY_VALUES = 8
-_RATES = {".gain": (4, 0), ".slope": (4, 0), ".inputs.": (3, 0), ".q.": (1, 0), ".head.": (1, 0)}
-_RATES |= {".linear.weight": (1.6, 0.3), ".output.weight": (3, 0.3)}
+_RATES = {
+    **{".gain": (4, 0), ".slope": (4, 0), ".inputs.": (3, 0), ".q.": (1, 0), ".head.": (1, 0)},
+    **{".linear.weight": (1.6, 0.3), ".output.weight": (3, 0.3)},
+}
 
 
 class Tabular(EncoderKind):

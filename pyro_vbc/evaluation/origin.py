@@ -61,7 +61,13 @@ def split_off_test(
     examples = with_units(labelled_only(examples))
     task = task_of(examples)
     strata, rng = task.strata(task.encode(examples)).numpy(), np.random.default_rng([seed, 1])
-    train, test = hold_out(np.arange(len(strata)), strata, round(share * len(strata)), rng, examples.extras)
+    rows = np.flatnonzero(examples.extras.get("weight", np.ones(len(strata))))
+    train, test = hold_out(rows, strata, round(share * len(rows)), rng, examples.extras)
+    if "group" in examples.extras and not share / 2 <= len(test) / len(rows) <= 2 * share:
+        warn(
+            f"the groups differ so in size that {len(test):,} of the {len(rows):,} rows are test rows: "
+            "try another --seed"
+        )
     if not (known := np.isin(strata[test], strata[train])).all():
         warn(f"{(~known).sum()} test rows have classes that no training row has, and are left out")
         test = test[known]

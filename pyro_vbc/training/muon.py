@@ -12,7 +12,7 @@ class Muon(torch.optim.AdamW):
     """It treats the groups marked "muon". torch's own Muon takes no member axis, and works in bfloat16."""
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for weight in group["params"] if group["muon"] else ():
                 state = self.state[weight]
@@ -26,7 +26,7 @@ class Muon(torch.optim.AdamW):
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
                 weight.sub_(orthogonalised(direction), alpha=group["lr"] * max(1, widening) ** 0.5)
                 weight.grad = None  # so AdamW passes it by
-        super().step()
+        return super().step(closure)
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:

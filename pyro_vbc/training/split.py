@@ -22,7 +22,9 @@ def hold_out(
     if "time" in extras and size:
         times, counts = np.unique(extras["time"][rows], return_counts=True)
         if len(times) < 2:
-            raise InputError("--time has too few distinct times to hold the latest rows out: use a finer one")
+            cause = "every group ends at the same time: leave out --time or --group"
+            cause = cause if "group" in extras else "there are too few distinct times: use a finer --time"
+            raise InputError(f"the latest rows cannot be held out, because {cause}")
         held = extras["time"][rows] > times[np.abs(counts.cumsum()[:-1] - (len(rows) - size)).argmin()]
         return rows[~held], rows[held]
     unit, strata = _units(rows, strata, extras)

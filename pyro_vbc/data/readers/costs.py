@@ -25,7 +25,8 @@ def read_costs(path: Path, classes: list[str], decimal: str | None) -> np.ndarra
     def place(name: object) -> int | None:
         return exact.get(category_text(name), loose.get(name_key(category_text(name))))
 
-    answers = [column for column in table.frame if place(column) is not None]
+    # A column of text holds no costs, even if it is headed "true" and that is a class.
+    answers = [c for c in table.frame if place(c) is not None and not parse_numbers(table, c)[1].all()]
     first, *others = [column for column in table.frame if column not in answers] or [""]
     if not first or (not answers and len(others) < 2):
         raise InputError(f"{path} does not fit the classes {listing(classes)}: {_LAYOUT}")

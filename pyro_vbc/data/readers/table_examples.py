@@ -28,7 +28,10 @@ def table_examples(table: Table, reading: Reading, folder: Path) -> Examples:
             f"name the label column of {table.name} with --target; it has {listing(table.frame, 30)}"
         )
     targets = [find_column(table, name) for name in reading.target] if reading.labelled else []
-    roles = {role: find_column(table, name) for role, name in reading.extras.items()}
+    needed = not (reading.expected or reading.images)  # rows for a trained model may come without them
+    roles = {
+        role: find_column(table, n) for role, n in reading.extras.items() if needed or name_key(n) in present
+    }
     if both := set(targets) & set(roles.values()):
         raise InputError(f"{listing(both)} is the target, so it cannot be the group, the time or the weight")
     dropped = [*targets, *roles.values(), *(find_column(table, name) for name in reading.ignore)]
