@@ -1,7 +1,6 @@
 """Scores the validation rows during training, and fits the post-hoc steps after it."""
 
 import copy
-from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -102,7 +101,8 @@ def calibrate(
     held_out = (p for own in validators for p in _rated(classifier, own, _held_out(own, y), rows, y))
     if "fold" in split and config.conformal_size is None and conformal is None:
         return conform(classifier, held_out)
-    deque(held_out, maxlen=0)  # they only rate their labels
+    for _ in held_out:  # here they only rate their labels
+        pass
     if conformal is None:
         return conform(classifier, _rated(classifier, classifier, split["conformal"], rows, y))
     return conform(

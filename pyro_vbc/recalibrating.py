@@ -27,7 +27,7 @@ def recalibrate(old: Classifier, examples: Examples) -> Classifier:
     """A copy with the same weights. The rows serve both as its validation rows and as its conformal rows."""
     new, examples = copy.deepcopy(old), labelled_only(examples)
     rows, y = new.schema.encode(examples.inputs), new.task.encode(examples)
-    if rows.digest(y) == new.record.get("digest"):
+    if (digest := rows.digest(y)) == new.record.get("digest"):
         warn("these are the rows that the model was trained on, so every promise will be too optimistic")
     if len(y) < FEW_ROWS:
         warn(f"only {len(y)} rows: too few to calibrate well, so use the probabilities with care")
@@ -40,7 +40,7 @@ def recalibrate(old: Classifier, examples: Examples) -> Classifier:
     if new.profile.names:
         new.profile.fit(rows.take(chosen))
     leads = independent_rows(examples, new.record.get("grouped", False))
-    new.record["recalibrated"] = {"rows": len(y), "digest": rows.digest(y)}
+    new.record["recalibrated"] = {"rows": len(y), "digest": digest}
     conform(new, (prediction for _, prediction in new.predictions(rows, y=y, leads=leads)))
     _keep_absent_classes(new)
     return new
@@ -58,8 +58,7 @@ def _keep_absent_classes(classifier: Classifier) -> None:
             "rows to be very rare, and can promise nothing for them: recalibrate on more rows"
         )
         if counts[counts < least].sum() < least:
-            sets.labels = torch.cat([sets.labels, absent.short()])
-            sets.class_scores = torch.cat([sets.class_scores, sets.class_scores.new_zeros(len(absent))])
+            sets.keep_in_every_set(absent)
 
 
 def _shift_base_rates(validation: Prediction) -> None:

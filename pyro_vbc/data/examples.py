@@ -40,6 +40,14 @@ class Table:
     def mark(self) -> str | None:
         return self.decimal or self.usual
 
+    @property
+    def is_sparse(self) -> bool:
+        kinds = self.frame.dtypes
+        return bool(len(kinds)) and all(isinstance(k, pd.SparseDtype) and k.fill_value == 0 for k in kinds)
+
+    def sparse_values(self, names: Any = slice(None)) -> sparse.csr_array:
+        return sparse.csr_array(self.frame.loc[:, names].sparse.to_coo())
+
     def place(self, position: int) -> str:
         return f"{self.name}, {self.unit} {self.frame.index[position]}"
 

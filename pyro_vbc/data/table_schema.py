@@ -35,9 +35,9 @@ class TableSchema(Schema):
     @classmethod
     def fit(cls, inputs: Inputs, max_levels: int = 500) -> "TableSchema":
         if isinstance(inputs, Table):
-            _check_width(inputs.frame.shape[1], MAX_COLUMNS if not _is_sparse(inputs) else MAX_SPARSE_COLUMNS)
-            if _is_sparse(inputs):
-                gaps = set(_matrix_gaps(_sparse_values(inputs.frame)))
+            _check_width(inputs.frame.shape[1], MAX_SPARSE_COLUMNS if inputs.is_sparse else MAX_COLUMNS)
+            if inputs.is_sparse:
+                gaps = set(_matrix_gaps(inputs.sparse_values()))
                 columns: list[Column] = [Number(n, has_gaps=i in gaps) for i, n in enumerate(inputs.frame)]
                 return cls(columns, named=True)
             table = replace(inputs, max_levels=max_levels)
@@ -129,8 +129,8 @@ class TableSchema(Schema):
             # A DataFrame's few rows are read as in training. A file may come from another locale: ask.
             from_text_file = table.unit == "line"
             table = replace(table, usual=None if from_text_file or table.usual else self.decimal)
-        if _is_sparse(table) and all(type(column) is Number for column in used):
-            return _matrix_rows(_sparse_values(table.frame[names]), missing)
+        if table.is_sparse and all(type(column) is Number for column in used):
+            return _matrix_rows(table.sparse_values(names), missing)
         encoded = np.empty((len(table), len(self.fields)), np.float32)
         place = {field.name: i for i, field in enumerate(self.fields)}
         for column, name in zip(used, names, strict=True):
@@ -155,16 +155,6 @@ class TableSchema(Schema):
                 f"{table.name} lacks the columns {listing(missing)}; it has {listing(table.frame)}"
             )
         return names
-
-
-def _is_sparse(table: Table) -> bool:
-    return bool(len(table.frame.columns)) and all(
-        isinstance(t, pd.SparseDtype) and t.fill_value == 0 for t in table.frame.dtypes
-    )
-
-
-def _sparse_values(frame: pd.DataFrame) -> sparse.csr_array:
-    return sparse.csr_array(frame.sparse.to_coo())
 
 
 def _matrix_gaps(matrix: Any) -> list[int]:

@@ -56,12 +56,14 @@ def independent_rows(examples: Examples, grouped: bool) -> Tensor:
             f"the training rows came in groups and {examples.name} names none: "
             "the error bound takes its rows to be independent"
         )
-    order, marked = (
-        np.random.default_rng(0).permutation(len(examples)),
-        torch.zeros(len(examples), dtype=torch.bool),
-    )
-    marked[order[np.unique(with_units(examples, 1).extras["unit"][order], return_index=True)[1]]] = True
-    return marked
+    leads = one_of_each(with_units(examples, 1).extras["unit"], np.random.default_rng(0))
+    return torch.from_numpy(np.isin(np.arange(len(examples)), leads))
+
+
+def one_of_each(units: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The sorted positions of a random row of each unit."""
+    order = rng.permutation(len(units))
+    return np.sort(order[np.unique(units[order], return_index=True)[1]])
 
 
 def _first_alike(values: np.ndarray) -> np.ndarray:
@@ -96,12 +98,8 @@ def _originals(inputs: Inputs, name: str) -> np.ndarray:
 
 def _cell_codes(table: Table) -> np.ndarray | sparse.csr_array:
     """[N, columns], equal where cells are. An ID is left out, since it does not make a copy a new row."""
-    if all(isinstance(kind, pd.SparseDtype) and kind.fill_value == 0 for kind in table.frame.dtypes):
-        return (
-            sparse.csr_array(table.frame.sparse.to_coo())
-            if table.frame.shape[1]
-            else np.zeros((len(table), 1))
-        )
+    if table.is_sparse:
+        return table.sparse_values()
     columns = [np.zeros(len(table), np.int32)]
     for name, cells in table.frame.items():
         try:

@@ -56,7 +56,7 @@ class Accept(Step):
             )
         if (bound := float(max_error)) not in self._found:
             levels, doubts, errors = (own.cpu().numpy() for own in (self.levels, self.doubts, self.errors))
-            self._found[bound] = highest_level(levels, doubts, errors, bound, task.name == "multiclass")
+            self._found[bound] = highest_level(levels, doubts, errors, bound, task.exclusive)
         return self._found[bound]
 
     def forward(self, prediction: Prediction) -> tuple[Tensor, ...]:

@@ -60,13 +60,19 @@ class Sets(Step):
             scores, labels = self.class_scores.cpu().numpy(), self.labels.cpu().numpy()
             floors, pooled = class_floors(scores, labels, classes, coverage, overall)
             # A label set must also hold all of a row's labels at once.
-            floors = np.minimum(floors, overall) if task.name == "multilabel" else floors
+            floors = floors if task.exclusive else np.minimum(floors, overall)
             if pooled:
                 caveat = (
                     f"the {task.noun} {listing((task.names[c] for c in pooled), 5)} have fewer than {needed} "
                     f"conformal rows each, so they are pooled: coverage {coverage:g} may not hold for each"
                 )
         return self._floors.setdefault((coverage, per_class), (floors.tolist(), caveat))
+
+    def keep_in_every_set(self, absent: Tensor) -> None:
+        """For classes without a conformal row. A score of 0 says that nothing is known against them."""
+        self.labels = torch.cat([self.labels, absent.short()])
+        self.class_scores = torch.cat([self.class_scores, self.class_scores.new_zeros(len(absent))])
+        self._floors = {}
 
     def of(self, probs: Tensor, floors: list[float]) -> Tensor:
         sets = probs >= probs.new_tensor(floors)

@@ -26,6 +26,8 @@ class Task:
     name: ClassVar[str]
     noun: ClassVar[str]
     """What messages call its classes."""
+    exclusive: ClassVar[bool]
+    """Whether a row has exactly one class, so that its decision is wholly right or wholly wrong."""
     nll: ClassVar[str]
     """The name of its negative log-likelihood among the figures."""
     headline: ClassVar[tuple[str, ...]]

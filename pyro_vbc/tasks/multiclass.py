@@ -24,6 +24,7 @@ RISKS = (0.01, 0.05)
 @dataclass(frozen=True)
 class Multiclass(Task):
     name, noun, nll, headline = "multiclass", "classes", "nll", ("accuracy",)
+    exclusive = True
     defaults = {
         "kl_share": 1.0,
         "prior_scale": 6.0,

@@ -27,7 +27,7 @@ MAX_DEFAULT_LAYERS = 16
 
 @dataclass(frozen=True)
 class Multilabel(Task):
-    name, noun, nll = "multilabel", "labels", "joint_nll"
+    name, noun, nll, exclusive = "multilabel", "labels", "joint_nll", False
     headline = ("p_at_1", "p_at_5", "micro_f1", "macro_f1")
     # With many labels the head costs more than the encoder, and it runs once for each particle.
     defaults = {"kl_share": 0.5, "prior_scale": 12.0, "num_particles": 2, "signed": True, "sharpening": 0.0}
@@ -133,7 +133,7 @@ class Multilabel(Task):
 
     def rates(self, learning_rate: float) -> dict[str, tuple[float, float]]:
         """The links start at zero. A few need large steps to reach several nats; many would overfit."""
-        share = min(0.2, max(0.002, 10 / len(self.classes) ** 1.5)) / learning_rate
+        share = min(0.3, max(0.002, 10 / len(self.classes) ** 1.5)) / learning_rate
         return {".links": (share, 1 / share)}
 
     def likelihood(self, plan: Plan, config: Config) -> Likelihood:

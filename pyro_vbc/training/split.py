@@ -9,6 +9,7 @@ from types import MappingProxyType
 
 import numpy as np
 
+from pyro_vbc.data.units import one_of_each
 from pyro_vbc.errors import InputError
 
 Extras = Mapping[str, np.ndarray]
@@ -78,8 +79,7 @@ def split_rows(
         unit, own = _units(train, strata, extras)
         split["turn"] = _shuffled_within(own, np.random.default_rng([seed, 2])).argsort()[unit]
     if "unit" in extras:
-        order = rng.permutation(rows)
-        leads = np.sort(order[np.unique(extras["unit"][order], return_index=True)[1]])
+        leads = one_of_each(extras["unit"], rng)
         split |= {"leads": leads} if len(leads) < len(rows) else {}
     return split
 

@@ -55,7 +55,7 @@ def test_by_default_the_links_learn_labels_that_exclude_each_other(tags):
     y = np.c_[tags.y[:, :3], 1 - tags.y[:, 0]]
     model = VBClassifier(members=2, device="cpu").fit(tags.x[:300], y[:300])
     assert len(model.layers_) == 4
-    assert model.predict_proba(tags.x_test, known={0: 1})[:, 3].mean() < 0.04
+    assert model.predict_proba(tags.x_test, known={0: 1})[:, 3].mean() < 0.03
 
 
 @pytest.mark.parametrize("soft", [False, True])
