@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from pyro_vbc.data.readers.memory import as_examples
+from pyro_vbc.devices import in_float32
 from pyro_vbc.errors import InputError
 from pyro_vbc.estimator import VBClassifier
 from pyro_vbc.evaluation import measure
@@ -17,14 +17,15 @@ _COLUMNS = (
 )
 
 
+@in_float32()
 def compare(fits: Mapping[Any, VBClassifier], X: Any, y: Any = None, ood: Any = None) -> pd.DataFrame:
     """One row of figures for each named classifier on the held-out X and y. `ood` is unfamiliar inputs."""
     if not isinstance(fits, Mapping) or not all(isinstance(fit, VBClassifier) for fit in fits.values()):
         raise InputError("fits must be a dict from a name to a fitted VBClassifier")
-    examples, table = as_examples(X, y), {}
+    table = {}
     for name, fit in fits.items():
         check_is_fitted(fit)
-        found = measure.evaluate(fit._classifier, examples)
+        found = measure.evaluate(fit._classifier, fit._examples(X, y))
         table[name] = {column: found.figures[column] for column in _COLUMNS if column in found.figures}
         if ood is not None:
             unfamiliar = measure.predict(fit._classifier, fit._rows(ood))

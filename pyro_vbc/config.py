@@ -3,11 +3,11 @@
 This module must not import torch: `pyro-vbc --help` reads it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, WrapValidator
+from pydantic import BeforeValidator, Field, StrictInt, TypeAdapter, ValidationError, WrapValidator
 from pydantic_core import PydanticCustomError
 
 from pyro_vbc.errors import InputError
@@ -38,6 +38,22 @@ NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), _must_be("a num
 Rate = Annotated[float, Field(ge=0, lt=1), _must_be("a number from 0 and below 1")]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Flag = Annotated[bool, _must_be("True or False")]
+
+LARGEST = {"num_draws": 100_000, "num_particles": 1000, "latent_dim": 4096}
+"""These hold for a new fit, and not for a saved run. docs/data.md states them."""
+
+
+def _flattened(names: Any) -> list[Any]:
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        return [] if names is None else [names]
+    return [name for part in names for name in _flattened(part)]
+
+
+Columns = Annotated[
+    tuple[Annotated[str | StrictInt, BeforeValidator(lambda n: n.item() if hasattr(n, "item") else n)], ...],
+    BeforeValidator(_flattened),
+    _must_be("the names or the positions of columns"),
+]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -121,6 +137,9 @@ class Config(Options):
     partition: Any = "learnt"
     class_weight: Any = None
     seed: Seed = 0
+    numeric: Columns = ()
+    categorical: Columns = ()
+    text: Columns = ()
 
     def name_of(self, setting: str) -> str:
         """How a saved run and a message refer to the guide, the prior, the encoder or the partition."""

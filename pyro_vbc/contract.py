@@ -11,19 +11,20 @@ import torch
 from torch import Tensor, nn
 
 from pyro_vbc import registry
-from pyro_vbc.devices import seeded
+from pyro_vbc.devices import in_float32, seeded
 from pyro_vbc.encoders.base import Encoder
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.interfaces import Guide, Prior
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.likelihoods.chain import LabelChain
-from pyro_vbc.model import PYRO_LOCK, VariationalClassifier
+from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.objectives import make_elbo
 
 # All different, so that a mixed-up axis shows.
 DRAWS, ROWS, DIM, CLASSES = 5, 7, 12, 4
 
 
+@in_float32()
 def check_part(part: Any) -> list[str]:
     """Checks a guide or a prior: a class, an instance, a name, or every one that a .py file defines.
 
@@ -34,7 +35,7 @@ def check_part(part: Any) -> list[str]:
         kind = one if isinstance(one, type) else type(one)
         if not issubclass(kind, Guide | Prior):
             raise InputError(f"{kind.__name__} must be a subclass of pyro_vbc.Guide or pyro_vbc.Prior")
-        with PYRO_LOCK, seeded(0, torch.device("cpu")), pyro.validation_enabled(True), torch.enable_grad():
+        with seeded(0, torch.device("cpu")), pyro.validation_enabled(True), torch.enable_grad():
             try:
                 (_check_guide if issubclass(kind, Guide) else _check_prior)(one)
             except _Broken as error:
@@ -51,8 +52,8 @@ def built(kind: str, part: Any, *sizes: Any) -> Any:
     try:
         arguments = "dim" if kind == "guide" else "num_classes, dim, scale, learn_scale"
         with _rule(f"it must be built as {name}({arguments})"):
-            new = copy.deepcopy(part).cpu() if isinstance(part, nn.Module) else part(*sizes)
-        with PYRO_LOCK, seeded(0, torch.device("cpu")), torch.no_grad():
+            new = copy.deepcopy(part).cpu().float() if isinstance(part, nn.Module) else part(*sizes)
+        with seeded(0, torch.device("cpu")), torch.no_grad():
             duplicate = copy.deepcopy(new).eval()
             if kind == "guide":
                 _check_output(duplicate, torch.randn(ROWS, sizes[0]))
@@ -95,7 +96,7 @@ def _rule(text: str) -> Iterator[Callable[..., None]]:
 
 
 def _builder(part: Any, *sizes: Any) -> Callable[[], Any]:
-    return lambda: part(*sizes) if isinstance(part, type) else copy.deepcopy(part).cpu()
+    return lambda: part(*sizes) if isinstance(part, type) else copy.deepcopy(part).cpu().float()
 
 
 def _check_guide(part: Any) -> None:

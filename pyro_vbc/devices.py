@@ -1,14 +1,21 @@
 """Choosing a device, and what differs on CUDA."""
 
 import os
+import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pyro_vbc.errors import InputError
+
+PYRO_LOCK = threading.RLock()
+"""Pyro's handler stack and torch's generators belong to the whole process. Hold this while using either."""
+_DTYPE_LOCK = threading.Lock()
+_outer_dtypes: list[torch.dtype] = []
+"""The default dtype that each running call found. The first is the user's."""
 
 
 def pick_device(name: str) -> torch.device:
@@ -84,8 +91,24 @@ def derived_seed(*parts: int) -> int:
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seeds torch's global generators, which Pyro and dropout draw from, and puts them back afterwards."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with PYRO_LOCK, torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)
         yield
+
+
+@contextmanager
+def in_float32() -> Iterator[None]:
+    """Sets the caller's default dtype and autocast aside. Calls in several threads may overlap."""
+    with _DTYPE_LOCK:
+        _outer_dtypes.append(torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+    try:
+        with ExitStack() as stack:
+            for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            yield
+    finally:
+        with _DTYPE_LOCK:
+            torch.set_default_dtype(_outer_dtypes.pop())

@@ -17,11 +17,13 @@ from tqdm import tqdm
 
 from pyro_vbc import planning, swap
 from pyro_vbc.classifier import Classifier
-from pyro_vbc.config import Config, Options
+from pyro_vbc.config import LARGEST, Config, Options
+from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.readers.extras import from_arguments
-from pyro_vbc.data.readers.memory import as_examples, as_inputs
+from pyro_vbc.data.readers.memory import as_examples, as_inputs, as_labels
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.devices import in_float32
 from pyro_vbc.errors import InputError, listing, warn
 from pyro_vbc.evaluation import draws
 from pyro_vbc.evaluation.drift import drift
@@ -49,6 +51,7 @@ class VBClassifier(
         or a module
     partition : "learnt", "random", or a list of layers, each a list of labels
     class_weight : None, "balanced", or a dict from class to weight
+    numeric, categorical, text : the names or positions of columns, to overrule how they are read
     random_state : the seed. None takes a new one for each fit.
     verbose : show how the data was read, and a progress bar
     """
@@ -59,9 +62,13 @@ class VBClassifier(
     _: KW_ONLY
     partition: Any = "learnt"
     class_weight: dict[Any, float] | str | None = None
+    numeric: Any = ()
+    categorical: Any = ()
+    text: Any = ()
     random_state: Any = 0
     verbose: bool = False
 
+    @in_float32()
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
         """A Dataset of (input, label) pairs needs no y. No split cuts one of the `groups`."""
         log = (lambda line: tqdm.write(line, sys.stderr)) if self.verbose else None
@@ -70,10 +77,14 @@ class VBClassifier(
         fitted = fit(examples, config, log=log)
         assert fitted is not None
         columns = fitted.schema.columns if isinstance(fitted.schema, TableSchema) else []
-        if unused := [c.name for c in columns if not c.fields and c.note not in ("constant", "empty")]:
-            warn(f"the columns {listing(unused)} hold IDs, dates or free text, and are not learnt from")
+        if unused := [column.name for column in columns if column.left_out_by_guess]:
+            warn(
+                f"the columns {listing(unused)} hold IDs, dates or free text, and are not learnt from; "
+                "numeric= and categorical= overrule that"
+            )
         return self._adopt(fitted)
 
+    @in_float32()
     def swap(self, X: Any, y: Any = None, **changes: Any) -> Self:
         """A new classifier with this one's trained encoder and another `guide`, `prior` or objective.
 
@@ -83,15 +94,17 @@ class VBClassifier(
         swap.check_changes(changes)
         # The settings of the fit count, and not any that were set since.
         new = type(self)(**self._fitted_with | changes)
-        swapped = swap.swap(self._classifier, as_examples(X, y), new._config(), set(changes), self._features)
+        examples = self._examples(X, y)
+        swapped = swap.swap(self._classifier, examples, new._config(), set(changes), self._features)
         new._adopt(swapped)._features = self._features
         new._fitted_with |= {name: self._fitted_with[name] for name in planning.RECIPE}
         return new
 
+    @in_float32()
     def recalibrate(self, X: Any, y: Any = None, groups: Any = None) -> Self:
         """A new classifier with the same weights, whose calibration and promises come from these new rows."""
         check_is_fitted(self)
-        examples = as_examples(X, y)
+        examples = self._examples(X, y)
         examples = replace(examples, extras=from_arguments(len(examples), None, groups))
         return type(self)(**self._fitted_with)._adopt(recalibrate(self._classifier, examples))
 
@@ -112,6 +125,15 @@ class VBClassifier(
         """The log of `predict_proba`. It is about -87 where a probability has rounded to 0."""
         return np.log(self.predict_proba(X, known).clip(np.finfo(np.float32).tiny))
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy. For label sets, it is the share of rows whose whole set is right."""
+        check_is_fitted(self)
+        if self._classifier.task.exclusive:
+            return super().score(X, as_labels(y)[0], sample_weight)
+        truth = self._labels(X, y).numpy()
+        right = ((truth == self.predict(X)) | np.isnan(truth)).all(1)
+        return float(np.average(right, weights=sample_weight))
+
     def log_prob(self, X: Any, y: Any) -> np.ndarray:
         """log p(y|x), [N]. For a label set it is the joint probability, with unknown labels summed out."""
         check_is_fitted(self)
@@ -121,6 +143,7 @@ class VBClassifier(
         """Mean embeddings [N, k]."""
         return self._output(X, "embedding")
 
+    @in_float32()
     def sample(self, X: Any, num_samples: int = 128, random_state: Any = None) -> draws.Draws:
         """Posterior-predictive draws through `Predictive`. Without `random_state`, each call differs."""
         rows = self._rows(X)
@@ -138,16 +161,19 @@ class VBClassifier(
         """[N] booleans. With 90% confidence, the accepted rows' error rate is within `max_error`."""
         return self._output(X, "accepted", max_error=max_error)
 
+    @in_float32()
     def drift(self, X: Any) -> dict[str, Any]:
         """Whether these unlabelled rows have moved, where, and the accuracy to expect on them."""
         rows = self._rows(X)
         return drift(self._classifier, rows)
 
+    @in_float32()
     def unusual_columns(self, X: Any) -> list[list[str]]:
         """For each row of a table, up to three columns whose value is rare, the most extreme first."""
         rows = self._rows(X)
         return [names for batch in rows.batches(1024) for names in self._classifier.profile.unusual(batch)]
 
+    @in_float32()
     def uncertainty(self, X: Any) -> pd.DataFrame:
         """The entropy in nats: "total", and its parts "aleatoric" and "epistemic" (between members)."""
         rows = self._rows(X)
@@ -155,6 +181,7 @@ class VBClassifier(
         parts = {"total": total, "aleatoric": total - epistemic, "epistemic": epistemic}
         return pd.DataFrame(parts, index=X.index if isinstance(X, pd.DataFrame | pd.Series) else None)
 
+    @in_float32()
     def to_arviz(
         self, X: Any, y: Any = None, num_samples: int = 128, random_state: Any = 0, by_member: bool = False
     ) -> Any:
@@ -167,12 +194,14 @@ class VBClassifier(
             self._classifier, rows, labels, _count(num_samples), _seed(random_state), by_member=by_member
         )
 
+    @in_float32()
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the run folder that the command line reads."""
         check_is_fitted(self)
         folder.save(self._classifier, Path(path).expanduser(), overwrite)
 
     @classmethod
+    @in_float32()
     def load(
         cls,
         path: str | os.PathLike[str],
@@ -234,9 +263,13 @@ class VBClassifier(
         check_is_fitted(self)
         return self._classifier.schema.encode(as_inputs(X))
 
-    def _labels(self, X: Any, y: Any) -> Tensor:
-        return self._classifier.task.encode(as_examples(X, y, "y"))
+    def _examples(self, X: Any, y: Any, name: str = "the data") -> Examples:
+        return as_examples(X, y, name, self._classifier.task.names)
 
+    def _labels(self, X: Any, y: Any) -> Tensor:
+        return self._classifier.task.encode(self._examples(X, y, "y"))
+
+    @in_float32()
     def _output(self, X: Any, name: str, known: Any = None, **options: Any) -> np.ndarray:
         rows = self._rows(X)
         known = None if known is None else self._classifier.task.encode_known(known, len(rows))
@@ -259,4 +292,6 @@ def _seed(random_state: Any) -> int:
 def _count(num_samples: Any) -> int:
     if not isinstance(num_samples, Integral) or int(num_samples) < 1:
         raise InputError(f"num_samples must be a whole number from 1, not {num_samples!r}")
+    if int(num_samples) > LARGEST["num_draws"]:
+        raise InputError(f"num_samples is {num_samples:,}, and the limit is {LARGEST['num_draws']:,}")
     return int(num_samples)

@@ -2,10 +2,13 @@
 
 import json
 import os
+import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from pyro_vbc.errors import InputError
 
@@ -17,7 +20,7 @@ def replacing(path: Path) -> Iterator[Path]:
         yield path
         return
     path = path.resolve()
-    scratch = path.with_name(f".{path.name}.partial")
+    scratch = path.with_name(f".{path.name[:50]}.{secrets.token_hex(6)}.partial")
     try:
         yield scratch
         with scratch.open("r+b") as file:
@@ -27,12 +30,30 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def check_writable(path: Path) -> None:
-    """Called before the work whose result goes to `path`."""
-    if path.is_dir() or not path.resolve().parent.is_dir():
-        raise InputError(
-            f"cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}"
-        )
+class InUse(InputError):
+    """Another process or thread is writing to the folder."""
+
+
+@contextmanager
+def locked(folder: Path, wait: float = 0) -> Iterator[None]:
+    """Makes the folder, and holds it against other writers. A folder that stays empty is removed again."""
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder.resolve() / ".lock", is_singleton=True)
+    try:
+        lock.acquire(wait)
+    except Timeout:
+        raise InUse(f"{folder} is being written by another command: wait for it, or choose another") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if lock.lock_counter == 1:
+                os.unlink(lock.lock_file)
+        lock.release()
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()
 
 
 def write_whole(path: Path, data: bytes) -> None:

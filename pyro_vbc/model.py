@@ -10,7 +10,6 @@ The paper has one member, M = 1. Several members share the prior and the likelih
 Each trains on its own rows, in a plate outside the data plate.
 """
 
-import threading
 from contextlib import nullcontext
 from typing import Any
 
@@ -24,9 +23,6 @@ from pyro_vbc.distributions import DiagonalNormal, MemberMixture, diagonal_gauss
 from pyro_vbc.encoders.base import Encoder
 from pyro_vbc.interfaces import Likelihood, Prior
 from pyro_vbc.members import is_batchable, member
-
-PYRO_LOCK = threading.RLock()
-"""Pyro's handler stack is one list for the whole process. Hold this while a handler is active."""
 
 
 class VariationalClassifier(nn.Module):

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from pyro_vbc import contract, registry
-from pyro_vbc.config import CUSTOM, Config, checked_config
+from pyro_vbc.config import CUSTOM, LARGEST, Config, checked_config
 from pyro_vbc.devices import seeded
 from pyro_vbc.errors import InputError
-from pyro_vbc.model import PYRO_LOCK, VariationalClassifier
+from pyro_vbc.model import VariationalClassifier
 
 
 def config_from(settings: dict[str, Any]) -> Config:
@@ -21,7 +21,11 @@ def config_from(settings: dict[str, Any]) -> Config:
     for kind, part in (parts | {"encoder": settings["encoder"]}).items():
         if not isinstance(part, str | nn.Module) and (kind == "encoder" or not callable(part)):
             raise InputError(f"{kind} must be a name or a torch module, not {part!r}")
-    return checked_config(settings | parts)
+    config = checked_config(settings | parts)
+    for name, limit in LARGEST.items():
+        if (getattr(config, name) or 0) > limit:
+            raise InputError(f"{name} is {getattr(config, name):,}, and the limit is {limit:,}")
+    return config
 
 
 def passed_again(saved: dict[str, Any], passed: dict[str, Any]) -> dict[str, Any]:
@@ -57,7 +61,7 @@ def fingerprints(config: Config, network: VariationalClassifier, dim: int) -> di
         ("prior", network.prior, torch.tensor([0, 1, 1])),
     ):
         if not isinstance(getattr(config, kind), str):
-            with PYRO_LOCK, pyro.validation_enabled(False), seeded(0, z.device):
+            with seeded(0, z.device), pyro.validation_enabled(False):
                 outputs = copy.deepcopy(part).cpu().eval()(rows).log_prob(z)
             found[kind] = outputs.nan_to_num(0.0, 0.0, 0.0).tolist()
     return found

@@ -18,7 +18,7 @@ from pyro_vbc.devices import chunk_values, gathered, in_chunks, seeded
 from pyro_vbc.distributions import Stacked, diagonal_gaussian, from_noise, log_mean, shared_noise
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.likelihoods.chain import LabelChain
-from pyro_vbc.model import PYRO_LOCK, VariationalClassifier
+from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.tasks.base import Task
 
 CONDITIONING_DRAWS = 1024
@@ -240,7 +240,7 @@ def _draws(q: Distribution, noise: Tensor) -> Tensor:
     if (z := from_noise(q, noise)) is not None:
         return z
     # Any other guide draws for itself: repeatably, though a row's draws then depend on its batch.
-    with PYRO_LOCK, seeded(0, noise.device):
+    with seeded(0, noise.device):
         return q.sample(noise.shape[:1])
 
 
@@ -252,6 +252,6 @@ def through_predictive(
     It is handed z and not the guide, which it would run three times. `earlier` fixes a chain's first layers.
     """
     given = {"z": z.unsqueeze(2) if network.likelihood.plate_nesting else z, **(earlier or {})}
-    with PYRO_LOCK, pyro.validation_enabled(False), seeded(seed, z.device):
+    with seeded(seed, z.device), pyro.validation_enabled(False):
         sites = Predictive(network.model, given, parallel=True)(z[0])
     return sites.pop("logits").reshape(*z.shape[:2], -1), sites

@@ -14,7 +14,8 @@ from pyro_vbc.classifier import Classifier
 from pyro_vbc.config import Config
 from pyro_vbc.data.examples import Examples, holds_images
 from pyro_vbc.data.image_schema import ImageSchema
-from pyro_vbc.data.labels import labelled_only
+from pyro_vbc.data.labels import labelled_only, warn_of_doubtful
+from pyro_vbc.data.naming import as_stated
 from pyro_vbc.data.rows import Rows, spaced
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.table_schema import TableSchema
@@ -45,10 +46,12 @@ def prepare(
     for part in ("guide", "prior"):
         if isinstance(getattr(config, part), str):
             registry.find(part, getattr(config, part))
-    examples, device = with_units(_with_weight(labelled_only(examples))), pick_device(config.device)
+    device, may_shift = pick_device(config.device), config.standardize and not config.freeze
+    examples = with_units(as_stated(_with_weight(labelled_only(examples)), config))
     task, images = task_of(examples), holds_images(examples.inputs)
     kind = encoders.choose(config.encoder, config.freeze, {"images": images})
     y = task.encode(examples)
+    warn_of_doubtful(task.names, examples.name)
     members = config.members or settle(kind.defaults, {"images": images, "rows": len(y)}).get("members", 1)
     sizes = config.val_size, config.conformal_size if own_conformal else 0
     split = split_rows(task.strata(y).numpy(), *sizes, members > 1, config.seed, examples.extras)
@@ -58,7 +61,7 @@ def prepare(
     schema = (
         ImageSchema.fit(inputs, config.image_size, *kind.image_size())
         if images
-        else TableSchema.fit(inputs, kind.max_levels)
+        else TableSchema.fit(inputs, kind.max_levels, may_shift)
     )
     del inputs  # it may be a copy of most of the data
     rows = schema.encode(examples.inputs, check_first=True)
@@ -69,7 +72,7 @@ def prepare(
     facts = planning.describe(config, schema, task, sample, y[sampled], len(train))
     kind = encoders.choose(config.encoder, config.freeze, facts)  # only now is `auto` settled
     if isinstance(schema, TableSchema) and max(schema.layout[2], default=0) > kind.max_levels:
-        schema = TableSchema.fit(examples.inputs[train], kind.max_levels)
+        schema = TableSchema.fit(examples.inputs[train], kind.max_levels, may_shift)
         sample = (rows := schema.encode(examples.inputs)).take(sampled)
     preprocessing = kind.preprocessing(schema, kind.own_preprocessing(), config.standardize)
     preprocessing.fit(sample)  # type: ignore[operator]

@@ -103,7 +103,7 @@ class _Bench:
 
     def measure(self, method: str, run: Classifier) -> dict[str, Any]:
         asked, evaluation = self.asked, measure.evaluate(run, self.data()[1])
-        findings, reading = Findings(asked.data, evaluation), reading_for(run, None)
+        findings, reading = Findings(asked.data, evaluation), reading_for(run, Reading())
         findings.add_unfamiliar(run, list(asked.ood), reading, lambda rows: _sample(rows, asked.test_rows))
         if self.held_out:
             findings.unfamiliar["held-out"] = measure.predict(run, run.schema.encode(self.held_out.inputs))

@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from pyro_vbc import __version__
@@ -24,6 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def command() -> None:
         if (arguments := _parse(words[0], words[1:])) is not None:
+            for name, value in vars(arguments).items():
+                if isinstance(value, Path):  # the shell leaves a quoted ~ alone
+                    setattr(arguments, name, Path(os.path.expanduser(value)))
             import_module(f"pyro_vbc.cli.{words[0]}").run(arguments)
 
     return guarded(command)
@@ -40,6 +44,10 @@ def guarded(command: Callable[[], object]) -> int:
         return _fail(str(error), 2)
     except TrainingDiverged as error:
         return _fail(str(error), 1)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("allocate memory|out of memory", str(error)):
+            raise
+        return _fail("out of memory: lower --batch-size, --image-size or --members, or use fewer rows", 1)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

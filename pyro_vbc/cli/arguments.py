@@ -16,6 +16,23 @@ def flat(names: Names) -> tuple[str, ...]:
     return tuple(name for group in names for name in group)
 
 
+Columns = Annotated[Names, conf.arg(metavar="COLUMN [COLUMN ...]")]
+
+
+@dataclass(kw_only=True)
+class FileFlags:
+    decimal: Literal[".", ","] | None = None
+    """A table's decimal mark, where its numbers do not show it."""
+    encoding: str | None = None
+    """A text file's encoding, such as cp1251 or shift_jis, if it is not Unicode or Windows-1252."""
+    sheet: str | None = None
+    """The sheet of a workbook."""
+    no_header: conf.FlagCreatePairsOff[bool] = False
+    """The table starts with a row of data. Its columns are called 1, 2 and so on, and match by position."""
+    images: Path | None = None
+    """The folder of the pictures that a table lists."""
+
+
 @dataclass(kw_only=True)
 class _TrainInput:
     data: str = "digits"
@@ -24,12 +41,18 @@ class _TrainInput:
     """Test rows. By default the data's own test part, or else a share of it that is held out."""
     test_size: float = 0.2
     """That share. 0 trains on everything and measures nothing."""
-    target: Annotated[Names, conf.arg(metavar="COLUMN [COLUMN ...]")] = ()
+    target: Columns = ()
     """A table's label column, or several yes/no columns."""
     tags: str | None = None
     """The target lists several tags, with this separator. | needs no flag."""
-    ignore: Annotated[Names, conf.arg(metavar="COLUMN [COLUMN ...]")] = ()
+    ignore: Columns = ()
     """Columns to leave out."""
+    numeric: Columns = ()
+    """Columns of numbers, whatever they look like. Other text in them counts as empty."""
+    categorical: Columns = ()
+    """Columns of categories, whatever they look like. For the target: each cell is one class."""
+    text: Columns = ()
+    """Columns of free text."""
     group: Annotated[str | None, conf.arg(metavar="COLUMN")] = None
     """Rows that share this column's value, such as a patient's, stay together in every split."""
     time: Annotated[str | None, conf.arg(metavar="COLUMN")] = None
@@ -38,8 +61,6 @@ class _TrainInput:
     """How much each row counts in training."""
     calibration_data: str | None = None
     """Labelled rows for the prediction sets, the OOD flag and the error bound, and for nothing else."""
-    decimal: Literal[".", ","] | None = None
-    """A table's decimal mark, where its numbers do not show it."""
     class_weight: Literal["balanced"] | None = None
     """Weight each class by the inverse of its frequency."""
     out: Path | None = None
@@ -51,7 +72,7 @@ class _TrainInput:
 
 
 @dataclass(kw_only=True)
-class Train(Options, _TrainInput):
+class Train(Options, FileFlags, _TrainInput):
     """Train a classifier, measure it, and save it with a report."""
 
     guide: str = "lvvc"
@@ -78,9 +99,7 @@ class _SavedRun:
 
 
 @dataclass(kw_only=True)
-class _RunOnData(_SavedRun):
-    decimal: Literal[".", ","] | None = None
-    """A table's decimal mark, where its numbers do not show it."""
+class _RunOnData(FileFlags, _SavedRun):
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
 
@@ -99,7 +118,7 @@ class Predict(_RunOnData):
     """Add a column `accept` that marks rows to automate, with at most this error rate among them."""
     costs: Path | None = None
     """Choose the cheapest label, by a table with a row for each true class and a column for each answer."""
-    keep: Annotated[Names, conf.arg(metavar="COLUMN [COLUMN ...]")] = ()
+    keep: Columns = ()
     """Columns of the input, such as an ID, to copy to the end of each row."""
     unusual_columns: bool = False
     """Add a column that names a flagged table row's unusual columns."""
@@ -121,7 +140,7 @@ class Evaluate(_RunOnData):
     """Images for each corruption and level. By default 500, or all that the official files hold."""
     netcdf: Path | None = None
     """Save ArviZ draws for up to 1,000 test rows to this file."""
-    target: Annotated[Names, conf.arg(metavar="COLUMN [COLUMN ...]")] = ()
+    target: Columns = ()
     """A table's label columns, if they are not the ones in training."""
     json: bool = False
     """Print JSON in the shape of metrics.json."""
@@ -135,7 +154,7 @@ class Calibrate(_RunOnData):
     """Labelled rows that the run was not trained on."""
     out: Path
     """The folder of the new run."""
-    target: Annotated[Names, conf.arg(metavar="COLUMN [COLUMN ...]")] = ()
+    target: Columns = ()
     """A table's label columns, if they are not the ones in training."""
 
 

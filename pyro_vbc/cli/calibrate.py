@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from pyro_vbc.cli.arguments import Calibrate, flat
+from pyro_vbc.cli.paths import reading_of
 from pyro_vbc.errors import InputError, warn
 from pyro_vbc.evaluation.origin import Origin, reading_for, test_examples
 from pyro_vbc.recalibrating import recalibrate
@@ -13,7 +14,7 @@ def run(args: Calibrate) -> None:
     old = store.load(args.run, args.device, guide=args.guide, prior=args.prior)
     if store.is_taken(args.out) or (args.out / store.CHECKPOINT).exists():
         raise InputError(f"{args.out} already holds a run: choose another --out")
-    reading, origin = reading_for(old, args.decimal, flat(args.target)), Origin.of(old)
+    reading, origin = reading_for(old, reading_of(args, flat(args.target))), Origin.of(old)
     if origin and "group" in origin.extras:
         reading = replace(reading, extras={"group": origin.extras["group"]})
     examples, own = test_examples(old, args.data, reading)

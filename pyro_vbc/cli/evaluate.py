@@ -1,6 +1,7 @@
 """pyro-vbc evaluate"""
 
 import errno
+import io
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from pyro_vbc.classifier import Classifier
 from pyro_vbc.cli import results
 from pyro_vbc.cli.arguments import Evaluate, flat
+from pyro_vbc.cli.paths import check_output, reading_of
 from pyro_vbc.data.examples import Examples, Table
 from pyro_vbc.data.labels import lacks_label
 from pyro_vbc.data.rows import spaced
@@ -18,7 +20,7 @@ from pyro_vbc.errors import InputError, warn
 from pyro_vbc.evaluation import draws, measure, shift
 from pyro_vbc.evaluation.drift import drift
 from pyro_vbc.evaluation.origin import Origin, reading_for, short_name, test_examples
-from pyro_vbc.files import check_writable, replacing, to_json
+from pyro_vbc.files import InUse, locked, to_json, write_whole
 from pyro_vbc.store import folder as store
 
 NETCDF_ROWS = 1000
@@ -29,9 +31,10 @@ def run(args: Evaluate) -> None:
     fitted = store.load(args.run, args.device, guide=args.guide, prior=args.prior)
     if args.corruption_rows is not None and args.corruption_rows < 1:
         raise InputError(f"--corruption-rows must be 1 or more, not {args.corruption_rows}")
+    reading, origin = reading_for(fitted, reading_of(args, flat(args.target))), Origin.of(fitted)
     if args.netcdf:
-        check_writable(args.netcdf)
-    reading, origin = reading_for(fitted, args.decimal, flat(args.target)), Origin.of(fitted)
+        own_data = (origin.data, origin.test_data) if origin else ()
+        check_output(args.netcdf, args.data, *own_data, *flat(args.ood), args.guide, args.prior)
     examples, own = test_examples(fitted, args.data, replace(reading, may_lack_labels=not args.target))
     if lacks_label(examples).all():
         return _check_drift(fitted, examples, args)
@@ -47,7 +50,11 @@ def run(args: Evaluate) -> None:
     figures = findings.figures()
     print(to_json(figures) if args.json else results.table(fitted, figures) + "\n", end="", flush=True)
     try:
-        results.record(fitted, args.run, findings, own)
+        with locked(args.run, wait=20):
+            store.finish_saving(args.run)
+            results.record(fitted, args.run, findings, own)
+    except InUse:
+        warn(f"{args.run} is being written by another command, so its report stays as it was")
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EROFS):
             raise
@@ -73,5 +80,7 @@ def _save_netcdf(fitted: Classifier, evaluation: measure.Evaluation, path: Path)
     chosen = spaced(np.arange(len(evaluation.y)), min(NETCDF_ROWS, _NETCDF_VALUES // draws_a_row + 1))
     rows, y = evaluation.rows.subset(chosen), torch.from_numpy(evaluation.y[chosen])
     data = draws.inference_data(fitted, rows, y, fitted.config.num_draws, fitted.config.seed, chosen)
-    with replacing(path) as scratch:
-        data.to_netcdf(str(scratch), engine="h5netcdf")
+    tree = data.to_datatree() if hasattr(data, "to_datatree") else data
+    # It is built in memory, because HDF5 crashes the interpreter when a disk fills up under it.
+    tree.to_netcdf(buffer := io.BytesIO(), engine="h5netcdf")
+    write_whole(path, buffer.getvalue())

@@ -1,12 +1,12 @@
 """pyro-vbc export"""
 
 from pyro_vbc.cli.arguments import Export
-from pyro_vbc.files import check_writable
+from pyro_vbc.cli.paths import check_output
 from pyro_vbc.store import folder as store
 from pyro_vbc.store import onnx
 
 
 def run(args: Export) -> None:
-    check_writable(args.onnx)
+    check_output(args.onnx, args.guide, args.prior)
     onnx.to_onnx(store.load(args.run, "cpu", guide=args.guide, prior=args.prior), args.onnx, args.coverage)
     print(f"Wrote {args.onnx}")

@@ -8,7 +8,6 @@ from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
@@ -16,13 +15,14 @@ import numpy as np
 from pyro_vbc.analysis.profile import MAX_FIELDS
 from pyro_vbc.classifier import Classifier
 from pyro_vbc.cli.arguments import Predict, flat
+from pyro_vbc.cli.paths import check_output, reading_of
 from pyro_vbc.data.cells import as_text
 from pyro_vbc.data.readers import sources
 from pyro_vbc.data.readers.costs import read_costs
 from pyro_vbc.data.schema import Missing, warn_of
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.evaluation.origin import reading_for
-from pyro_vbc.files import check_writable, replacing
+from pyro_vbc.files import replacing
 from pyro_vbc.prediction import Prediction
 from pyro_vbc.report.numbers import percent
 from pyro_vbc.store import folder as store
@@ -30,8 +30,8 @@ from pyro_vbc.store import folder as store
 
 def run(args: Predict) -> None:
     fitted = store.load(args.run, args.device, guide=args.guide, prior=args.prior)
-    if args.out and args.out.resolve() == Path(args.input).resolve():
-        raise InputError(f"--out would replace the input {args.input}: choose another file")
+    if args.out:
+        check_output(args.out, args.input, args.costs, args.images, args.guide, args.prior)
     if args.costs and fitted.plan.layers:
         raise InputError("--costs needs a model of one class a row, and this one predicts label sets")
     if args.unusual_columns and not len(fitted.profile.marks):
@@ -43,7 +43,6 @@ def run(args: Predict) -> None:
     with ExitStack() as stack:
         file: TextIO = sys.stdout
         if args.out:
-            check_writable(args.out)
             scratch = stack.enter_context(replacing(args.out))
             file = stack.enter_context(scratch.open("w", encoding="utf-8", newline=""))
         elif isinstance(file, io.TextIOWrapper):
@@ -76,30 +75,20 @@ def _write(
     fitted: Classifier, args: Predict, costs: np.ndarray | None, file: TextIO
 ) -> tuple[Counter[str], Counter[str]]:
     """Returns how many rows were written, flagged and accepted, and how often each column was unusual."""
-    writer, missing, counts, unusual = (
-        csv.writer(file, lineterminator="\n"),
-        Missing(),
-        Counter[str](),
-        Counter[str](),
-    )
-    reading = replace(reading_for(fitted, args.decimal), keep=tuple(dict.fromkeys(flat(args.keep))))
+    writer, missing = csv.writer(file, lineterminator="\n"), Missing()
+    counts, unusual = Counter[str](), Counter[str]()
+    reading = replace(reading_for(fitted, reading_of(args)), keep=tuple(dict.fromkeys(flat(args.keep))))
     for examples in sources.stream_for_prediction(args.input, reading):
         if reading.keep and examples.kept is None:
             raise InputError(f"--keep names columns, and {args.input} is no table")
         rows = fitted.schema.encode(examples.inputs, missing)
         for where, prediction in fitted.predictions(rows, coverage=args.coverage, max_error=args.max_error):
-            columns: dict[str, Any] = {"id": [as_cell(str(name)) for name in examples.ids[where]]} | _answers(
-                prediction, costs
-            )
+            columns: dict[str, Any] = {"id": [as_cell(str(name)) for name in examples.ids[where]]}
+            columns |= _answers(prediction, costs)
             flagged, odd = np.flatnonzero(columns["ood"]), dict[int, list[str]]()
             if len(flagged) and len(fitted.profile.marks):
-                odd = dict(
-                    zip(
-                        flagged.tolist(),
-                        fitted.profile.unusual(rows.take(flagged + where.start)),
-                        strict=True,
-                    )
-                )
+                found = fitted.profile.unusual(rows.take(flagged + where.start))
+                odd = dict(zip(flagged.tolist(), found, strict=True))
             if args.unusual_columns:
                 columns["unusual_columns"] = [
                     as_cell("|".join(odd.get(row, ()))) for row in range(len(prediction))

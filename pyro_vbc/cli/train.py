@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
@@ -12,15 +13,18 @@ from tqdm import tqdm
 from pyro_vbc.classifier import Classifier
 from pyro_vbc.cli import results
 from pyro_vbc.cli.arguments import Train, flat
-from pyro_vbc.data.examples import Examples, Reading, Table, holds_images
+from pyro_vbc.cli.paths import reading_of
+from pyro_vbc.config import Config
+from pyro_vbc.data.examples import Examples, Reading, column_names
 from pyro_vbc.data.labels import labelled_only
+from pyro_vbc.data.naming import as_stated
 from pyro_vbc.data.readers import sources
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.devices import pick_device
 from pyro_vbc.errors import InputError
 from pyro_vbc.evaluation import measure
 from pyro_vbc.evaluation.origin import Origin, absolute, reading_for, short_name, split_off_test
-from pyro_vbc.files import to_json
+from pyro_vbc.files import InUse, locked, to_json
 from pyro_vbc.fit import fit
 from pyro_vbc.parts import config_from
 from pyro_vbc.store import folder as store
@@ -30,10 +34,15 @@ from pyro_vbc.training import distributed
 def run(args: Train) -> None:
     if not 0 <= args.test_size < 1:
         raise InputError(f"--test-size is a share from 0 to below 1, not {args.test_size}")
-    with distributed.process_group(pick_device(args.device)):
-        # Every rank looks before any writes, so that all agree on the folder and on any refusal.
-        folder = _choose_folder(args)
-        distributed.from_first_rank(None)
+    config_from(asdict(args))
+    with distributed.process_group(pick_device(args.device)), ExitStack() as locks:
+        try:
+            claimed: Path | Exception | None = None if distributed.rank() else _claim_folder(args, locks)
+        except (InputError, OSError) as error:
+            claimed = error
+        # All ranks agree on the folder, and on any refusal.
+        if isinstance(folder := distributed.from_first_rank(claimed), Exception):
+            raise folder
         checkpoint = folder / store.CHECKPOINT
         if args.resume and store.is_taken(folder) and not checkpoint.exists():
             _check_same_run(args, folder)
@@ -65,56 +74,76 @@ def _check_same_run(args: Train, folder: Path) -> None:
             )
 
 
-def _choose_folder(args: Train) -> Path:
+def _claim_folder(args: Train, locks: ExitStack) -> Path:
+    """The run's folder, which no other command can write to until this one ends."""
     if args.resume and args.overwrite:
         raise InputError("--resume continues a run and --overwrite replaces it: give one of them")
     if args.out is None:
         if args.overwrite:
             raise InputError("--overwrite needs --out, to say which run it may replace")
-        base = f"{short_name(args.data)}-{Path(args.guide).stem}"
-        earlier: list[Path] = []
-        for number in count(1):
-            folder = Path("runs", base if number == 1 else f"{base}-{number}")
-            if not folder.exists():
-                break
-            earlier.append(folder)
-        unfinished = [path for path in earlier if (path / store.CHECKPOINT).exists()]
-        return (unfinished or earlier)[-1] if earlier and args.resume else folder
-    if args.out.exists() and not args.out.is_dir():
-        raise InputError(f"{args.out} is a file, and a run is a folder: choose another --out")
+        folder = _default_folder(args)
+    elif (folder := args.out).exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, and a run is a folder: choose another --out")
+    try:
+        locks.enter_context(locked(folder))
+    except InUse:
+        if args.out or args.resume:
+            raise
+        return _claim_folder(args, locks)
     if not (args.resume or args.overwrite):
-        if (args.out / store.CHECKPOINT).exists():
-            raise InputError(
-                f"{args.out} holds an unfinished run: add --resume, or --overwrite to start again"
-            )
-        if store.is_taken(args.out):
-            raise InputError(f"{args.out} already holds a run: choose another --out, or add --overwrite")
-    return args.out
+        if (folder / store.CHECKPOINT).exists():
+            raise InputError(f"{folder} holds an unfinished run: add --resume, or --overwrite to start again")
+        if store.is_taken(folder):
+            raise InputError(f"{folder} already holds a run: choose another --out, or add --overwrite")
+    for left_by_a_kill in folder.glob(f".{store.CHECKPOINT}*.partial"):
+        left_by_a_kill.unlink()
+    return folder
+
+
+def _default_folder(args: Train) -> Path:
+    base = f"{short_name(args.data)}-{Path(args.guide).stem}"
+    earlier: list[Path] = []
+    for number in count(1):
+        folder = Path("runs", base if number == 1 else f"{base}-{number}")
+        if not folder.exists():
+            break
+        earlier.append(folder)
+    unfinished = [path for path in earlier if (path / store.CHECKPOINT).exists()]
+    return (unfinished or earlier)[-1] if earlier and args.resume else folder
 
 
 def _extras(args: Train) -> dict[str, str]:
     return {role: column for role in ("group", "time", "weight") if (column := getattr(args, role))}
 
 
-def _read(args: Train) -> tuple[Examples, Examples | None, np.ndarray | None, Examples | None, Origin]:
+def _read(
+    args: Train, config: Config
+) -> tuple[Examples, Examples | None, np.ndarray | None, Examples | None, Origin]:
     """Training rows, test rows, their positions if held out here, calibration rows, and the origin."""
-    reading = Reading(flat(args.target), args.tags, flat(args.ignore), args.decimal, extras=_extras(args))
+    reading = replace(
+        reading_of(args, flat(args.target)),
+        tags=args.tags,
+        ignore=flat(args.ignore),
+        categorical=flat(args.categorical),
+        extras=_extras(args),
+    )
     train, test = sources.read_for_training(args.data, reading)
-    tags, files = (
-        args.tags or ("|" if train.tagged else None),
-        (absolute(args.data), args.test_data and absolute(args.test_data)),
-    )
-    origin = Origin(
-        *files, args.test_size, reading.target, tags, reading.ignore, args.decimal, extras=reading.extras
-    )
-    columns = tuple(train.inputs.frame) if isinstance(train.inputs, Table) else ()
+    train, tags = as_stated(train, config), args.tags or ("|" if train.tagged else None)
+    files = absolute(args.data), args.test_data and absolute(args.test_data)
+    origin = Origin(*files, args.test_size, reading.target, tags, reading.ignore, args.decimal)
+    origin = replace(origin, extras=reading.extras, layout=train.layout)
+    columns = column_names(train.inputs)
     reading = replace(
         reading,
+        target=reading.target or tuple(train.layout.get("target", ())),
         tags=tags,
         ignore=(),
         extras={"group": args.group} if args.group else {},
+        sheet=None,
         expected=columns,
-        images=holds_images(train.inputs),
+        inputs=columns,
+        images=not columns,
+        trained=train.layout,
     )
     calibration = None
     if args.calibration_data:
@@ -133,15 +162,14 @@ def _read(args: Train) -> tuple[Examples, Examples | None, np.ndarray | None, Ex
 
 def _train(args: Train, folder: Path) -> None:
     config, checkpoint = config_from(asdict(args)), folder / store.CHECKPOINT
-    train, test, held_out, calibration, origin = _read(args)
+    train, test, held_out, calibration, origin = _read(args, config)
     test_rows: list[Rows] = []
 
     def prepare(classifier: Classifier) -> None:
-        """A fault in the test rows, or a folder that cannot be made, must show before training."""
+        """A fault in the test rows must show before training."""
         if test is not None:
             classifier.task.encode(test)
             test_rows.append(classifier.schema.encode(test.inputs, check_first=True))
-        folder.mkdir(parents=True, exist_ok=True)
         if args.overwrite and distributed.rank() == 0:
             checkpoint.unlink(missing_ok=True)
         distributed.from_first_rank(None)
@@ -167,7 +195,7 @@ def _train(args: Train, folder: Path) -> None:
     if test is not None:
         findings.evaluation = measure.evaluate(fitted, test, test_rows[0])
         if origin.data == "digits":
-            findings.add_unfamiliar(fitted, ["photo-patches"], reading_for(fitted, None))
+            findings.add_unfamiliar(fitted, ["photo-patches"], reading_for(fitted, Reading()))
     figures = results.record(fitted, folder, findings, own=True)
     # Last of all: while the checkpoint is there, --resume finishes whatever is missing.
     checkpoint.unlink(missing_ok=True)

@@ -9,7 +9,7 @@ import pandas as pd
 from PIL import Image
 from scipy import sparse
 
-from pyro_vbc.data.pictures import as_shown
+from pyro_vbc.data.pictures import Embedded, Scale, as_shown
 
 UNKNOWN = -1
 """A label that a row of a 0/1 label matrix does not state."""
@@ -22,13 +22,38 @@ class Table:
     frame: pd.DataFrame
     name: str = "the table"
     decimal: str | None = None
-    """The decimal mark of numbers written as text, if the cells or the user have settled it."""
+    """The decimal mark of numbers written as text, if the user has named it."""
+    shown: str | None = None
+    """The mark that the columns in use show, for a column whose own cells do not."""
+    trained: str | None = None
+    """The mark that the training table showed."""
     usual: str | None = "."
-    """The mark to assume otherwise. None means that a cell such as 1.234 must be refused."""
+    """The mark that goes with the file's layout. None means that a cell such as 1.234 is in doubt."""
     unit: str = "row"
     """What the frame's index counts, for messages."""
     max_levels: int = 500
     """A column that is fitted to it keeps this many of its most frequent categories."""
+    named: bool = True
+    """False for a bare matrix, and for a DataFrame of numbers whose columns have only numbers as names."""
+    stated: dict[str, str] = field(default_factory=dict)
+    """The columns that the user or the file says are "numeric", "categorical", "text" or an "index"."""
+    exact: bool = False
+    """Whether a category must be spelt as in training."""
+    layout: dict[str, Any] = field(default_factory=dict)
+    """What was found out about the file. See `Reading.trained`."""
+    parsed: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+    """The columns that were last parsed as numbers."""
+
+    @classmethod
+    def of_matrix(cls, matrix: np.ndarray) -> "Table":
+        return cls(
+            pd.DataFrame(matrix, columns=cls.positions(matrix.shape[1])).infer_objects(), "X", named=False
+        )
+
+    @staticmethod
+    def positions(width: int) -> list[str]:
+        """What the columns of a bare matrix are called."""
+        return [f"x{i}" for i in range(width)]
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -37,16 +62,18 @@ class Table:
         return replace(self, frame=self.frame.iloc[rows])
 
     @property
-    def mark(self) -> str | None:
-        return self.decimal or self.usual
-
-    @property
     def is_sparse(self) -> bool:
         kinds = self.frame.dtypes
-        return bool(len(kinds)) and all(isinstance(k, pd.SparseDtype) and k.fill_value == 0 for k in kinds)
+        only_sparse = all(isinstance(kind, pd.SparseDtype) and kind.fill_value == 0 for kind in kinds)
+        return bool(len(kinds)) and only_sparse and not self.stated
 
-    def sparse_values(self, names: Any = slice(None)) -> sparse.csr_array:
-        return sparse.csr_array(self.frame.loc[:, names].sparse.to_coo())
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it has no names and only numbers, of which nothing is stated."""
+        return not self.named and not self.stated and all(k.kind in "biuf" for k in self.frame.dtypes)
+
+    def sparse_values(self) -> sparse.csr_array:
+        return sparse.csr_array(self.frame.sparse.to_coo())
 
     def place(self, position: int) -> str:
         return f"{self.name}, {self.unit} {self.frame.index[position]}"
@@ -54,7 +81,7 @@ class Table:
 
 @dataclass(frozen=True)
 class ImageFiles:
-    paths: list[Path]
+    paths: list[Path | Embedded]
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -69,18 +96,21 @@ class DatasetItems:
 
     dataset: Any
     indices: np.ndarray
+    scale: Scale | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __getitem__(self, rows: Any) -> "DatasetItems":
-        return DatasetItems(self.dataset, self.indices[rows])
+        return replace(self, indices=self.indices[rows])
+
+    def item(self, position: int) -> Any:
+        item = self.dataset[int(self.indices[position])]
+        return item[0] if isinstance(item, tuple | list) else item
 
     def input(self, position: int) -> np.ndarray:
-        item = self.dataset[int(self.indices[position])]
-        x = item[0] if isinstance(item, tuple | list) else item
-        if isinstance(x, Image.Image):
-            x = as_shown(x)
+        if isinstance(x := self.item(position), Image.Image):
+            x = as_shown(x, self.scale)
         return x.detach().cpu().numpy() if hasattr(x, "detach") else np.asarray(x)
 
 
@@ -95,6 +125,14 @@ def holds_images(inputs: Inputs) -> bool:
     if isinstance(inputs, DatasetItems):
         return inputs.input(0).ndim > 1
     return isinstance(inputs, ImageFiles) or (isinstance(inputs, np.ndarray) and inputs.ndim > 2)
+
+
+def column_names(inputs: Inputs) -> tuple[str, ...]:
+    """Those of a table or a matrix. Images have none."""
+    if isinstance(inputs, Table):
+        return tuple(inputs.frame)
+    is_matrix = isinstance(inputs, np.ndarray | sparse.csr_array) and inputs.ndim == 2
+    return tuple(Table.positions(inputs.shape[1])) if is_matrix else ()  # type: ignore[union-attr]
 
 
 @dataclass(frozen=True)
@@ -118,6 +156,8 @@ class Examples:
     positions: np.ndarray = field(default_factory=lambda: np.empty(0))
     """Where the rows stood among the `total` that were read."""
     total: int = 0
+    layout: dict[str, Any] = field(default_factory=dict)
+    """What was found out about the file. See `Reading.trained`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "total", self.total or len(self))
@@ -154,3 +194,26 @@ class Reading:
     extras: dict[str, str] = field(default_factory=dict)
     """The columns of "group", "time" and "weight". They are not learnt from."""
     keep: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
+    """A target among these holds classes, even if they look like tags or measurements."""
+    sheet: str | None = None
+    no_header: bool = False
+    encoding: str | None = None
+    image_folder: Path | None = None
+    inputs: tuple[str, ...] = ()
+    """All of a trained model's columns in their order, for files that have no names."""
+    classes: tuple[str, ...] = ()
+    """A trained model's."""
+    trained: dict[str, Any] = field(default_factory=dict)
+    """The training file's layout, with what applied of: "sheet", "header", "target", "no_header", "encoding",
+    "image_column", "image_folder" and "first_index"."""
+
+    @property
+    def for_training(self) -> bool:
+        return not (self.expected or self.images)
+
+    @property
+    def sought(self) -> tuple[str, ...]:
+        """The names that the header should have."""
+        column = self.trained.get("image_column")
+        return *self.target, *self.expected, *([column] if column else [])

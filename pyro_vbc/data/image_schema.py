@@ -3,16 +3,16 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from PIL import Image
 from scipy import sparse
 
+from pyro_vbc.data import picture_sets
 from pyro_vbc.data.examples import DatasetItems, ImageFiles, Inputs, Table
-from pyro_vbc.data.pictures import fitted, open_picture, random_crop
+from pyro_vbc.data.pictures import Scale, fitted, open_picture, random_crop
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Missing, Schema
 from pyro_vbc.errors import InputError, warn
@@ -32,19 +32,25 @@ class ImageSchema(Schema):
     """The value of white in the training arrays; None if they were not pixels, but already normalised."""
     keep: float = 1.0
     """The share of a photo's shorter side that the centre crop keeps."""
+    scale: Scale | None = None
+    """Black and white in pictures of more than 8 bits. None means as a viewer shows each."""
 
     @classmethod
     def fit(cls, inputs: Inputs, size: int | None, largest: int, keep: float = 1.0) -> "ImageSchema":
         """Images keep their own size if they share one that is at most `largest`, unless `size` is given."""
         white: float | None = 255.0
+        scale = None
         if isinstance(inputs, ImageFiles):
+            modes = picture_sets.modes(inputs)
+            scale = picture_sets.file_scale(inputs, modes)
             sample = inputs[np.unique(np.linspace(0, len(inputs) - 1, 64).astype(int))]
-            pictures = (open_picture(path, max(largest, size or 0)) for path in sample.paths)
+            pictures = (open_picture(path, max(largest, size or 0), scale) for path in sample.paths)
             shapes = [(p.height, p.width, len(p.getbands())) for p in pictures]
-            if max(shape[2] for shape in shapes) == 1 and any(map(_may_have_colour, inputs.paths)):
+            if max(shape[2] for shape in shapes) == 1 and any(map(picture_sets.has_colour, modes)):
                 shapes[0] = (*shapes[0][:2], 3)
         else:
             if isinstance(inputs, DatasetItems):
+                inputs = replace(inputs, scale=(scale := picture_sets.item_scale(inputs)))
                 arrays = [inputs.input(i)[None] for i in np.linspace(0, len(inputs) - 1, 64).astype(int)]
             else:
                 arrays = [np.asarray(inputs)]
@@ -56,26 +62,32 @@ class ImageSchema(Schema):
             white = _white(arrays)
         height, width, channels = (max(sizes) for sizes in zip(*shapes, strict=True))
         if size is None and len({shape[:2] for shape in shapes}) == 1 and max(height, width) <= largest:
-            return cls(height, width, channels, white)
+            return cls(height, width, channels, white, scale=scale)
         side = size or min(largest, max(8, int(np.median([min(shape[:2]) for shape in shapes]))))
-        return cls(side, side, channels, white, keep if isinstance(inputs, ImageFiles) else 1.0)
+        return cls(side, side, channels, white, keep if isinstance(inputs, ImageFiles) else 1.0, scale)
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.height, self.width, self.channels
 
     def summary(self) -> list[str]:
-        return [f"images: {self.height}×{self.width}, {self.channels} channel{'s' * (self.channels > 1)}"]
+        scale = ", black at {:g} and white at {:g}".format(*self.scale) if self.scale else ""
+        return [
+            f"images: {self.height}×{self.width}, {self.channels} channel{'s' * (self.channels > 1)}{scale}"
+        ]
 
     def encode(self, inputs: Inputs, missing: Missing | None = None, check_first: bool = False) -> Rows:
+        if isinstance(inputs, Table) and inputs.is_matrix:
+            inputs = inputs.frame.to_numpy(float, na_value=np.nan)
         if isinstance(inputs, Table) or sparse.issparse(inputs):
             raise InputError(
-                "the model was trained on images, and this is a table with no column of image files"
+                "the model was trained on images, and this is a table with no column of image files; "
+                "--images names the folder of the pictures that it lists"
             )
         if isinstance(inputs, ImageFiles):
             return self._file_rows(inputs, check_first)
         if isinstance(inputs, DatasetItems):
-            items = inputs
+            items = replace(inputs, scale=self.scale)
             return Rows(len(items), lambda rows: self._items(items[rows]), on_disk=True)
         if inputs.ndim == 2:
             if self.channels != 1 or inputs.shape[1] != self.height * self.width:
@@ -92,14 +104,17 @@ class ImageSchema(Schema):
             raise InputError(
                 "the model was trained on normalised arrays, so it cannot read files: pass such arrays"
             )
+        picture_sets.warn_of_pages(files)
         positions, side = np.arange(len(files)), max(self.shape)
 
         def whole(row: int) -> np.ndarray:
-            return fitted(open_picture(files.paths[row], side), self.shape, self.keep)
+            return fitted(open_picture(files.paths[row], side, self.scale), self.shape, self.keep)
 
         def crops(rows: np.ndarray, seed: int) -> np.ndarray:
             def one(row: int) -> np.ndarray:
-                part = random_crop(open_picture(files.paths[row]), np.random.default_rng([seed, row]))
+                part = random_crop(
+                    open_picture(files.paths[row], None, self.scale), np.random.default_rng([seed, row])
+                )
                 return fitted(part.resize((self.width, self.height), Image.Resampling.BILINEAR), self.shape)
 
             return self._decoded(one, rows)
@@ -186,14 +201,6 @@ class ImageSchema(Schema):
         )
         top, left = (height - self.height) // 2, (width - self.width) // 2
         return scaled[:, :, top : top + self.height, left : left + self.width].permute(0, 2, 3, 1).numpy()
-
-
-def _may_have_colour(path: Any) -> bool:
-    try:
-        with Image.open(path) as image:
-            return image.mode not in ("1", "L", "LA", "F") and not image.mode.startswith("I")
-    except (OSError, Image.DecompressionBombError):
-        return False  # decoding names the file
 
 
 def _range(images: np.ndarray, first_row: int = 0) -> tuple[float, float]:

@@ -1,18 +1,20 @@
-"""Labels as files hold them: missing ones, yes/no columns and lists of tags."""
+"""Labels as files hold them: missing ones, doubtful ones and yes/no columns."""
 
 import re
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
 
-from pyro_vbc.data.cells import as_text, distinct_texts
+from pyro_vbc.data.cells import ERROR_CELLS, distinct_texts, name_key
 from pyro_vbc.data.examples import UNKNOWN, Examples, Table
-from pyro_vbc.data.limits import MAX_CLASSES
-from pyro_vbc.errors import InputError, warn
+from pyro_vbc.errors import InputError, listing, warn
 
 _TRUTH = {"1": 1, "true": 1, "yes": 1, "y": 1, "x": 1, "0": 0, "false": 0, "no": 0, "n": 0}
-_TRUTH |= dict.fromkeys(["", "?", "na", "n/a", "nan", "-1"], UNKNOWN)
+_TRUTH |= dict.fromkeys(["", "?", "na", "n/a", "nan", "-1", *map(str.casefold, ERROR_CELLS)], UNKNOWN)
+NO_LABEL = {"na", "n/a", "nan", "null", "?", "-", ".", "<na>"}
+"""Among classes that are numbers, these mean that the row has none. Among texts they get a warning."""
 
 
 def lacks_label(examples: Examples) -> np.ndarray:
@@ -55,23 +57,25 @@ def label_matrix(table: Table) -> np.ndarray:
     return matrix
 
 
-def with_tags(examples: Examples, cells: pd.Series, separator: str) -> Examples:
-    """The examples with a label matrix made from one column of tags. An empty cell has no tag."""
-    rows = [
-        {
-            as_text(tag)
-            for tag in (cell if isinstance(cell, list | np.ndarray) else as_text(cell).split(separator))
-        }
-        - {""}
-        for cell in cells
-    ]
-    names = sorted(set().union(*rows))
-    if len(names) > MAX_CLASSES:
-        raise InputError(
-            f"{examples.name} has {len(names):,} different tags, and the limit is {MAX_CLASSES:,}"
+def without_error_cells(labels: np.ndarray, classes: Collection[str] = ()) -> np.ndarray:
+    """A spreadsheet's error is no label, unless a trained model has it among its `classes`."""
+    if labels.ndim != 1 or labels.dtype.kind not in "OU":
+        return labels
+    failed = pd.Series(labels, dtype=object).isin(ERROR_CELLS - set(classes)).to_numpy()
+    return np.where(failed, "", labels) if failed.any() else labels
+
+
+def warn_of_doubtful(names: list[str], source: str) -> None:
+    """Classes or tags that may not be meant as such. They are learnt all the same."""
+    empty = [name for name in names if name.casefold() in NO_LABEL]
+    negative = [name for name in names if re.fullmatch(r"-\d+", name)]
+    if len(negative) == 1 and sum(name.isdigit() for name in names) == len(names) - 1 >= 2:
+        empty += negative
+    if empty:
+        warn(
+            f"{source} has {listing(empty)} among its classes: if that means a row without a label, "
+            "empty those cells or leave the rows out"
         )
-    position = {name: i for i, name in enumerate(names)}
-    matrix = np.zeros((len(rows), len(names)), np.int8)
-    for row, tags in enumerate(rows):
-        matrix[row, [position[tag] for tag in tags]] = 1
-    return replace(examples, labels=matrix, label_names=names, tagged=True)
+    times = Counter(map(name_key, names))
+    if alike := [name for name in names if times[name_key(name)] > 1]:
+        warn(f"the classes {listing(alike)} of {source} differ only in case or spacing, and are kept apart")

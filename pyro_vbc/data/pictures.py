@@ -1,42 +1,110 @@
 """Decodes one image file the way a viewer shows it."""
 
+import io
 import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from pyro_vbc.data.limits import MAX_PIXELS
-from pyro_vbc.errors import InputError
+from pyro_vbc.errors import InputError, warn
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
 SUFFIXES |= {".ppm", ".pgm"}
 UNREADABLE_SUFFIXES = {".heic", ".heif", ".cr2", ".cr3", ".nef", ".arw", ".dng"}
+Scale = tuple[float, float]
+"""The values of black and of white, in pictures of more than 8 bits."""
 
 
-def open_picture(path: Path, at_least: int | None = None) -> Image.Image:
-    """Upright, opaque and 8-bit, in mode L or RGB. A JPEG may come reduced, to no less than `at_least`."""
+@dataclass(frozen=True)
+class Embedded:
+    """An image file's bytes, from a cell of a table."""
+
+    place: str
+    data: bytes = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.place
+
+    def read_bytes(self) -> bytes:
+        return self.data
+
+
+def opened(path: Path | Embedded) -> Image.Image:
+    return Image.open(io.BytesIO(path.data) if isinstance(path, Embedded) else path)
+
+
+def is_picture(data: bytes) -> bool:
     try:
-        with Image.open(path) as image:
+        return bool(Image.open(io.BytesIO(data)))
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return False
+
+
+def is_deep(mode: str) -> bool:
+    return mode.startswith(("I", "F"))
+
+
+def scale_of(pixels: Iterable[np.ndarray]) -> Scale | None:
+    """One scale for a set's pictures of more than 8 bits. A usual one is kept if they use much of it."""
+    pooled = np.concatenate([[], *pixels])
+    if not len(pooled := pooled[np.isfinite(pooled)]):
+        return None
+    # A few hot pixels must not darken all the others.
+    low, high = np.quantile(pooled, [0.001, 0.999]).tolist()
+    low, high = (low, high) if low < high else (float(pooled.min()), float(pooled.max()))
+    for white in (1.0, 255.0, 65535.0):
+        if low >= 0 and high <= white and (high - low > white / 4 or low == high):
+            return 0.0, white
+    margin = (high - low) / 10 or 1.0
+    return low - margin, high + margin
+
+
+def open_picture(
+    path: Path | Embedded, at_least: int | None = None, scale: Scale | None = None
+) -> Image.Image:
+    """Upright, opaque and 8-bit, in mode L or RGB. A JPEG may come reduced, to no less than `at_least`."""
+    return _decoded(path, at_least, lambda image: as_shown(image, scale))
+
+
+def deep_pixels(path: Path | Embedded) -> np.ndarray:
+    return _decoded(path, None, some_pixels)
+
+
+def some_pixels(image: Image.Image) -> np.ndarray:
+    values = np.asarray(image, np.float32).ravel()
+    return values[:: len(values) // 5000 + 1].copy()
+
+
+def _decoded(path: Path | Embedded, at_least: int | None, convert: Callable[[Image.Image], Any]) -> Any:
+    try:
+        with opened(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if at_least:
                 image.draft(None, (2 * at_least, 2 * at_least))
             image.load()
-            return as_shown(image)
+            return convert(image)
     except Image.DecompressionBombError:
         raise InputError(f"{path} has more than {MAX_PIXELS:,} pixels: scale it down") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise InputError(f"{path} is not a readable image ({error}): replace or remove it") from error
 
 
-def as_shown(image: Image.Image) -> Image.Image:
+def as_shown(image: Image.Image, scale: Scale | None = None) -> Image.Image:
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
+    if is_deep(image.mode):
         # Pillow's own conversion clips at 255, which turns a 16-bit picture white.
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
-        return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+        black, white = scale or (0, 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255)
+        pixels = ((values.clip(black, white) - black) * (255 / (white - black))).round().astype(np.uint8)
+        if values.min() < values.max() and pixels.min() == pixels.max():
+            warn(f"some pictures come out all one shade on the run's scale, from {black:g} to {white:g}")
+        return Image.fromarray(pixels)
     if image.has_transparency_data:
         page = Image.new("RGBA", image.size, "white")
         return Image.alpha_composite(page, image.convert("RGBA")).convert(

@@ -35,10 +35,11 @@ class Schema:
 
 
 def warn_of(missing: Missing) -> None:
-    empty = sum(count for (cause, _), count in missing.items() if cause == "empty")
-    unseen = {column: count for (cause, column), count in missing.items() if cause == "unseen" and count}
-    parts = [f"{empty} empty cells"] if empty else []
-    if unseen:
-        parts.append(f"{sum(unseen.values())} cells with a category not learnt (in {listing(unseen)})")
+    parts = []
+    for cause, cells in (("empty", "empty cells"), ("unseen", "cells with a category not learnt")):
+        if counts := {column: count for (own, column), count in missing.items() if own == cause and count}:
+            parts.append((f"{sum(counts.values())} {cells}", counts))
     if parts:
-        warn(f"{' and '.join(parts)}: each was read as a missing value, and no row was dropped")
+        counted = " and ".join(text for text, _ in parts)
+        columns = "; ".join(f"in {listing(counts)}" for _, counts in parts)
+        warn(f"{counted} ({columns}): each was read as a missing value, and no row was dropped")

@@ -5,19 +5,19 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
 from pyro_vbc.data.cells import name_key
 from pyro_vbc.data.columns import column_from_json, detect_column
 from pyro_vbc.data.columns.base import Column
 from pyro_vbc.data.columns.category import Category
-from pyro_vbc.data.columns.number import Number, check_finite
+from pyro_vbc.data.columns.number import COUNTS_UP, Number, check_finite, offset_of
 from pyro_vbc.data.examples import DatasetItems, ImageFiles, Inputs, Table
-from pyro_vbc.data.limits import MAX_COLUMNS, MAX_SPARSE_COLUMNS
-from pyro_vbc.data.rows import Rows
+from pyro_vbc.data.naming import check_width, with_kinds
+from pyro_vbc.data.numbers import with_shown_mark
+from pyro_vbc.data.rows import Rows, spaced
 from pyro_vbc.data.schema import Missing, Schema, warn_of
-from pyro_vbc.errors import InputError, listing
+from pyro_vbc.errors import InputError, listing, warn
 
 
 @dataclass(frozen=True)
@@ -33,25 +33,32 @@ class TableSchema(Schema):
     """The decimal mark that the training table showed, if it held numbers as text."""
 
     @classmethod
-    def fit(cls, inputs: Inputs, max_levels: int = 500) -> "TableSchema":
-        if isinstance(inputs, Table):
-            _check_width(inputs.frame.shape[1], MAX_SPARSE_COLUMNS if inputs.is_sparse else MAX_COLUMNS)
-            if inputs.is_sparse:
-                gaps = set(_matrix_gaps(inputs.sparse_values()))
-                columns: list[Column] = [Number(n, has_gaps=i in gaps) for i, n in enumerate(inputs.frame)]
-                return cls(columns, named=True)
-            table = replace(inputs, max_levels=max_levels)
-            schema = cls([detect_column(table, name) for name in table.frame], True, table.decimal)
-            if not schema.used:
-                found = "; ".join(f"{c.name!r} is {c.note}" for c in schema.columns[:8]) or "it has none"
-                raise InputError(f"{inputs.name} has no column to learn from: {found}")
-            return schema
+    def fit(cls, inputs: Inputs, max_levels: int = 500, may_shift: bool = True) -> "TableSchema":
+        """Without `may_shift`, numbers reach the network as they are, whatever float32 loses of them."""
         assert not isinstance(inputs, ImageFiles)
-        matrix = inputs.input(0)[None] if isinstance(inputs, DatasetItems) else inputs
-        _check_width(matrix.shape[1], MAX_SPARSE_COLUMNS if sparse.issparse(matrix) else MAX_COLUMNS)
-        gaps = set(_matrix_gaps(matrix))
-        columns = [Number(f"x{i}", has_gaps=i in gaps) for i in range(matrix.shape[1])]
-        return cls(columns, named=False)
+        check_width(inputs)
+        if isinstance(inputs, Table) and not (inputs.is_sparse or inputs.is_matrix):
+            schema = cls._of_table(replace(with_kinds(inputs), max_levels=max_levels))
+        else:
+            schema = cls(_matrix_columns(inputs), isinstance(inputs, Table) and inputs.named)
+        if may_shift:
+            return schema
+        return replace(
+            schema, columns=[replace(c, offset=0.0) if isinstance(c, Number) else c for c in schema.columns]
+        )
+
+    @classmethod
+    def _of_table(cls, table: Table) -> "TableSchema":
+        columns = [detect_column(table, name) for name in table.frame]
+        if not any(column.fields for column in columns):
+            found = "; ".join(f"{c.name!r} is {c.note}" for c in columns[:8]) or "it has none"
+            raise InputError(f"{table.name} has no column to learn from: {found}")
+        if running := [column.name for column in columns if column.note == COUNTS_UP]:
+            warn(
+                f"the columns {listing(running)} count up with the rows, and are learnt from as numbers: "
+                "if one is an ID, leave it out with --ignore, and otherwise name it with --numeric"
+            )
+        return cls(columns, table.named, table.decimal or table.shown)
 
     @cached_property
     def used(self) -> list[Column]:
@@ -68,6 +75,11 @@ class TableSchema(Schema):
     def all_numbers(self) -> bool:
         """Whether a matrix of the table's columns is an encoded row as it stands."""
         return all(type(column) is Number for column in self.columns)
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """What is taken off each field."""
+        return np.array([getattr(field, "offset", 0.0) for field in self.fields])
 
     @property
     def layout(self) -> tuple[int, list[int], list[int]]:
@@ -99,15 +111,18 @@ class TableSchema(Schema):
         self._check_matrix_width(inputs.shape[1])
         if not self.all_numbers:
             dense = inputs.toarray() if isinstance(inputs, sparse.csr_array) else inputs
-            return self._table(Table(pd.DataFrame(dense, columns=[c.name for c in self.columns])), missing)
-        return _matrix_rows(inputs, missing)
+            return self._table(Table.of_matrix(dense), missing)
+        return self._matrix(inputs, missing)
 
     def summary(self) -> list[str]:
         groups: dict[str, list[str]] = {}
         for column in self.columns:
             groups.setdefault(column.describe(), []).append(column.name)
         lines = [f"{how}: {listing(names, 30 if how != 'number' else 10)}" for how, names in groups.items()]
-        return lines if self.named else []
+        lines += ["numbers have a decimal comma"] * (self.decimal == ",")
+        if any(column.left_out_by_guess for column in self.columns):
+            lines.append("--numeric, --categorical and --text overrule how a column is read")
+        return lines if self.named or not self.all_numbers else []
 
     def _check_matrix_width(self, width: int) -> None:
         if width != len(self.columns):
@@ -121,60 +136,92 @@ class TableSchema(Schema):
         batch = np.stack([items.input(i) for i in range(len(items))])
         self._check_matrix_width(batch[0].size)
         check_finite(batch, lambda row: f"item {items.indices[row]}")
-        return batch
+        return batch - self.offsets if self.offsets.any() else batch
+
+    def _matrix(self, matrix: Any, missing: Missing) -> Rows:
+        if sparse.issparse(matrix):
+            gaps = check_finite(
+                matrix.data[:, None], lambda at: f"row {np.searchsorted(matrix.indptr, at, side='right') - 1}"
+            )
+            rows = Rows(matrix.shape[0], lambda rows: matrix[rows].toarray())
+        else:
+            gaps, rows = check_finite(matrix, "row {}".format), Rows.of(matrix)
+        if gaps:
+            counts = _gap_counts(matrix)
+            missing.update({("empty", self.used[i].name): int(counts[i]) for i in counts.nonzero()[0]})
+        return Rows(len(rows), lambda some: rows.fetch(some) - self.offsets) if self.offsets.any() else rows
 
     def _table(self, table: Table, missing: Missing) -> Rows:
         used, names = self.used, self._match(table)
-        if self.decimal and not table.decimal and table.usual != self.decimal:
-            # A DataFrame's few rows are read as in training. A file may come from another locale: ask.
-            from_text_file = table.unit == "line"
-            table = replace(table, usual=None if from_text_file or table.usual else self.decimal)
-        if table.is_sparse and all(type(column) is Number for column in used):
-            return _matrix_rows(table.sparse_values(names), missing)
-        encoded = np.empty((len(table), len(self.fields)), np.float32)
+        present = [name for name in names if name is not None]
+        table = replace(table, frame=table.frame[present], trained=self.decimal)
+        if len(present) == len(used) and all(type(column) is Number for column in used):
+            if table.is_sparse:
+                return self._matrix(table.sparse_values(), missing)
+            if table.is_matrix:
+                return self._matrix(table.frame.to_numpy(float, na_value=np.nan), missing)
+        pairs = list(zip(used, names, strict=True))
+        table = with_shown_mark(table, [n for c, n in pairs if isinstance(c, Number) and n is not None])
+        encoded = np.full((len(table), len(self.fields)), np.nan, np.float32)
         place = {field.name: i for i, field in enumerate(self.fields)}
-        for column, name in zip(used, names, strict=True):
+        for column, name in pairs:
+            if name is None:
+                missing["empty", column.name] += len(table)
+                continue
             for field, values in zip(column.fields, column.encode(table, name, missing), strict=True):
                 encoded[:, place[field.name]] = values
         return Rows.of(encoded)
 
     def _match(self, table: Table) -> list[Any]:
-        """The table's name for each used column."""
-        if not self.named:
-            self._check_matrix_width(table.frame.shape[1])
-            return list(table.frame)
-        loose = {name_key(name): name for name in table.frame}
-        trained = {column.name for column in self.columns}
-        names = []
+        """The table's name for each used column. It is None for one that may be absent, and is."""
+        given, trained = list(table.frame), {column.name for column in self.columns}
+        numbered = not self.named and not table.named and not self.columns[0].name.startswith("x")
+        by_name = numbered and given not in (Table.positions(len(given)), list(map(str, range(len(given)))))
+        if not (self.named and table.named) and not by_name and not trained <= set(given):
+            self._check_matrix_width(len(given))
+            if set(given) == set(positions := list(map(str, range(len(given))))) and given != positions:
+                warn(
+                    "the columns are numbered out of order, and the model was trained on a bare matrix: "
+                    "they match by position"
+                )
+            return [name for name, column in zip(given, self.columns, strict=True) if column.fields]
+        loose, exact, names = {name_key(name): name for name in given}, set(given), []
         for column in self.used:
             near = loose.get(name_key(column.name))
             # A name that is another trained column's own must not stand in for this one.
-            names.append(column.name if column.name in table.frame else None if near in trained else near)
-        if missing := [column.name for column, name in zip(self.used, names, strict=True) if name is None]:
-            raise InputError(
-                f"{table.name} lacks the columns {listing(missing)}; it has {listing(table.frame)}"
-            )
+            names.append(column.name if column.name in exact else None if near in trained else near)
+        pairs = zip(self.used, names, strict=True)
+        if missing := [column.name for column, name in pairs if name is None and not column.may_be_absent]:
+            raise InputError(f"{table.name} lacks the columns {listing(missing)}; it has {listing(given)}")
         return names
 
 
-def _matrix_gaps(matrix: Any) -> list[int]:
+def _matrix_columns(inputs: Any) -> list[Column]:
+    """Every column is a number, with no guess made."""
+    if isinstance(inputs, Table):
+        matrix = inputs.sparse_values() if inputs.is_sparse else inputs.frame.to_numpy(float, na_value=np.nan)
+    elif isinstance(inputs, DatasetItems):
+        matrix = np.stack([inputs.input(i) for i in spaced(np.arange(len(inputs)), 64)])
+    else:
+        matrix = inputs
+    names = list(inputs.frame) if isinstance(inputs, Table) else Table.positions(matrix.shape[1])
+    gaps, offsets = _gap_counts(matrix), np.zeros(len(names))
+    if matrix.dtype.itemsize > 2 and matrix.dtype != np.float32:
+        some: Any = matrix[spaced(np.arange(matrix.shape[0]), 500)]
+        if sparse.issparse(some):
+            mostly_there = np.bincount(some.indices, minlength=len(names)) > some.shape[0] / 2
+            places, some = np.flatnonzero(mostly_there), some[:, mostly_there].toarray()
+        else:
+            places = np.arange(len(names))
+        offsets[places] = [offset_of(column) for column in some.T]
+    return [
+        Number(n, "", bool(gap), offset) for n, gap, offset in zip(names, gaps, offsets.tolist(), strict=True)
+    ]
+
+
+def _gap_counts(matrix: Any) -> np.ndarray:
     if sparse.issparse(matrix):
-        return np.unique(matrix.indices[np.isnan(matrix.data)]).tolist()
-    return np.flatnonzero(np.isnan(matrix.min(0))).tolist()
-
-
-def _matrix_rows(matrix: Any, missing: Missing) -> Rows:
-    if not sparse.issparse(matrix):
-        missing["empty", ""] += check_finite(matrix, "row {}".format)
-        return Rows.of(matrix)
-    missing["empty", ""] += check_finite(
-        matrix.data[:, None], lambda at: f"row {np.searchsorted(matrix.indptr, at, side='right') - 1}"
-    )
-    return Rows(matrix.shape[0], lambda rows: matrix[rows].toarray())
-
-
-def _check_width(width: int, limit: int) -> None:
-    if width > limit:
-        raise InputError(
-            f"the data has {width:,} columns, and the limit is {limit:,}: select or project them first"
-        )
+        return np.bincount(matrix.indices[np.isnan(matrix.data)], minlength=matrix.shape[1])
+    counts, gapped = np.zeros(matrix.shape[1], int), np.isnan(matrix.min(0))
+    counts[gapped] = np.isnan(matrix[:, gapped]).sum(0)
+    return counts

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from pyro_vbc.data.columns import detect_column
+from pyro_vbc.data.columns import detect_column, is_row_index
 from pyro_vbc.data.examples import DatasetItems, Examples, ImageFiles, Inputs, Table
+from pyro_vbc.data.pictures import Embedded
 from pyro_vbc.errors import InputError, warn
 
 _COUNTED_COLUMNS = 64
@@ -100,11 +102,15 @@ def _cell_codes(table: Table) -> np.ndarray | sparse.csr_array:
     """[N, columns], equal where cells are. An ID is left out, since it does not make a copy a new row."""
     if table.is_sparse:
         return table.sparse_values()
+    if table.is_matrix:
+        return table.frame.to_numpy(float, na_value=np.nan)
     columns = [np.zeros(len(table), np.int32)]
     for name, cells in table.frame.items():
         try:
             codes, values = pd.factorize(cells)
-        except TypeError:  # the schema names the column of lists
+        except (TypeError, NotImplementedError):  # the schema names the column of lists
+            continue
+        if is_row_index(table, name):
             continue
         if len(values) < len(table):
             columns.append(codes.astype(np.int32))
@@ -115,9 +121,7 @@ def _cell_codes(table: Table) -> np.ndarray | sparse.csr_array:
 
 def _hashes(cells: Any) -> list[int]:
     if isinstance(cells, ImageFiles):  # only files of one size are read
-        sizes = pd.Series(
-            [path.stat().st_size if path.is_file() else -i for i, path in enumerate(cells.paths, 1)]
-        )
+        sizes = pd.Series([_size(path) or -i for i, path in enumerate(cells.paths, 1)])
         each = zip(cells.paths, sizes, sizes.duplicated(keep=False), strict=True)
         return [hash(path.read_bytes()) if shared else size for path, size, shared in each]
     if sparse.issparse(cells):
@@ -125,3 +129,7 @@ def _hashes(cells: Any) -> list[int]:
             hash((cells.indices[a:b].tobytes(), cells.data[a:b].tobytes())) for a, b in pairwise(cells.indptr)
         ]
     return [hash(row.tobytes()) for row in cells]
+
+
+def _size(path: Path | Embedded) -> int:
+    return len(path.data) if isinstance(path, Embedded) else path.stat().st_size if path.is_file() else 0

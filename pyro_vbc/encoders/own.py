@@ -25,7 +25,7 @@ class OwnModule(EncoderKind):
         return 1024, 1.0
 
     def backbone(self, download: bool) -> nn.Module:
-        return Layers.of(contiguous=_Contiguous(), module=copy.deepcopy(self.setting).cpu())
+        return Layers.of(contiguous=_Contiguous(), module=copy.deepcopy(self.setting).cpu().float())
 
 
 class _Contiguous(nn.Module):

@@ -37,7 +37,7 @@ class TableStem(nn.Module):
         for start in range(0, self.numbers if self.standardize else 0, 256):
             columns = slice(start, min(start + 256, self.numbers))
             values = x[:, columns].double()
-            centre, spread = _centre_and_spread(values)
+            centre, spread = _centre_and_spread(values if mostly_zero else _without_sentinels(values))
             if mostly_zero:
                 # Standardising would blow rare features up, and zero means absent.
                 rare = (values != 0).double().mean(0) < 0.5
@@ -60,6 +60,14 @@ class TableStem(nn.Module):
 def is_mostly_zero(x: Tensor) -> bool:
     """Whether rows are like bags of words. It goes by the values, so that the container does not matter."""
     return x.ndim == 2 and x.shape[1] >= 100 and bool(x.count_nonzero() < 0.1 * x.numel())
+
+
+def _without_sentinels(values: Tensor) -> Tensor:
+    """NaN in place of codes such as 999999. Unlike a long tail, they lie beyond a wide gap."""
+    apart = (values - values.nanmedian(0).values).abs()
+    far = apart > 30 * apart.where(apart > 0, torch.nan).nanmedian(0).values
+    gap = apart.where(far, torch.inf).amin(0) > 10 * apart.where(~far, 0).nan_to_num().amax(0)
+    return values.where(~(far & gap), torch.nan)
 
 
 def _centre_and_spread(values: Tensor) -> tuple[Tensor, Tensor]:

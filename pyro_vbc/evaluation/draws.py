@@ -13,7 +13,6 @@ from pyro_vbc.classifier import Classifier
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.devices import derived_seed, gathered, seeded
 from pyro_vbc.distributions import MemberMixture
-from pyro_vbc.model import PYRO_LOCK
 from pyro_vbc.prediction import through_predictive
 
 
@@ -59,7 +58,7 @@ def _sampled(
     def parts() -> Iterator[list[Tensor]]:
         start, size = 0, num_draws * (members if by_member else 1)
         for chunk in (chunk for _, own in classifier.predictions(rows, y=y) for chunk in own.chunks(size)):
-            with PYRO_LOCK, seeded(derived_seed(seed, start, 0), classifier.device):
+            with seeded(derived_seed(seed, start, 0), classifier.device):
                 if by_member or members == 1:
                     z = chunk.q.sample(torch.Size([num_draws])).transpose(0, 1).flatten(0, 1)
                 else:

@@ -2,11 +2,12 @@
 
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from pyro_vbc.classifier import Classifier
-from pyro_vbc.data.examples import Examples, Reading
+from pyro_vbc.data.examples import Examples, Reading, Table
 from pyro_vbc.data.labels import labelled_only
 from pyro_vbc.data.readers import named, sources
 from pyro_vbc.data.schema import Missing
@@ -44,6 +45,8 @@ class Origin:
     """A hash of the test rows, if they were held out of `data`. It shows whether they have changed since."""
     extras: dict[str, str] = field(default_factory=dict)
     """The columns of the group, the time and the weight."""
+    layout: dict[str, Any] = field(default_factory=dict)
+    """What was found out about the training file. See `Reading.trained`."""
 
     @classmethod
     def of(cls, classifier: Classifier) -> "Origin | None":
@@ -74,14 +77,22 @@ def split_off_test(
     return examples[train], examples[test] if len(test) else None, test
 
 
-def reading_for(classifier: Classifier, decimal: str | None, target: tuple[str, ...] = ()) -> Reading:
-    origin, inputs = Origin.of(classifier), classifier.schema
-    return Reading(
-        target=target or (origin.target if origin else classifier.task.target_columns),
-        tags=origin.tags if origin else None,
-        decimal=decimal,
-        expected=tuple(column.name for column in inputs.used) if isinstance(inputs, TableSchema) else (),
-        images=not isinstance(inputs, TableSchema),
+def reading_for(classifier: Classifier, given: Reading) -> Reading:
+    """What the user says of a new file, with what the run knows from training."""
+    origin, schema, task = Origin.of(classifier), classifier.schema, classifier.task
+    layout = origin.layout if origin else {}
+    columns = schema.columns if isinstance(schema, TableSchema) else []
+    trained_target = (origin.target or tuple(layout.get("target", ()))) if origin else task.target_columns
+    return replace(
+        given,
+        target=given.target or trained_target or ("label",) * given.no_header,
+        tags=(origin.tags if origin else None) or (None if task.exclusive else "|"),
+        no_header=given.no_header or layout.get("no_header", False),
+        expected=tuple(column.name for column in columns if column.fields),
+        inputs=tuple(column.name for column in columns),
+        images=not columns,
+        classes=tuple(task.names),
+        trained=layout,
     )
 
 
@@ -92,9 +103,16 @@ def test_examples(classifier: Classifier, data: str | None, reading: Reading) ->
         if data is None:
             raise InputError("this run does not record any test rows: name labelled data with --data")
         return sources.read_for_testing(data, reading), False
-    reading = replace(reading, decimal=reading.decimal or origin.decimal)
+    source, layout = absolute(data) if data else origin.test_data or origin.data, origin.layout
+    if reading.sheet and reading.sheet != layout.get("sheet"):  # other rows of the same workbook
+        return sources.read_for_testing(source, reading), False
+    reading = replace(
+        reading,
+        decimal=reading.decimal or origin.decimal,
+        encoding=reading.encoding or layout.get("encoding"),
+        image_folder=reading.image_folder or (Path(own) if (own := layout.get("image_folder")) else None),
+    )
     if origin.held_out_digest is None:
-        source = absolute(data) if data else origin.test_data or origin.data
         return sources.read_for_testing(source, reading), source == (origin.test_data or origin.data)
     whole, _ = sources.read_for_training(origin.data, replace(reading, ignore=origin.ignore))
     if (test := _held_out(classifier, origin, labelled_only(whole))) is None or not len(test):
@@ -113,9 +131,15 @@ def _held_out(classifier: Classifier, origin: Origin, whole: Examples) -> Exampl
         return whole[positions] if digest == origin.held_out_digest else None
     if not len(positions):
         return whole[positions]
+    schema = classifier.schema
     try:
         test = whole[positions]
-        digest = classifier.schema.encode(test.inputs, Missing()).digest(classifier.task.encode(test))
+        choices, labels = [test.inputs], classifier.task.encode(test)
+        if isinstance(test.inputs, Table) and isinstance(schema, TableSchema):
+            # Up to format 3, a category in another spelling counted as empty.
+            choices = [replace(test.inputs, shown=schema.decimal, exact=exact) for exact in (False, True)]
+        digests = (schema.encode(own, Missing()).digest(labels) for own in choices)
+        same = (own for own, digest in zip(choices, digests, strict=True) if digest == origin.held_out_digest)
+        return next((replace(test, inputs=own) for own in same), None)
     except (IndexError, InputError):
         return None
-    return test if digest == origin.held_out_digest else None

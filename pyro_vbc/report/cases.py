@@ -1,6 +1,7 @@
 """The actual images or rows that deserve a look."""
 
 import io
+import warnings
 
 import numpy as np
 from PIL import Image
@@ -9,10 +10,12 @@ from torch import Tensor
 from pyro_vbc.classifier import Classifier
 from pyro_vbc.data.cells import as_text
 from pyro_vbc.data.examples import Examples, ImageFiles, Inputs, Table
+from pyro_vbc.data.image_schema import ImageSchema
 from pyro_vbc.data.pictures import open_picture
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.data.schema import Missing
+from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.errors import DataWarning
 from pyro_vbc.evaluation.measure import Evaluation
 from pyro_vbc.report import page
 from pyro_vbc.report.numbers import percent
@@ -45,7 +48,8 @@ def doubtful_labels(classifier: Classifier, examples: Examples) -> page.Section:
         )
     places = classifier.split.get("source", np.arange(len(quality)))[worst]
     some = examples[examples.positions.searchsorted(places)]
-    rows = classifier.schema.encode(some.inputs, Missing())
+    with warnings.catch_warnings(action="ignore", category=DataWarning):  # training has warned of these rows
+        rows = classifier.schema.encode(some.inputs)
     facts = {
         "labelled": _labels(classifier, classifier.task.encode(some).numpy()),
         "predicted": _labels(classifier, classifier.outputs(rows, "decisions")[0]),
@@ -80,7 +84,7 @@ def _shown(
         return page.table(["row", *facts, *header], lines, caption)
     cards = [
         {
-            "png": _thumbnail(examples.inputs, values, i),
+            "png": _thumbnail(examples.inputs, values, i, classifier.schema),
             "lines": [
                 *(f"{fact}: {own[i]}" for fact, own in facts.items()),
                 f"row {name}" if name.isdigit() else name,
@@ -111,9 +115,9 @@ def _cells(schema: TableSchema, values: np.ndarray, inputs: Inputs) -> tuple[lis
     ]
 
 
-def _thumbnail(inputs: Inputs, values: Tensor, row: int) -> str:
-    if isinstance(inputs, ImageFiles):
-        picture = open_picture(inputs.paths[row], 96)
+def _thumbnail(inputs: Inputs, values: Tensor, row: int, schema: Schema) -> str:
+    if isinstance(inputs, ImageFiles) and isinstance(schema, ImageSchema):
+        picture = open_picture(inputs.paths[row], 96, schema.scale)
     else:
         pixels = values[row].permute(1, 2, 0).float().numpy()
         pixels = pixels if pixels.shape[2] == 3 else pixels[..., 0]

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
@@ -33,16 +34,16 @@ def table(header: list[str], rows: list[list[Any]], caption: str = "") -> Elemen
 
 
 def figure(drawn: Figure, caption: str) -> Element:
-    buffer = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # the tables still show names that the font lacks
-        drawn.savefig(buffer, format="png", dpi=130, metadata={"Software": None})
-    return {
-        "kind": "figure",
-        "png": encoded(buffer),
-        "caption": caption,
-        "width": round(drawn.get_figwidth() * 96),
-    }
+    buffer, kind = io.BytesIO(), "png"
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        drawn.savefig(buffer, format=kind, dpi=130, metadata={"Software": None})
+        if any("Glyph" in str(warning.message) for warning in caught):
+            # Matplotlib's font lacks some name's script. In an SVG the text is left to the browser's fonts.
+            buffer, kind = io.BytesIO(), "svg"
+            with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
+                drawn.savefig(buffer, format=kind, dpi=130, metadata={"Date": None, "Creator": None})
+    width = round(drawn.get_figwidth() * 96)
+    return {"kind": "figure", kind: encoded(buffer), "caption": caption, "width": width}
 
 
 def encoded(buffer: io.BytesIO) -> str:

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from contextlib import ExitStack
+import shutil
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -19,29 +20,60 @@ from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.table_schema import TableSchema
 from pyro_vbc.devices import pick_device, seeded
 from pyro_vbc.errors import InputError
-from pyro_vbc.files import replacing, to_json
+from pyro_vbc.files import locked, to_json, write_whole
 from pyro_vbc.parts import check_same_parts, fingerprints, passed_again
 from pyro_vbc.plan import Plan
 from pyro_vbc.store import format1
 from pyro_vbc.tasks import task_from_json
 from pyro_vbc.training.checkpoint import copied_state, under
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 CONFIG, SCHEMA, WEIGHTS = "config.json", "schema.json", "weights.safetensors"
 METRICS, REPORT, REPORT_DATA = "metrics.json", "report.html", "report.json"
 CHECKPOINT = "checkpoint.safetensors"
+FILES = (CONFIG, SCHEMA, WEIGHTS, METRICS, REPORT, REPORT_DATA)
+_SAVING, _SAVED = ".saving", ".saved"
 _OPTIONAL = ("steps.", "profile.", "sample_weight", "label_quality", "network.likelihood.offset")
 
 
 def is_taken(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (CONFIG, SCHEMA, WEIGHTS, METRICS, REPORT, REPORT_DATA))
+    return any((folder / name).exists() for name in (*FILES, _SAVED))
 
 
 def save(classifier: Classifier, folder: Path, overwrite: bool = False) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and a run is a folder")
-    if is_taken(folder) and not overwrite:
-        raise InputError(f"{folder} already holds a run: choose another folder, or pass overwrite=True")
+    with locked(folder):
+        if is_taken(folder) and not overwrite:
+            raise InputError(f"{folder} already holds a run: choose another folder, or pass overwrite=True")
+        finish_saving(folder)
+        shutil.rmtree(folder / _SAVING, ignore_errors=True)
+        try:
+            (folder / _SAVING).mkdir()
+            for name, data in _files(classifier).items():
+                write_whole(folder / _SAVING / name, data)
+            # This one rename replaces the run: from here on, the files in that folder count.
+            (folder / _SAVING).rename(folder / _SAVED)
+        finally:
+            shutil.rmtree(folder / _SAVING, ignore_errors=True)
+        finish_saving(folder)
+
+
+def finish_saving(folder: Path) -> None:
+    """Moves a saved run's files into place, also after a save was killed. The caller holds the lock."""
+    if not (saved := folder / _SAVED).is_dir():
+        return
+    old, new = folder / WEIGHTS, saved / WEIGHTS
+    if new.exists() and not (old.is_file() and old.read_bytes() == new.read_bytes()):
+        for name in (METRICS, REPORT, REPORT_DATA):
+            (folder / name).unlink(missing_ok=True)
+    for name in (WEIGHTS, SCHEMA, CONFIG):
+        if (saved / name).exists():
+            (saved / name).replace(folder / name)
+    shutil.rmtree(saved)
+
+
+def _files(classifier: Classifier) -> dict[str, bytes]:
     split = {
         f"split.{name}": torch.tensor(rows, dtype=torch.int32) for name, rows in classifier.split.items()
     }
@@ -57,15 +89,7 @@ def save(classifier: Classifier, folder: Path, overwrite: bool = False) -> None:
         "own_parts": fingerprints(classifier.config, classifier.network, classifier.plan.dim),
         "training": classifier.record,
     }
-    same_model = (folder / WEIGHTS).is_file() and (folder / WEIGHTS).read_bytes() == weights
-    folder.mkdir(parents=True, exist_ok=True)
-    # All three are written before any is renamed, so a full disk leaves an older run whole.
-    # The config is renamed last: it marks the run as finished.
-    with ExitStack() as stack:
-        for name, data in ((CONFIG, to_json(config).encode()), (SCHEMA, schema), (WEIGHTS, weights)):
-            stack.enter_context(replacing(folder / name)).write_bytes(data)
-    for name in () if same_model else (METRICS, REPORT, REPORT_DATA):
-        (folder / name).unlink(missing_ok=True)
+    return {WEIGHTS: weights, SCHEMA: schema, CONFIG: to_json(config).encode()}
 
 
 def load(folder: Path, device: str = "auto", **own_parts: Any) -> Classifier:
@@ -130,7 +154,7 @@ def _checksum(data: bytes) -> str:
 def _read_config(folder: Path) -> dict[str, Any]:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a run folder")
-    if not (folder / CONFIG).exists() and (folder / CHECKPOINT).exists():
+    if not is_taken(folder) and (folder / CHECKPOINT).exists():
         raise InputError(f"{folder} has not finished training: repeat the train command with --resume")
     saved = read_json(folder, CONFIG)
     version = saved.get("format_version")
@@ -145,9 +169,10 @@ def _read_config(folder: Path) -> dict[str, Any]:
 
 
 def _read(folder: Path, name: str) -> bytes:
-    if not (folder / name).is_file():
-        raise InputError(f"{folder} is cut short, or is not a run: {name} is missing")
-    return (folder / name).read_bytes()
+    for path in (folder / _SAVED / name, folder / name):
+        with suppress(FileNotFoundError, IsADirectoryError):
+            return path.read_bytes()
+    raise InputError(f"{folder} is cut short, or is not a run: {name} is missing")
 
 
 def read_json(folder: Path, name: str) -> dict[str, Any]:

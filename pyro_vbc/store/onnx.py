@@ -18,11 +18,11 @@ from pyro_vbc.analysis.conformal import rows_needed
 from pyro_vbc.classifier import Classifier
 from pyro_vbc.data.image_schema import ImageSchema
 from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.devices import PYRO_LOCK
 from pyro_vbc.distributions import diagonal_gaussian
 from pyro_vbc.encoders.folding import folded
 from pyro_vbc.errors import InputError, import_extra, warn
 from pyro_vbc.files import write_whole
-from pyro_vbc.model import PYRO_LOCK
 
 TOLERANCE = 1e-4
 _COVERAGES = (0.8, 0.9, 0.95, 0.99)
@@ -37,10 +37,18 @@ class _Graph(nn.Module):
         self.classifier = copy.deepcopy(classifier).cpu().eval()
         self.classifier.network.encoder = folded(self.classifier.network.encoder)
         self.white = (classifier.schema.white or 1.0) if isinstance(classifier.schema, ImageSchema) else None
+        self.offsets = _offsets(classifier)
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        x = x if self.offsets is None else (x - self.offsets).float()
         prediction = self.classifier(x if self.white is None else x / self.white, coverage=self.coverage)
         return tuple(getattr(prediction, name) for name in self.outputs.values())
+
+
+def _offsets(classifier: Classifier) -> Tensor | None:
+    """Where a column has one, float32 cannot hold its raw values, so the graph takes float64."""
+    schema = classifier.schema
+    return torch.tensor(schema.offsets) if isinstance(schema, TableSchema) and schema.offsets.any() else None
 
 
 def _expected_input(classifier: Classifier) -> tuple[dict[str, Any], Tensor]:
@@ -60,7 +68,13 @@ def _expected_input(classifier: Classifier) -> tuple[dict[str, Any], Tensor]:
         ]
         described = {"columns": columns, "category": "its position in the list", "empty": "NaN"}
         example = torch.rand(5, *shape, generator=generator).round()
-    return {"name": "input", "dtype": "float32", "shape": ["batch", *shape], **described}, example
+    example = example if (offsets := _offsets(classifier)) is None else example + offsets
+    return {
+        "name": "input",
+        "dtype": example.numpy().dtype.name,
+        "shape": ["batch", *shape],
+        **described,
+    }, example
 
 
 def to_onnx(classifier: Classifier, path: Path, coverage: float | None = None) -> None:
@@ -75,12 +89,11 @@ def to_onnx(classifier: Classifier, path: Path, coverage: float | None = None) -
     if coverage is not None:
         if len(sets.conformity) < rows_needed(coverage):
             raise InputError(f"the run has too few conformal rows for sets of the coverage {coverage:g}")
-        if caveat := sets.floors(task, coverage)[
-            1
-        ]:  # the graph is traced with these floors, which are now kept
+        # The graph is traced with these floors, which are now kept.
+        if caveat := sets.floors(task, coverage)[1]:
             warn(caveat)
     graph = _Graph(classifier, coverage).requires_grad_(False)
-    if diagonal_gaussian(graph.classifier(example).q) is None:
+    if diagonal_gaussian(graph.classifier(example.float()).q) is None:
         raise InputError(
             f"the guide {config.name_of('guide')!r} cannot be exported: only diagonal Gaussians can"
         )

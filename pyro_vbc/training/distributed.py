@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as group
@@ -41,7 +42,7 @@ def synchronised(loss: nn.Module) -> nn.Module:
     return nn.parallel.DistributedDataParallel(loss) if _active else loss
 
 
-def from_first_rank(value: object) -> object:
+def from_first_rank(value: Any) -> Any:
     if not _active:
         return value
     box = [value]

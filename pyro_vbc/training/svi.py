@@ -11,8 +11,8 @@ from pyro.infer import SVI, Trace_ELBO
 from pyro.optim import PyroOptim
 from torch import Tensor, nn
 
-from pyro_vbc.devices import autocast
-from pyro_vbc.model import PYRO_LOCK, VariationalClassifier
+from pyro_vbc.devices import PYRO_LOCK, autocast
+from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.training import distributed
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from pyro_vbc.data.columns.base import Column, Ignored
 from pyro_vbc.data.columns.category import Category
 from pyro_vbc.data.columns.date import Date
+from pyro_vbc.data.columns.index import is_row_index
 from pyro_vbc.data.columns.number import Number
 from pyro_vbc.data.examples import Table
 
@@ -13,6 +14,16 @@ KINDS: list[type[Column]] = [Number, Date, Category, Ignored]
 
 
 def detect_column(table: Table, name: str) -> Column:
+    """What the user has stated beats any guess."""
+    match table.stated.get(name):
+        case "numeric":
+            return Number.stated(table, name)
+        case "categorical":
+            return Category.stated(table, name)
+        case "text":
+            return Ignored(name, "free text")
+    if is_row_index(table, name):
+        return Ignored(name, "an ID")
     return next(column for kind in KINDS if (column := kind.detect(table, name)) is not None)
 
 

@@ -24,6 +24,15 @@ class Column:
         raise NotImplementedError
 
     @property
+    def may_be_absent(self) -> bool:
+        """Whether a table at prediction may lack it. It then counts as empty."""
+        return False
+
+    @property
+    def left_out_by_guess(self) -> bool:
+        return not self.fields and self.note not in ("constant", "empty", "free text")
+
+    @property
     def fields(self) -> list["Column"]:
         """The `Number` and `Category` inputs that it gives the network, each with a name of its own."""
         return []

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyro_vbc.data.cells import distinct_texts
+from pyro_vbc.data.cells import ERROR_CELLS, distinct_texts, loose_text
 from pyro_vbc.data.columns.base import Column, Ignored
 from pyro_vbc.data.examples import Table
 from pyro_vbc.data.schema import Missing
-from pyro_vbc.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,18 @@ class Category(Column):
             kept = kept[kept > 1]
             if len(counts) > filled / 2 or kept.sum() < filled / 4:
                 return None
+        return cls._of(name, kept, counts)
+
+    @classmethod
+    def stated(cls, table: Table, name: str) -> Column:
+        """The user says that it holds categories, however many and however rare."""
+        if (column := cls.detect(table, name)) is not None:
+            return column
+        counts = text_counts(table, name).sort_values(ascending=False, kind="stable")
+        return cls._of(name, counts.head(table.max_levels), counts)
+
+    @classmethod
+    def _of(cls, name: str, kept: pd.Series, counts: pd.Series) -> Column:
         note = f"; {len(counts) - len(kept)} rarer ones count as empty" if len(kept) < len(counts) else ""
         return cls(name, note, sorted(kept.index))
 
@@ -51,10 +62,19 @@ class Category(Column):
                 codes.setdefault(short, code)
         return codes
 
+    @cached_property
+    def _loose_codes(self) -> dict[str, int]:
+        """For other spellings, such as another case, that only one category has."""
+        times = Counter(keys := [loose_text(level) for level in self.levels])
+        return {key: code for code, key in enumerate(keys) if times[key] == 1}
+
     def encode(self, table: Table, name: Any, missing: Missing) -> list[np.ndarray]:
         codes, texts = distinct_texts(table.frame[name])
-        values = np.array([self._codes.get(text, np.nan) for text in texts])[codes]
-        empty = int((texts == "")[codes].sum())
+        each = np.array([self._codes.get(text, np.nan) for text in texts], float)
+        for unseen in () if table.exact else np.flatnonzero(np.isnan(each)):
+            each[unseen] = self._loose_codes.get(loose_text(texts[unseen]), np.nan)
+        values = each[codes]
+        empty = int((np.isnan(each) & [not text or text in ERROR_CELLS for text in texts])[codes].sum())
         missing["empty", self.name] += empty
         missing["unseen", self.name] += int(np.isnan(values).sum()) - empty
         return [values]
@@ -65,8 +85,9 @@ class Category(Column):
 
 def text_counts(table: Table, name: str) -> pd.Series:
     """How many cells of the column hold each text, apart from the empty ones."""
-    try:
-        codes, texts = distinct_texts(table.frame[name])
-    except TypeError as error:
-        raise InputError(f"column {name!r} holds lists or other objects: give one value a cell") from error
-    return pd.Series(np.bincount(codes), index=texts).groupby(level=0).sum().drop("", errors="ignore")
+    codes, texts = distinct_texts(table.frame[name])
+    counts = Counter[str]()
+    for text, count in zip(texts, np.bincount(codes, minlength=len(texts)).tolist(), strict=True):
+        if text and text not in ERROR_CELLS:
+            counts[text] += count
+    return pd.Series(dict(sorted(counts.items())), dtype=int)

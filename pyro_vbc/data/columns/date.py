@@ -21,7 +21,7 @@ class Date(Column):
 
     @classmethod
     def detect(cls, table: Table, name: str) -> Column | None:
-        if table.frame[name].dtype.kind not in "mM":
+        if table.frame[name].dtype.kind != "M":
             counts = text_counts(table, name)
             varies = len(counts) and counts.max() < len(table)
             if not varies or np.mean([bool(_DATE.fullmatch(text)) for text in counts.index[:200]]) <= 0.9:

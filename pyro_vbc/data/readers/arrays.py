@@ -19,7 +19,7 @@ _LABEL_KEYS = ("y", "labels", "label", "target", "targets")
 _BROKEN = (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error, struct.error)
 
 
-def read_numpy(path: Path, part: str) -> Examples | None:
+def read_numpy(path: Path, part: str, classes: tuple[str, ...] = ()) -> Examples | None:
     """The "train" or "test" part of an .npz or .npy file. Arrays with no part in their name are "train"."""
     try:
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)
@@ -37,6 +37,8 @@ def read_numpy(path: Path, part: str) -> Examples | None:
             )
             if x is None and len(keys) == 1 and part == "train":
                 x = loaded[loaded.files[0]]
+    except MemoryError as error:
+        raise InputError(f"{path} declares more data than fits in memory ({error})") from error
     except _BROKEN as error:
         raise InputError(f"{path} is not a readable NumPy file of plain arrays ({error})") from error
     if x is None:
@@ -49,7 +51,7 @@ def read_numpy(path: Path, part: str) -> Examples | None:
     try:
         if y is None:
             return Examples(as_inputs(x), name=str(path))
-        return as_examples(x, y.ravel() if y.shape[1:] == (1,) else y, str(path))
+        return as_examples(x, y.ravel() if y.shape[1:] == (1,) else y, str(path), classes)
     except ValueError as error:
         raise InputError(f"{path}: {error}") from error
 

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyro_vbc.data.cells import as_text, distinct_texts, parse_numbers
+from pyro_vbc.data.cells import as_text, distinct_texts
 from pyro_vbc.data.examples import Table
+from pyro_vbc.data.numbers import parse_numbers
 from pyro_vbc.errors import InputError, warn
 
 

@@ -23,15 +23,26 @@ def _subfolders(folder: Path) -> dict[str, Path]:
     return {p.name.lower(): p for p in folder.iterdir() if p.is_dir() and not is_litter(p.name)}
 
 
-def part_folder(root: Path, part: str) -> Path | None:
+def part_folder(root: Path, part: str, needs_labels: bool = True) -> Path | None:
     """The folder of the "train" or the "test" part. A tree without parts is all "train"."""
     inside = _subfolders(root)
     train, held_out = ([inside[name] for name in names if name in inside] for names in (_TRAIN, _HELD_OUT))
     # A class may well be called "train": then its siblings are not parts.
-    if inside and (len(train + held_out) == len(inside) or (train and held_out and _subfolders(held_out[0]))):
-        if part == "test" and train and len(held_out) > 1:
-            warn(f"{held_out[1]} is not used: validation rows are taken from {train[0].name}")
-        return next(iter(train if part == "train" else held_out), None)
+    classes = _subfolders(train[0]).keys() if train else set()
+    if inside and (len(train + held_out) == len(inside) or (len(classes) > 1 and held_out)):
+        # An unlabelled part holds its images directly, or in one folder such as unknown/.
+        labelled = [p for p in held_out if len(own := _subfolders(p)) > 1 or own.keys() & classes]
+        chosen = next(
+            iter(train if part == "train" else labelled or held_out * (not needs_labels or not train)), None
+        )
+        for unused in (p for p in held_out if p != chosen and part == "test" and train):
+            cause = (
+                "it has no class folders"
+                if unused not in labelled
+                else f"validation rows are taken from {train[0].name}"
+            )
+            warn(f"{unused} is not used: {cause}")
+        return chosen
     below = {frozenset(_subfolders(folder)) for folder in inside.values()}
     if part == "train" and len(inside) > 1 and len(below) == 1 and len(min(below)) > 1:
         warn(

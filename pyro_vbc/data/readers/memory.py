@@ -2,20 +2,25 @@
 
 import os
 from collections import Counter
+from collections.abc import Collection, Mapping
+from datetime import date, timedelta
 from pathlib import Path
 from typing import Any
 
+import narwhals
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
 from PIL import Image
 from scipy import sparse
 from sklearn.utils import check_array, column_or_1d
 
-from pyro_vbc.data.cells import decimal_mark, usual_mark
+from pyro_vbc.data.cells import as_text
 from pyro_vbc.data.examples import UNKNOWN, DatasetItems, Examples, ImageFiles, Inputs, Table, count
-from pyro_vbc.data.labels import label_matrix
+from pyro_vbc.data.labels import label_matrix, without_error_cells
 from pyro_vbc.data.pictures import SUFFIXES
+from pyro_vbc.data.tags import LISTS, with_tags
 from pyro_vbc.errors import InputError, listing
 
 
@@ -30,14 +35,16 @@ def as_inputs(x: Any) -> Inputs:
         raise InputError(
             f"X is one path, {str(x)!r}: pass a list of image files, or read the table with pandas"
         )
-    if isinstance(x, pd.DataFrame):
-        if all(isinstance(name, int) for name in x.columns) and all(t.kind in "biuf" for t in x.dtypes):
-            return as_inputs(x.to_numpy(float, na_value=np.nan))
+    if isinstance(x := _as_pandas(x), pd.DataFrame):
         return _table(x)
     if isinstance(x, list | tuple | pd.Series) or (isinstance(x, np.ndarray) and x.ndim == 1):
         first: Any = next(iter(x), None)
         if isinstance(first, str | os.PathLike) and Path(first).suffix.lower() in SUFFIXES:
             return ImageFiles([Path(path) for path in x])
+        if isinstance(first, Mapping):
+            return _table(pd.DataFrame(list(x)))
+        if isinstance(first, list | tuple) and any(isinstance(cell, str) for row in x for cell in row):
+            x = np.array(x, dtype=object)
         if isinstance(first, Image.Image):
             return _dataset_items(list(x))
         if np.ndim(first) > 1 and len({np.shape(image) for image in x}) > 1:
@@ -45,9 +52,31 @@ def as_inputs(x: Any) -> Inputs:
     is_array = isinstance(x, np.ndarray) and type(x) is not np.matrix
     if is_array and x.ndim > 1 and x.size and x.dtype.kind in "iuf":
         return np.ma.filled(x.astype(float), np.nan) if np.ma.isMaskedArray(x) else x
+    if is_array and x.ndim == 2 and x.size and x.dtype.kind in "OUS" and any(map(_is_no_number, x.flat)):
+        return Table.of_matrix(x)
     types = [np.float64, np.float32, np.uint8]
     checked = check_array(x, accept_sparse="csr", allow_nd=True, ensure_all_finite=False, dtype=types)
     return sparse.csr_array(checked) if sparse.issparse(checked) else checked
+
+
+def _is_no_number(cell: Any) -> bool:
+    return isinstance(cell, str | bytes | date | timedelta | pd.Interval) or cell is pd.NA
+
+
+def _as_pandas(x: Any) -> Any:
+    """A table of polars, pyarrow or another library, or a dict of columns or of one row's cells."""
+    if isinstance(x, Mapping) and not sparse.issparse(x):
+        try:
+            return pd.DataFrame([x] if all(map(pd.api.types.is_scalar, x.values())) else dict(x))
+        except ValueError as error:
+            raise InputError(f"the dict is no table of columns: {error}") from error
+    if isinstance(x, pd.DataFrame | np.ndarray):
+        return x
+    if isinstance(names := getattr(x, "column_names", None), list):
+        _check_distinct(names)
+    frame = narwhals.from_native(pa.table(x) if isinstance(x, pa.RecordBatch) else x, pass_through=True)
+    frame = frame.collect() if isinstance(frame, narwhals.LazyFrame) else frame
+    return frame.to_pandas() if isinstance(frame, narwhals.DataFrame) else x
 
 
 def _dataset_items(dataset: Any) -> DatasetItems:
@@ -59,23 +88,49 @@ def _dataset_items(dataset: Any) -> DatasetItems:
 def _table(frame: pd.DataFrame) -> Table:
     if not len(frame):
         raise InputError("the DataFrame has no rows")
-    frame = frame.rename(columns=str)
-    if twice := [name for name, times in Counter(frame.columns).items() if times > 1]:
+    numbered = all(isinstance(name, int) for name in frame) and all(t.kind in "biuf" for t in frame.dtypes)
+    _check_distinct(names := list(map(str, frame)))
+    return Table(frame.set_axis(names, axis=1), "the DataFrame", named=not numbered)
+
+
+def _check_distinct(names: list[str]) -> None:
+    if twice := [name for name, times in Counter(names).items() if times > 1]:
         raise InputError(f"the DataFrame has more than one column named {listing(twice)}: rename them")
-    return Table(frame, "the DataFrame", decimal_mark(frame), usual_mark(frame))
 
 
-def as_examples(x: Any, y: Any, name: str = "the data") -> Examples:
-    """A Dataset of (input, label) pairs needs no y."""
+def as_examples(x: Any, y: Any, name: str = "the data", classes: Collection[str] = ()) -> Examples:
+    """A Dataset of (input, label) pairs needs no y. `classes` are a trained model's."""
     inputs = as_inputs(x)
     if y is None and isinstance(x, torch.utils.data.Dataset):
         y = _dataset_labels(x)
     if y is None:
         raise InputError("VBClassifier requires y to be passed, but the target y is None")
-    labels, names = as_labels(y)
-    if len(labels) != count(inputs):
-        raise InputError(f"X and y have inconsistent numbers of samples: {count(inputs)} and {len(labels)}")
-    return Examples(inputs, labels, names, name=name)
+    if _lists_tags(y := _as_pandas(y)):
+        examples = with_tags(
+            Examples(inputs, name=name), y if isinstance(y, list | tuple) else np.asarray(y), "|"
+        )
+    else:
+        labels, names = as_labels(y)
+        examples = Examples(inputs, without_error_cells(labels, classes), names, name=name)
+    if (given := len(np.asarray(examples.labels))) != count(inputs):
+        raise InputError(f"X and y have inconsistent numbers of samples: {count(inputs)} and {given}")
+    return examples
+
+
+def _lists_tags(y: Any) -> bool:
+    """Lists of one length are a matrix, unless they stand in a column and hold more than 0 and 1."""
+    in_column = (
+        getattr(y, "ndim", 0) == 1 or isinstance(y, pa.Array | pa.ChunkedArray) or hasattr(y, "to_arrow")
+    )
+    if not (in_column or isinstance(y, list | tuple)) or isinstance(y, torch.Tensor):
+        return False
+    cells = np.asarray(y) if in_column else y
+    lists = [cell for cell in cells if isinstance(cell, LISTS)] if getattr(cells, "dtype", "O") == "O" else []
+    if not lists or any(isinstance(cell, np.ndarray) and not cell.ndim for cell in lists):
+        return False
+    if len(lists) < len(cells) or len(set(map(len, lists))) > 1 or isinstance(lists[0], set | frozenset):
+        return True
+    return in_column and not pd.Series([v for own in lists for v in own]).dropna().isin([0, 1, UNKNOWN]).all()
 
 
 def _dataset_labels(dataset: Any) -> Any:
@@ -97,12 +152,12 @@ def as_labels(y: Any) -> tuple[np.ndarray, list[Any] | None]:
         if not np.isin(sparse.csr_array(y).data, (0, 1)).all():
             raise InputError("a sparse y must hold only 0 and 1")
         y = y.astype(np.int8).toarray()
-    try:
-        labels = np.asarray(y)
-    except ValueError as error:
-        raise InputError(
-            "the rows of y differ in length: turn lists of tags into 0/1 columns with MultiLabelBinarizer"
-        ) from error
+    labels = np.asarray(y)
+    if labels.dtype == object and labels.ndim == 1 and len(labels):
+        if isinstance(labels[0], LISTS):
+            labels = np.array(labels.tolist())
+        elif any(isinstance(label, pd.Interval) for label in labels):
+            labels = np.array(list(map(as_text, labels)), dtype=object)
     if labels.dtype.kind == "U" and isinstance(y, list) and any(isinstance(label, float) for label in y):
         labels = np.array(y, dtype=object)  # NumPy would make NaN the text "nan"
     if labels.ndim != 2 or labels.shape[1] == 1:

@@ -8,8 +8,9 @@ import numpy as np
 
 from pyro_vbc.data import pictures
 from pyro_vbc.data.examples import Examples, ImageFiles, Reading
-from pyro_vbc.data.readers import arrays, folders, named, tables
+from pyro_vbc.data.readers import arrays, folders, libsvm, named, tables
 from pyro_vbc.data.readers.arff import read_arff
+from pyro_vbc.data.readers.delimited import format_suffix
 from pyro_vbc.data.readers.table_examples import table_examples
 from pyro_vbc.errors import InputError
 
@@ -23,20 +24,26 @@ def read_part(source: str, part: str, reading: Reading) -> Examples | None:
         raise InputError(f"{source} does not exist, and is not one of the data sets {', '.join(named.NAMES)}")
     if path.is_dir():
         return _read_directory(path, part, reading)
-    suffix = path.suffix.lower()
+    suffix = format_suffix(path)
     if suffix in (".npz", ".npy"):
-        return arrays.read_numpy(path, part)
+        return arrays.read_numpy(path, part, reading.classes)
     if part == "test":
         return None
     if suffix == ".arff":
         return read_arff(path, reading)
-    if tables.is_table(path):
-        return table_examples(tables.read_table(path, reading), reading, path.parent)
     if suffix in pictures.SUFFIXES:
         return Examples(ImageFiles([path]), ids=np.array([path.name], dtype=object), name=str(path))
-    raise InputError(
-        f"cannot read {path}: use CSV, TSV, .xlsx, Parquet, ARFF, .npz, an image or a folder of images"
-    )
+    if _is_table(path):
+        return table_examples(tables.read_table(path, reading), reading, path.parent)
+    return libsvm.read_libsvm(path, reading)
+
+
+def _is_table(path: Path) -> bool:
+    """Any file is, unless its suffix or its first lines say otherwise."""
+    if not path.is_file():
+        raise InputError(f"cannot read {path}: it is neither a file nor a folder")
+    others = (".npz", ".npy", ".arff", *pictures.SUFFIXES)
+    return format_suffix(path) not in others and not libsvm.is_libsvm(path)
 
 
 def _read_directory(path: Path, part: str, reading: Reading) -> Examples | None:
@@ -46,7 +53,7 @@ def _read_directory(path: Path, part: str, reading: Reading) -> Examples | None:
         if len(found) > 1:
             raise InputError(f"{path} holds several sets ({', '.join(p.name for p in found)}): name one file")
         return read_arff(found[0], reading)
-    folder = folders.part_folder(path, part)
+    folder = folders.part_folder(path, part, reading.labelled and not reading.may_lack_labels)
     return folders.read_folder(folder, reading.labelled, reading.may_lack_labels) if folder else None
 
 
@@ -54,7 +61,7 @@ def read_for_training(source: str, reading: Reading) -> tuple[Examples, Examples
     """The training part and any test part. A source with only a test part is trained on as a whole."""
     train, test = read_part(source, "train", reading), read_part(source, "test", reading)
     train, test = (train, test) if train is not None else (_or_refuse(test, source), None)
-    if reading.extras and not train.extras:
+    if reading.extras.keys() - train.extras.keys():
         raise InputError(f"--{next(iter(reading.extras))} names a column, and {source} is no table")
     return train, test
 
@@ -68,7 +75,7 @@ def read_for_testing(source: str, reading: Reading) -> Examples:
 def stream_for_prediction(source: str, reading: Reading) -> Iterator[Examples]:
     """Unlabelled examples in input order. A table comes in pieces, so its size does not matter."""
     path, reading = Path(source).expanduser(), replace(reading, labelled=False, ignore=())
-    if path.is_file() and tables.is_table(path):
+    if path.is_file() and _is_table(path):
         start = 0
         for piece in tables.table_pieces(path, reading):
             examples = table_examples(piece, reading, path.parent)

@@ -5,17 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
-from pyro_vbc.data import pictures
-from pyro_vbc.data.cells import as_text, distinct_texts, name_key, parse_numbers
-from pyro_vbc.data.examples import Examples, ImageFiles, Reading, Table
-from pyro_vbc.data.labels import label_matrix, with_tags
+from pyro_vbc.data.cells import distinct_texts, name_key
+from pyro_vbc.data.examples import Examples, Reading, Table
+from pyro_vbc.data.labels import NO_LABEL, label_matrix, without_error_cells
+from pyro_vbc.data.limits import MAX_COLUMNS
+from pyro_vbc.data.naming import find_column
+from pyro_vbc.data.numbers import readings, with_shown_mark
 from pyro_vbc.data.readers.extras import from_column
-from pyro_vbc.errors import InputError, listing
-
-_NO_LABEL = {"na", "n/a", "#n/a", "nan", "null", "?", "-", "."}
-"""Among classes that are numbers, these mean that the row has none."""
+from pyro_vbc.data.readers.image_lists import image_list
+from pyro_vbc.data.tags import LISTS, separator_of, with_tags
+from pyro_vbc.errors import InputError, listing, warn
 
 
 def table_examples(table: Table, reading: Reading, folder: Path) -> Examples:
@@ -23,12 +23,15 @@ def table_examples(table: Table, reading: Reading, folder: Path) -> Examples:
     present = {name_key(name) for name in table.frame}
     if reading.may_lack_labels and not any(name_key(name) in present for name in reading.target):
         reading = replace(reading, labelled=False)
+    if reading.labelled and not reading.target and table.layout.get("no_header"):
+        reading = replace(reading, target=(table.frame.columns[-1],))
+        warn(f"the last column of {table.name} is taken as the label; --target names another, counted from 1")
     if reading.labelled and not reading.target:
         raise InputError(
             f"name the label column of {table.name} with --target; it has {listing(table.frame, 30)}"
         )
     targets = [find_column(table, name) for name in reading.target] if reading.labelled else []
-    needed = not (reading.expected or reading.images)  # rows for a trained model may come without them
+    needed = reading.for_training  # rows for a trained model may come without them
     roles = {
         role: find_column(table, n) for role, n in reading.extras.items() if needed or name_key(n) in present
     }
@@ -36,8 +39,13 @@ def table_examples(table: Table, reading: Reading, folder: Path) -> Examples:
         raise InputError(f"{listing(both)} is the target, so it cannot be the group, the time or the weight")
     dropped = [*targets, *roles.values(), *(find_column(table, name) for name in reading.ignore)]
     inputs = replace(table, frame=table.frame.drop(columns=dropped))
+    examples = image_list(inputs, reading, folder) or Examples(inputs, name=table.name)
+    if roles:
+        table = with_shown_mark(table, [name for name in inputs.frame if name not in reading.categorical])
+    layout = table.layout | examples.layout | {"target": targets}
     examples = replace(
-        _image_list(inputs, reading, folder) or Examples(inputs, name=table.name),
+        examples,
+        layout=layout | ({"header": list(table.frame)} if table.frame.shape[1] <= MAX_COLUMNS else {}),
         extras={role: from_column(role, table, name) for role, name in roles.items()},
         kept=table.frame[[find_column(table, name) for name in reading.keep]] if reading.keep else None,
     )
@@ -47,31 +55,27 @@ def table_examples(table: Table, reading: Reading, folder: Path) -> Examples:
         return replace(
             examples, labels=label_matrix(replace(table, frame=table.frame[targets])), label_names=targets
         )
-    cells = table.frame[targets[0]]
-    if cells.dtype == object and any(isinstance(cell, list | np.ndarray) for cell in cells.head(100)):
-        return with_tags(examples, cells, "|")
+    return _with_labels(examples, table, targets[0], reading)
+
+
+def _with_labels(examples: Examples, table: Table, target: str, reading: Reading) -> Examples:
+    """Whether the column holds tags, and what in it means no label, is guessed only in training."""
+    cells = table.frame[target]
+    if cells.dtype == object and any(isinstance(cell, LISTS) for cell in cells):
+        return with_tags(examples, cells, reading.tags or "|")
+    if reading.tags:
+        return with_tags(examples, cells, reading.tags)
     codes, texts = distinct_texts(cells)
-    numbers = [text for text in texts if text and text.casefold() not in _NO_LABEL]
-    if len(numbers) > 1 and all(re.fullmatch(r"[+-]?(0|[1-9]\d*)", text) for text in numbers):
-        texts = np.where([text.casefold() in _NO_LABEL for text in texts], "", texts)
-    if separator := reading.tags or ("|" if _are_tags(texts) else None):
-        return with_tags(examples, cells, separator)
-    if not reading.expected and not reading.images:
-        _check_classes(table, targets[0], set(texts) - {""})
+    texts = without_error_cells(texts, reading.classes)
+    classes = [text for text in reading.classes or texts if text and text.casefold() not in NO_LABEL]
+    if len(classes) > 1 and all(re.fullmatch(r"[+-]?(0|[1-9]\d*)", text) for text in classes):
+        texts = np.where([t.casefold() in NO_LABEL and t not in reading.classes for t in texts], "", texts)
+    if reading.for_training and name_key(target) not in map(name_key, reading.categorical):
+        distinct = dict.fromkeys(filter(None, texts))
+        if separator := separator_of(distinct, f"the target {target!r} of {table.name}"):
+            return with_tags(examples, cells, separator)
+        _check_classes(table, target, set(distinct))
     return replace(examples, labels=texts[codes])
-
-
-def find_column(table: Table, name: str) -> str:
-    found = [name] if name in table.frame else [c for c in table.frame if name_key(c) == name_key(name)]
-    if len(found) != 1:
-        raise InputError(f"{table.name} has no column {name!r}; its columns are {listing(table.frame, 30)}")
-    return found[0]
-
-
-def _are_tags(texts: np.ndarray) -> bool:
-    """Cells such as "a|b" are tags if their parts also occur in other cells."""
-    parts = [part.strip() for text in texts for part in text.split("|") if text]
-    return any("|" in text for text in texts) and len(set(parts)) < len(parts)
 
 
 def _check_classes(table: Table, target: str, classes: set[str]) -> None:
@@ -80,9 +84,10 @@ def _check_classes(table: Table, target: str, classes: set[str]) -> None:
         raise InputError(
             f"the target {target!r} of {table.name} has only one class, {listing(classes)}: {hint}"
         )
-    values, other = parse_numbers(replace(table, usual="."), target)
+    cells = readings(replace(table, frame=table.frame[[target]]), target)
+    values, other = np.fmin(cells.point, cells.comma), cells.text
     mostly_distinct = len(classes) > len(table) / 2
-    fractions = bool((values % 1 > 0).any())
+    fractions = bool((values[np.isfinite(values)] % 1 > 0).any())
     if not other.any() and (
         (fractions and (len(classes) > 20 or mostly_distinct)) or (mostly_distinct and len(classes) > 20)
     ):
@@ -91,24 +96,3 @@ def _check_classes(table: Table, target: str, classes: set[str]) -> None:
         )
     if len(classes) == len(table) > 20:
         raise InputError(f"the target {target!r} of {table.name} differs in every row: {hint}")
-
-
-def _image_list(table: Table, reading: Reading, folder: Path) -> Examples | None:
-    if reading.expected:  # the model reads columns
-        return None
-    for name, cells in table.frame.items():
-        if pd.api.types.is_numeric_dtype(cells):
-            continue
-        if not all(Path(as_text(cell)).suffix.lower() in pictures.SUFFIXES for cell in cells.head(5)):
-            continue
-        names = [str(cell).strip() for cell in cells]
-        paths = [folder / name.replace("\\", "/") for name in names]
-        missing = [row for row, path in enumerate(paths) if not path.is_file()]
-        if len(missing) == len(paths) and table.frame.shape[1] > 1 and not reading.images:
-            continue  # features that were computed from pictures which are not here
-        if missing:
-            raise InputError(
-                f"{table.place(missing[0])}, column {name!r}: there is no file {paths[missing[0]]}"
-            )
-        return Examples(ImageFiles(paths), ids=np.array(names, dtype=object), name=table.name)
-    return None

@@ -1,0 +1,63 @@
+"""What a whole set of pictures says through its files' headers: colour, depth and pages."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from pyro_vbc.data import pictures
+from pyro_vbc.data.examples import DatasetItems, ImageFiles
+from pyro_vbc.data.pictures import Embedded, Scale
+from pyro_vbc.data.rows import spaced
+from pyro_vbc.errors import listing, warn
+
+_SAMPLE = 200
+_ONE_PAGE = {".jpg", ".jpeg", ".jfif", ".bmp", ".png", ".ppm", ".pgm"}
+
+
+def modes(files: ImageFiles) -> list[str]:
+    return [_peek(path, lambda image: image.mode) or "L" for path in files.paths]
+
+
+def has_colour(mode: str) -> bool:
+    return mode not in ("1", "L", "LA") and not pictures.is_deep(mode)
+
+
+def file_scale(files: ImageFiles, own_modes: list[str]) -> Scale | None:
+    chosen = _deep(own_modes)
+    return pictures.scale_of(map(pictures.deep_pixels, files[chosen].paths)) if len(chosen) else None
+
+
+def item_scale(items: DatasetItems) -> Scale | None:
+    if not isinstance(items.item(0), Image.Image):
+        return None
+    images = [items.item(i) for i in spaced(np.arange(len(items)), 64)]
+    return pictures.scale_of(pictures.some_pixels(images[i]) for i in _deep([own.mode for own in images]))
+
+
+def _deep(own_modes: list[str]) -> np.ndarray:
+    """Those to take a scale from. Among 8-bit pictures, 16-bit ones stay as a viewer shows them."""
+    deep = np.flatnonzero(list(map(pictures.is_deep, own_modes)))
+    return spaced(deep, _SAMPLE) if "F" in own_modes or len(deep) > len(own_modes) / 2 else deep[:0]
+
+
+def warn_of_pages(files: ImageFiles) -> None:
+    may = (path for path in files.paths if isinstance(path, Embedded) or path.suffix.lower() not in _ONE_PAGE)
+    # The second picture of a camera's JPEG is only a preview.
+    if paged := [
+        p for p in may if _peek(p, lambda own: own.format != "MPO" and getattr(own, "is_animated", False))
+    ]:
+        warn(
+            f"{len(paged)} files have several pages or frames, of which only the first is read: "
+            + listing(paged, 3)
+        )
+
+
+def _peek(path: Path | Embedded, look: Callable[[Image.Image], Any]) -> Any:
+    try:
+        with pictures.opened(path) as image:
+            return look(image)
+    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError):
+        return None  # decoding names the file
