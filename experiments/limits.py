@@ -67,14 +67,20 @@ def hollow_archive(folder: Path) -> Words:
 
 def setting(folder: Path, value: int, name: str) -> Words:
     data = photos(folder) if name == "image_size" else table(folder)
-    return [*data, "--" + name.replace("_", "-"), value, *["--batch-size", 2] * (name == "image_size")]
+    small = ["--encoder", "cnn", "--batch-size", 2, "--precision", "bfloat16"] * (name == "image_size")
+    return [*data, "--" + name.replace("_", "-"), value, *small]
+
+
+def many_classes(folder: Path, count: int) -> Words:
+    """Two rows a class. With the default draws and latent, an epoch would take hours."""
+    return [*table(folder, 4, count, 2 * count), "--num-draws", 2, "--latent-dim", 16]
 
 
 SIZED: dict[str, tuple[Callable[[Path, int], Words], int]] = {
     "pixels": (photos, limits.MAX_PIXELS),
     "columns": (table, limits.MAX_COLUMNS),
     "sparse columns": (sparse_rows, limits.MAX_SPARSE_COLUMNS),
-    "classes": (lambda folder, count: table(folder, 4, count, 2 * count), limits.MAX_CLASSES),
+    "classes": (many_classes, limits.MAX_CLASSES),
     "cell": (long_cell, limits.MAX_CELL_CHARACTERS),
     **{
         name: (partial(setting, name=name), limit)

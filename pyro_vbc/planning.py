@@ -20,6 +20,8 @@ from pyro_vbc.tasks.base import Task
 from pyro_vbc.training.augment import mirror_is_harmless
 
 RECIPE = ("epochs", "batch_size", "learning_rate", "weight_decay")
+_MOST_VALUES = 1 << 25
+"""By default, neither the members' guides nor a batch's logits hold more values than this."""
 _PLAN_FIELDS = {field.name for field in fields(Plan)}
 
 
@@ -50,9 +52,12 @@ def make_plan(config: Config, kind: EncoderKind, task: Task, facts: Facts) -> Pl
             rate, decay = settings["learning_rate"] / 2, settings["weight_decay"]
         settings |= {"optimizer": config.optimizer, "learning_rate": rate, "weight_decay": decay}
     settings["rates"] = settings.get("rates", {}) | task.rates(settings["learning_rate"])
-    settings |= given(config, *RECIPE, "members", "dropout", "input_dropout")
-    settings |= {} if config.epochs is None else {"patience": 1.0}  # epochs that were asked for are all run
     settings |= _latent(config, kind, task, int(facts["width"]), settings.get("dim"))
+    members = config.members or min(settings.get("members", 1), max(2, _MOST_VALUES // settings["dim"] ** 2))
+    rows = max(16, _MOST_VALUES // (members * len(task.classes)))
+    settings |= {"members": members, "batch_size": min(settings["batch_size"], rows)}
+    settings |= given(config, *RECIPE, "dropout", "input_dropout")
+    settings |= {} if config.epochs is None else {"patience": 1.0}  # epochs that were asked for are all run
     plan = Plan(
         **{name: value for name, value in settings.items() if name in _PLAN_FIELDS},
         architecture={name: value for name, value in settings.items() if name not in _PLAN_FIELDS},

@@ -66,7 +66,8 @@ def prepare(
     del inputs  # it may be a copy of most of the data
     rows = schema.encode(examples.inputs, check_first=True)
 
-    most = max(64, min(100_000, _SAMPLE_VALUES // rows.row_values))
+    least = max(4, min(64, _KEPT_VALUES // rows.row_values))
+    most = max(least, min(100_000, _SAMPLE_VALUES // rows.row_values))
     sampled = np.sort(np.random.default_rng(config.seed).permutation(train)[:most])
     sample = rows.take(sampled)
     facts = planning.describe(config, schema, task, sample, y[sampled], len(train))

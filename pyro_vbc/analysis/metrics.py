@@ -1,7 +1,6 @@
 """Metrics of label sets and of OOD detection. Rates are fractions of 1."""
 
 import numpy as np
-from sklearn.metrics import average_precision_score, roc_auc_score
 
 from pyro_vbc.analysis import calibration
 
@@ -38,6 +37,8 @@ def label_set_metrics(probs: np.ndarray, decisions: np.ndarray, y: np.ndarray) -
 
 def detection_metrics(familiar: np.ndarray, unfamiliar: np.ndarray) -> dict[str, float]:
     """Unfamiliar rows are the positives: fpr95 is the share of familiar rows flagged when 95% of them are."""
+    from sklearn.metrics import average_precision_score, roc_auc_score
+
     truth = np.repeat([0, 1], [len(familiar), len(unfamiliar)])
     scores = np.nan_to_num(np.concatenate([familiar, unfamiliar]))
     return {

@@ -4,7 +4,7 @@ Achieve Risk Control"."""
 import math
 
 import numpy as np
-from scipy import special
+import scipy
 
 CONFIDENCE = 0.9
 
@@ -16,9 +16,9 @@ def p_value(total_loss: float, rows: int, max_error: float, binary: bool) -> flo
     """
     if not rows or total_loss >= rows * max_error:
         return 1.0
-    tail = float(special.bdtr(math.ceil(total_loss - 1e-6), rows, max_error))
+    tail = float(scipy.special.bdtr(math.ceil(total_loss - 1e-6), rows, max_error))
     mean = total_loss / rows
-    divergence = special.rel_entr(mean, max_error) + special.rel_entr(1 - mean, 1 - max_error)
+    divergence = scipy.special.rel_entr(mean, max_error) + scipy.special.rel_entr(1 - mean, 1 - max_error)
     return tail if binary else min(math.e * tail, math.exp(-rows * divergence))
 
 

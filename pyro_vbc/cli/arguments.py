@@ -29,6 +29,8 @@ class FileFlags:
     """The sheet of a workbook."""
     no_header: conf.FlagCreatePairsOff[bool] = False
     """The table starts with a row of data. Its columns are called 1, 2 and so on, and match by position."""
+    header: conf.FlagCreatePairsOff[bool] = False
+    """The table has a header, even if it looks like a row of data or the training table had none."""
     images: Path | None = None
     """The folder of the pictures that a table lists."""
 

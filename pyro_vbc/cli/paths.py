@@ -11,11 +11,14 @@ from pyro_vbc.store import folder as store
 
 
 def reading_of(args: FileFlags, target: tuple[str, ...] = ()) -> Reading:
+    if args.header and args.no_header:
+        raise InputError("give either --header or --no-header")
     return Reading(
         target,
         decimal=args.decimal,
         sheet=args.sheet,
         no_header=args.no_header,
+        header=args.header,
         encoding=args.encoding,
         image_folder=args.images,
     )

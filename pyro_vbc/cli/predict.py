@@ -21,7 +21,7 @@ from pyro_vbc.data.readers import sources
 from pyro_vbc.data.readers.costs import read_costs
 from pyro_vbc.data.schema import Missing, warn_of
 from pyro_vbc.errors import InputError, listing
-from pyro_vbc.evaluation.origin import reading_for
+from pyro_vbc.evaluation.origin import Origin, reading_for
 from pyro_vbc.files import replacing
 from pyro_vbc.prediction import Prediction
 from pyro_vbc.report.numbers import percent
@@ -78,6 +78,7 @@ def _write(
     writer, missing = csv.writer(file, lineterminator="\n"), Missing()
     counts, unusual = Counter[str](), Counter[str]()
     reading = replace(reading_for(fitted, reading_of(args)), keep=tuple(dict.fromkeys(flat(args.keep))))
+    reading = origin.again(args.input, reading) if (origin := Origin.of(fitted)) else reading
     for examples in sources.stream_for_prediction(args.input, reading):
         if reading.keep and examples.kept is None:
             raise InputError(f"--keep names columns, and {args.input} is no table")

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
@@ -11,17 +11,16 @@ import numpy as np
 from tqdm import tqdm
 
 from pyro_vbc.classifier import Classifier
-from pyro_vbc.cli import results
 from pyro_vbc.cli.arguments import Train, flat
 from pyro_vbc.cli.paths import reading_of
 from pyro_vbc.config import Config
-from pyro_vbc.data.examples import Examples, Reading, column_names
+from pyro_vbc.data.examples import Examples, ImageFiles, Reading, column_names
 from pyro_vbc.data.labels import labelled_only
 from pyro_vbc.data.naming import as_stated
 from pyro_vbc.data.readers import sources
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.devices import pick_device
-from pyro_vbc.errors import InputError
+from pyro_vbc.errors import InputError, warn
 from pyro_vbc.evaluation import measure
 from pyro_vbc.evaluation.origin import Origin, absolute, reading_for, short_name, split_off_test
 from pyro_vbc.files import InUse, locked, to_json
@@ -140,6 +139,7 @@ def _read(
         ignore=(),
         extras={"group": args.group} if args.group else {},
         sheet=None,
+        encoding=None,
         expected=columns,
         inputs=columns,
         images=not columns,
@@ -152,18 +152,39 @@ def _read(
                 "--calibration-data must be rows of their own: not --data or --test-data, "
                 "and with no --conformal-size"
             )
-        calibration = labelled_only(sources.read_for_testing(args.calibration_data, reading))
+        calibration = labelled_only(_read_beside(train, args.calibration_data, reading))
     if args.test_data:
-        test = sources.read_for_testing(args.test_data, reading)
+        test = _read_beside(train, args.test_data, reading)
+        origin = replace(
+            origin, layout=origin.layout | {"test_image_folder": test.layout.get("image_folder")}
+        )
     if test is None or (test.labels is None and not args.test_data):
         return *split_off_test(train, args.test_size, args.seed), calibration, origin
     return train, labelled_only(test), None, calibration, origin
+
+
+def _read_beside(train: Examples, source: str, reading: Reading) -> Examples:
+    """A second list of images may have a folder of its own, even one with the same file names."""
+    if reading.image_folder is None or not isinstance(train.inputs, ImageFiles):
+        return sources.read_for_testing(source, reading)
+    found: list[Examples] = []
+    with suppress(InputError):
+        found.append(sources.read_for_testing(source, reading))
+    if found and set(train.inputs.paths).isdisjoint(getattr(found[0].inputs, "paths", ())):
+        return found[0]
+    beside = sources.read_for_testing(source, replace(reading, image_folder=None))
+    if isinstance(beside.inputs, ImageFiles) or not found:
+        return beside
+    warn(f"{source} lists pictures of the training rows; --images may name the folder above both sets")
+    return found[0]
 
 
 def _train(args: Train, folder: Path) -> None:
     config, checkpoint = config_from(asdict(args)), folder / store.CHECKPOINT
     train, test, held_out, calibration, origin = _read(args, config)
     test_rows: list[Rows] = []
+    if "image_column" in train.layout and isinstance(train.inputs, ImageFiles):
+        _say(f"pictures: those that {train.layout['image_column']!r} gives, such as {train.inputs.paths[0]}")
 
     def prepare(classifier: Classifier) -> None:
         """A fault in the test rows must show before training."""
@@ -191,6 +212,8 @@ def _train(args: Train, folder: Path) -> None:
         )
     origin.attach(fitted)
     store.save(fitted, folder, overwrite=True)
+    from pyro_vbc.cli import results  # its plots are slow to import, and a refusal should not wait for them
+
     findings = results.Findings(short_name(args.test_data or args.data), trained_on=train)
     if test is not None:
         findings.evaluation = measure.evaluate(fitted, test, test_rows[0])

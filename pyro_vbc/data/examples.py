@@ -198,6 +198,8 @@ class Reading:
     """A target among these holds classes, even if they look like tags or measurements."""
     sheet: str | None = None
     no_header: bool = False
+    header: bool = False
+    """There is a header, even if it looks like data, and even if the columns match by position."""
     encoding: str | None = None
     image_folder: Path | None = None
     inputs: tuple[str, ...] = ()
@@ -205,8 +207,8 @@ class Reading:
     classes: tuple[str, ...] = ()
     """A trained model's."""
     trained: dict[str, Any] = field(default_factory=dict)
-    """The training file's layout, with what applied of: "sheet", "header", "target", "no_header", "encoding",
-    "image_column", "image_folder" and "first_index"."""
+    """The training file's layout, with what applied of: "sheet", "sheet_named", "header", "target",
+    "no_header", "encoding", "image_column", "image_folder" and "first_index"."""
 
     @property
     def for_training(self) -> bool:

@@ -42,6 +42,10 @@ def labelled_only(examples: Examples) -> Examples:
     return examples
 
 
+def are_truths(cells: Collection[object]) -> bool:
+    return all(str(cell).casefold() in _TRUTH for cell in cells)
+
+
 def label_matrix(table: Table) -> np.ndarray:
     """Columns of 0/1, true/false or yes/no -> [N, C] of 0, 1 and UNKNOWN."""
     matrix = np.empty(table.frame.shape, np.int8)

@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from pyro_vbc.errors import InputError, warn
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
 SUFFIXES |= {".ppm", ".pgm"}
 UNREADABLE_SUFFIXES = {".heic", ".heif", ".cr2", ".cr3", ".nef", ".arw", ".dng"}
+_ORIENTATION = 0x0112
 Scale = tuple[float, float]
 """The values of black and of white, in pictures of more than 8 bits."""
 
@@ -76,8 +78,17 @@ def deep_pixels(path: Path | Embedded) -> np.ndarray:
 
 
 def some_pixels(image: Image.Image) -> np.ndarray:
-    values = np.asarray(image, np.float32).ravel()
+    values = _measured(image).ravel()
     return values[:: len(values) // 5000 + 1].copy()
+
+
+def _measured(image: Image.Image) -> np.ndarray:
+    """A deep picture's values, with NaN for the usual marks of no data and for the one in GDAL's tag."""
+    values, marks = np.array(image, np.float32), [-9999.0, -32768.0]
+    with suppress(ValueError):
+        marks.append(float(getattr(image, "tag_v2", {}).get(42113, "nan")))
+    values[np.isin(values, marks) | (np.abs(values) > 1e30)] = np.nan
+    return values
 
 
 def _decoded(path: Path | Embedded, at_least: int | None, convert: Callable[[Image.Image], Any]) -> Any:
@@ -87,7 +98,12 @@ def _decoded(path: Path | Embedded, at_least: int | None, convert: Callable[[Ima
                 raise Image.DecompressionBombError
             if at_least:
                 image.draft(None, (2 * at_least, 2 * at_least))
+            cut = not is_deep(image.mode) and any(
+                ";16" in str(tile[3]) for tile in getattr(image, "tile", ())
+            )
             image.load()
+            if cut and np.asarray(image.convert("RGB")).max() < 16:
+                warn("some 16-bit colour pictures are so dim that they read as black: save them brighter")
             return convert(image)
     except Image.DecompressionBombError:
         raise InputError(f"{path} has more than {MAX_PIXELS:,} pixels: scale it down") from None
@@ -96,6 +112,9 @@ def _decoded(path: Path | Embedded, at_least: int | None, convert: Callable[[Ima
 
 
 def as_shown(image: Image.Image, scale: Scale | None = None) -> Image.Image:
+    if scale and is_deep(image.mode):
+        exif, image = image.getexif(), Image.fromarray(np.nan_to_num(_measured(image), nan=scale[0]))
+        image.getexif()[_ORIENTATION] = exif.get(_ORIENTATION, 1)
     image = ImageOps.exif_transpose(image)
     if is_deep(image.mode):
         # Pillow's own conversion clips at 255, which turns a 16-bit picture white.

@@ -9,28 +9,52 @@ import numpy as np
 
 from pyro_vbc.data.cells import ERROR_CELLS, as_text
 from pyro_vbc.data.examples import UNKNOWN, Examples
+from pyro_vbc.data.labels import NO_LABEL
 from pyro_vbc.data.limits import MAX_CLASSES
 from pyro_vbc.errors import InputError, listing, warn
 
 LISTS = (list, tuple, set, frozenset, np.ndarray)
+_NO_LIST = "#N/A"
 _QUOTED = r"""'((?:\\.|[^'\\])*)'|"((?:\\.|[^"\\])*)\""""
 _LISTED = re.compile(rf"(?:[\[({{]\s*(?:(?:{_QUOTED})[\s,]*)*[\])}}]|set\(\))")
 """A list of texts as Python, NumPy or JSON writes it."""
-_NUMBERED = re.compile(r"\[[\d\s,]*\]")
+_BRACKETED = re.compile(r"\[([^][]*)\]|\{([^{}]*)\}")
+"""A list without quotes, as Spark and PostgreSQL write it."""
+_VECTOR = re.compile(r'c\(".*"\)|character\(0\)')
+"""R writes a list of one tag as the tag alone."""
+_NUMBERS = re.compile(r"[\d\s,.]*")
+
+
+def _are_lists(texts: Iterable[str]) -> bool:
+    texts = [text for text in texts if text and text.casefold() not in NO_LABEL and text not in ERROR_CELLS]
+    bracketed = all(_LISTED.fullmatch(text) or _BRACKETED.fullmatch(text) for text in texts)
+    return bool(texts) and (bracketed or any(map(_VECTOR.fullmatch, texts)))
+
+
+def _are_bands(lists: list[list[str]]) -> bool:
+    """Classes such as [18, 25] and [26, 35]."""
+    if not all(len(own) == 2 and all(re.fullmatch(r"\d+(\.\d+)?", end) for end in own) for own in lists):
+        return False
+    ends = [end for own in sorted(list(map(float, own)) for own in lists) for end in own]
+    return ends == sorted(ends)
 
 
 def separator_of(texts: Collection[str], source: str) -> str | None:
     """What parts the tags, if the distinct `texts` plainly list tags. In doubt, the user must say."""
     texts = [text for text in texts if text]
-    if any(map(_LISTED.fullmatch, texts)) and all(map(_LISTED.fullmatch, texts)):
-        return "|"
-    if all(map(_NUMBERED.fullmatch, texts)) and len({len(_tags(text, "|")) for text in texts}) > 1:
-        return "|"
+    if _are_lists(texts):
+        lists = [_parts(text, "|", True) for text in texts]
+        plain = any(map(_LISTED.fullmatch, texts)) or any(len(own) != 1 for own in lists)
+        return "|" if plain and not _are_bands(lists) else None
+    if all(re.fullmatch(r"\d+(,\d*[1-9])?", text) for text in texts) and not any(
+        set(text.split(",")) <= set(texts) for text in texts if "," in text and not text.endswith(",5")
+    ):
+        return None  # such as the grades 1 and 1,5
     parts = [part.strip() for text in texts for part in text.split("|")]
     if len(parts) > len(texts) and len(set(parts)) < len(parts):
         return "|"
     for separator in ",;/+ ":
-        sets = [_tags(text, separator) for text in texts]
+        sets = [set(_parts(text, separator, False)) for text in texts]
         tags, several = set().union(*sets), [own for own in sets if len(own) > 1]
         alone = {tag for own in sets if len(own) == 1 for tag in own}
         # Classes such as "very good" and "very bad" share words too, but make few combinations of them.
@@ -40,16 +64,32 @@ def separator_of(texts: Collection[str], source: str) -> str | None:
             f"{source} has cells such as {listing((t for t in texts if separator in t), 2)}: if they list "
             f"tags, pass --tags {separator!r}, and if each is a class, name the target with --categorical"
         )
-        if combined >= max(2, 0.8 * len(several)) or (varied and len(sets) >= 2 * len(tags)):
+        if several and (combined >= max(3, 0.8 * len(several)) or (varied and len(sets) >= 2 * len(tags))):
             raise InputError(advice)
-        if several and (combined or len(sets) > len(tags)):
+        if several and (combined or len(sets) >= len(tags)):
             warn(advice)
     return None
 
 
 def with_tags(examples: Examples, cells: Iterable[Any], separator: str) -> Examples:
-    """The examples with a label matrix made from the cells. An empty cell has no tag."""
-    rows = [_tags(cell, separator) for cell in cells]
+    """The examples with a label matrix made from the cells. An empty cell has no tag.
+
+    Lists of one length that hold only 0 and 1 are the matrix's rows, and their labels are numbered.
+    """
+    cells = [cell if isinstance(cell, LISTS) else as_text(cell) for cell in cells]
+    listed = _are_lists(cell for cell in cells if isinstance(cell, str))
+    lists = [_parts(cell, separator, listed) for cell in cells]
+    given = [own for own in lists if own != [_NO_LIST]]
+    if len(set(map(len, given))) == 1 < len(given[0]) and all(
+        re.fullmatch(r"0|1|0?\.\d+", p) for own in given for p in own
+    ):
+        if shares := {part for own in given for part in own} - {"0", "1"}:
+            raise InputError(
+                f"the labels of {examples.name} hold {listing(sorted(shares), 3)}: each must be 0 or 1"
+            )
+        marks = np.array([[UNKNOWN] * len(given[0]) if own == [_NO_LIST] else own for own in lists], np.int8)
+        return replace(examples, labels=marks, label_names=list(map(str, range(marks.shape[1]))), tagged=True)
+    rows = list(map(set, lists))
     names = sorted(set().union(*rows) - ERROR_CELLS)
     if len(names) > MAX_CLASSES:
         raise InputError(
@@ -63,16 +103,21 @@ def with_tags(examples: Examples, cells: Iterable[Any], separator: str) -> Examp
     return replace(examples, labels=matrix, label_names=names, tagged=True)
 
 
-def _tags(cell: Any, separator: str) -> set[str]:
+def _parts(cell: Any, separator: str, listed: bool) -> list[str]:
+    """`listed` says that the column writes each row's tags as a list."""
     if isinstance(cell, LISTS):
         parts = list(cell)
-    elif _LISTED.fullmatch(text := as_text(cell)):
-        parts = [_unescaped(single or double) for single, double in re.findall(_QUOTED, text)]
-    elif _NUMBERED.fullmatch(text):
-        parts = re.findall(r"\d+", text)
+    elif cell in ERROR_CELLS or (listed and cell.casefold() in NO_LABEL):
+        parts = [_NO_LIST]
+    elif _LISTED.fullmatch(cell) or _VECTOR.fullmatch(cell):
+        parts = [_unescaped(single or double) for single, double in re.findall(_QUOTED, cell)]
+    elif listed and _BRACKETED.fullmatch(cell) and _NUMBERS.fullmatch(cell[1:-1]):
+        parts = [re.sub(r"\.0*$", "", part) for part in re.split(r"[\s,]", cell[1:-1])]
+    elif listed and _BRACKETED.fullmatch(cell):
+        parts = [part.strip().strip('"') for part in cell[1:-1].split(",")]
     else:
-        parts = [text] if text in ERROR_CELLS else text.split(separator)
-    return set(map(as_text, parts)) - {""}
+        parts = cell.split(separator)
+    return list(filter(None, map(as_text, parts)))
 
 
 def _unescaped(text: str) -> str:

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from pyro_vbc.data.columns import detect_column, is_row_index
@@ -31,7 +30,7 @@ def with_units(examples: Examples, least: int = 3) -> Examples:
     )
     partners = np.concatenate([originals, _first_alike(extras.get("group", rows))])
     links = sparse.coo_array((np.ones(len(partners)), (np.tile(rows, 2), partners)), (len(rows), len(rows)))
-    units, extras["unit"] = connected_components(links, directed=False)
+    units, extras["unit"] = sparse.csgraph.connected_components(links, directed=False)
     if "group" in extras:
         groups = len(np.unique(extras["group"]))
         joined = (

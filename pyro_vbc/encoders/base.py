@@ -62,7 +62,7 @@ class Encoder(nn.Module):
         # A convolution's activations hold some 32 values for each pixel.
         values = shape[0] if len(shape) == 1 else 32 * shape[1] * shape[2]
         values = values if self.members == 1 or len(shape) > 1 else max(values, _MEMBER_VALUES) * self.members
-        return max(16 if len(shape) == 1 else 4, chunk_values(device) // values)
+        return max(16 if len(shape) == 1 else 4 if values < 1 << 25 else 1, chunk_values(device) // values)
 
     @property
     def preprocessing(self) -> nn.Module:

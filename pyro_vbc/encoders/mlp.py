@@ -28,6 +28,7 @@ class MLP(EncoderKind):
         ({"rows": (400_000, MANY)}, {"batch_size": 512}),
         ({"mostly_zero": True}, {"members": 4, "hidden": 1024}),
         ({"mostly_zero": True}, {"dropout": ByRows(10, -0.3, 0.5, 0.8), "input_dropout": 0.1}),
+        ({"columns": (300_000, MANY)}, {"hidden": 32}),
     )
 
     def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import auc, precision_recall_curve, roc_curve
 
 from pyro_vbc.data.rows import spaced
 
@@ -42,6 +41,8 @@ def class_figures(
 
 
 def _curves(truth: np.ndarray, score: np.ndarray) -> dict[str, Any]:
+    from sklearn.metrics import auc, precision_recall_curve, roc_curve
+
     fpr, tpr, _ = roc_curve(truth, score)
     precision, recall, _ = precision_recall_curve(truth, score, drop_intermediate=True)
     return {

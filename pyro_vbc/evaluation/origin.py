@@ -53,6 +53,19 @@ class Origin:
         saved = classifier.record.get("origin")
         return cls(**saved | {name: tuple(saved[name]) for name in ("target", "ignore")}) if saved else None
 
+    def again(self, source: str, reading: Reading) -> Reading:
+        """The reading with the flags of training, if `source` is one of the run's own files."""
+        own = {self.test_data: "test_image_folder", self.data: "image_folder"}.get(absolute(source), "")
+        folder, encoding = (
+            self.layout.get(own),
+            self.layout.get("encoding") if own == "image_folder" else None,
+        )
+        return replace(
+            reading,
+            encoding=reading.encoding or encoding,
+            image_folder=reading.image_folder or (Path(folder) if folder else None),
+        )
+
     def attach(self, classifier: Classifier) -> None:
         classifier.record["origin"] = asdict(self)
 
@@ -103,20 +116,16 @@ def test_examples(classifier: Classifier, data: str | None, reading: Reading) ->
         if data is None:
             raise InputError("this run does not record any test rows: name labelled data with --data")
         return sources.read_for_testing(data, reading), False
-    source, layout = absolute(data) if data else origin.test_data or origin.data, origin.layout
-    if reading.sheet and reading.sheet != layout.get("sheet"):  # other rows of the same workbook
+    source = absolute(data) if data else origin.test_data or origin.data
+    if reading.sheet and reading.sheet != origin.layout.get("sheet"):  # other rows of the same workbook
         return sources.read_for_testing(source, reading), False
-    reading = replace(
-        reading,
-        decimal=reading.decimal or origin.decimal,
-        encoding=reading.encoding or layout.get("encoding"),
-        image_folder=reading.image_folder or (Path(own) if (own := layout.get("image_folder")) else None),
-    )
+    reading = origin.again(source, replace(reading, decimal=reading.decimal or origin.decimal))
     if origin.held_out_digest is None:
         return sources.read_for_testing(source, reading), source == (origin.test_data or origin.data)
     whole, _ = sources.read_for_training(origin.data, replace(reading, ignore=origin.ignore))
     if (test := _held_out(classifier, origin, labelled_only(whole))) is None or not len(test):
-        cause = "has changed since training" if test is None else "was all used for training"
+        changed = "has changed since training, or was misread by an earlier release"
+        cause = changed if test is None else "was all used for training"
         raise InputError(
             f"{origin.data} {cause}, so it has no test rows to offer: name other rows with --data"
         )

@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 import numpy as np
-from scipy.special import xlogy
+import scipy
 
 NEIGHBOURS = 3
 """How many of G1's labels stand in for all of G1 in a conditional entropy."""
@@ -33,7 +33,7 @@ class _Entropies:
         counts = np.bitwise_count(cells).sum(-1, dtype=np.int64)
 
         def spread(part: np.ndarray) -> np.ndarray:
-            return xlogy(part, part).reshape(len(part), -1).sum(1)
+            return scipy.special.xlogy(part, part).reshape(len(part), -1).sum(1)
 
         total = counts.sum((1, 2))
         nats = spread(counts) + spread(total) - spread(counts.sum(1)) - spread(counts.sum(2))

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+import scipy
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 
 from pyro_vbc.config import Config
@@ -97,5 +97,6 @@ def most_probable(nll: Callable[[Tensor], Tensor], spreads: Tensor, reach: float
         return loss.item(), torch.autograd.grad(loss, free)[0].double().numpy()
 
     start, options = np.zeros(len(spreads)), {"ftol": 1e-5, "maxfun": 40}
-    found = minimize(objective, start, jac=True, bounds=[(-reach, reach)] * len(start), options=options)
+    bounds = [(-reach, reach)] * len(start)
+    found = scipy.optimize.minimize(objective, start, jac=True, bounds=bounds, options=options)
     return found.x, 2 * (objective(start)[0] - found.fun)

@@ -9,7 +9,7 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from pyro_vbc.errors import InputError
-from pyro_vbc.files import write_whole
+from pyro_vbc.files import replacing
 
 _OTHER = {"data": "other data", "split": "other groups, times, weights or calibration rows"}
 
@@ -30,7 +30,12 @@ class Checkpoint:
 
     def save(self, tensors: dict[str, Tensor], history: list[dict[str, float]]) -> None:
         notes = {"identity": json.dumps(self.identity), "history": json.dumps(history)}
-        write_whole(self.path, safetensors.torch.save(tensors, notes))
+        # As bytes, the state would need twice its own memory again.
+        with replacing(self.path) as scratch:
+            try:
+                safetensors.torch.save_file(tensors, scratch, notes)
+            except safetensors.SafetensorError as error:
+                raise OSError(f"cannot write {self.path}: {error}") from error
 
     def load(self) -> tuple[dict[str, Tensor], list[dict[str, float]]] | None:
         if not self.path.exists():

@@ -42,6 +42,12 @@ def pixels(name, *target, **reading):
         ("t.txt", "a    b  y\n 1.5  10 no\n 2.5  20 yes\n 3.5  15 no\n"),
         ("t.txt", '"a" "b" "y"\n"1" 1.5 10 "no"\n"2" 2.5 20 "yes"\n"3" 3.5 15 "no"\n'),
         ("t.txt", '"a","b","y"\n"1",1.5,10,"no"\n"2",2.5,20,"yes"\n"3",3.5,15,"no"\n'),
+        ("t.txt", "a\tb\ty\n1.5\t\t10\tno\n2.5\t20\tyes\n3.5\t15\tno\n"),
+        ("t.txt", "a b\ty\n1.5  10\tno\n2.5 20\tyes\n3.5 15\tno\n"),
+        (
+            "t.json",
+            '{"a":{"0":1.5,"1":2.5,"2":3.5},"b":{"0":10,"1":20,"2":15},"y":{"0":"no","1":"yes","2":"no"}}',
+        ),
         ("t.jsonl", '{"a":1.5,"b":10,"y":"no"}\n{"y":"yes","b":20,"a":2.5}\n\n{"a":3.5,"b":15,"y":"no"}\n'),
         ("t.json", '[{"a":1.5,"b":10,"y":"no"},{"y":"yes","b":20,"a":2.5},{"a":3.5,"b":15,"y":"no"}]'),
     ],
@@ -118,10 +124,40 @@ def test_rows_without_a_header_for_a_run_on_a_matrix(cli, refused, fitted, blobs
     assert figures["accuracy"] == pytest.approx(fitted.score(blobs.x_test, blobs.y_test), abs=0.002)
 
 
-@pytest.mark.parametrize("header", ["0,1,y", "2019,2020,y", "400.5,410.5,y"])
+@pytest.mark.parametrize("header", ["0,1,y", "2019,2020,y", "400.5,410.5,y", "1,0.5,y"])
 def test_numbers_may_be_names(header):
     Path("t.csv").write_text(f"{header}\n1.5,0.25,a\n2.5,0.75,b\n0.5,0.5,a\n1,1,b\n")
     assert read("t.csv", "y")[1].shape == (4, 2)
+
+
+def test_a_header_that_looks_like_data_can_be_stated():
+    Path("t.csv").write_text("smoker,spam\nsmoker,ham\nnever,spam\nsmoker,ham\n")
+    with pytest.raises(InputError, match="pass --header"):
+        read("t.csv", "spam")
+    assert read("t.csv", "spam", header=True)[1].tolist() == [[1], [0], [1]]
+
+
+@pytest.mark.parametrize("rows", ["4.5,20,1\n5.5,30,0\n6.5,10,1", "4,1,200\n9,1,300\n7,2,100", "red,20,1"])
+def test_a_stray_cell_in_every_row_is_not_a_row_name(rows):
+    Path("t.csv").write_text(f"a,y\n{rows}\n")
+    with pytest.raises(InputError, match="3 cells under a header of 2"):
+        read("t.csv", "y")
+
+
+def test_the_first_of_two_sheets_of_data_is_read(harvest):
+    with pd.ExcelWriter("t.xlsx") as book:
+        harvest[:60].to_excel(book, sheet_name="clean", index=False)
+        harvest.to_excel(book, sheet_name="raw", index=False)
+    with pytest.warns(DataWarning, match="only 'clean' is read"):
+        assert len(read("t.xlsx", "grade")[0]) == 60
+
+
+def test_arff_from_writers_that_quote_nothing():
+    header = "@relation t\n@attribute a real\n@attribute b real\n@attribute y {not yet, ripe}\n@data\n"
+    Path("t.arff").write_text(header + "1,,not yet\n2,5,ripe\n3,6,ripe\n")
+    examples, x = read("t.arff", "y")
+    np.testing.assert_array_equal(x, [[1, np.nan], [2, 5], [3, 6]])
+    assert examples.labels.tolist() == ["not yet", "ripe", "ripe"]
 
 
 def test_parquet_columns_that_cannot_be_read_are_named(refused):
@@ -189,6 +225,15 @@ def test_deep_pictures_share_one_scale(dtype, dark, light):
     np.testing.assert_array_equal(saved.encode(examples.inputs[[7]]).fetch(slice(None))[0], x[7])
 
 
+def test_no_data_has_no_say_in_the_scale():
+    Path("set/a").mkdir(parents=True)
+    values = np.float32(np.linspace(500, 700, 64)).reshape(8, 8)
+    values[:2] = -5000
+    Image.fromarray(values).save("set/a/1.tif", tiffinfo={42113: "-5000"})
+    x = pixels("set")[2]
+    assert not x[0, :2].any() and np.ptp(x[0, 2:]) > 200
+
+
 def test_later_pages_get_a_warning():
     Path("set/a").mkdir(parents=True)
     Image.new("L", (8, 8), 9).save("set/a/1.tif", save_all=True, append_images=[Image.new("L", (8, 8))])
@@ -200,6 +245,7 @@ def test_later_pages_get_a_warning():
     ("folder", "cell", "flag"),
     [
         (".", "p{}", None),
+        ("data/train/images", "p{}", None),
         ("train_images", "p{}", None),
         ("train_images", "p{}.png", None),
         ("train_images", "train_images\\p{}.png", None),
@@ -208,7 +254,7 @@ def test_later_pages_get_a_warning():
 )
 def test_a_list_finds_its_pictures(pictures, folder, cell, flag):
     Path("list").mkdir()
-    Path("list", folder).mkdir(exist_ok=True)
+    Path("list", folder).mkdir(parents=True, exist_ok=True)
     for i in range(8):
         Image.fromarray(pictures[0][i]).save(f"list/{folder}/p{i}.png")
     rows = {"id": map(cell.format, range(8)), "shelf": ["top", "low"] * 4, "y": pictures[1][:8]}
@@ -218,6 +264,30 @@ def test_a_list_finds_its_pictures(pictures, folder, cell, flag):
     Path(f"list/{folder}/p6.png").unlink()
     with pytest.raises(InputError, match="line 8, column 'id': there is no file"):
         pixels("list/t.csv", "y", image_folder=flag)
+
+
+def write_list(name, folder, pictures, rows):
+    Path(folder).mkdir(exist_ok=True)
+    for i, image in enumerate(pictures[0][rows]):
+        Image.fromarray(image).save(f"{folder}/{i:04}.png")
+    pd.DataFrame({"id": range(i + 1), "y": pictures[1][rows]}).to_csv(name, index=False)
+
+
+def test_each_list_gets_its_own_folder(cli, pictures, no_report):
+    write_list("train.csv", "train_images", pictures, slice(30))
+    write_list("test.csv", "test_images", pictures, slice(31, 61))
+    lists = ("--data", "train.csv", "--test-data", "test.csv", "--images", "train_images", "--target", "y")
+    assert "train_images/0000.png" in cli("train", *lists, "--out", "run", "--epochs", 12).err
+    assert json.loads(Path("run/metrics.json").read_text())["test"]["accuracy"] > 0.9
+    assert json.loads(cli("evaluate", "run", "--json").out)["test"]["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("folders", [["test_images"], ["images", "train_masks"]])
+def test_a_doubtful_folder_is_refused(pictures, folders):
+    for folder in folders:
+        write_list("train.csv", folder, pictures, slice(6))
+    with pytest.raises(InputError, match="name one folder with --images"):
+        pixels("train.csv", "y")
 
 
 def test_pictures_inside_parquet(pictures):

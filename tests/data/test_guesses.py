@@ -109,6 +109,7 @@ def test_an_offset_goes_through_saving_and_onnx(cli):
         pl.DataFrame,
         pl.LazyFrame,
         dict,
+        lambda columns: pd.DataFrame(columns).to_records(index=False),
         lambda columns: pd.DataFrame(columns).to_dict("records"),
     ],
 )
@@ -145,6 +146,7 @@ def test_intervals_are_classes(blobs):
         ("Unnamed: 0", np.arange(100) % 50, False),
         ("index", np.arange(100) % 50, False),
         ("customer_id", RNG.permutation(100) * 7, False),
+        ("Sample", np.arange(1001, 1101), False),
         ("price index", RNG.permutation(100) + 60, True),
         ("dose", np.arange(10, 110), True),
         ("paid", RNG.permutation(100), True),
@@ -199,6 +201,9 @@ def test_another_spelling_is_the_same_category_where_only_one_fits():
         (["['red']", "['red', 'soft']", "[]", "['small']"], {}),
         (['["red"]', '["red","soft"]', "[]", '["small"]'], {}),
         (["['red']", "['red' 'soft']", "[]", "['small']"], {}),
+        (["[red]", "[red, soft]", "[]", "[small]"], {}),
+        (["{red}", '{red,"soft"}', "{}", "{small}"], {}),
+        (["red", 'c("red", "soft")', "character(0)", "small"], {}),
         (["red", "red soft", "", "small"], {"tags": " "}),
     ],
 )
@@ -208,6 +213,19 @@ def test_lists_of_tags_are_labels(cells, reading):
     assert examples.labels[:4].tolist() == [[1, 0, 0], [1, 0, 1], [0, 0, 0], [0, 1, 0]]
 
 
+def test_lists_of_zeros_and_ones_are_rows_of_labels():
+    examples = labels_of(["[1, 0, 1]", "[0. 1. 0.]", "nan"])
+    assert examples.labels.tolist() == [[1, 0, 1], [0, 1, 0], [-1, -1, -1]]
+    with pytest.raises(InputError, match="each must be 0 or 1"):
+        as_examples(np.eye(2), pd.Series([[0.2, 0.8], [0.6, 0.4]]))
+
+
+def test_a_few_levels_with_a_bound_are_categories():
+    assert schema_of(rooms=["1", "2", "3", ">3"] * 9).columns[0].levels == ["1", "2", "3", ">3"]
+    with pytest.raises(InputError, match="'<5' is not a number"):
+        schema_of(level=["<5"] * 40 + list(map(str, range(5, 25))))
+
+
 def test_a_series_of_lists_is_labels():
     examples = as_examples(np.eye(3), pd.Series([["red"], ["red", "soft"], []]))
     assert (examples.label_names, examples.labels.tolist()) == (["red", "soft"], [[1, 0], [1, 1], [0, 0]])
@@ -215,15 +233,21 @@ def test_a_series_of_lists_is_labels():
 
 @pytest.mark.parametrize("separator", [" ", ",", ";"])
 def test_what_may_be_tags_or_classes_is_refused(separator):
-    cells = [own.replace(" ", separator) for own in ("red", "soft", "red soft", "small", "soft small")] * 3
+    cells = [
+        own.replace(" ", separator) for own in ("red", "soft", "red soft", "small", "soft small", "red small")
+    ] * 3
     with pytest.raises(InputError, match=f"--tags '{separator}'"):
         labels_of(cells)
-    assert len(set(labels_of(cells, categorical=("y",)).labels)) == 5
+    assert len(set(labels_of(cells, categorical=("y",)).labels)) == 6
 
 
-def test_classes_of_several_words_are_classes():
+@pytest.mark.parametrize(
+    "classes",
+    [["very good", "very bad", "so so", "New York"], ["1", "1,5", "2", "2,5", "5"], ["[18, 25]", "[26, 35]"]],
+)
+def test_classes_of_several_words_are_classes(classes):
     with warnings.catch_warnings(action="error"):
-        assert labels_of(["very good", "very bad", "so so", "New York"] * 3).labels.ndim == 1
+        assert labels_of(classes * 9).labels.ndim == 1
 
 
 def test_a_spreadsheets_error_is_no_label():

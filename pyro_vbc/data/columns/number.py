@@ -93,19 +93,16 @@ class Number(Column):
 
 
 def offset_of(values: np.ndarray) -> float:
-    """Their median, if float32 would round them by more than a small share of their spread, and else 0."""
-    some = np.sort(values[:: len(values) // 2000 + 1].astype(float))
+    """The distinct values' median, if float32 would round them by a share of their spread, and else 0."""
+    some = np.unique(values[:: len(values) // 2000 + 1].astype(float))
     some = some[np.abs(some) < _FLOAT32_MAX]
     if not len(some):
         return 0.0
     median = some[len(some) // 2]
     apart = np.sort(np.abs(some[some != median] - median))
     rounding = np.abs(some - some.astype(np.float32))
-    return (
-        float(median)
-        if len(apart) and np.sort(rounding)[-len(some) // 4] > apart[len(apart) // 2] / 500
-        else 0.0
-    )
+    lost = len(apart) and np.sort(rounding)[-len(some) // 4] > apart[len(apart) // 2] / 500
+    return float(median) if lost else 0.0
 
 
 def _values(table: Table, name: Any, lenient: bool, largest: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
@@ -156,7 +153,8 @@ def _check_numeric(table: Table, name: str, values: np.ndarray, other: np.ndarra
     fractions, stray, distinct = bool((numbers % 1).any()), int(other.sum()), len(np.unique(numbers))
     # Whole numbers among much text are more likely codes, such as ticket numbers.
     mostly = len(numbers) >= (stray if fractions else 4 * stray) or len(strays) <= 2
-    bounds = len(numbers) >= stray and any(map(_BOUND.fullmatch, strays))
+    # A handful of levels that end in ">4" are categories.
+    bounds = distinct > 5 and (any if len(numbers) >= stray else all)(map(_BOUND.fullmatch, strays))
     counts = distinct > 20 or (distinct > 8 and len(numbers) >= 20 * stray)
     respelt = int((other & ~readings(table, name).text).sum())
     if (mostly and (fractions or counts)) or bounds or respelt > 0.9 * stray:

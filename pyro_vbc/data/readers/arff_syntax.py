@@ -14,7 +14,8 @@ from pathlib import Path
 from pyro_vbc.data.limits import MAX_SPARSE_COLUMNS
 from pyro_vbc.errors import InputError
 
-_TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|%.*|[{}'"]|[^ \t,{}'"%\r\n]+""")
+_QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
+_TOKEN = re.compile(_QUOTED + r"""|%.*|[{}'"]|[^ \t,{}'"%\r\n]+""")
 """Commas and blanks both part tokens. A lone quotation mark is one that is never closed."""
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 
@@ -64,14 +65,26 @@ def parse(lines: Iterable[str], path: Path) -> Arff:
             elif "'" in tokens or '"' in tokens:
                 raise ValueError("a quotation mark is not closed")
             elif kinds:
-                _add_row(parsed, kinds, tokens)
+                odd = len(tokens) != len(kinds) or re.search(r"(^|,)\s*(,|$)", line)
+                loose = odd and "{" not in tokens and len(_cells(line)) == len(kinds)
+                _add_row(parsed, kinds, _cells(line) if loose else tokens)
             elif keyword == "@attribute" and len(tokens) > 2:
+                if (listed := re.search(r"\{([^'\"]*,[^'\"]*)\}", line)) and tokens[2] == "{":
+                    tokens[3:] = [*_cells(listed[1]), "}"]
                 _add_attribute(parsed, _text(tokens[1]), tokens[2:])
+            elif keyword in ("@inputs", "@outputs", "@input", "@output"):  # KEEL's additions
+                pass
             elif keyword != "@data" or not (kinds := list(parsed.kinds.values())):
                 raise ValueError("the header must be @relation, each @attribute with its type, and @data")
         except (ValueError, OverflowError) as error:
             raise InputError(f"{path} is not valid ARFF: line {number}: {str(error)[:200]}") from error
     return parsed
+
+
+def _cells(text: str) -> list[str]:
+    """Parted by commas alone. Writers other than Weka leave cells empty, and spaces unquoted."""
+    cells = re.findall(rf"\s*({_QUOTED}|[^,]*?)\s*,", text + ",")
+    return [cell or "?" for cell in cells]
 
 
 def _text(token: str) -> str:

@@ -23,6 +23,8 @@ from pyro_vbc.errors import InputError, warn
 _UNICODE = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _SEPARATORS = "\t;|,"  # on a tie the earlier wins: "1,5;2,5" has two cells
+_HEAD = 2_000_000
+"""The characters from which the layout is told."""
 _PLAIN = Reading()
 
 
@@ -93,27 +95,48 @@ def _separator(lines: list[str], sought: tuple[str, ...]) -> str:
         and all(re.fullmatch(r"\s*(-?\d+(,\d+)?)?\s*", line) for line in lines[1:])
     ):
         return ";"  # one column of numbers with decimal commas
-    cells = list(csv.reader(map(str.strip, lines), delimiter=" ", skipinitialspace=True))
-    widths = [len(row) for row in cells if row]
-    # Spaces part the columns only if every line agrees, and the header is no one name such as "full name".
-    spaced = (
-        widths and 1 < widths[0] <= min(widths) and max(widths) <= widths[0] + 1 and len(set(widths[1:])) < 2
-    )
-    lone = name_key(first.strip().strip('"')) in map(name_key, sought)
-    loose = any(cell[-1:] in tuple(_SEPARATORS) for row in cells[-3:] for cell in row[:-1])
-    if spaced and not lone and not loose and len(next(csv.reader([first], delimiter=best))) == 1:
+    if _parted_by_blanks(lines, best, sought):
         return " "
     return best if agreement(best) else ","
 
 
+def _with_spaces(line: str) -> str:
+    return line.strip().replace("\t", " ")
+
+
+def _parted_by_blanks(lines: list[str], rival: str, sought: tuple[str, ...]) -> bool:
+    """Whether runs of spaces and tabs part the columns. Every line must agree."""
+    cells = list(filter(None, csv.reader(map(_with_spaces, lines), delimiter=" ", skipinitialspace=True)))
+    widths, others = list(map(len, cells)), list(filter(None, csv.reader(lines, delimiter=rival)))
+    if (
+        not widths
+        or not 1 < widths[0] <= min(widths)
+        or max(widths) > widths[0] + 1
+        or len(set(widths[1:])) > 1
+    ):
+        return False
+    if any(cell[-1:] in tuple(_SEPARATORS) for row in cells[-3:] for cell in row[:-1]):
+        return False
+    if len(others[0]) == 1:  # unless the header is one name, such as "full name"
+        return name_key(others[0][0].strip().strip('"')) not in map(name_key, sought)
+    # The rival would leave several numbers in one cell, or it is a tab that some lines double.
+    joined = sum(any(re.fullmatch(r" *[\d.,-]+( +[\d.,-]+)+ *", cell) for cell in row) for row in others)
+    ragged = rival == "\t" and len(set(map(len, others[1:]))) > 1 and not any(" " in line for line in lines)
+    return len(set(widths)) == 1 and (joined > len(others) / 2 or ragged)
+
+
 def _has_row_names(lines: list[str], separator: str) -> bool:
-    """R's write.table leaves the row names out of the header. Unquoted decimal commas are not that."""
+    """R's write.table leaves the row names out of the header. A stray cell in each row is not that."""
     header, *rows = list(filter(None, csv.reader(lines, delimiter=separator, skipinitialspace=True))) or [[]]
-    names, quoted = [row[0] for row in rows], all(line.startswith('"') for line in lines)
-    plain = quoted or separator != "," or not any(re.fullmatch(r"-?\d+", name) for name in names)
+    names, quoted = [row[0] for row in rows], all(line.startswith('"') for line in lines if line.strip())
     longer = {len(row) for row in rows} == {len(header) + 1} and any(row[-1] for row in rows)
-    counted = len(names) > 2 and names == [str(i + 1) for i in range(len(names))]
-    return longer and len(header) > 1 and len(set(names)) == len(names) and (plain or counted)
+    if not longer or len(set(names)) < len(names) or not (quoted or (len(names) > 2 and len(header) > 1)):
+        return False
+    if not all(re.fullmatch(r"[0-9]{1,12}", name) for name in names):
+        return not any(re.fullmatch(r"[-+]?[\d.,]*", name) for name in names)
+    numbers = list(map(int, names))
+    rising = numbers == (list(range(1, len(names) + 1)) if separator == "," else sorted(numbers))
+    return rising or (quoted and not all(re.fullmatch(r'("[^"]*".?)*', line.strip()) for line in lines))
 
 
 def delimited_rows(path: Path, reading: Reading) -> tuple[Iterator[tuple[int, list[str]]], str]:
@@ -121,11 +144,11 @@ def delimited_rows(path: Path, reading: Reading) -> tuple[Iterator[tuple[int, li
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     file = open_text(path, reading)
     try:
-        head = file.readlines(2_000_000)[:200]
+        head = [line[:_HEAD] for line in file.readlines(_HEAD)[:200]]
         file.seek(0)
         declared = re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE) if head else None
         separator = declared[1] if declared else _separator(head, reading.sought)
-        lines = str.strip if separator == " " else str
+        lines = _with_spaces if separator == " " else str
         row_names = not reading.no_header and _has_row_names(list(map(lines, head)), separator)
     except csv.Error as error:
         file.close()

@@ -80,7 +80,10 @@ def read_folder(root: Path, labelled: bool, may_lack_labels: bool = False) -> Ex
     """Every image below `root`. Its class is the name of its folder directly under `root`."""
     names = _image_names(root)
     if not names:
-        raise InputError(f"there are no images in {root} (looked for {', '.join(sorted(SUFFIXES))})")
+        raise InputError(
+            f"there are no images in {root} (looked for {', '.join(sorted(SUFFIXES))}); "
+            "for a table, name the file itself"
+        )
     labels = np.array([as_text(name.split("/")[0]) if "/" in name else "" for name in names], dtype=object)
     if labelled and not any(labels) and not may_lack_labels:
         raise InputError(f"{root} has no class folders: put each class's images in a folder named after it")

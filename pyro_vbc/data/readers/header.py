@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
@@ -18,9 +19,10 @@ def filled(row: list[str]) -> int:
     return sum(1 for cell in row if cell.strip())
 
 
-def checked(path: Path, numbered: tuple[int, list[str]]) -> tuple[int, list[str]]:
-    if (width := len(numbered[1])) > MAX_COLUMNS + 100:  # the target and others are not inputs
-        raise InputError(f"{path} has {width:,} columns, and the limit is {MAX_COLUMNS:,}")
+def checked(path: Path, numbered: tuple[int, list[str]], reading: Reading) -> tuple[int, list[str]]:
+    others = max(1, len(reading.target)) + len(reading.ignore) + len(reading.extras)
+    if (width := len(numbered[1]) - others) > MAX_COLUMNS + 1000 * (not reading.for_training):
+        raise InputError(f"{path} has {width:,} columns to learn from, and the limit is {MAX_COLUMNS:,}")
     return numbered
 
 
@@ -33,12 +35,14 @@ def find(
     if reading.no_header:
         width = widest if ragged else len(next(row for row in head if filled(row)))
         names = _by_position(path, width, reading)
+        if reading.header:
+            return position + 1, cells, names
         # A cell that no file holds stands for the header, so that no row is taken for a repeat of it.
         return 0, ["\0 header"] * width, names
     if _is_data(cells, head[position + 1 :], reading):
         raise InputError(
             f"{path} seems to start with a row of data, {listing(cells, 4)}: {_ADVICE}; "
-            "if that row is the header, rename a column in it"
+            "if that row is the header, pass --header"
         )
     names = [" ".join(as_text(cell.lstrip("\ufeff")).split()) for cell in cells]
     names = [name or f"unnamed {i + 1}" for i, name in enumerate(names)]
@@ -82,12 +86,20 @@ def _is_data(first: list[str], below: list[list[str]], reading: Reading) -> bool
     """Each column votes on whether the first cell is like those below it."""
     below = [row for row in below if len(row) >= len(first) and row[: len(first)] != first]
     first = [cell.strip() for cell in first]
-    if reading.expected and set(map(name_key, reading.expected)) <= set(map(name_key, first)):
+    keys = list(map(name_key, first))
+    if reading.header or (reading.expected and set(map(name_key, reading.expected)) <= set(keys)):
         return False
+    # The target's name heads its column, whereas a class would recur in it.
+    for target in (
+        key for key in map(name_key, reading.target[:1]) if key in keys and not _NUMBER.fullmatch(key)
+    ):
+        if below and target not in (name_key(row[keys.index(target)]) for row in below):
+            return False
     numbers = [_value(cell) for cell in first if _NUMBER.fullmatch(cell)]
     # pandas numbers the columns that have no names, and years make a header too.
-    counted = bool(numbers) and numbers == [numbers[0] + i for i in range(len(numbers))]
-    counted = counted and (numbers[0] == 0 or len(numbers) > 2)
+    steps = {later - earlier for earlier, later in pairwise(numbers)}
+    by_one = bool(numbers) and steps <= {1} and (numbers[0] == 0 or len(numbers) > 2)
+    counted = by_one or (len(numbers) > 4 and len(steps) == 1 and min(steps) > 0)
     votes = 0
     for i in sorted({*range(len(first))[:100], *range(len(first))[-100:]}):
         cells = [cell for row in below if (cell := row[i].strip()).lower() not in NO_NUMBER]

@@ -1,6 +1,7 @@
 """A table that lists images: by their paths, by their names alone, or with their bytes."""
 
 import os
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from pyro_vbc.data.cells import as_text, name_key
 from pyro_vbc.data.examples import Examples, ImageFiles, Reading, Table
 from pyro_vbc.data.pictures import SUFFIXES, Embedded, is_picture
 from pyro_vbc.data.readers.folders import is_litter
+from pyro_vbc.data.rows import spaced
 from pyro_vbc.errors import InputError, listing, warn
 
 _SEARCHED_COLUMNS = 100
@@ -33,9 +35,8 @@ def image_list(table: Table, reading: Reading, folder: Path) -> Examples | None:
     for name, head in heads.items():
         cells = table.frame[name]
         if all(map(_holds_picture, head)):
-            return _examples(
-                table, name, [_embedded(table, name, row, c, root) for row, c in enumerate(cells)], reading
-            )
+            files = [_embedded(table, name, row, cell, root) for row, cell in enumerate(cells)]
+            return _examples(table, name, files, reading)
         has_suffix = all(Path(_name(cell)).suffix.lower() in SUFFIXES for cell in head)
         if has_suffix and all(os.path.isfile(root / _name(cell)) for cell in head):
             return _examples(table, name, _existing(table, name, [root / _name(c) for c in cells]), reading)
@@ -43,9 +44,8 @@ def image_list(table: Table, reading: Reading, folder: Path) -> Examples | None:
         if any(_name(cell) in index for cell in head) and (paths := _found(table, name, index, root, asked)):
             return _examples(table, name, paths, reading)
         # Beside other columns, these may be features that were computed from pictures which are not here.
-        if has_suffix and (
-            asked or table.frame.shape[1] == 1 or any(os.path.isfile(root / _name(c)) for c in cells)
-        ):
+        alone = asked or table.frame.shape[1] == 1
+        if has_suffix and (alone or any(os.path.isfile(root / _name(cell)) for cell in cells)):
             _existing(table, name, [root / _name(cell) for cell in cells])
         if has_suffix:
             warn(f"the pictures that {name!r} names are not beside {table.name}; --images names their folder")
@@ -55,13 +55,14 @@ def image_list(table: Table, reading: Reading, folder: Path) -> Examples | None:
 
 
 def _candidates(table: Table, reading: Reading) -> dict[str, list[Any]]:
-    """The first cells of the columns that may name images, with the one of training first."""
+    """Some cells of the columns that may name images, with the one of training first."""
     kinds = table.frame.dtypes
     texts = [name for name, kind in kinds.items() if kind.kind in "OUS"]
     names = [*texts[:_SEARCHED_COLUMNS], *texts[_SEARCHED_COLUMNS:][-10:]]
     names += [name for name, kind in kinds.iloc[:3].items() if kind.kind in "iuf"]
     names.sort(key=lambda name: name_key(name) != name_key(reading.trained.get("image_column", "")))
-    heads = {name: [c for c in table.frame[name].head(5) if as_text(c)] for name in names}
+    some = table.frame.iloc[spaced(np.arange(len(table)), 12)]
+    heads = {name: [cell for cell in some[name] if as_text(cell)] for name in names}
     return {name: head for name, head in heads.items() if head}
 
 
@@ -88,7 +89,7 @@ def _index(root: Path, whole: bool) -> Index:
     for folder in queue:
         inner = folder.relative_to(root).parts
         _, folders, files = next(os.walk(folder), ("", [], []))
-        if (whole and len(inner) < 8) or (len(inner) < 2 and len(queue) < _SEARCHED_FOLDERS):
+        if (whole and len(inner) < 8) or (len(inner) < 3 and len(queue) < _SEARCHED_FOLDERS):
             queue += [folder / name for name in sorted(folders) if not is_litter(name)]
         for file in files:
             stem, suffix = os.path.splitext(file)
@@ -96,50 +97,53 @@ def _index(root: Path, whole: bool) -> Index:
                 for start in range(len(inner) + 1):
                     for end in (file, stem):
                         index["/".join([*inner[start:], end])].append(folder / file)
-    return dict(index)
+    # Spreadsheets and pandas drop the zeros of "00007" on the way.
+    return {name.lstrip("0") or "0": files for name, files in index.items() if name.isdigit()} | index
 
 
 def _found(table: Table, name: str, index: Index, root: Path, asked: bool) -> list[Path] | None:
     """The files, if most of the column's cells name one of their own."""
     names = [_name(cell) for cell in table.frame[name]]
     known, distinct = {own for own in names if own in index}, len(set(names))
-    if len(known) < (distinct if asked else len(names)) / 2:
-        return None
-    numbers = [
-        int(own) for own in known if own.isascii() and own.isdigit() and len(own) < 10 and own[:1] != "0"
-    ]
     if (
         not asked
-        and table.frame.shape[1] > 1
-        and len(numbers) + 1 >= len(known)
-        and max(numbers, default=0) < 2 * len(names)
+        and distinct < 0.9 * len(names)
+        and not any(Path(own).suffix.lower() in SUFFIXES for own in known)
     ):
+        return None
+    if len(known) < distinct / 2:
+        if len(known) > 2 and not asked:
+            warn(
+                f"only {len(known)} cells of {name!r} name a picture beside {table.name}, so it is read as a "
+                "table; --images names the pictures' folder"
+            )
+        return None
+    counted = [own for own in known if re.fullmatch("[1-9][0-9]{0,8}|0", own) and int(own) < 2 * len(names)]
+    if not asked and table.frame.shape[1] > 1 and len(counted) == len(known):
         raise InputError(
             f"the column {name!r} of {table.name} may number the rows, or name pictures such as "
             f"{index[min(known)][0]}: pass --images {root} for the pictures, "
             f"or --ignore {name!r} for the columns"
         )
     # train.csv goes with train_images/, where test_images/ has files of the same names.
-    part, paths = Path(table.name).stem.lower(), []
+    part, paths = _part(Path(table.name).stem), []
     for row, own in enumerate(names):
         files = index.get(own, [root / own])
-        if len(files) > 1:
-            near = [
-                f
-                for f in files
-                if any(
-                    word in part and word in str(f.parent.relative_to(root)).lower()
-                    for word in ("train", "test", "val")
-                )
-            ]
-            if len(near) != 1:
-                raise InputError(
-                    f"{table.place(row)}, column {name!r}: {own!r} may be any of {listing(files, 3)}; "
-                    "name one folder with --images"
-                )
-            files = near
+        parts = [_part(str(file.parent.relative_to(root))) if own in index else "" for file in files]
+        if len(files) > 1 and all(parts) and parts.count(part) == 1:
+            files = [files[parts.index(part)]]
+        elif len(files) > 1 or (part == "train" and parts[0] in ("test", "val") and "/" not in own):
+            raise InputError(
+                f"{table.place(row)}, column {name!r}: it is not clear that {own!r} is "
+                f"{' or '.join(map(str, files[:3]))}; name one folder with --images"
+            )
         paths.append(files[0])
     return _existing(table, name, paths)
+
+
+def _part(name: str) -> str:
+    found = re.search("(?<![a-z])(train|test|val(?=id|[^a-z]|$))", name.lower())
+    return found[1] if found else ""
 
 
 def _existing(table: Table, name: str, paths: list[Path]) -> list[Path]:

@@ -24,9 +24,16 @@ def json_table(path: Path, reading: Reading) -> Table:
                     records[number] = json.loads(line)
         if not all(isinstance(record, dict) for record in records.values()):
             raise ValueError("each record must be an object, with the columns as its keys")
+        if len(records) == 1 and _holds_columns(only := next(iter(records.values()))):
+            return Table(pd.DataFrame(only), unit="record")
         frame = pd.json_normalize(list(records.values()))
     except (ValueError, RecursionError, OverflowError) as error:
         raise InputError(
             f"{path}{f', line {number},' * bool(number)} is not a table in JSON: {error}"
         ) from error
     return Table(frame.set_axis(list(records)), unit="record")
+
+
+def _holds_columns(record: dict[str, object]) -> bool:
+    """pandas' own layout: for each column, its cells by their rows' numbers."""
+    return bool(record) and all(isinstance(c, dict) and all(map(str.isdigit, c)) for c in record.values())

@@ -14,11 +14,10 @@ import pyarrow as pa
 import torch
 from PIL import Image
 from scipy import sparse
-from sklearn.utils import check_array, column_or_1d
 
 from pyro_vbc.data.cells import as_text
 from pyro_vbc.data.examples import UNKNOWN, DatasetItems, Examples, ImageFiles, Inputs, Table, count
-from pyro_vbc.data.labels import label_matrix, without_error_cells
+from pyro_vbc.data.labels import are_truths, label_matrix, without_error_cells
 from pyro_vbc.data.pictures import SUFFIXES
 from pyro_vbc.data.tags import LISTS, with_tags
 from pyro_vbc.errors import InputError, listing
@@ -42,6 +41,8 @@ def as_inputs(x: Any) -> Inputs:
         if isinstance(first, str | os.PathLike) and Path(first).suffix.lower() in SUFFIXES:
             return ImageFiles([Path(path) for path in x])
         if isinstance(first, Mapping):
+            if not all(isinstance(row, Mapping) for row in x):
+                raise InputError("the first row of X is a dict, and some other row is not")
             return _table(pd.DataFrame(list(x)))
         if isinstance(first, list | tuple) and any(isinstance(cell, str) for row in x for cell in row):
             x = np.array(x, dtype=object)
@@ -54,6 +55,8 @@ def as_inputs(x: Any) -> Inputs:
         return np.ma.filled(x.astype(float), np.nan) if np.ma.isMaskedArray(x) else x
     if is_array and x.ndim == 2 and x.size and x.dtype.kind in "OUS" and any(map(_is_no_number, x.flat)):
         return Table.of_matrix(x)
+    from sklearn.utils import check_array
+
     types = [np.float64, np.float32, np.uint8]
     checked = check_array(x, accept_sparse="csr", allow_nd=True, ensure_all_finite=False, dtype=types)
     return sparse.csr_array(checked) if sparse.issparse(checked) else checked
@@ -71,7 +74,7 @@ def _as_pandas(x: Any) -> Any:
         except ValueError as error:
             raise InputError(f"the dict is no table of columns: {error}") from error
     if isinstance(x, pd.DataFrame | np.ndarray):
-        return x
+        return pd.DataFrame(x) if isinstance(x, np.ndarray) and x.dtype.names else x
     if isinstance(names := getattr(x, "column_names", None), list):
         _check_distinct(names)
     frame = narwhals.from_native(pa.table(x) if isinstance(x, pa.RecordBatch) else x, pass_through=True)
@@ -105,10 +108,10 @@ def as_examples(x: Any, y: Any, name: str = "the data", classes: Collection[str]
         y = _dataset_labels(x)
     if y is None:
         raise InputError("VBClassifier requires y to be passed, but the target y is None")
-    if _lists_tags(y := _as_pandas(y)):
-        examples = with_tags(
-            Examples(inputs, name=name), y if isinstance(y, list | tuple) else np.asarray(y), "|"
-        )
+    y = _as_pandas(y)
+    if _lists_tags(cells := y.iloc[:, 0] if isinstance(y, pd.DataFrame) and y.shape[1] == 1 else y):
+        cells = cells if isinstance(cells, list | tuple) else np.asarray(cells)
+        examples = with_tags(Examples(inputs, name=name), cells, "|")
     else:
         labels, names = as_labels(y)
         examples = Examples(inputs, without_error_cells(labels, classes), names, name=name)
@@ -118,7 +121,7 @@ def as_examples(x: Any, y: Any, name: str = "the data", classes: Collection[str]
 
 
 def _lists_tags(y: Any) -> bool:
-    """Lists of one length are a matrix, unless they stand in a column and hold more than 0 and 1."""
+    """Lists of one length are a matrix, unless they hold more than yes and no."""
     in_column = (
         getattr(y, "ndim", 0) == 1 or isinstance(y, pa.Array | pa.ChunkedArray) or hasattr(y, "to_arrow")
     )
@@ -130,7 +133,10 @@ def _lists_tags(y: Any) -> bool:
         return False
     if len(lists) < len(cells) or len(set(map(len, lists))) > 1 or isinstance(lists[0], set | frozenset):
         return True
-    return in_column and not pd.Series([v for own in lists for v in own]).dropna().isin([0, 1, UNKNOWN]).all()
+    values = pd.Series([value for own in lists for value in own]).dropna()
+    if not in_column:
+        return len(lists[0]) > 1 and isinstance(lists[0][0], str) and not are_truths(values.unique())
+    return not values.isin([0, 1, UNKNOWN]).all()
 
 
 def _dataset_labels(dataset: Any) -> Any:
@@ -163,9 +169,11 @@ def as_labels(y: Any) -> tuple[np.ndarray, list[Any] | None]:
     if labels.ndim != 2 or labels.shape[1] == 1:
         if labels.dtype.kind == "f" and np.isinf(labels).any():
             raise InputError("y holds infinity, which is no class")
-        return (
-            labels if labels.ndim == 1 and labels.dtype.kind != "c" else column_or_1d(labels, warn=True)
-        ), None
+        if labels.ndim == 1 and labels.dtype.kind != "c":
+            return labels, None
+        from sklearn.utils import column_or_1d
+
+        return column_or_1d(labels, warn=True), None
     if labels.dtype.kind not in "biuf":
         return label_matrix(Table(pd.DataFrame(labels), "y")), None
     unknown = (labels != labels) | (labels == UNKNOWN)

@@ -38,6 +38,7 @@ def table_pieces(path: Path, reading: Reading) -> Iterator[Table]:
         pieces = iter([json_table(path, reading)])
     elif suffix in workbooks.SUFFIXES:
         rows, layout["sheet"] = workbooks.sheet_rows(path, reading)
+        layout["sheet_named"] = bool(reading.sheet)
         pieces = (Table(frame) for frame in _frames(path, rows, reading, ragged=True))
     else:
         rows, separator = delimited_rows(path, reading)
@@ -66,7 +67,7 @@ def _column(cells: tuple[str, ...], index: pd.Index, typed: bool) -> Any:
 
 
 def _frames(path: Path, rows: NumberedRows, reading: Reading, ragged: bool = False) -> Iterator[pd.DataFrame]:
-    head = [header.checked(path, row) for row in islice(rows, 100)]
+    head = [header.checked(path, row, reading) for row in islice(rows, 100)]
     if not any(filled(row) for _, row in head):
         return
     start, cells, names = header.find(path, [row for _, row in head], reading, ragged)

@@ -22,7 +22,8 @@ def sheet_rows(path: Path, reading: Reading) -> tuple[Iterator[tuple[int, list[s
             sheet = _named(path, book, reading.sheet) if reading.sheet else _chosen(path, book, reading)
     except CalamineError as error:
         raise InputError(f"{path} is not a readable workbook ({error})") from error
-    return ((number, list(map(_cell, row))) for number, row in enumerate(_rows(sheet), 1)), sheet.name
+    margin = [""] * (sheet.start[1] if sheet.height else 0)
+    return ((number, [*margin, *map(_cell, row)]) for number, row in enumerate(_rows(sheet), 1)), sheet.name
 
 
 def _rows(sheet: Any) -> Iterator[list[Any]]:
@@ -43,7 +44,7 @@ def _named(path: Path, book: Any, name: str) -> Any:
 
 
 def _chosen(path: Path, book: Any, reading: Reading) -> Any:
-    """Of the sheets with most of the wanted names in one row, the first, if it is also the largest."""
+    """Of the sheets with most of the wanted names in one row, the first, unless it looks like notes."""
     wanted = set(map(name_key, reading.sought))
     fits = {}
     for about in book.sheets_metadata:
@@ -55,12 +56,21 @@ def _chosen(path: Path, book: Any, reading: Reading) -> Any:
     best = max(fit for fit, _ in fits.values())
     sheets = {name: sheet for name, (fit, sheet) in fits.items() if fit == best}
     name = next(iter(sheets))
-    if reading.trained.get("sheet") in sheets:
+    largest = max(sheets, key=lambda own: sheets[own].height * sheets[own].width)
+    if reading.trained.get("sheet_named") and reading.trained["sheet"] in sheets:
         name = reading.trained["sheet"]
-    elif name != max(sheets, key=lambda own: sheets[own].height * sheets[own].width):
+    elif reading.for_training and name != largest and _may_describe(sheets[name], sheets[largest]):
         raise InputError(
             f"the sheets {listing(sheets)} of {path} may each hold the data: name one with --sheet"
         )
     if len(fits) > 1:
         warn(f"{path} has {len(fits)} sheets; only {name!r} is read, unless --sheet names another")
     return sheets[name]
+
+
+def _may_describe(sheet: Any, other: Any) -> bool:
+    """Whether it is short, or lists in one column most of the names in a row of the other sheet."""
+    columns = [set(map(name_key, cells)) for cells in zip(*islice(_rows(sheet), 2000), strict=True)][:10]
+    rows = [{name_key(c) for c in row if c and isinstance(c, str)} for row in islice(_rows(other), 10)]
+    listed = any(len(row & column) > max(2, len(row) / 2) for row in rows for column in columns)
+    return listed or sheet.height < max(20, other.height / 10)
