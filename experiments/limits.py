@@ -67,13 +67,13 @@ def hollow_archive(folder: Path) -> Words:
 
 def setting(folder: Path, value: int, name: str) -> Words:
     data = photos(folder) if name == "image_size" else table(folder)
-    small = ["--encoder", "cnn", "--batch-size", 2, "--precision", "bfloat16"] * (name == "image_size")
+    small = ["--encoder", "cnn", "--batch-size", 2] * (name == "image_size")
     return [*data, "--" + name.replace("_", "-"), value, *small]
 
 
 def many_classes(folder: Path, count: int) -> Words:
-    """Two rows a class. With the default draws and latent, an epoch would take hours."""
-    return [*table(folder, 4, count, 2 * count), "--num-draws", 2, "--latent-dim", 16]
+    """Two rows a class. The default draws and latent would take hours, and 10,000 test rows 1 GB an array."""
+    return [*table(folder, 4, count, 2 * count), "--num-draws", 2, "--latent-dim", 16, "--test-size", 0.02]
 
 
 SIZED: dict[str, tuple[Callable[[Path, int], Words], int]] = {
@@ -115,6 +115,7 @@ def main(only: tuple[str, ...] = (), results: Path = RESULTS) -> None:
         for side, more in (("past", 1), ("at", 0))
         for name, (write, limit) in SIZED.items()
     }
+    jobs["at/image_size"] = partial(train, SIZED["image_size"][0], 1024)  # the most that fits the cap
     jobs["past/2,000,000 columns"] = partial(train, partial(table, rows=3), 2_000_000)
     jobs["past/400 GB declared"] = partial(train, hollow_archive)
     found = run_missing({name: job for name, job in jobs.items() if name.startswith(only or "")}, results)

@@ -22,6 +22,8 @@ from pyro_vbc.training.augment import mirror_is_harmless
 RECIPE = ("epochs", "batch_size", "learning_rate", "weight_decay")
 _MOST_VALUES = 1 << 25
 """By default, neither the members' guides nor a batch's logits hold more values than this."""
+_MOST_LOGITS = 1 << 16
+"""Nor do all members together give a row more logits than this, down to four members."""
 _PLAN_FIELDS = {field.name for field in fields(Plan)}
 
 
@@ -53,7 +55,8 @@ def make_plan(config: Config, kind: EncoderKind, task: Task, facts: Facts) -> Pl
         settings |= {"optimizer": config.optimizer, "learning_rate": rate, "weight_decay": decay}
     settings["rates"] = settings.get("rates", {}) | task.rates(settings["learning_rate"])
     settings |= _latent(config, kind, task, int(facts["width"]), settings.get("dim"))
-    members = config.members or min(settings.get("members", 1), max(2, _MOST_VALUES // settings["dim"] ** 2))
+    room = min(max(2, _MOST_VALUES // settings["dim"] ** 2), max(4, _MOST_LOGITS // len(task.classes)))
+    members = config.members or min(settings.get("members", 1), room)
     rows = max(16, _MOST_VALUES // (members * len(task.classes)))
     settings |= {"members": members, "batch_size": min(settings["batch_size"], rows)}
     settings |= given(config, *RECIPE, "dropout", "input_dropout")

@@ -168,3 +168,15 @@ def test_the_other_names(blobs):
         warnings.simplefilter("always")
         VBClassifier(epochs=1).fit(blobs.x[:12], blobs.y[:12])
     assert {warning.category for warning in seen} == {pyro_vbc.DataWarning}
+
+
+def test_the_flags_for_a_files_layout_and_columns(cli, harvest, no_report):
+    table = harvest.assign(grade=np.resize(["a+b", "a", "b"], 90), note="x")
+    table.to_excel("t.xlsx", index=False, sheet_name="rows")
+    table.to_csv("bare.csv", index=False, header=False, sep=";", decimal=",", encoding="cp850")
+    kinds = ("--numeric", "width", "--categorical", "weight", "--text", "region", "--ignore", "note")
+    data = ("--data", "t.xlsx", "--sheet", "rows", "--header", "--target", "grade", "--tags", "+")
+    cli("train", *data, *kinds, "--epochs", 1, "--out", "run")
+    bare = cli("predict", "run", "bare.csv", "--no-header", "--decimal", ",", "--encoding", "cp850")
+    assert bare.out == cli("predict", "run", "t.xlsx").out
+    assert "names the pictures" in cli("train", *data, "--images", ".", status=2).err

@@ -25,7 +25,7 @@ from pyro_vbc.parts import check_same_parts, fingerprints, passed_again
 from pyro_vbc.plan import Plan
 from pyro_vbc.store import format1
 from pyro_vbc.tasks import task_from_json
-from pyro_vbc.training.checkpoint import copied_state, under
+from pyro_vbc.training.checkpoint import copied_state, under, write_tensors
 
 FORMAT_VERSION = 4
 CONFIG, SCHEMA, WEIGHTS = "config.json", "schema.json", "weights.safetensors"
@@ -50,8 +50,7 @@ def save(classifier: Classifier, folder: Path, overwrite: bool = False) -> None:
         shutil.rmtree(folder / _SAVING, ignore_errors=True)
         try:
             (folder / _SAVING).mkdir()
-            for name, data in _files(classifier).items():
-                write_whole(folder / _SAVING / name, data)
+            _write(classifier, folder / _SAVING)
             # This one rename replaces the run: from here on, the files in that folder count.
             (folder / _SAVING).rename(folder / _SAVED)
         finally:
@@ -73,11 +72,11 @@ def finish_saving(folder: Path) -> None:
     shutil.rmtree(saved)
 
 
-def _files(classifier: Classifier) -> dict[str, bytes]:
+def _write(classifier: Classifier, folder: Path) -> None:
     split = {
         f"split.{name}": torch.tensor(rows, dtype=torch.int32) for name, rows in classifier.split.items()
     }
-    weights = safetensors.torch.save(copied_state(classifier) | split)
+    write_tensors(folder / WEIGHTS, copied_state(classifier) | split)
     inputs = {classifier.schema.kind: classifier.schema.to_json()}
     schema = to_json(inputs | {"labels": classifier.task.to_json()}).encode()
     config = {
@@ -85,11 +84,12 @@ def _files(classifier: Classifier) -> dict[str, bytes]:
         "written_by": f"pyro-vbc {__version__}",
         "config": classifier.config.to_json(),
         "plan": asdict(classifier.plan),
-        "sha256": {WEIGHTS: _checksum(weights), SCHEMA: _checksum(schema)},
+        "sha256": {WEIGHTS: _checksum((folder / WEIGHTS).read_bytes()), SCHEMA: _checksum(schema)},
         "own_parts": fingerprints(classifier.config, classifier.network, classifier.plan.dim),
         "training": classifier.record,
     }
-    return {WEIGHTS: weights, SCHEMA: schema, CONFIG: to_json(config).encode()}
+    write_whole(folder / SCHEMA, schema)
+    write_whole(folder / CONFIG, to_json(config).encode())
 
 
 def load(folder: Path, device: str = "auto", **own_parts: Any) -> Classifier:

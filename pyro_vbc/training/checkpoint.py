@@ -9,8 +9,10 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from pyro_vbc.errors import InputError
-from pyro_vbc.files import replacing
+from pyro_vbc.files import replacing, write_whole
 
+_MOST_BYTES = 1 << 27
+"""Larger tensors go straight to their file: as bytes, they would need twice their own memory again."""
 _OTHER = {"data": "other data", "split": "other groups, times, weights or calibration rows"}
 
 
@@ -22,6 +24,19 @@ def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
 
 
+def write_tensors(path: Path, tensors: dict[str, Tensor], notes: dict[str, str] | None = None) -> None:
+    if sum(tensor.nbytes for tensor in tensors.values()) <= _MOST_BYTES:
+        return write_whole(path, safetensors.torch.save(tensors, notes))
+    with replacing(path) as scratch:
+        scratch.touch()
+        mode = scratch.stat().st_mode  # safetensors would make the file private
+        try:
+            safetensors.torch.save_file(tensors, scratch, notes)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from error
+        scratch.chmod(mode)
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
@@ -30,12 +45,7 @@ class Checkpoint:
 
     def save(self, tensors: dict[str, Tensor], history: list[dict[str, float]]) -> None:
         notes = {"identity": json.dumps(self.identity), "history": json.dumps(history)}
-        # As bytes, the state would need twice its own memory again.
-        with replacing(self.path) as scratch:
-            try:
-                safetensors.torch.save_file(tensors, scratch, notes)
-            except safetensors.SafetensorError as error:
-                raise OSError(f"cannot write {self.path}: {error}") from error
+        write_tensors(self.path, tensors, notes)
 
     def load(self) -> tuple[dict[str, Tensor], list[dict[str, float]]] | None:
         if not self.path.exists():

@@ -153,7 +153,7 @@ def test_the_first_of_two_sheets_of_data_is_read(harvest):
 
 
 def test_arff_from_writers_that_quote_nothing():
-    header = "@relation t\n@attribute a real\n@attribute b real\n@attribute y {not yet, ripe}\n@data\n"
+    header = "@relation t\n@attribute it's real\n@attribute b% real\n@attribute y {not yet, ripe}\n@data\n"
     Path("t.arff").write_text(header + "1,,not yet\n2,5,ripe\n3,6,ripe\n")
     examples, x = read("t.arff", "y")
     np.testing.assert_array_equal(x, [[1, np.nan], [2, 5], [3, 6]])

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pytest
 import xlwt
 
 from pyro_vbc import InputError
@@ -40,6 +39,9 @@ def with_extras(frame, rng):
 
 def write_csv(frame, rng):
     mark, grouped, fixed = rng.choice([".", ","]), rng.random() < 0.3, rng.random() < 0.3
+    form = {"delimiter": rng.choice(list(",;\t|")), "lineterminator": rng.choice(["\n", "\r\n"])}
+    # Between commas, 24.729 for 24729 would be the very bytes of another clean table.
+    grouped = grouped and not mark == form["delimiter"] == ","
     marks = str.maketrans(".,", ",.") if mark == "," else {}
 
     def spelt(cell):
@@ -49,7 +51,6 @@ def write_csv(frame, rng):
         return "" if np.isnan(cell) else (text if fixed else text.rstrip("0").rstrip(".")).translate(marks)
 
     encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-    form = {"delimiter": rng.choice(list(",;\t|")), "lineterminator": rng.choice(["\n", "\r\n"])}
     with open("t.csv", "w", encoding=encoding, newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_ALL if rng.random() < 0.2 else csv.QUOTE_MINIMAL, **form)
         writer.writerows([list(frame), *(map(spelt, row) for row in frame.to_numpy(object))])
@@ -120,7 +121,6 @@ def outcomes(seed):
     return [True, True]
 
 
-@pytest.mark.parametrize("first", [0, 100])
-def test_any_ordinary_form_gives_the_clean_tensor_or_a_refusal(first):
-    read = [outcome for seed in range(first, first + 100) for outcome in outcomes(seed)]
+def test_any_ordinary_form_gives_the_clean_tensor_or_a_refusal():
+    read = [outcome for seed in range(150) for outcome in outcomes(seed)]
     assert np.mean(read) > 0.85

@@ -154,3 +154,11 @@ def test_weights_have_names(pictures):
     names = safetensors.torch.load_file("run/weights.safetensors")
     assert "network.encoder.body.stage2.block3.first.conv.weight" in names
     assert [name for name in names if re.search(r"\.\d+\.", name)] == []
+
+
+def test_large_weights_are_written_as_small_ones_are(fitted, monkeypatch):
+    fitted.save("small")
+    monkeypatch.setattr("pyro_vbc.training.checkpoint._MOST_BYTES", 0)
+    fitted.save("large")
+    small, large = (Path(name, "weights.safetensors") for name in ("small", "large"))
+    assert (large.read_bytes(), large.stat().st_mode) == (small.read_bytes(), small.stat().st_mode)

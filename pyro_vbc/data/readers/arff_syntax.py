@@ -15,8 +15,11 @@ from pyro_vbc.data.limits import MAX_SPARSE_COLUMNS
 from pyro_vbc.errors import InputError
 
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
-_TOKEN = re.compile(_QUOTED + r"""|%.*|[{}'"]|[^ \t,{}'"%\r\n]+""")
-"""Commas and blanks both part tokens. A lone quotation mark is one that is never closed."""
+_TOKEN = re.compile(_QUOTED + r"""|%.*|[{}'"]|[^ \t,{}\r\n]+""")
+"""Commas and blanks both part tokens. A lone quotation mark is one that is never closed.
+
+Within a word, a quotation mark or a percent sign is a letter, as in Mulan's own files.
+"""
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 
 

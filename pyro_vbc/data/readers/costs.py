@@ -19,7 +19,7 @@ def read_costs(path: Path, classes: list[str], decimal: str | None) -> np.ndarra
 
     A right answer that the table leaves out costs 0.
     """
-    table = read_table(path, Reading(decimal=decimal, expected=tuple(classes)))
+    table = read_table(path, Reading(decimal=decimal, header=True))
     table = with_shown_mark(table, table.frame)
     exact = {category_text(name): i for i, name in enumerate(classes)}
     loose = {name_key(name): i for name, i in exact.items()}

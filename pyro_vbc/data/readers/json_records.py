@@ -1,6 +1,7 @@
 """Reads JSON Lines, and a JSON list of records."""
 
 import json
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -19,7 +20,7 @@ def json_table(path: Path, reading: Reading) -> Table:
         if text.lstrip().startswith("["):
             records = dict(enumerate(json.loads(text), 1))
         else:
-            for number, line in enumerate(text.split("\n"), 1):
+            for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
                 if line.strip():
                     records[number] = json.loads(line)
         if not all(isinstance(record, dict) for record in records.values()):
