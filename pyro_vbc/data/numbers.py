@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from decimal import Decimal
-from itertools import islice
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -50,10 +49,11 @@ def readings(table: Table, name: Any) -> Readings:
             numbers = column.dt.total_seconds() if column.dtype.kind == "m" else column
             values, none = numbers.to_numpy(float, na_value=np.nan), np.zeros(len(column), bool)
             return Readings(values, values, none, none)
-        later = table.frame.columns[table.frame.columns.get_loc(name) :]
-        block = ((own, table.frame[own]) for own in islice(later, _BLOCK_CELLS // (len(table) + 1) + 1))
-        table.parsed.clear()
-        table.parsed.update(_parsed({own: cells for own, cells in block if not _is_typed(cells.dtype)}))
+        start, whole = table.frame.columns.get_loc(name), table.frame.size <= 4 * _BLOCK_CELLS
+        block = table.frame.iloc[:, start : None if whole else start + _BLOCK_CELLS // len(table) + 1]
+        if not whole:
+            table.parsed.clear()
+        table.parsed.update(_parsed(block, only_text=table.unit == "line"))
     return table.parsed[name]
 
 
@@ -125,12 +125,18 @@ def _is_typed(dtype: Any) -> bool:
     return dtype.kind in "biufm"
 
 
-def _parsed(columns: dict[Any, pd.Series]) -> dict[Any, Readings]:
-    texts, typed = zip(*map(_text_and_numbers, columns.values()), strict=True)
-    chunks = [chunk.cast(pa.large_string()) for own in texts for chunk in getattr(own, "chunks", [own])]
-    joined = pa.chunked_array(chunks, pa.large_string()).fill_null("").combine_chunks()
-    parts = [part.reshape(len(columns), -1) for part in _read(pd.Series(pd.arrays.ArrowStringArray(joined)))]
-    found = {name: Readings(*own) for name, *own in zip(columns, *parts, strict=True)}
+def _parsed(block: pd.DataFrame, only_text: bool) -> dict[Any, Readings]:
+    """The block's columns that are not typed."""
+    if only_text and (block.dtypes == np.dtype(object)).all():
+        names, typed = list(block), (None,) * block.shape[1]
+        joined = pa.array(block.to_numpy().ravel("F"), pa.large_string())
+    else:
+        columns = {name: cells for name, cells in block.items() if not _is_typed(cells.dtype)}
+        names, (texts, typed) = list(columns), zip(*map(_text_and_numbers, columns.values()), strict=True)
+        chunks = [chunk.cast(pa.large_string()) for own in texts for chunk in getattr(own, "chunks", [own])]
+        joined = pa.chunked_array(chunks, pa.large_string()).fill_null("").combine_chunks()
+    parts = [part.reshape(len(names), -1) for part in _read(pd.Series(pd.arrays.ArrowStringArray(joined)))]
+    found = {name: Readings(*own) for name, *own in zip(names, *parts, strict=True)}
     for cells, numbers in zip(found.values(), typed, strict=True):
         for values in cells[:2] if numbers is not None else ():
             np.copyto(values, numbers, where=~np.isnan(numbers))

@@ -130,6 +130,14 @@ def test_numbers_may_be_names(header):
     assert read("t.csv", "y")[1].shape == (4, 2)
 
 
+def test_a_wide_table_reads_as_a_narrow_one(harvest):
+    more = pd.DataFrame(np.random.default_rng(0).normal(size=(90, 1100)).round(2)).add_prefix("c")
+    harvest.to_csv("narrow.csv", index=False, sep=";", decimal=",")
+    harvest.join(more).to_csv("wide.csv", index=False, sep=";", decimal=",")
+    narrow, wide = read("narrow.csv", "grade")[1], read("wide.csv", "grade")[1]
+    np.testing.assert_array_equal(wide, np.hstack([narrow[:, :2], more.astype("f4"), narrow[:, 2:]]))
+
+
 def test_a_header_that_looks_like_data_can_be_stated():
     Path("t.csv").write_text("smoker,spam\nsmoker,ham\nnever,spam\nsmoker,ham\n")
     with pytest.raises(InputError, match="pass --header"):

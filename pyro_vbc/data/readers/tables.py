@@ -23,6 +23,8 @@ CELLS_A_PIECE = 1_000_000
 
 _WIDE = 5000
 """Past this width a piece grows, since each column of each piece has a fixed cost."""
+_MANY = 1000
+"""A piece with more columns than this, and fewer rows, is one block of texts, for the same reason."""
 _TEXT = pd.StringDtype("pyarrow")
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe:?|gesamt\w*:?", re.IGNORECASE)
 NumberedRows = Iterator[tuple[int, list[str]]]
@@ -75,6 +77,9 @@ def _frames(path: Path, rows: NumberedRows, reading: Reading, ragged: bool = Fal
     while piece := list(islice(body, CELLS_A_PIECE // min(len(names), _WIDE) + 1)):
         lines, own = zip(*piece, strict=True)
         index = pd.Index(lines)
+        if not ragged and len(names) > _MANY and len(own) < _MANY:
+            yield pd.DataFrame(np.array(own, object), index, names, object)
+            continue
         columns = (_column(column, index, ragged) for column in zip(*own, strict=True))
         yield pd.DataFrame(dict(zip(names, columns, strict=True)), index, copy=False)
 
