@@ -1,6 +1,7 @@
 """The `pyro-vbc` command. Nothing here imports torch until a command runs."""
 
 import contextlib
+import gc
 import io
 import os
 import re
@@ -28,9 +29,21 @@ def main(argv: Sequence[str] | None = None) -> int:
             for name, value in vars(arguments).items():
                 if isinstance(value, Path):  # the shell leaves a quoted ~ alone
                     setattr(arguments, name, Path(os.path.expanduser(value)))
-            import_module(f"pyro_vbc.cli.{words[0]}").run(arguments)
+            _imported(f"pyro_vbc.cli.{words[0]}").run(arguments)
 
     return guarded(command)
+
+
+def _imported(name: str) -> Any:
+    """Looking for garbage among torch's objects would take a quarter of the time to start and to exit."""
+    if "torch" in sys.modules or not gc.isenabled():
+        return import_module(name)
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def guarded(command: Callable[[], object]) -> int:
