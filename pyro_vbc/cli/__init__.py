@@ -51,6 +51,7 @@ def guarded(command: Callable[[], object]) -> int:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", DataWarning)
+            warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's is below our own
             warnings.showwarning = _show_warning
             command()
     except InputError as error:

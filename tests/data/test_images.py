@@ -39,6 +39,13 @@ def test_too_many_pixels_are_refused(monkeypatch):
         open_picture(Path("big.png"))
 
 
+def test_the_commands_state_no_pixel_limit_but_our_own(monkeypatch, cli, write_folder, no_report):
+    root = write_folder("photos")
+    with Image.open(next(root.glob("a/*.png"))) as one:
+        monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", one.width * one.height - 1)
+    assert "exceeds limit" not in cli("train", "--data", root, "--epochs", 1).err
+
+
 def test_litter_is_ignored_and_sizes_may_differ(write_folder):
     root = write_folder("photos")
     for name in (".ipynb_checkpoints/a.png", "__MACOSX/a/._x.jpg", "a/._x.jpg", "a/Thumbs.db", ".DS_Store"):
