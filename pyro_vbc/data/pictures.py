@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from pyro_vbc.data.limits import MAX_PIXELS
 from pyro_vbc.errors import InputError, warn
@@ -20,6 +20,9 @@ UNREADABLE_SUFFIXES = {".heic", ".heif", ".cr2", ".cr3", ".nef", ".arw", ".dng"}
 _ORIENTATION = 0x0112
 Scale = tuple[float, float]
 """The values of black and of white, in pictures of more than 8 bits."""
+
+# Pillow can unpack 64-bit floats, NumPy's default, but its table of TIFF layouts leaves them out.
+TiffImagePlugin.OPEN_INFO.setdefault((b"II", 1, (3,), 1, (64,), ()), ("F", "F;64F"))
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,9 @@ def _decoded(path: Path | Embedded, at_least: int | None, convert: Callable[[Ima
     except Image.DecompressionBombError:
         raise InputError(f"{path} has more than {MAX_PIXELS:,} pixels: scale it down") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise InputError(f"{path} is not a readable image ({error}): replace or remove it") from error
+        tiff = str(path).lower().endswith((".tif", ".tiff")) and isinstance(error, UnidentifiedImageError)
+        hint = "; a TIFF of floats must have one channel, of 32 or 64 bits" * tiff
+        raise InputError(f"{path} is not a readable image ({error}): replace or remove it{hint}") from error
 
 
 def as_shown(image: Image.Image, scale: Scale | None = None) -> Image.Image:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import tifffile
 from PIL import Image
 from pyarrow import parquet
 from sklearn.datasets import dump_svmlight_file
@@ -43,6 +44,9 @@ def pixels(name, *target, **reading):
         ("t.txt", '"a" "b" "y"\n"1" 1.5 10 "no"\n"2" 2.5 20 "yes"\n"3" 3.5 15 "no"\n'),
         ("t.txt", '"a","b","y"\n"1",1.5,10,"no"\n"2",2.5,20,"yes"\n"3",3.5,15,"no"\n'),
         ("t.txt", "a\tb\ty\n1.5\t\t10\tno\n2.5\t20\tyes\n3.5\t15\tno\n"),
+        ("t.txt", "# a b y\n1.5 10 no\n2.5 20 yes\n3.5 15 no\n"),
+        ("t.txt", "# made on Monday\n#\n# a b y\n1.5 10 no\n2.5 20 yes\n3.5 15 no\n"),
+        ("t.txt", "# y is what we want to tell from the others\na b y\n1.5 10 no\n2.5 20 yes\n3.5 15 no\n"),
         ("t.txt", "a b\ty\n1.5  10\tno\n2.5 20\tyes\n3.5 15\tno\n"),
         (
             "t.json",
@@ -56,6 +60,22 @@ def test_other_text_formats(name, text):
     Path(name).write_text(text)
     examples, x = read(name, "y")
     assert x.tolist() == [[1.5, 10], [2.5, 20], [3.5, 15]] and examples.labels.tolist() == ["no", "yes", "no"]
+
+
+@pytest.mark.parametrize(("top", "separator"), [("|1x3 Cross validator", ", "), ("# three short words", " ")])
+def test_a_title_is_no_row_of_a_file_without_a_header(top, separator):
+    Path("t.data").write_text(top + "\n1.5 10 no\n2.5 20 yes\n3.5 15 no\n".replace(" ", separator))
+    with pytest.warns(DataWarning) as said:
+        examples, x = read("t.data", no_header=True)
+    assert x.tolist() == [[1.5, 10], [2.5, 20], [3.5, 15]] and examples.labels.tolist() == ["no", "yes", "no"]
+    assert any(top in str(one.message) for one in said) == (separator != " ")
+
+
+def test_a_hash_may_be_data_or_a_name():
+    Path("t.txt").write_text("#ff0000 1 no\n#00ff00 2 yes\nred 3 no\nblue 4 yes\n")
+    assert len(read("t.txt", "3", no_header=True)[1]) == 4
+    Path("t.txt").write_text("# a y\n7 1.5 no\n8 2.5 yes\n9 3.5 no\n")
+    assert list(read("t.txt", "y")[0].inputs.frame) == ["#", "a"]
 
 
 @pytest.mark.parametrize("zero_based", [True, False])
@@ -231,6 +251,19 @@ def test_deep_pictures_share_one_scale(dtype, dark, light):
     assert means[6:].min() - means[:6].max() > 60 and x.std((1, 2, 3)).min() > 3
     saved = ImageSchema.from_json(json.loads(json.dumps(schema.to_json())))
     np.testing.assert_array_equal(saved.encode(examples.inputs[[7]]).fetch(slice(None))[0], x[7])
+
+
+@pytest.mark.parametrize("layout", [{}, {"compression": "zlib"}, {"tile": (16, 16)}])
+def test_a_tiff_of_doubles_reads_as_one_of_floats(layout):
+    values = np.random.default_rng(0).normal(300, 20, (4, 20, 20))
+    for dtype in ("float32", "float64"):
+        for i, picture in enumerate(values):
+            Path(f"{dtype}/{i % 2}").mkdir(parents=True, exist_ok=True)
+            tifffile.imwrite(f"{dtype}/{i % 2}/{i}.tif", picture.astype(dtype), **layout)
+    np.testing.assert_array_equal(pixels("float64")[2], pixels("float32")[2])
+    tifffile.imwrite("float64/0/0.tif", np.ones((20, 20, 3), np.float32), photometric="rgb")
+    with pytest.raises(InputError, match=r"0\.tif .* must have one channel"):
+        pixels("float64")
 
 
 def test_no_data_has_no_say_in_the_scale():

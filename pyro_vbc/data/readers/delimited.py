@@ -10,6 +10,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import IO, Any
 
@@ -71,7 +72,8 @@ def open_text(path: Path, reading: Reading = _PLAIN) -> IO[str]:
         raise InputError(f"{path} is not text in {named} ({error})") from error
     if not encoding:
         raise InputError(
-            f"{path} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8, or pass --encoding"
+            f"{path} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8, or pass --encoding; "
+            "an archive must be unpacked, and a table of another format saved as .csv or .parquet"
         )
     if encoding == "cp1252" and not named:
         warn(f"{path} is not UTF-8 and is read as Windows-1252; if its letters look wrong, pass --encoding")
@@ -139,6 +141,19 @@ def _has_row_names(lines: list[str], separator: str) -> bool:
     return rising or (quoted and not all(re.fullmatch(r'("[^"]*".?)*', line.strip()) for line in lines))
 
 
+def _without_notes(head: list[str], reading: Reading) -> list[str]:
+    """What replaces the lines after a # above columns parted by blanks. NumPy's last one is the header."""
+    notes = list(takewhile(re.compile(r"#+\s").match, head))
+    body = [line for line in head[len(notes) :] if line.strip()]
+    if not (notes and body) or _separator(body, reading.sought) != " ":
+        return []
+    names, first = notes[-1].lstrip("#"), body[0].split()
+    sought, keys = set(map(name_key, reading.sought)), set(map(name_key, names.split()))
+    named = bool(sought & keys) and sought.isdisjoint(map(name_key, first)) and not reading.no_header
+    is_header = len(names.split()) == len(first) and (named or reading.header)
+    return [""] * (len(notes) - 1) + [names * is_header]
+
+
 def delimited_rows(path: Path, reading: Reading) -> tuple[Iterator[tuple[int, list[str]]], str]:
     """Each row with the number of its line, and the separator."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
@@ -148,15 +163,20 @@ def delimited_rows(path: Path, reading: Reading) -> tuple[Iterator[tuple[int, li
         file.seek(0)
         declared = re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE) if head else None
         separator = declared[1] if declared else _separator(head, reading.sought)
+        # A header such as "# width height" may also name a column of row numbers.
+        numbered = separator == " " and len({len(line.split()) for line in head if line.strip()}) == 1
+        notes = [] if declared or (numbered and not reading.no_header) else _without_notes(head, reading)
+        separator = " " if notes else separator
         lines = _with_spaces if separator == " " else str
-        row_names = not reading.no_header and _has_row_names(list(map(lines, head)), separator)
+        row_names = not (reading.no_header or notes) and _has_row_names(list(map(lines, head)), separator)
     except csv.Error as error:
         file.close()
         raise InputError(f"{path} cannot be read as a table ({error}): save it as CSV in UTF-8") from error
 
     def rows() -> Iterator[tuple[int, list[str]]]:
         with file:
-            reader = csv.reader(map(lines, file), delimiter=separator, skipinitialspace=True, strict=True)
+            text = map(lines, chain(notes, islice(file, len(notes), None)))
+            reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
             line = 1
             try:
                 for row in reader:

@@ -9,7 +9,7 @@ from statistics import median
 from pyro_vbc.data.cells import NO_NUMBER, as_text, name_key
 from pyro_vbc.data.examples import Reading
 from pyro_vbc.data.limits import MAX_COLUMNS
-from pyro_vbc.errors import InputError, listing
+from pyro_vbc.errors import InputError, listing, warn
 
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 _ADVICE = "add a header row, or pass --no-header to read the columns by position"
@@ -33,12 +33,13 @@ def find(
     widest, position = max(map(len, head)), _position(head, reading)
     cells = head[position] + [""] * (widest - len(head[position])) * ragged
     if reading.no_header:
-        width = widest if ragged else len(next(row for row in head if filled(row)))
+        start = 0 if ragged else _after_title(path, head)
+        width = widest if ragged else len(next(row for row in head[start:] if filled(row)))
         names = _by_position(path, width, reading)
         if reading.header:
             return position + 1, cells, names
         # A cell that no file holds stands for the header, so that no row is taken for a repeat of it.
-        return 0, ["\0 header"] * width, names
+        return start, ["\0 header"] * width, names
     if _is_data(cells, head[position + 1 :], reading):
         raise InputError(
             f"{path} seems to start with a row of data, {listing(cells, 4)}: {_ADVICE}; "
@@ -66,6 +67,16 @@ def _position(head: list[list[str]], reading: Reading) -> int:
         if found[best] and not (best > first and _is_data(head[first], head[first + 1 :], reading))
         else first
     )
+
+
+def _after_title(path: Path, head: list[list[str]]) -> int:
+    """Above rows of several cells, a few lines of one cell of words are no rows."""
+    start = next((i for i, row in enumerate(head) if len(row) > 1), 0)
+    titles, below = [row[0] for row in head[:start] if filled(row)], list(filter(None, head[start:]))
+    if not 0 < len(titles) < len(below) or min(map(len, below)) == 1 or any(map(_NUMBER.fullmatch, titles)):
+        return 0
+    warn(f"{path} starts with {listing(titles, 3)}, which is read as a title and not as data")
+    return start
 
 
 def _by_position(path: Path, width: int, reading: Reading) -> list[str]:
