@@ -53,7 +53,7 @@ def separator_of(texts: Collection[str], source: str) -> str | None:
     parts = [part.strip() for text in texts for part in text.split("|")]
     if len(parts) > len(texts) and len(set(parts)) < len(parts):
         return "|"
-    for separator in ",;/+ ":
+    for separator in (mark for mark in ",;/+ " if any(mark in text for text in texts)):
         sets = [set(_parts(text, separator, False)) for text in texts]
         tags, several = set().union(*sets), [own for own in sets if len(own) > 1]
         alone = {tag for own in sets if len(own) == 1 for tag in own}
