@@ -33,9 +33,8 @@ def stack(parts: Sequence[Distribution]) -> Distribution:
     gaussians = [gaussian for part in parts if (gaussian := diagonal_gaussian(part))]
     if len(gaussians) < len(parts):
         return Stacked(parts)
-    return DiagonalNormal(
-        *(torch.stack(t) if len(t) > 1 else t[0][None] for t in zip(*gaussians, strict=True))
-    )
+    loc, scale = (torch.stack(t) if len(t) > 1 else t[0][None] for t in zip(*gaussians, strict=True))
+    return DiagonalNormal(loc, scale, checked=True)
 
 
 def from_noise(q: Distribution, noise: Tensor) -> Tensor | None:
@@ -57,11 +56,12 @@ def from_noise(q: Distribution, noise: Tensor) -> Tensor | None:
 class DiagonalNormal(dist.Independent):
     """`Normal(loc, scale).to_event(1)` with less arithmetic: the scale is not repeated for every particle.
 
-    A scale of None is 1.
+    A scale of None is 1. `checked` says that the values come from a distribution that has validated them.
     """
 
-    def __init__(self, loc: Tensor, scale: Tensor | None = None) -> None:
-        super().__init__(dist.Normal(loc, loc.new_ones(()) if scale is None else scale), 1)
+    def __init__(self, loc: Tensor, scale: Tensor | None = None, checked: bool = False) -> None:
+        spread = loc.new_ones(()) if scale is None else scale
+        super().__init__(dist.Normal(loc, spread, validate_args=False if checked else None), 1)
         self._scale = scale
         self._drawn: tuple[Tensor, Tensor] | None = None
 

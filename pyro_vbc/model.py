@@ -105,7 +105,7 @@ class VariationalClassifier(nn.Module):
 
     def _calibrated(self, q: Distribution) -> Distribution:
         gaussian = None if self.training else diagonal_gaussian(q)
-        return q if gaussian is None else DiagonalNormal(gaussian[0], gaussian[1] * self.spread)
+        return q if gaussian is None else DiagonalNormal(gaussian[0], gaussian[1] * self.spread, checked=True)
 
     def _per_row(self, tensor: Tensor) -> Tensor:
         """[B, n] -> [B, 1, n] under nested plates, which puts the rows on the data plate's axis."""
