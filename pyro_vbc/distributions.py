@@ -59,7 +59,7 @@ class DiagonalNormal(dist.Independent):
     A scale of None is 1. `checked` says that the values come from a distribution that has validated them.
     """
 
-    def __init__(self, loc: Tensor, scale: Tensor | None = None, checked: bool = False) -> None:
+    def __init__(self, loc: Tensor, scale: Tensor | None = None, *, checked: bool = False) -> None:
         spread = loc.new_ones(()) if scale is None else scale
         super().__init__(dist.Normal(loc, spread, validate_args=False if checked else None), 1)
         self._scale = scale
