@@ -8,7 +8,7 @@ from pyro_vbc import VBClassifier
 from pyro_vbc.encoders.robust import SPAN, RobustStem
 from pyro_vbc.encoders.tabular import WindowDropout
 from pyro_vbc.training.averaging import Average
-from pyro_vbc.training.muon import orthogonalised
+from pyro_vbc.training.muon import Muon, orthogonalised
 
 
 def stem_for(x, flagged=(), levels=()):
@@ -100,3 +100,13 @@ def test_muon_keeps_the_singular_vectors_and_evens_out_the_values(shape):
     after = inner.diagonal(0, -2, -1)
     torch.testing.assert_close(inner, after.diag_embed(), atol=1e-4, rtol=0)
     assert 0.6 < after.min() < after.max() < 1.25 and (before[..., 0] / before[..., -1]).min() > 2.5
+
+
+def test_a_dead_units_momentum_ends_at_zero_and_not_at_a_subnormal_number():
+    weight = torch.nn.Parameter(torch.ones(2, 2))
+    optimizer = Muon([{"params": [weight], "muon": True}])
+    for step in range(1100):
+        weight.grad = torch.tensor([[1.0, 1.0], [step == 0, step == 0]])
+        optimizer.step()
+    momentum = optimizer.state[weight]["momentum"]
+    assert momentum[0].tolist() == pytest.approx([1, 1]) and momentum[1].tolist() == [0, 0]

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 MOMENTUM, ITERATIONS = 0.9, 2
+_LEAST_MOMENTUM = 1e-12
+"""A dead unit's would decay into subnormal numbers, which Intel's CPUs multiply many times slower."""
 
 
 class Muon(torch.optim.AdamW):
@@ -18,7 +20,10 @@ class Muon(torch.optim.AdamW):
                 state = self.state[weight]
                 if not state:
                     state["momentum"] = torch.zeros_like(weight)
-                direction = weight.grad.lerp(state["momentum"].lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM)
+                state["momentum"] = (
+                    state["momentum"].lerp_(weight.grad, 1 - MOMENTUM).hardshrink(_LEAST_MOMENTUM)
+                )
+                direction = weight.grad.lerp(state["momentum"], MOMENTUM)
                 # A member's matrix is [in, out], and a single layer's [out, in].
                 widening = (
                     weight.shape[-1] / weight.shape[-2] if weight.ndim == 3 else len(weight) / weight.shape[1]
