@@ -63,7 +63,7 @@ def finish_saving(folder: Path) -> None:
     if not (saved := folder / _SAVED).is_dir():
         return
     old, new = folder / WEIGHTS, saved / WEIGHTS
-    if new.exists() and not (old.is_file() and old.read_bytes() == new.read_bytes()):
+    if new.exists() and not (old.is_file() and _file_checksum(old) == _file_checksum(new)):
         for name in (METRICS, REPORT, REPORT_DATA):
             (folder / name).unlink(missing_ok=True)
     for name in (WEIGHTS, SCHEMA, CONFIG):
@@ -84,7 +84,7 @@ def _write(classifier: Classifier, folder: Path) -> None:
         "written_by": f"pyro-vbc {__version__}",
         "config": classifier.config.to_json(),
         "plan": asdict(classifier.plan),
-        "sha256": {WEIGHTS: _checksum((folder / WEIGHTS).read_bytes()), SCHEMA: _checksum(schema)},
+        "sha256": {WEIGHTS: _file_checksum(folder / WEIGHTS), SCHEMA: _checksum(schema)},
         "own_parts": fingerprints(classifier.config, classifier.network, classifier.plan.dim),
         "training": classifier.record,
     }
@@ -149,6 +149,11 @@ def _built(
 
 def _checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def _file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

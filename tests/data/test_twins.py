@@ -122,5 +122,5 @@ def outcomes(seed):
 
 
 def test_any_ordinary_form_gives_the_clean_tensor_or_a_refusal():
-    read = [outcome for seed in range(150) for outcome in outcomes(seed)]
+    read = [outcome for seed in range(200) for outcome in outcomes(seed)]
     assert np.mean(read) > 0.85
