@@ -72,8 +72,7 @@ def setting(folder: Path, value: int, name: str) -> Words:
 
 
 def many_classes(folder: Path, count: int) -> Words:
-    """Two rows a class. The default draws and latent would take hours, and 10,000 test rows 1 GB an array."""
-    return [*table(folder, 4, count, 2 * count), "--num-draws", 2, "--latent-dim", 16, "--test-size", 0.02]
+    return table(folder, 4, count, 2 * count)
 
 
 SIZED: dict[str, tuple[Callable[[Path, int], Words], int]] = {

@@ -56,8 +56,9 @@ def validation_scores(validators: list[Classifier], rows: Rows, y: Tensor) -> di
     draws, labels, each_weights = zip(*parts, strict=True)
     z, y, weights = torch.cat(draws, 1), torch.cat(labels), torch.cat(each_weights)
     weights, nlls, right = weights / weights.sum(), z.new_zeros(len(_TEMPERATURES)), 0.0
-    for start in range(0, len(y), BATCH_ROWS):
-        some = slice(start, start + BATCH_ROWS)
+    size = min(BATCH_ROWS, _FOLD_VALUES // len(task.classes))
+    for start in range(0, len(y), size):
+        some = slice(start, start + size)
         logits = likelihood.logits(z[:, some], y[some])
         each = torch.stack([log_mean(likelihood.log_prob(logits / t, y[some])) for t in _TEMPERATURES])
         nlls -= each @ weights[some]

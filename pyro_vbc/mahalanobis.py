@@ -52,10 +52,11 @@ def _fitted(x: Tensor, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     x = (x - centre).double()
     sizes = torch.bincount(groups).clamp(min=1).unsqueeze(1)
     means = x.new_zeros(len(sizes), x.shape[1]).index_add_(0, groups, x) / sizes
-    residuals = x - means[groups]
+    least = 1e-6 * x.square().mean()
+    residuals = x.sub_(means[groups])
     variances, axes = torch.linalg.eigh(residuals.T @ residuals / len(x))
     # Few rows leave some directions with no spread at all; the floor grows as rows get scarce.
     share = min(1.0, max(1e-3, 0.1 * x.shape[1] / len(x)))
-    floor = share * variances.mean() + 1e-6 * x.square().mean() + 1e-12
+    floor = share * variances.mean() + least + 1e-12
     whitening = axes / (variances.clamp(min=0) + floor).sqrt()
     return centre, whitening.float().contiguous(), (means @ whitening).float()

@@ -23,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not words or words[0] in ("-h", "--help", "--version"):
         print(f"pyro-vbc {__version__}" if words == ["--version"] else _usage())
         return 0
+    # Arrow's own allocator reserves a gigabyte at once, which counts against a limit on memory.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
     def command() -> None:
         if (arguments := _parse(words[0], words[1:])) is not None:

@@ -41,8 +41,8 @@ class _TrainInput:
     """A name (digits, mnist, fashion-mnist, cifar10, cifar100, svhn, imagenet), a folder or a file."""
     test_data: str | None = None
     """Test rows. By default the data's own test part, or else a share of it that is held out."""
-    test_size: float = 0.2
-    """That share. 0 trains on everything and measures nothing."""
+    test_size: float | None = None
+    """That share: 0.2, or less of a huge set with many classes. 0 trains on all and measures nothing."""
     target: Columns = ()
     """A table's label column, or several yes/no columns."""
     tags: str | None = None

@@ -31,7 +31,7 @@ from pyro_vbc.training import distributed
 
 
 def run(args: Train) -> None:
-    if not 0 <= args.test_size < 1:
+    if args.test_size is not None and not 0 <= args.test_size < 1:
         raise InputError(f"--test-size is a share from 0 to below 1, not {args.test_size}")
     config_from(asdict(args))
     with distributed.process_group(pick_device(args.device)), ExitStack() as locks:

@@ -18,6 +18,9 @@ from pyro_vbc.store import format1
 from pyro_vbc.tasks import task_of
 from pyro_vbc.training.split import hold_out
 
+_TEST_VALUES = 1 << 25
+"""Evaluation holds several arrays of test rows × classes. By default none has more values than this."""
+
 
 def absolute(source: str) -> str:
     path = Path(source).expanduser()
@@ -36,7 +39,7 @@ def short_name(source: str) -> str:
 class Origin:
     data: str
     test_data: str | None
-    test_size: float
+    test_size: float | None
     target: tuple[str, ...]
     tags: str | None
     ignore: tuple[str, ...]
@@ -71,13 +74,15 @@ class Origin:
 
 
 def split_off_test(
-    examples: Examples, share: float, seed: int
+    examples: Examples, share: float | None, seed: int
 ) -> tuple[Examples, Examples | None, np.ndarray]:
     """The training rows, the test rows, and the test rows' positions among the labelled examples."""
     examples = with_units(labelled_only(examples))
     task = task_of(examples)
     strata, rng = task.strata(task.encode(examples)).numpy(), np.random.default_rng([seed, 1])
     rows = np.flatnonzero(examples.extras.get("weight", np.ones(len(strata))))
+    if share is None:
+        share = min(0.2, _TEST_VALUES / (len(task.classes) * len(rows)))
     train, test = hold_out(rows, strata, round(share * len(rows)), rng, examples.extras)
     if "group" in examples.extras and not share / 2 <= len(test) / len(rows) <= 2 * share:
         warn(
@@ -136,7 +141,7 @@ def _held_out(classifier: Classifier, origin: Origin, whole: Examples) -> Exampl
     """The rows that were held out for testing, or None if they are no longer what they were."""
     if (positions := classifier.split.get("test")) is None:
         y = task_of(whole).encode(whole).numpy()
-        positions, digest = format1.test_rows(whole, y, origin.test_size, classifier.config.seed)
+        positions, digest = format1.test_rows(whole, y, origin.test_size or 0, classifier.config.seed)
         return whole[positions] if digest == origin.held_out_digest else None
     if not len(positions):
         return whole[positions]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pyro_vbc.interfaces import Likelihood
 
 _MAX_TABLE = 1 << 21
-"""Entries of the noise-times-weights table beyond which drawing z itself takes less memory."""
+"""Entries of the noise-times-weights table beyond which scaling the noise for each row takes less memory."""
 
 
 class CategoricalLikelihood(Likelihood):
@@ -46,25 +46,28 @@ class CategoricalLikelihood(Likelihood):
         return chosen - logits.logsumexp(-1)
 
     def probs(self, z: Tensor) -> Tensor:
-        weight, bias = self.head.weight / self.temperature, (self.head.bias + self.offset) / self.temperature
-        return nn.functional.linear(z, weight, bias).softmax(-1).mean(0)
+        bias = (self.head.bias + self.offset) / self.temperature
+        return nn.functional.linear(z / self.temperature, self.head.weight, bias).softmax(-1).mean(0)
 
     def has_shortcut(self, noise: Tensor) -> bool:
         """Whether `gaussian_probs` serves for noise [M, S, k]. It needs mirrored pairs and a linear head."""
-        small = noise.numel() * self.num_classes <= _MAX_TABLE
-        return small and noise.shape[1] % 2 == 0 and type(self.head) is nn.Linear
+        return noise.shape[1] % 2 == 0 and type(self.head) is nn.Linear
 
     def gaussian_probs(self, loc: Tensor, scale: Tensor, noise: Tensor) -> Tensor:
         """`probs` of loc [M, B, k] + scale [M, B, k] · noise [M, S, k], drawn in logit space.
 
         z is never built, and a draw shares one product with its mirror image.
         """
-        weight = self.head.weight / self.temperature
-        centre = (self.logits(loc) / self.temperature).unsqueeze(-1)
-        half = noise[:, ::2].mT.contiguous()
-        table = weight.T.unsqueeze(-1) * half.unsqueeze(2)
-        spread = (scale @ table.flatten(2)).unflatten(2, table.shape[2:])
-        return ((centre + spread).softmax(2).mean(-1) + (centre - spread).softmax(2).mean(-1)).mean(0) / 2
+        centre, half = self.logits(loc) / self.temperature, noise[:, ::2]
+        if noise.numel() * self.num_classes <= _MAX_TABLE:
+            table = (self.head.weight / self.temperature).T.unsqueeze(-1) * half.mT.contiguous().unsqueeze(2)
+            spread, classes, draws = (scale @ table.flatten(2)).unflatten(2, table.shape[2:]), 2, 3
+        else:
+            scaled = (scale / self.temperature).unsqueeze(2) * half.unsqueeze(1)
+            spread, classes, draws = nn.functional.linear(scaled, self.head.weight), 3, 2
+        centre = centre.unsqueeze(draws)
+        above, below = ((centre + spread).softmax(classes), (centre - spread).softmax(classes))
+        return (above.mean(draws) + below.mean(draws)).mean(0) / 2
 
     def sampled_labels(self, sites: dict[str, Tensor]) -> Tensor:
         return sites["y"]

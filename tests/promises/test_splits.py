@@ -12,6 +12,7 @@ from pyro_vbc.data.examples import Table
 from pyro_vbc.data.readers.extras import from_column
 from pyro_vbc.data.readers.memory import as_examples
 from pyro_vbc.data.units import with_units
+from pyro_vbc.evaluation.origin import split_off_test
 from pyro_vbc.training.split import split_rows
 
 
@@ -156,3 +157,12 @@ def test_calibration_data_is_only_the_conformal_rows(cli, refused, harvest, no_r
     np.testing.assert_allclose(model._classifier.steps.sets.conformity.cpu(), expected, atol=1e-5)
     assert "rows of their own" in refused(*train, "--calibration-data", "t.csv")
     assert "is no table" in refused("train", "--group", "patient")
+
+
+@pytest.mark.parametrize(
+    ("classes", "share", "expected"), [(10, None, 6000), (8192, None, 4096), (8192, 0.2, 6000)]
+)
+def test_only_the_default_test_share_shrinks_with_very_many_classes(classes, share, expected):
+    examples = as_examples(np.arange(30_000.0)[:, None], np.arange(30_000) % classes)
+    train, test, _ = split_off_test(examples, share, seed=0)
+    assert (len(train), len(test)) == (30_000 - expected, expected)
