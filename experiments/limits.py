@@ -1,4 +1,4 @@
-"""Each stated limit, from both sides, under a 4 GB cap on the process's data. It needs Linux.
+"""Each stated limit, from both sides, under a 4 GB cap on the process's data. It needs Linux and timm.
 
 A case past a limit must be refused with exit status 2, and one at the limit must finish.
 """
@@ -66,9 +66,11 @@ def hollow_archive(folder: Path) -> Words:
 
 
 def setting(folder: Path, value: int, name: str) -> Words:
-    data = photos(folder) if name == "image_size" else table(folder)
-    small = ["--encoder", "cnn", "--batch-size", 2] * (name == "image_size")
-    return [*data, "--" + name.replace("_", "-"), value, *small]
+    return [*table(folder), "--" + name.replace("_", "-"), value]
+
+
+def image_size(folder: Path, side: int, encoder: str = "timm:resnet18.a1_in1k --freeze") -> Words:
+    return [*photos(folder), "--image-size", side, "--encoder", *encoder.split()]
 
 
 def many_classes(folder: Path, count: int) -> Words:
@@ -81,10 +83,8 @@ SIZED: dict[str, tuple[Callable[[Path, int], Words], int]] = {
     "sparse columns": (sparse_rows, limits.MAX_SPARSE_COLUMNS),
     "classes": (many_classes, limits.MAX_CLASSES),
     "cell": (long_cell, limits.MAX_CELL_CHARACTERS),
-    **{
-        name: (partial(setting, name=name), limit)
-        for name, limit in (LARGEST | {"members": 256, "image_size": 2048}).items()
-    },
+    "image_size": (image_size, 2048),
+    **{name: (partial(setting, name=name), limit) for name, limit in (LARGEST | {"members": 256}).items()},
 }
 
 
@@ -114,7 +114,9 @@ def main(only: tuple[str, ...] = (), results: Path = RESULTS) -> None:
         for side, more in (("past", 1), ("at", 0))
         for name, (write, limit) in SIZED.items()
     }
-    jobs["at/image_size"] = partial(train, SIZED["image_size"][0], 1024)  # the most that fits the cap
+    jobs["at/1,024 pixels from scratch"] = partial(
+        train, partial(image_size, encoder="cnn --batch-size 2"), 1024
+    )
     jobs["past/2,000,000 columns"] = partial(train, partial(table, rows=3), 2_000_000)
     jobs["past/400 GB declared"] = partial(train, hollow_archive)
     found = run_missing({name: job for name, job in jobs.items() if name.startswith(only or "")}, results)
