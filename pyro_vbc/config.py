@@ -81,6 +81,12 @@ class Options:
 
     freeze: Flag = False
     """Keep a pretrained encoder fixed, and train a small network on its features."""
+    text_encoder: Annotated[
+        str | None, Field(pattern="^hf:."), _must_be("hf:NAME, with a model's name or folder")
+    ] = None
+    """Embed free text with this frozen Hugging Face model, as hf:NAME. The default is hashed n-grams."""
+    date_order: Literal["day-first", "month-first"] | None = None
+    """How to read dates such as 03/04/2025, where the column does not show it."""
     image_size: Pixels | None = None
     """Scale and crop images to this side."""
     standardize: Flag = True

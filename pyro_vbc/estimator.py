@@ -47,8 +47,8 @@ class VBClassifier(
     ----------
     guide : "lvvc", "fvvc", "distance", "lowrank", a .py file, or a `Guide` class or instance
     prior : "orthogonal", "free", "simplex", "mixture", a .py file, or a `Prior` class or instance
-    encoder : "auto", "tabular", "mlp", "cnn", "resnet20", "resnet56", "resnet110", "resnet34", "timm:NAME",
-        or a module
+    encoder : "auto", "tabular", "text", "mlp", "cnn", "resnet20", "resnet56", "resnet110", "resnet34",
+        "timm:NAME", "hf:NAME", or a module
     partition : "learnt", "random", or a list of layers, each a list of labels
     class_weight : None, "balanced", or a dict from class to weight
     numeric, categorical, text : the names or positions of columns, to overrule how they are read
@@ -79,8 +79,8 @@ class VBClassifier(
         columns = fitted.schema.columns if isinstance(fitted.schema, TableSchema) else []
         if unused := [column.name for column in columns if column.left_out_by_guess]:
             warn(
-                f"the columns {listing(unused)} hold IDs, dates or free text, and are not learnt from; "
-                "numeric= and categorical= overrule that"
+                f"the columns {listing(unused)} hold IDs or what this encoder cannot read, "
+                "and are not learnt from; numeric=, categorical= and text= overrule that"
             )
         return self._adopt(fitted)
 

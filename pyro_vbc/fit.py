@@ -93,6 +93,10 @@ def train(
     drawn = (*classifier.split.values(), classifier.sample_weight.cpu().numpy())
     identity["split"] = zlib.crc32(b"".join(part.tobytes() for part in drawn))
     del identity["device"]
+    # Checkpoints of releases that lacked these settings stay valid.
+    identity = {
+        key: v for key, v in identity.items() if v is not None or key not in ("text_encoder", "date_order")
+    }
     checkpoint = Checkpoint(path, identity | {"format": 3}) if path else None
     validators = validators_of(classifier)
 

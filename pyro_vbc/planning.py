@@ -35,8 +35,8 @@ def describe(config: Config, schema: Schema, task: Task, sample: Tensor, y: Tens
     facts: Facts = {"rows": rows, "classes": len(task.classes), task.name: True}
     facts["raw"] = not config.standardize
     if isinstance(schema, TableSchema):
-        mostly_zero = not schema.layout[2] and is_mostly_zero(sample)
-        return facts | {"images": False, "columns": sample.shape[1], "mostly_zero": mostly_zero}
+        facts |= {"images": False, "text": bool(schema.texts), "columns": len(schema.fields)}
+        return facts | {"mostly_zero": not schema.layout[2] and not schema.texts and is_mostly_zero(sample)}
     glyphs = all(isinstance(name, str) and len(name) == 1 for name in task.classes)
     may_mirror = sample.shape[1] == 3 and not glyphs and mirror_is_harmless(sample, task.indicators(y))
     facts |= {"channels": sample.shape[1], "side": min(sample.shape[2:])}

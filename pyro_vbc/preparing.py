@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from pyro_vbc.devices import pick_device, to_device
 from pyro_vbc.encoders.base import Encoder
 from pyro_vbc.encoders.headless import Headless, find_head
 from pyro_vbc.encoders.kind import settle
+from pyro_vbc.encoders.photos import with_backbone
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.interfaces import Prior
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
@@ -46,11 +48,12 @@ def prepare(
     for part in ("guide", "prior"):
         if isinstance(getattr(config, part), str):
             registry.find(part, getattr(config, part))
-    device, may_shift = pick_device(config.device), config.standardize and not config.freeze
     examples = with_units(as_stated(_with_weight(labelled_only(examples)), config))
     task, images = task_of(examples), holds_images(examples.inputs)
-    kind = encoders.choose(config.encoder, config.freeze, {"images": images})
-    y = task.encode(examples)
+    device, y = pick_device(config.device), task.encode(examples)
+    config = with_backbone(config, examples.inputs)
+    setting, may_shift = _encoder_setting(config), config.standardize and not config.freeze
+    kind = encoders.choose(setting, config.freeze, {"images": images, "text": not images})
     warn_of_doubtful(task.names, examples.name)
     members = config.members or settle(kind.defaults, {"images": images, "rows": len(y)}).get("members", 1)
     sizes = config.val_size, config.conformal_size if own_conformal else 0
@@ -59,9 +62,9 @@ def prepare(
     train = split["train"]
     inputs = examples.inputs if len(train) == len(y) else examples.inputs[train]
     schema = (
-        ImageSchema.fit(inputs, config.image_size, *kind.image_size())
+        ImageSchema.fit(inputs, config.image_size, *kind.image_size(), kind.framing())
         if images
-        else TableSchema.fit(inputs, kind.max_levels, may_shift)
+        else TableSchema.fit(inputs, kind.max_levels, may_shift, kind.read_text)
     )
     del inputs  # it may be a copy of most of the data
     rows = schema.encode(examples.inputs, check_first=True)
@@ -71,9 +74,9 @@ def prepare(
     sampled = np.sort(np.random.default_rng(config.seed).permutation(train)[:most])
     sample = rows.take(sampled)
     facts = planning.describe(config, schema, task, sample, y[sampled], len(train))
-    kind = encoders.choose(config.encoder, config.freeze, facts)  # only now is `auto` settled
+    kind = encoders.choose(setting, config.freeze, facts)  # only now is `auto` settled
     if isinstance(schema, TableSchema) and max(schema.layout[2], default=0) > kind.max_levels:
-        schema = TableSchema.fit(examples.inputs[train], kind.max_levels, may_shift)
+        schema = TableSchema.fit(examples.inputs[train], kind.max_levels, may_shift, kind.read_text)
         sample = (rows := schema.encode(examples.inputs)).take(sampled)
     preprocessing = kind.preprocessing(schema, kind.own_preprocessing(), config.standardize)
     preprocessing.fit(sample)  # type: ignore[operator]
@@ -81,7 +84,9 @@ def prepare(
     if backbone is not None and config.freeze and not isinstance(config.encoder, str):
         _check_own_columns(schema)
         head = find_head(backbone, sample_batch, len(task.classes))
-    facts["width"] = kind.width if backbone is None else _width(backbone, head, sample_batch)
+    facts["width"] = (
+        _width(backbone, head, sample_batch) if backbone is not None and not facts.get("text") else kind.width
+    )
     plan = replace(
         planning.make_plan(config, kind, task, facts), head=head, layers=task.layers(config, y[train])
     )
@@ -100,8 +105,8 @@ def prepare(
         "grouped": "group" in examples.extras,
     }
     small = not images and len(rows) * sample_batch.shape[1] <= _KEPT_VALUES
-    if plan.frozen or (small and not facts["mostly_zero"]):
-        rows = _through_stem(classifier.network.encoder, rows, sampled, device, progress and plan.frozen)
+    if kind.costly_stem or (small and not facts["mostly_zero"]):
+        rows = _through_stem(classifier.network.encoder, rows, sampled, device, progress and kind.costly_stem)
     return classifier, rows, y
 
 
@@ -132,6 +137,16 @@ def start(classifier: Classifier, split: dict[str, np.ndarray], y: Tensor) -> No
         "class_weight": weights,
     }
     classifier.to(pick_device(config.device))
+
+
+def _encoder_setting(config: Config) -> Any:
+    if config.text_encoder is None:
+        return config.encoder
+    if config.encoder not in ("auto", "text") or config.freeze:
+        raise InputError(
+            "text_encoder has an encoder of its own, and is always frozen: leave encoder and freeze out"
+        )
+    return f"text:{config.text_encoder}"
 
 
 def _with_weight(examples: Examples) -> Examples:

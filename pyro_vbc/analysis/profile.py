@@ -30,7 +30,8 @@ class Profile(SizedByData):
         fields = schema.fields if isinstance(schema, TableSchema) and len(schema.fields) <= MAX_FIELDS else []
         self.names = [field.name for field in fields]
         self.levels = [len(getattr(field, "levels", ())) for field in fields]
-        self.is_number = np.array([field.kind == "number" for field in fields], bool)
+        self.is_number = np.array([field.kind != "category" for field in fields], bool)
+        self.is_calendar = np.array([field.kind == "calendar" for field in fields], bool)
         for name in ("marks", "shares", "rare"):
             self.register_buffer(name, torch.zeros(0, 0))
         self.register_buffer("rows", torch.tensor(0))
@@ -39,6 +40,7 @@ class Profile(SizedByData):
         """From encoded rows [N, fields]."""
         if not self.names:
             return
+        sample = sample[:, : len(self.names)]
         marks = np.full((len(self.names), len(_QUANTILES)), -1, np.float32)
         for own, column, is_number in zip(marks, sample.numpy().T, self.is_number, strict=True):
             if len(present := column[~np.isnan(column)]) and is_number:
@@ -65,7 +67,7 @@ class Profile(SizedByData):
         return np.sum([self._hits(batch.numpy()).sum(0) for batch in rows.batches(1024)], 0) / len(rows)
 
     def _hits(self, x: np.ndarray) -> np.ndarray:
-        cells, marks = x[..., None], self.marks.cpu().numpy()
+        cells, marks = x[:, : len(self.names), None], self.marks.cpu().numpy()
         return np.concatenate(
             [np.where(self.is_number[:, None], cells <= marks, cells == marks), np.isnan(cells)], -1
         )
@@ -74,7 +76,11 @@ class Profile(SizedByData):
         """For each encoded row, the columns whose value is rarer than 1 in 200, the most extreme first."""
         if not len(self.marks):
             return [[] for _ in x]
-        cells, marks, shares = x.numpy(), self.marks.cpu().numpy(), self.shares.cpu().numpy()
+        cells, marks, shares = (
+            x[:, : len(self.names)].numpy(),
+            self.marks.cpu().numpy(),
+            self.shares.cpu().numpy(),
+        )
         (low, high), (fields, codes) = marks[:, [0, -1]].T, self.rare.cpu().numpy().T
         oddness = np.fmax(low - cells, cells - high) / np.maximum(high - low, 1e-9)
         for j in np.flatnonzero(~self.is_number):

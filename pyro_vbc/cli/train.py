@@ -20,6 +20,7 @@ from pyro_vbc.data.naming import as_stated
 from pyro_vbc.data.readers import sources
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.devices import pick_device
+from pyro_vbc.encoders.photos import BACKBONE
 from pyro_vbc.errors import InputError, warn
 from pyro_vbc.evaluation import measure
 from pyro_vbc.evaluation.origin import Origin, absolute, reading_for, short_name, split_off_test
@@ -66,6 +67,8 @@ def _check_same_run(args: Train, folder: Path) -> None:
     had = saved.get("config", {}) | {"data": origin.get("data"), "columns": origin.get("extras", {})}
     asked = json.loads(to_json(config_from(asdict(args)).to_json()))
     asked |= {"data": absolute(args.data), "columns": _extras(args)}
+    if args.encoder == "auto" and had.get("encoder") == BACKBONE:
+        asked |= {"encoder": BACKBONE, "freeze": True}
     for name, value in asked.items():
         if name != "device" and had.get(name, value) != value:
             raise InputError(

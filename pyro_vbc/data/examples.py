@@ -37,6 +37,8 @@ class Table:
     """False for a bare matrix, and for a DataFrame of numbers whose columns have only numbers as names."""
     stated: dict[str, str] = field(default_factory=dict)
     """The columns that the user or the file says are "numeric", "categorical", "text" or an "index"."""
+    date_order: str = ""
+    """"day-first" or "month-first", if the user has said which."""
     exact: bool = False
     """Whether a category must be spelt as in training."""
     layout: dict[str, Any] = field(default_factory=dict)

@@ -12,7 +12,7 @@ from scipy import sparse
 
 from pyro_vbc.data import picture_sets
 from pyro_vbc.data.examples import DatasetItems, ImageFiles, Inputs, Table
-from pyro_vbc.data.pictures import Scale, fitted, open_picture, random_crop
+from pyro_vbc.data.pictures import Framing, Scale, fitted, open_picture, random_crop
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Missing, Schema
 from pyro_vbc.errors import InputError, warn
@@ -34,9 +34,13 @@ class ImageSchema(Schema):
     """The share of a photo's shorter side that the centre crop keeps."""
     scale: Scale | None = None
     """Black and white in pictures of more than 8 bits. None means as a viewer shows each."""
+    framing: Framing | None = None
+    """A backbone's own. With it, arrays of another size are cropped as files are."""
 
     @classmethod
-    def fit(cls, inputs: Inputs, size: int | None, largest: int, keep: float = 1.0) -> "ImageSchema":
+    def fit(
+        cls, inputs: Inputs, size: int | None, largest: int, keep: float = 1.0, framing: Framing | None = None
+    ) -> "ImageSchema":
         """Images keep their own size if they share one that is at most `largest`, unless `size` is given."""
         white: float | None = 255.0
         scale = None
@@ -61,10 +65,22 @@ class ImageSchema(Schema):
             ]
             white = _white(arrays)
         height, width, channels = (max(sizes) for sizes in zip(*shapes, strict=True))
-        if size is None and len({shape[:2] for shape in shapes}) == 1 and max(height, width) <= largest:
-            return cls(height, width, channels, white, scale=scale)
+        framing = framing if white and channels in (1, 3) else None
+        alike = len({shape[:2] for shape in shapes}) == 1 and (
+            height == width or not framing or framing[0] == "center"
+        )
+        if size is None and alike and max(height, width) <= largest:
+            return cls(height, width, channels, white, scale=scale, framing=framing)
         side = size or min(largest, max(8, int(np.median([min(shape[:2]) for shape in shapes]))))
-        return cls(side, side, channels, white, keep if isinstance(inputs, ImageFiles) else 1.0, scale)
+        return cls(
+            side,
+            side,
+            channels,
+            white,
+            keep if framing or isinstance(inputs, ImageFiles) else 1.0,
+            scale,
+            framing,
+        )
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -108,7 +124,9 @@ class ImageSchema(Schema):
         positions, side = np.arange(len(files)), max(self.shape)
 
         def whole(row: int) -> np.ndarray:
-            return fitted(open_picture(files.paths[row], side, self.scale), self.shape, self.keep)
+            return fitted(
+                open_picture(files.paths[row], side, self.scale), self.shape, self.keep, self.framing
+            )
 
         def crops(rows: np.ndarray, seed: int) -> np.ndarray:
             def one(row: int) -> np.ndarray:
@@ -194,6 +212,10 @@ class ImageSchema(Schema):
             )
         if x.shape[1:3] == (self.height, self.width):
             return x
+        if self.framing:
+            pixels = (255 * x.clip(0, 1)).round().astype(np.uint8)
+            pictures = map(Image.fromarray, pixels[..., 0] if self.channels == 1 else pixels)
+            return np.stack([fitted(picture, self.shape, self.keep, self.framing) for picture in pictures])
         zoom = max(self.height / x.shape[1], self.width / x.shape[2])
         height, width = max(self.height, round(x.shape[1] * zoom)), max(self.width, round(x.shape[2] * zoom))
         scaled = torch.nn.functional.interpolate(

@@ -30,7 +30,9 @@ def as_stated(examples: Examples, config: Config) -> Examples:
         kind: tuple(name for name in getattr(config, kind) if name_key(name) not in others)
         for kind in ("numeric", "categorical", "text")
     }
-    return replace(examples, inputs=with_kinds(inputs, **kinds))
+    if isinstance(inputs := with_kinds(inputs, **kinds), Table) and config.date_order:
+        inputs = replace(inputs, date_order=config.date_order)
+    return replace(examples, inputs=inputs)
 
 
 def with_kinds(inputs: Any, **kinds: tuple[Any, ...]) -> Any:

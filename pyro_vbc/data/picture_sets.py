@@ -21,6 +21,21 @@ def modes(files: ImageFiles) -> list[str]:
     return [_peek(path, lambda image: image.mode) or "L" for path in files.paths]
 
 
+def are_photos(inputs: object) -> bool:
+    """Whether they are files or PIL images of 8 bits, most of them 100 pixels or more on each side."""
+
+    def is_photo(image: Image.Image) -> bool:
+        return min(image.size) >= 100 and not pictures.is_deep(image.mode)
+
+    if not isinstance(inputs, ImageFiles | DatasetItems):
+        return False
+    some = inputs[spaced(np.arange(len(inputs)), 64)]
+    if isinstance(some, ImageFiles):
+        return bool(np.mean([bool(_peek(path, is_photo)) for path in some.paths]) > 0.5)
+    items = map(some.item, range(len(some)))
+    return bool(np.mean([isinstance(item, Image.Image) and is_photo(item) for item in items]) > 0.5)
+
+
 def has_colour(mode: str) -> bool:
     return mode not in ("1", "L", "LA") and not pictures.is_deep(mode)
 

@@ -20,6 +20,8 @@ UNREADABLE_SUFFIXES = {".heic", ".heif", ".cr2", ".cr3", ".nef", ".arw", ".dng"}
 _ORIENTATION = 0x0112
 Scale = tuple[float, float]
 """The values of black and of white, in pictures of more than 8 bits."""
+Framing = tuple[str, str, tuple[int, ...]]
+"""timm's `crop_mode` ("center", "squash" or "border"), the interpolation, and a border's colour."""
 
 # Pillow can unpack 64-bit floats, NumPy's default, but its table of TIFF layouts leaves them out.
 TiffImagePlugin.OPEN_INFO.setdefault((b"II", 1, (3,), 1, (64,), ()), ("F", "F;64F"))
@@ -137,12 +139,19 @@ def as_shown(image: Image.Image, scale: Scale | None = None) -> Image.Image:
     return image.convert("L" if image.mode in ("1", "L") else "RGB")
 
 
-def fitted(image: Image.Image, shape: tuple[int, int, int], keep: float = 1.0) -> np.ndarray:
+def fitted(
+    image: Image.Image, shape: tuple[int, int, int], keep: float = 1.0, framing: Framing | None = None
+) -> np.ndarray:
     """Scaled and centre-cropped to [height, width, channels]. The crop keeps the share `keep` of a side."""
     height, width, channels = shape
-    image = image.convert("L" if channels == 1 else "RGB")
+    mode, interpolation, colour = framing or ("center", "bicubic", ())
+    image, method = image.convert("L" if channels == 1 else "RGB"), Image.Resampling[interpolation.upper()]
+    if mode != "center":
+        size = round(width / keep), round(height / keep)
+        fill = tuple(colour)[:channels]
+        image = image.resize(size, method) if mode == "squash" else ImageOps.pad(image, size, method, fill)
     if image.size != (width, height) or keep < 1:
-        image = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC, bleed=(1 - keep) / 2)
+        image = ImageOps.fit(image, (width, height), method, bleed=(1 - keep) / 2)
     return np.asarray(image).reshape(shape)
 
 

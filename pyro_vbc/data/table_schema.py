@@ -1,5 +1,6 @@
 """Tables and feature matrices -> rows of numbers and category codes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -11,7 +12,9 @@ from pyro_vbc.data.cells import name_key
 from pyro_vbc.data.columns import column_from_json, detect_column
 from pyro_vbc.data.columns.base import Column
 from pyro_vbc.data.columns.category import Category
+from pyro_vbc.data.columns.ngrams import Ngrams
 from pyro_vbc.data.columns.number import COUNTS_UP, Number, check_finite, offset_of
+from pyro_vbc.data.columns.text import Text
 from pyro_vbc.data.examples import DatasetItems, ImageFiles, Inputs, Table
 from pyro_vbc.data.naming import check_width, with_kinds
 from pyro_vbc.data.numbers import with_shown_mark
@@ -19,10 +22,12 @@ from pyro_vbc.data.rows import Rows, spaced
 from pyro_vbc.data.schema import Missing, Schema, warn_of
 from pyro_vbc.errors import InputError, listing, warn
 
+TextReader = Callable[[Table, str], Column | None]
+
 
 @dataclass(frozen=True)
 class TableSchema(Schema):
-    """An encoded row holds the numbers, then the category codes. NaN is an empty cell."""
+    """An encoded row holds the numbers, the category codes and the texts' slots. NaN is an empty cell."""
 
     kind = "table"
 
@@ -33,12 +38,14 @@ class TableSchema(Schema):
     """The decimal mark that the training table showed, if it held numbers as text."""
 
     @classmethod
-    def fit(cls, inputs: Inputs, max_levels: int = 500, may_shift: bool = True) -> "TableSchema":
+    def fit(
+        cls, inputs: Inputs, max_levels: int = 500, may_shift: bool = True, read_text: TextReader = Ngrams.fit
+    ) -> "TableSchema":
         """Without `may_shift`, numbers reach the network as they are, whatever float32 loses of them."""
         assert not isinstance(inputs, ImageFiles)
         check_width(inputs)
         if isinstance(inputs, Table) and not (inputs.is_sparse or inputs.is_matrix):
-            schema = cls._of_table(replace(with_kinds(inputs), max_levels=max_levels))
+            schema = cls._of_table(replace(with_kinds(inputs), max_levels=max_levels), read_text)
         else:
             schema = cls(_matrix_columns(inputs), isinstance(inputs, Table) and inputs.named)
         if may_shift:
@@ -48,9 +55,10 @@ class TableSchema(Schema):
         )
 
     @classmethod
-    def _of_table(cls, table: Table) -> "TableSchema":
-        columns = [detect_column(table, name) for name in table.frame]
-        if not any(column.fields for column in columns):
+    def _of_table(cls, table: Table, read_text: TextReader) -> "TableSchema":
+        columns = [detect_column(table, name).fitted(table) for name in table.frame]
+        columns = [(isinstance(c, Text) and read_text(table, c.name)) or c for c in columns]
+        if not any(column.learnt for column in columns):
             found = "; ".join(f"{c.name!r} is {c.note}" for c in columns[:8]) or "it has none"
             raise InputError(f"{table.name} has no column to learn from: {found}")
         if running := [column.name for column in columns if column.note == COUNTS_UP]:
@@ -63,7 +71,11 @@ class TableSchema(Schema):
     @cached_property
     def used(self) -> list[Column]:
         """The columns that the network learns from."""
-        return [column for column in self.columns if column.fields]
+        return [column for column in self.columns if column.learnt]
+
+    @cached_property
+    def texts(self) -> list[Text]:
+        return [column for column in self.used if isinstance(column, Text)]
 
     @cached_property
     def fields(self) -> list[Any]:
@@ -79,7 +91,11 @@ class TableSchema(Schema):
     @cached_property
     def offsets(self) -> np.ndarray:
         """What is taken off each field."""
-        return np.array([getattr(field, "offset", 0.0) for field in self.fields])
+        return np.array([getattr(field, "offset", 0.0) for field in self.fields] + [0.0] * self.slots)
+
+    @property
+    def slots(self) -> int:
+        return sum(column.slots for column in self.texts)
 
     @property
     def layout(self) -> tuple[int, list[int], list[int]]:
@@ -152,7 +168,7 @@ class TableSchema(Schema):
         return Rows(len(rows), lambda some: rows.fetch(some) - self.offsets) if self.offsets.any() else rows
 
     def _table(self, table: Table, missing: Missing) -> Rows:
-        used, names = self.used, self._match(table)
+        used, names = self.used, self.match(table)
         present = [name for name in names if name is not None]
         table = replace(table, frame=table.frame[present], trained=self.decimal)
         if len(present) == len(used) and all(type(column) is Number for column in used):
@@ -170,9 +186,12 @@ class TableSchema(Schema):
                 continue
             for field, values in zip(column.fields, column.encode(table, name, missing), strict=True):
                 encoded[:, place[field.name]] = values
-        return Rows.of(encoded)
+        if not self.texts:
+            return Rows.of(encoded)
+        texts = [column.encode_slots(table, name) for column, name in pairs if isinstance(column, Text)]
+        return Rows(len(table), lambda rows: np.hstack([encoded[rows], *(t[rows].toarray() for t in texts)]))
 
-    def _match(self, table: Table) -> list[Any]:
+    def match(self, table: Table) -> list[Any]:
         """The table's name for each used column. It is None for one that may be absent, and is."""
         given, trained = list(table.frame), {column.name for column in self.columns}
         numbered = not self.named and not table.named and not self.columns[0].name.startswith("x")
@@ -184,14 +203,15 @@ class TableSchema(Schema):
                     "the columns are numbered out of order, and the model was trained on a bare matrix: "
                     "they match by position"
                 )
-            return [name for name, column in zip(given, self.columns, strict=True) if column.fields]
+            return [name for name, column in zip(given, self.columns, strict=True) if column.learnt]
         loose, exact, names = {name_key(name): name for name in given}, set(given), []
         for column in self.used:
             near = loose.get(name_key(column.name))
             # A name that is another trained column's own must not stand in for this one.
             names.append(column.name if column.name in exact else None if near in trained else near)
         pairs = zip(self.used, names, strict=True)
-        if missing := [column.name for column, name in pairs if name is None and not column.may_be_absent]:
+        some = any(name is not None for name in names)
+        if missing := [c.name for c, name in pairs if name is None and not (some and c.may_be_absent)]:
             raise InputError(f"{table.name} lacks the columns {listing(missing)}; it has {listing(given)}")
         return names
 

@@ -113,7 +113,7 @@ def _cell_codes(table: Table) -> np.ndarray | sparse.csr_array:
             continue
         if len(values) < len(table):
             columns.append(codes.astype(np.int32))
-        elif detect_column(table, name).fields:
+        elif (column := detect_column(table, name)).fields or column.kind in ("date", "text"):
             return codes[:, None]
     return np.stack(columns, 1)
 

@@ -5,15 +5,28 @@ from typing import Any
 from pyro_vbc.encoders.cifar_resnet import CifarResNet
 from pyro_vbc.encoders.cnn import CNN
 from pyro_vbc.encoders.frozen import Frozen
+from pyro_vbc.encoders.huggingface import HuggingFace
 from pyro_vbc.encoders.kind import EncoderKind, Facts, holds
 from pyro_vbc.encoders.mlp import MLP
 from pyro_vbc.encoders.own import OwnModule
 from pyro_vbc.encoders.resnet34 import ResNet34
+from pyro_vbc.encoders.sentences import Sentences
 from pyro_vbc.encoders.tabular import Tabular
+from pyro_vbc.encoders.text import TextTable
 from pyro_vbc.encoders.timm import Timm
 from pyro_vbc.errors import InputError, listing
 
-KINDS: list[type[EncoderKind]] = [MLP, Tabular, CNN, CifarResNet, ResNet34, Timm]
+KINDS: list[type[EncoderKind]] = [
+    MLP,
+    Tabular,
+    TextTable,
+    Sentences,
+    CNN,
+    CifarResNet,
+    ResNet34,
+    Timm,
+    HuggingFace,
+]
 """`auto` takes the last of these whose `auto` condition holds."""
 
 
@@ -25,7 +38,8 @@ def find(setting: Any, frozen: bool) -> EncoderKind:
         family, colon, _ = setting.partition(":")
         kind = by_name.get(f"{family}:NAME" if colon else setting)
         if kind is None:
-            raise InputError(f"there is no encoder {setting!r}: choose from {listing(['auto', *by_name])}")
+            names = [name for name in ("auto", *by_name) if name not in Sentences.names]
+            raise InputError(f"there is no encoder {setting!r}: choose from {listing(names)}")
     assert kind is not None
     if frozen and not kind.pretrained:
         raise InputError("only a pretrained encoder can be frozen: name one, such as timm:resnet18.a1_in1k")

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from pyro_vbc.data.pictures import Framing
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.encoders.base import Layers
 from pyro_vbc.encoders.headless import Headless
@@ -14,7 +15,7 @@ from pyro_vbc.plan import Plan
 
 
 class Frozen(MLP):
-    largest_latent = 0
+    largest_latent, costly_stem = 0, True
     defaults = (
         *MLP.defaults,
         ({}, {"members": 8}),
@@ -30,6 +31,9 @@ class Frozen(MLP):
     def image_size(self) -> tuple[int, float]:
         return self.inner.image_size()
 
+    def framing(self) -> Framing | None:
+        return self.inner.framing()
+
     def own_preprocessing(self) -> dict[str, Any] | None:
         return self.inner.own_preprocessing()
 
@@ -39,6 +43,9 @@ class Frozen(MLP):
 
     def backbone(self, download: bool) -> nn.Module | None:
         return self.inner.backbone(download)
+
+    def rebuilt(self, plan: Plan) -> nn.Module | None:
+        return self.inner.rebuilt(plan)
 
     def stem(self, plan: Plan, preprocessing: nn.Module, backbone: nn.Module | None) -> nn.Module:
         assert backbone is not None

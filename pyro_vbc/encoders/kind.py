@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from pyro_vbc.data.columns.base import Column
+from pyro_vbc.data.examples import Table
 from pyro_vbc.data.image_schema import ImageSchema
+from pyro_vbc.data.pictures import Framing
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.table_schema import TableSchema
 from pyro_vbc.encoders.base import Layers
@@ -73,6 +76,8 @@ class EncoderKind:
     max_levels = 500
     """A column keeps this many of its most frequent categories."""
     pretrained = False
+    costly_stem = False
+    """Whether its stem must run only once for each training row, however many there are."""
     compile_from = MANY
     """The number of rows, counted over all epochs, from which compiling repays its time."""
     bfloat16_from = MANY
@@ -84,6 +89,14 @@ class EncoderKind:
     def image_size(self) -> tuple[int, float]:
         """The largest side that images keep, and the share of a photo that the centre crop keeps."""
         return 64, 1.0
+
+    def framing(self) -> Framing | None:
+        """How a pretrained backbone's pictures are brought to that size."""
+        return None
+
+    def read_text(self, table: Table, name: str) -> Column | None:
+        """A column of free text, fitted to these training rows, or None if the encoder cannot read one."""
+        return None
 
     def own_preprocessing(self) -> dict[str, Any] | None:
         """What a pretrained backbone expects. It is saved as `Plan.preprocessing`."""
@@ -97,8 +110,12 @@ class EncoderKind:
         return TableStem(*schema.layout, standardize)
 
     def backbone(self, download: bool) -> nn.Module | None:
-        """The pretrained network. A saved run brings its own weights, and needs no download."""
+        """The pretrained network."""
         return None
+
+    def rebuilt(self, plan: Plan) -> nn.Module | None:
+        """That network for a saved run, whose weights are yet to be loaded."""
+        return self.backbone(download=False)
 
     def stem(self, plan: Plan, preprocessing: nn.Module, backbone: nn.Module | None) -> nn.Module:
         """The part of the encoder that never trains."""

@@ -9,30 +9,31 @@ from torch import Tensor, nn
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.table_schema import TableSchema
 from pyro_vbc.encoders.base import Layers
-from pyro_vbc.encoders.kind import MANY, ByRows, EncoderKind
+from pyro_vbc.encoders.kind import MANY, ByRows, Defaults, EncoderKind
 from pyro_vbc.encoders.robust import SPAN, RobustStem
 from pyro_vbc.plan import Plan
 
 RAMPS, SLOPE = 24, 5.0
 """A number's rank passes this many ramps, which start at this slope."""
 CATEGORY_VALUES = 8
-_RATES = {
+RATES = {
     **{".gain": (4, 0), ".slope": (4, 0), ".inputs.": (3, 0), ".q.": (1, 0), ".head.": (1, 0)},
     **{".linear.weight": (1.6, 0.3), ".output.weight": (3, 0.3)},
 }
 
 
 class Tabular(EncoderKind):
-    names, accepts = ("tabular",), ("a table",)
+    names: tuple[str, ...] = ("tabular",)
+    accepts = ("a table",)
     auto = {"images": False, "mostly_zero": False, "columns": (0, 257), "raw": False}
     max_levels = 10_000
     # Chosen on validation rows cut from the training rows of the tables in docs/results.md.
-    defaults = (
+    defaults: Defaults = (
         ({}, {"members": 16, "dim": 16, "hidden": 64, "depth": 3, "dropout": 0.18, "input_dropout": 0.07}),
         ({}, {"epochs": ByRows(350, -0.3, 4, 70), "batch_size": ByRows(1 / 9, 1, 32, 512)}),
         ({}, {"optimizer": "muon", "learning_rate": 0.025, "weight_decay": 0.03, "beta2": 0.95}),
         ({}, {"warm_up": 0.2, "averaged": 0.07, "keep_best": True, "tolerance": 0.01, "aim_head": True}),
-        ({}, {"values": 5, "cells": 64, "patience": 0.22, "rates": _RATES}),
+        ({}, {"values": 5, "cells": 64, "patience": 0.22, "rates": RATES}),
         ({"multiclass": True}, {"objective": {"kl_share": 0.032, "num_particles": 1}}),
         ({"rows": (100_000, MANY)}, {"batch_size": 512, "epochs": ByRows(1.2e6, -1, 3, 12)}),
     )
@@ -44,14 +45,19 @@ class Tabular(EncoderKind):
     def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:
         settings = {"values": 4, "cells": 0} | plan.architecture  # format 2 had these, and did not save them
         inputs = Embeddings(preprocessing, settings["values"], settings["cells"], settings["input_dropout"])
-        hidden, dropout = settings["hidden"], settings["dropout"]
-        blocks = {
-            f"block{i + 1}": HiddenLayer(hidden if i else inputs.width, hidden, dropout, bool(i))
-            for i in range(settings["depth"])
-        }
-        body = Layers.of(inputs=inputs, **blocks, output=nn.Linear(hidden, plan.dim))
-        body.batchable = True
-        return body
+        return layers_on(inputs, plan)
+
+
+def layers_on(inputs: Any, plan: Plan) -> Layers:
+    """The residual MLP on a first layer that gives `inputs.width` values."""
+    hidden, dropout, depth = (plan.architecture[name] for name in ("hidden", "dropout", "depth"))
+    blocks = {
+        f"block{i + 1}": HiddenLayer(hidden if i else inputs.width, hidden, dropout, bool(i))
+        for i in range(depth)
+    }
+    body = Layers.of(inputs=inputs, **blocks, output=nn.Linear(hidden, plan.dim))
+    body.batchable = True
+    return body
 
 
 class Embeddings(nn.Module):

@@ -35,7 +35,8 @@ def drift(classifier: Classifier, rows: Rows) -> dict[str, Any]:
         sizes, moved = _moved(
             profile.shares_in(rows), profile.shares.cpu().numpy(), len(rows), int(profile.rows)
         )
-        order = np.argsort(-sizes.max(1), kind="stable")
+        moved[profile.is_calendar] = False
+        order = [j for j in np.argsort(-sizes.max(1), kind="stable") if not profile.is_calendar[j]]
         columns = {profile.names[j]: float(sizes[j].max()) for j in order[:SHOWN_COLUMNS]}
         if moved.any():
             reasons.append(

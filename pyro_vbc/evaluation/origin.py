@@ -106,7 +106,7 @@ def reading_for(classifier: Classifier, given: Reading) -> Reading:
         target=given.target or trained_target or ("label",) * given.no_header,
         tags=(origin.tags if origin else None) or (None if task.exclusive else "|"),
         no_header=given.no_header or layout.get("no_header", False),
-        expected=tuple(column.name for column in columns if column.fields),
+        expected=tuple(column.name for column in columns if column.learnt),
         inputs=tuple(column.name for column in columns),
         images=not columns,
         classes=tuple(task.names),

@@ -100,6 +100,17 @@ def _cut(text: str, length: int = 40) -> str:
 
 
 def _cells(schema: TableSchema, values: np.ndarray, inputs: Inputs) -> tuple[list[str], list[list[str]]]:
+    if schema.texts and isinstance(inputs, Table):
+        pairs = [
+            (column, name)
+            for column, name in zip(schema.used, schema.match(inputs), strict=True)
+            if name is not None
+        ]
+        shown = sorted(pairs, key=lambda pair: not pair[0].slots)[: _COLUMNS // 2]
+        cells = [
+            [_cut(as_text(cell), 200 if c.slots else 40) for cell in inputs.frame[name]] for c, name in shown
+        ]
+        return [_cut(c.name, 16) for c, _ in shown], [list(row) for row in zip(*cells, strict=True)]
     if values.shape[1] > _COLUMNS and np.count_nonzero(values) < 0.2 * values.size:
         present = [[schema.fields[j].name for j in np.flatnonzero(row)[:_COLUMNS]] for row in values]
         return ["first features that are not 0"], [[_cut(", ".join(names), 90)] for names in present]

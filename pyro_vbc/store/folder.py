@@ -27,7 +27,7 @@ from pyro_vbc.store import format1
 from pyro_vbc.tasks import task_from_json
 from pyro_vbc.training.checkpoint import copied_state, under, write_tensors
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 CONFIG, SCHEMA, WEIGHTS = "config.json", "schema.json", "weights.safetensors"
 METRICS, REPORT, REPORT_DATA = "metrics.json", "report.html", "report.json"
 CHECKPOINT = "checkpoint.safetensors"
@@ -138,7 +138,7 @@ def _built(
     weights = dict(zip(task.classes, weights, strict=True)) if isinstance(weights, list) else weights
     config = checked_config(saved["config"] | parts | {"device": device, "class_weight": weights})
     kind = encoders.find(parts.get("encoder", plan.encoder), plan.frozen)
-    backbone = kind.backbone(download=False)
+    backbone = kind.rebuilt(plan)
     stem = kind.stem(plan, kind.preprocessing(schema, plan.preprocessing, config.standardize), backbone)
     classifier = Classifier(
         config, plan, schema, task, build_network(config, plan, task, kind, stem, backbone)

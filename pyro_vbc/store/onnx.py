@@ -58,15 +58,18 @@ def _expected_input(classifier: Classifier) -> tuple[dict[str, Any], Tensor]:
         shape = [inputs.channels, inputs.height, inputs.width]
         pixels = f"from 0 to {inputs.white:g}" if inputs.white else "normalised as in training"
         described: dict[str, Any] = {"layout": "NCHW", "pixels": pixels, "centre_crop": inputs.keep}
+        described |= dict(zip(("crop_mode", "interpolation", "border"), inputs.framing or (), strict=False))
         example = torch.rand(5, *shape, generator=generator) * (inputs.white or 1)
     else:
         assert isinstance(inputs, TableSchema)
-        shape = [len(inputs.fields)]
+        shape = [len(inputs.fields) + inputs.slots]
         columns = [
             {"name": f.name} | ({"categories": f.levels} if f.kind == "category" else {})
             for f in inputs.fields
         ]
         described = {"columns": columns, "category": "its position in the list", "empty": "NaN"}
+        if inputs.texts:
+            described["texts"] = [column.to_json() | {"slots": column.slots} for column in inputs.texts]
         example = torch.rand(5, *shape, generator=generator).round()
     example = example if (offsets := _offsets(classifier)) is None else example + offsets
     return {

@@ -6,10 +6,13 @@ from pyro_vbc.data.columns.base import Column, Ignored
 from pyro_vbc.data.columns.category import Category
 from pyro_vbc.data.columns.date import Date
 from pyro_vbc.data.columns.index import is_row_index
+from pyro_vbc.data.columns.ngrams import Ngrams
 from pyro_vbc.data.columns.number import Number
+from pyro_vbc.data.columns.text import UNREAD, Text
+from pyro_vbc.data.columns.tokens import Tokens
 from pyro_vbc.data.examples import Table
 
-KINDS: list[type[Column]] = [Number, Date, Category, Ignored]
+KINDS: list[type[Column]] = [Number, Date, Text, Category, Ignored]
 """The first kind that recognises a column takes it."""
 
 
@@ -21,7 +24,7 @@ def detect_column(table: Table, name: str) -> Column:
         case "categorical":
             return Category.stated(table, name)
         case "text":
-            return Ignored(name, "free text")
+            return Text(name, UNREAD)
     if is_row_index(table, name):
         return Ignored(name, "an ID")
     return next(column for kind in KINDS if (column := kind.detect(table, name)) is not None)
@@ -29,4 +32,5 @@ def detect_column(table: Table, name: str) -> Column:
 
 def column_from_json(saved: dict[str, Any]) -> Column:
     settings = dict(saved)
-    return {kind.kind: kind for kind in KINDS}[settings.pop("kind")](**settings)
+    kinds: list[type[Column]] = [*KINDS, Ngrams, Tokens]
+    return {kind.kind: kind for kind in kinds}[settings.pop("kind")](**settings)

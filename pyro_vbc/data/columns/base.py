@@ -23,6 +23,10 @@ class Column:
         """The column fitted to these training rows, or None if it is of another kind."""
         raise NotImplementedError
 
+    def fitted(self, table: Table) -> "Column":
+        """For a kind whose fit is too slow to be part of `detect`."""
+        return self
+
     @property
     def may_be_absent(self) -> bool:
         """Whether a table at prediction may lack it. It then counts as empty."""
@@ -30,12 +34,21 @@ class Column:
 
     @property
     def left_out_by_guess(self) -> bool:
-        return not self.fields and self.note not in ("constant", "empty", "free text")
+        return not self.learnt and self.note not in ("constant", "empty")
 
     @property
     def fields(self) -> list["Column"]:
         """The `Number` and `Category` inputs that it gives the network, each with a name of its own."""
         return []
+
+    @property
+    def slots(self) -> int:
+        """The number of places that a text takes, after all fields of an encoded row."""
+        return 0
+
+    @property
+    def learnt(self) -> bool:
+        return bool(self.slots or self.fields)
 
     def encode(self, table: Table, name: Any, missing: Missing) -> list[np.ndarray]:
         """The values [N] of each field, with NaN for empty. `name` is this table's own for the column."""
@@ -56,4 +69,4 @@ class Ignored(Column):
 
     @classmethod
     def detect(cls, table: Table, name: str) -> Column:
-        return cls(name, "an ID or free text")
+        return cls(name, "an ID or a name")

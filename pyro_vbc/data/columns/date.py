@@ -1,29 +1,127 @@
-"""A column of dates or times. It is recognised so that it is not learnt as categories."""
+"""A column of dates or times, which gives its calendar parts."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from pyro_vbc.data.cells import NO_NUMBER, distinct_texts
 from pyro_vbc.data.columns.base import Column
 from pyro_vbc.data.columns.category import text_counts
+from pyro_vbc.data.columns.number import Number
 from pyro_vbc.data.examples import Table
+from pyro_vbc.data.schema import Missing
+from pyro_vbc.errors import InputError
 
 _DATE = re.compile(
     r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4}|\d\d?\.?[- ][^\W\d]{3,9}\.?[- ,]+\d{2,4}"
     r"|[^\W\d]{3,9}\.? \d\d?, \d{4})([ T].*)?|\d\d?:\d\d(:\d\d)?.{0,10}"
 )
+_YEAR_LAST = r"^(?P<first>\d\d?)(?P<mark>[-/.])(?P<second>\d\d?)[-/.](?P<year>\d{4}|\d\d)(?P<time>[ T].*|)$"
+_ZONE = r"(:\d\d(?:[.,]\d+)?(?: ?[AaPp][Mm])?) ?(?:Z|[A-Z]{3,4})?(?: ?[+-]\d\d(?::?\d\d)?)?$"
+_TIME_ALONE = r"^(\d\d?:\d\d)"
+PARTS = ("year", "month", "day", "weekday", "hour")
+
+
+@dataclass(frozen=True)
+class CalendarPart(Number):
+    """Every new batch has new dates, so a change in it is not drift."""
+
+    kind = "calendar"
 
 
 @dataclass(frozen=True)
 class Date(Column):
     kind = "date"
 
+    parts: list[str] = field(default_factory=list)
+    """Those of PARTS that varied in training. Up to format 4 there are none, and the column is ignored."""
+    order: str = ""
+    """"day-first" or "month-first", if the training cells were written with the year last."""
+    has_gaps: bool = False
+
     @classmethod
     def detect(cls, table: Table, name: str) -> Column | None:
         if table.frame[name].dtype.kind != "M":
             counts = text_counts(table, name)
-            varies = len(counts) and counts.max() < len(table)
-            if not varies or np.mean([bool(_DATE.fullmatch(text)) for text in counts.index[:200]]) <= 0.9:
+            texts = [text for text in counts.index[:200] if text.lower() not in NO_NUMBER]
+            varies = texts and counts.max() < len(table)
+            if not varies or np.mean([bool(_DATE.fullmatch(text)) for text in texts]) <= 0.9:
                 return None
         return cls(name, "dates or times")
+
+    def fitted(self, table: Table) -> Column:
+        moments, unread, order = _moments(table, self.name, table.date_order)
+        if unread.sum() > moments.notna().sum() / 10:
+            return Date(self.name, f"dates such as {table.frame[self.name].iloc[unread.argmax()]!r}, unread")
+        parts = [part for part in PARTS if _part(moments, part).nunique() > 1]
+        return Date(self.name, "" if parts else "constant", parts, order, bool(moments.isna().any()))
+
+    @property
+    def may_be_absent(self) -> bool:
+        return True
+
+    @property
+    def fields(self) -> list[Column]:
+        gaps = [self.has_gaps] + [False] * len(PARTS)  # one flag serves all parts
+        each = zip(self.parts, gaps, strict=False)
+        return [CalendarPart(f"{self.name} ({part})", has_gaps=flagged) for part, flagged in each]
+
+    def encode(self, table: Table, name: Any, missing: Missing) -> list[np.ndarray]:
+        moments = _moments(table, name, self.order)[0]
+        missing["empty", self.name] += int(moments.isna().sum())
+        return [_part(moments, part).to_numpy(float) for part in self.parts]
+
+    def describe(self) -> str:
+        if not self.parts:
+            return super().describe()
+        return f"dates{f' ({self.order})' * bool(self.order)}, as {', '.join(self.parts)}"
+
+
+def _part(moments: pd.DatetimeIndex, part: str) -> pd.Index:
+    return moments.hour + moments.minute / 60 if part == "hour" else getattr(moments, part)
+
+
+def _moments(table: Table, name: Any, order: str) -> tuple[pd.DatetimeIndex, np.ndarray, str]:
+    """Each cell's time on its own clock, which cells are neither that nor empty, and the order in use."""
+    cells = table.frame[name]
+    if cells.dtype.kind == "M":
+        return pd.DatetimeIndex(cells).tz_localize(None), np.zeros(len(cells), bool), ""
+    codes, distinct = distinct_texts(cells)
+    texts = pd.Series(distinct, dtype=str)
+    found = texts.str.extract(_YEAR_LAST).dropna(subset="year")
+    order = _order(table, name, found, codes, order) if len(found) else ""
+    day, month = (found[place] for place in ("first", "second")[:: 1 if order == "day-first" else -1])
+    century = np.where(found["year"].str.len() == 4, "", np.where(found["year"] < "69", "20", "19"))
+    year = pd.Series(century, found.index, str) + found["year"]
+    texts[found.index] = year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2) + found["time"]
+    # Anything else, such as a bare number, pandas would make a date of too.
+    texts = texts.where(texts.map(_DATE.fullmatch).notna(), "").str.replace(_ZONE, r"\1", regex=True)
+    texts = texts.str.replace(_TIME_ALONE, r"2000-01-01 \1", regex=True)
+    moments = pd.DatetimeIndex(pd.to_datetime(texts, format="mixed", errors="coerce", utc=True))
+    unread = moments.isna() & [text.lower() not in NO_NUMBER for text in distinct]
+    return moments.tz_localize(None)[codes], unread[codes], order
+
+
+def _order(table: Table, name: Any, found: pd.DataFrame, codes: np.ndarray, known: str) -> str:
+    """Whether the day or the month comes first. `found` holds the pieces of the cells with the year last."""
+    first, second = found["first"].astype(int), found["second"].astype(int)
+    shown = {"day-first": (first > 12) & (second <= 12), "month-first": (second > 12) & (first <= 12)}
+
+    def cell(which: pd.Series) -> str:
+        row = int(np.isin(codes, which.index[which]).argmax())
+        return f"{table.place(row)}, column {name!r}: {table.frame[name].iloc[row]!r}"
+
+    # No country writes the month first with dots.
+    order = known or ("day-first" if (found["mark"] == ".").all() and not shown["month-first"].any() else "")
+    order = order or max(shown, key=lambda key: shown[key].sum())
+    if (against := shown["month-first" if order == "day-first" else "day-first"]).any():
+        raise InputError(f"{cell(against)} is not {order}, as the column's dates are: write it as YYYY-MM-DD")
+    if not (known or shown[order].any() or (found["mark"] == ".").all()):
+        raise InputError(
+            f"{cell(first >= 0)} may have the day or the month first: write the dates as YYYY-MM-DD, "
+            "or train with --date-order day-first or --date-order month-first"
+        )
+    return order
