@@ -10,9 +10,8 @@ from pyro_vbc.data.columns.tokens import Tokens
 from pyro_vbc.data.examples import Table
 from pyro_vbc.encoders import hub
 from pyro_vbc.encoders.base import Layers
-from pyro_vbc.encoders.kind import ByRows
-from pyro_vbc.encoders.tabular import Tabular, WindowDropout, layers_on
-from pyro_vbc.encoders.text import Inputs, TextStem, TextTable
+from pyro_vbc.encoders.tabular import RATES, Tabular, WindowDropout, layers_on
+from pyro_vbc.encoders.text import SHAPE, Inputs, TextStem, TextTable
 from pyro_vbc.errors import InputError
 from pyro_vbc.plan import Plan
 
@@ -26,8 +25,10 @@ class Sentences(TextTable):
     names, auto, costly_stem = ("text:NAME",), None, True
     defaults = (
         *Tabular.defaults,
-        ({}, {"members": 8, "text_dropout": 0.3}),
-        ({"columns": (0, 1)}, {"depth": 1, "hidden": 256, "epochs": ByRows(220, -0.3, 3, 40)}),
+        *SHAPE,
+        # Beside other columns, the embedding enters as slowly as the n-grams do, and for the same reason.
+        ({}, {"text_width": 64, "text_dropout": 0.3, "rates": {".vectors": (0.1, 300)} | RATES}),
+        ({"columns": (0, 1)}, {"text_width": 0, "learning_rate": 0.008}),
     )
 
     @property
@@ -63,7 +64,7 @@ class Sentences(TextTable):
 
     def build(self, plan: Plan, preprocessing: Any, backbone: Any) -> Layers:
         width, settings = backbone.model.config.hidden_size, plan.architecture
-        texts = [_Embedded(settings["text_dropout"], width) for _ in preprocessing.slots]
+        texts = [Embedding(width, settings["text_width"], settings["text_dropout"]) for _ in preprocessing.slots]
         return layers_on(Inputs(preprocessing.table, settings, texts, [width] * len(texts)), plan)
 
 
@@ -130,7 +131,13 @@ class Scaling(nn.Module):
         return torch.cat([x[:, :others], (x[:, others:] - self.centre) * self.gain], 1)
 
 
-class _Embedded(WindowDropout):
-    def __init__(self, dropout: float, width: int) -> None:
-        super().__init__(dropout)
-        self.width = width
+class Embedding(nn.Module):
+    """A text's embedding [..., B, size], projected to [..., B, width] unless `width` is 0."""
+
+    def __init__(self, size: int, width: int, dropout: float) -> None:
+        super().__init__()
+        self.width, self.dropout = width or size, WindowDropout(dropout)
+        self.vectors = nn.Parameter(torch.zeros(size, width)) if width else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.dropout(x) if self.vectors is None else self.dropout(x) @ self.vectors / x.shape[-1] ** 0.5

@@ -11,11 +11,17 @@ from pyro_vbc.data.examples import Table
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.table_schema import TableSchema
 from pyro_vbc.encoders.base import Layers
-from pyro_vbc.encoders.kind import ByRows, Defaults
+from pyro_vbc.encoders.kind import MANY, ByRows, Defaults
 from pyro_vbc.encoders.robust import RobustStem
 from pyro_vbc.encoders.tabular import RATES, Embeddings, Tabular, layers_on
 from pyro_vbc.errors import InputError
 from pyro_vbc.plan import Plan
+
+SHAPE: Defaults = (
+    ({}, {"members": 8}),
+    ({"classes": (33, MANY)}, {"hidden": 256}),
+    ({"columns": (0, 1)}, {"depth": 1, "hidden": 256, "epochs": ByRows(220, -0.3, 3, 40)}),
+)
 
 
 class TextTable(Tabular):
@@ -23,9 +29,12 @@ class TextTable(Tabular):
     auto: Any = {"images": False, "text": True}
     defaults: Defaults = (
         *Tabular.defaults,
-        ({}, {"members": 8, "text_width": 64, "text_dropout": 0.3}),
-        ({}, {"rates": RATES | {".vectors": (1.0, 1.0)}}),
-        ({"columns": (0, 1)}, {"depth": 1, "hidden": 256, "epochs": ByRows(220, -0.3, 3, 40)}),
+        *SHAPE,
+        # Strong decay makes an n-gram's vector fade unless it recurs, or else any text would tell rows apart.
+        # Beside other columns, that would end training before they are learnt.
+        ({}, {"text_width": 64, "text_dropout": 0.5, "rates": {".vectors": (0.1, 300)} | RATES}),
+        ({"columns": (0, 1)}, {"rates": {".vectors": (0.2, 100)} | RATES}),
+        ({"rows": (50_000, MANY)}, {"rates": {".vectors": (0.2, 25)} | RATES}),
     )
 
     def read_text(self, table: Table, name: str) -> Column:
@@ -93,7 +102,7 @@ class Bag(nn.Module):
     def __init__(self, size: int, width: int, dropout: float) -> None:
         super().__init__()
         self.width, self.dropout = width, dropout
-        self.vectors = nn.Parameter(0.02 * torch.randn(size + 1, width))
+        self.vectors = nn.Parameter(torch.zeros(size + 1, width))
 
     def forward(self, slots: Tensor) -> Tensor:
         codes, weights = slots.chunk(2, -1)
