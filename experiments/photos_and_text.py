@@ -22,6 +22,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.pipeline import make_union
+from sklearn.svm import LinearSVC
 from table_benchmark import means, run_missing
 from threadpoolctl import threadpool_limits
 
@@ -38,14 +39,20 @@ Figures = dict[str, float]
 def trashnet(folder: Path, seed: int) -> Figures:
     """500 training photos of five classes, all their other photos as test rows, and `trash` as unfamiliar."""
     files = sorted(folder.glob("*/*.jpg"))
-    known, unfamiliar = ([str(f) for f in files if (f.parent.name == "trash") == odd] for odd in (False, True))
+    known, unfamiliar = (
+        [str(f) for f in files if (f.parent.name == "trash") == odd] for odd in (False, True)
+    )
     labels = np.array([Path(file).parent.name for file in known])
-    x_train, x, y_train, y = train_test_split(known, labels, train_size=500, stratify=labels, random_state=seed)
+    x_train, x, y_train, y = train_test_split(
+        known, labels, train_size=500, stratify=labels, random_state=seed
+    )
     return _measured(VBClassifier(random_state=seed, device="cpu"), x_train, y_train, x, y, unfamiliar)
 
 
 def clinc(folder: Path, text_encoder: str | None, seed: int) -> Figures:
-    train, test, unfamiliar = (pd.read_csv(folder / f"clinc150_{p}.csv") for p in ("train", "test", "oos_test"))
+    train, test, unfamiliar = (
+        pd.read_csv(folder / f"clinc150_{p}.csv") for p in ("train", "test", "oos_test")
+    )
     model = VBClassifier(text_encoder=text_encoder, random_state=seed, device="cpu")
     return _measured(model, train[["text"]], train.target, test[["text"]], test.target, unfamiliar[["text"]])
 
@@ -62,21 +69,37 @@ def _measured(model: VBClassifier, x_train: Any, y_train: Any, x: Any, y: Any, u
     (probs, score), (_, odd_score) = (
         fitted.outputs(Rows.of(part, prepared=True), "probs", "ood_score") for part in parts
     )
-    found |= _figures(probs, model.classes_.searchsorted(y), score, odd_score)
+    right, truth = (
+        model.classes_[probs.argmax(1)] == y,
+        probs[np.arange(len(y)), model.classes_.searchsorted(y)],
+    )
+    found |= {
+        "accuracy": right.mean(),
+        "nll": -np.log(truth).mean(),
+        "ece": ece(probs.max(1), np.asarray(right)),
+    }
+    found["auroc"] = detection_metrics(score, odd_score)["auroc"]
     found["false_alarms"], found["caught"] = ((s > model.ood_threshold_).mean() for s in (score, odd_score))
     if fitted.plan.encoder == "text":
         words, characters = {"ngram_range": (1, 2)}, {"analyzer": "char_wb", "ngram_range": (2, 5)}
         both = make_union(*(TfidfVectorizer(sublinear_tf=True, min_df=2, **o) for o in (words, characters)))
-        seen, parts = both.fit_transform(x_train.text), [both.transform(part.text) for part in (x, unfamiliar)]
+        seen, parts = (
+            both.fit_transform(x_train.text),
+            [both.transform(part.text) for part in (x, unfamiliar)],
+        )
+        linear = GridSearchCV(LinearSVC(), {"C": [0.3, 1, 3]}, cv=3).fit(seen, y_train)
+        scores = [-linear.decision_function(part).max(1) for part in parts]
     else:
         size = np.linalg.norm(seen, axis=1).mean()
         seen, parts = seen / size, [part / size for part in parts]
-    search = GridSearchCV(
-        LogisticRegression(max_iter=300), {"C": [10, 30, 100, 300]}, scoring="neg_log_loss", cv=3
-    ).fit(seen, y_train)
-    probs, odd_probs = map(search.predict_proba, parts)
-    linear = _figures(probs, model.classes_.searchsorted(y), entropy(probs, axis=1), entropy(odd_probs, axis=1))
-    return found | {f"linear_{name}": value for name, value in linear.items()}
+        linear = GridSearchCV(LogisticRegression(max_iter=300), {"C": [3, 10, 30, 100, 300]}, cv=3).fit(
+            seen, y_train
+        )
+        scores = [entropy(linear.predict_proba(part), axis=1) for part in parts]
+    return found | {
+        "linear_accuracy": linear.score(parts[0], y),
+        "linear_auroc": detection_metrics(*scores)["auroc"],
+    }
 
 
 @torch.no_grad()
@@ -86,22 +109,14 @@ def _through_stem(model: VBClassifier, x: Any) -> np.ndarray:
     return torch.cat([model.module_.encoder.stem(batch) for batch in rows.batches(size)]).numpy()
 
 
-def _figures(probs: np.ndarray, y: np.ndarray, score: np.ndarray, odd_score: np.ndarray) -> Figures:
-    right = probs.argmax(1) == y
-    return {
-        "accuracy": right.mean(),
-        "nll": -np.log(probs[np.arange(len(y)), y]).mean(),
-        "ece": ece(probs.max(1), right),
-        "auroc": detection_metrics(score, odd_score)["auroc"]
-    }
-
-
 def _apart(case: Callable[[int], Figures], seed: int) -> Figures:
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(case, seed).result()
 
 
-def main(photos: Path | None = None, text: Path | None = None, seeds: int = 3, results: Path = RESULTS) -> None:
+def main(
+    photos: Path | None = None, text: Path | None = None, seeds: int = 3, results: Path = RESULTS
+) -> None:
     """
     Args:
         photos: TrashNet's folder.
@@ -109,10 +124,14 @@ def main(photos: Path | None = None, text: Path | None = None, seeds: int = 3, r
         seeds: Runs of each case. On TrashNet, the seed also draws the training photos.
         results: A JSON file that keeps each finished run. What it holds is not run again.
     """
-    cases: dict[str, Callable[[int], Figures]] = {"trashnet/auto": partial(trashnet, photos)} if photos else {}
+    cases: dict[str, Callable[[int], Figures]] = (
+        {"trashnet/auto": partial(trashnet, photos)} if photos else {}
+    )
     if text:
         cases |= {"clinc/n-grams": partial(clinc, text, None), "clinc/minilm": partial(clinc, text, MINILM)}
-    jobs = {f"{name}/{seed}": partial(_apart, case, seed) for seed in range(seeds) for name, case in cases.items()}
+    jobs = {
+        f"{name}/{seed}": partial(_apart, case, seed) for seed in range(seeds) for name, case in cases.items()
+    }
     print(means(run_missing(jobs, results)).T.round(3))
 
 

@@ -166,6 +166,23 @@ def promise_cases() -> str:
     return markdown(["Case", "Result"], body)
 
 
+def photos_and_text() -> str:
+    runs = read("photos-and-text")
+    titles = {
+        "trashnet/auto": "TrashNet",
+        "clinc/n-grams": "CLINC150",
+        "clinc/minilm": "CLINC150 with MiniLM",
+    }
+    shares = {"Accuracy": "accuracy", "Linear model's": "linear_accuracy", "NLL": "nll", "ECE": "ece"}
+    shares |= {"OOD AUROC": "auroc", "Linear model's AUROC": "linear_auroc"}
+    body = []
+    for case, title in titles.items():
+        one, seeds = means(runs).loc[tuple(case.split("/"))], sum(key.startswith(case) for key in runs)
+        figures = [f"{one[name]:.3f}" for name in shares.values()]
+        body.append([title, str(seeds), *figures, f"{one['seconds']:.0f}", f"{one['gigabytes']:.1f}"])
+    return markdown(["Data", "Seeds", *shares, "CPU s a fit", "GB"], body)
+
+
 def tables() -> dict[str, str]:
     fashion, held_out = read("fashion"), read("held-out")
     clean = {"Top-1": "accuracy", "NLL": "nll", "ECE": "ece"}
@@ -204,6 +221,7 @@ def tables() -> dict[str, str]:
         "digits": table(read("digits"), read("digits"), clean | {"Raw NLL": "raw_nll"}),
         "table-scores": table_scores(),
         "each-table": each_table(),
+        "photos-and-text": photos_and_text(),
         "promises": promises(),
         "promise-cases": promise_cases(),
     }

@@ -105,7 +105,8 @@ def _latent(
     asked, classes = asked_dims(config), len(task.classes)
     if len(asked) > 1:
         raise InputError(f"latent_dim, the guide and the prior disagree on the size of z: {sorted(asked)}")
-    usual = 64 if classes <= 64 else 256 if classes <= 512 else 512
+    # The OOD score keeps each member's class means, so z narrows again where those would fill the memory.
+    usual = 64 if classes <= 64 else 512 if 512 < classes <= 10_000 else 256
     usual = preferred if preferred and classes <= preferred else usual
     dim = asked.pop() if asked else width if 0 < width <= kind.largest_latent else usual
     # Features out of a ReLU cannot reach a mean with negative entries.

@@ -90,10 +90,15 @@ class Prediction:
     def chunks(self, num_draws: int | None = None, z_too: bool = True) -> Iterator[Self]:
         """Consecutive parts, each small enough to hold all its draws."""
         width = max(len(self.task.classes), self.noise.shape[1] * z_too)
-        size = max(1, chunk_values(self.noise.device) // ((num_draws or len(self.noise)) * width))
+        size = max(1, self._chunk_values // ((num_draws or len(self.noise)) * width))
         if torch.compiler.is_compiling() or len(self) <= size:
             return iter([self])
         return (self[start : start + size] for start in range(0, len(self), size))
+
+    @property
+    def _chunk_values(self) -> int:
+        """Each chunk reads the whole head, so under a head that is larger than the cache, chunks grow."""
+        return max(chunk_values(self.noise.device), self.noise.shape[1] * len(self.task.classes) // 2)
 
     @property
     def labels(self) -> Tensor:
@@ -137,7 +142,7 @@ class Prediction:
             return self._from_predictive["probs"]
         gaussian = diagonal_gaussian(self.q)
         if gaussian and isinstance(likelihood, CategoricalLikelihood) and likelihood.has_shortcut(shares):
-            size = max(1, chunk_values(self.noise.device) // (len(self.noise) * likelihood.num_classes))
+            size = max(1, self._chunk_values // (len(self.noise) * likelihood.num_classes))
             parts = zip(*(in_chunks(tensor, size, 1) for tensor in gaussian), strict=True)
             return torch.cat([likelihood.gaussian_probs(loc, scale, shares) for loc, scale in parts])
         each = ([likelihood.probs(chunk.draws())] for chunk in self.chunks())

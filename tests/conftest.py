@@ -1,4 +1,5 @@
 import gzip
+import os
 import pickle
 import struct
 from pathlib import Path
@@ -22,13 +23,14 @@ from pyro_vbc.model import VariationalClassifier
 
 # The tests' tensors are tiny, so more threads would only wait for each other.
 torch.set_num_threads(1)
+# The hub's client reads this once, when it is imported.
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYRO_VBC_DATA", str(tmp_path / "cache"))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     torch.manual_seed(0)
 
@@ -127,6 +129,51 @@ def harvest():
             "grade": np.array(["007", "None", "Äpfel"])[grade],
         }
     )
+
+
+TOPICS = {
+    "billing": ["refund", "invoice", "charge", "payment"],
+    "login": ["password", "account", "locked", "username"],
+    "shipping": ["parcel", "courier", "delivery", "tracking"],
+}
+FILLERS = ["my", "the", "please", "today", "again", "help", "with", "is", "wrong", "thanks", "hello", "soon"]
+
+
+@pytest.fixture(scope="session")
+def notes():
+    """Each note has two words of its topic among others."""
+    rng = np.random.default_rng(0)
+    topics = rng.choice(list(TOPICS), 400)
+    words = ([*rng.choice(TOPICS[topic], 2), *rng.choice(FILLERS, rng.integers(2, 9))] for topic in topics)
+    return pd.DataFrame(
+        {
+            "note": [" ".join(rng.permutation(own)) for own in words],
+            "size": rng.normal(size=400),
+            "topic": topics,
+        }
+    )
+
+
+@pytest.fixture
+def language_model(tmp_path):
+    """The folder of a tiny BERT with random weights."""
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    words = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        *FILLERS,
+        *np.ravel(list(TOPICS.values())).tolist(),
+    ]
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    BertModel(BertConfig(vocab_size=len(words), max_position_embeddings=18, **sizes)).save_pretrained(
+        tmp_path / "bert"
+    )
+    BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(tmp_path / "bert")
+    return tmp_path / "bert"
 
 
 @pytest.fixture

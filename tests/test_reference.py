@@ -25,6 +25,7 @@ SETTINGS = {
     **{"calibrate": False, "val_size": 10, "conformal_size": 0.3, "false_alarm_rate": 0.2},
     **{"label_layers": 3, "chain": "soft", "partition": "random", "threshold": "global"},
     **{"members": 2, "random_state": 5, "device": "cpu", "compile": "off", "precision": "float32"},
+    **{"date_order": "day-first", "text_encoder": None},
 }
 
 
@@ -33,7 +34,7 @@ def flags(settings):
         flag = "seed" if name == "random_state" else name.replace("_", "-")
         if isinstance(value, bool):
             yield f"--{flag}" if value else f"--no-{flag}"
-        else:
+        elif value is not None:
             yield from (f"--{flag}", *(value if isinstance(value, tuple) else [value]))
 
 

@@ -64,7 +64,9 @@ class Sentences(TextTable):
 
     def build(self, plan: Plan, preprocessing: Any, backbone: Any) -> Layers:
         width, settings = backbone.model.config.hidden_size, plan.architecture
-        texts = [Embedding(width, settings["text_width"], settings["text_dropout"]) for _ in preprocessing.slots]
+        texts = [
+            Embedding(width, settings["text_width"], settings["text_dropout"]) for _ in preprocessing.slots
+        ]
         return layers_on(Inputs(preprocessing.table, settings, texts, [width] * len(texts)), plan)
 
 
@@ -140,4 +142,6 @@ class Embedding(nn.Module):
         self.vectors = nn.Parameter(torch.zeros(size, width)) if width else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.dropout(x) if self.vectors is None else self.dropout(x) @ self.vectors / x.shape[-1] ** 0.5
+        return (
+            self.dropout(x) if self.vectors is None else self.dropout(x) @ self.vectors / x.shape[-1] ** 0.5
+        )

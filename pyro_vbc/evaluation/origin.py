@@ -18,7 +18,7 @@ from pyro_vbc.store import format1
 from pyro_vbc.tasks import task_of
 from pyro_vbc.training.split import hold_out
 
-_TEST_VALUES = 1 << 25
+_TEST_VALUES = 1 << 24
 """Evaluation holds several arrays of test rows × classes. By default none has more values than this."""
 
 

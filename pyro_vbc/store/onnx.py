@@ -71,6 +71,7 @@ def _expected_input(classifier: Classifier) -> tuple[dict[str, Any], Tensor]:
         if inputs.texts:
             described["texts"] = [column.to_json() | {"slots": column.slots} for column in inputs.texts]
         example = torch.rand(5, *shape, generator=generator).round()
+        example[:, len(inputs.fields) :] = 1  # a text has no gaps between its slots
     example = example if (offsets := _offsets(classifier)) is None else example + offsets
     return {
         "name": "input",

@@ -81,7 +81,9 @@ class Date(Column):
 
 
 def _part(moments: pd.DatetimeIndex, part: str) -> pd.Index:
-    return moments.hour + moments.minute / 60 if part == "hour" else getattr(moments, part)
+    if part == "hour":
+        return moments.hour + moments.minute / 60
+    return moments.day_of_week if part == "weekday" else getattr(moments, part)
 
 
 def _moments(table: Table, name: Any, order: str) -> tuple[pd.DatetimeIndex, np.ndarray, str]:

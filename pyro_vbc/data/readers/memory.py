@@ -40,6 +40,8 @@ def as_inputs(x: Any) -> Inputs:
         first: Any = next(iter(x), None)
         if isinstance(first, str | os.PathLike) and Path(first).suffix.lower() in SUFFIXES:
             return ImageFiles([Path(path) for path in x])
+        if isinstance(first, str) and any(isinstance(cell, str) and " " in cell.strip() for cell in x):
+            return _table(pd.DataFrame({getattr(x, "name", None) or "text": list(x)}))
         if isinstance(first, Mapping):
             if not all(isinstance(row, Mapping) for row in x):
                 raise InputError("the first row of X is a dict, and some other row is not")

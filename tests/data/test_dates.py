@@ -1,0 +1,90 @@
+import datetime as dt
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from pyro_vbc import DataWarning, InputError, VBClassifier
+from pyro_vbc.data.readers.memory import as_inputs
+from pyro_vbc.data.table_schema import TableSchema
+
+RNG = np.random.default_rng(0)
+MOMENTS = [dt.datetime(2021, 1, 1) + dt.timedelta(minutes=int(m)) for m in RNG.integers(2_000_000, size=300)]
+PARTS = [[m.year, m.month, m.day, m.weekday(), m.hour + m.minute / 60] for m in MOMENTS]
+FORMS = [
+    *("%Y-%m-%d %H:%M", "%Y-%m-%dT%H:%M:%S.%fZ", "%Y-%m-%dT%H:%M:%S+05:30", "%Y/%m/%d %H:%M:%S UTC"),
+    *("%d/%m/%Y %H:%M", "%m/%d/%Y %I:%M %p", "%d.%m.%Y %H:%M", "%d-%m-%y %H:%M", "%m/%d/%y %H:%M:%S -0800"),
+    *("%d %b %Y %H:%M", "%d-%b-%Y %H:%M", "%B %d, %Y %I:%M %p"),
+]
+
+
+def table(cells):
+    return as_inputs(pd.DataFrame({"when": cells}))
+
+
+def written(form, moments=MOMENTS):
+    return table([moment.strftime(form) for moment in moments])
+
+
+def encoded(schema, inputs):
+    return schema.encode(inputs).take(slice(None)).numpy()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_spelling_gives_the_calendar_parts(form):
+    schema = TableSchema.fit(written(form))
+    for inputs in (written(form), written(FORMS[0]), table(MOMENTS)):
+        np.testing.assert_allclose(encoded(schema, inputs), PARTS, atol=1e-4)
+
+
+def test_a_typed_column_keeps_its_own_clock():
+    local = table(pd.DatetimeIndex(MOMENTS).tz_localize("Asia/Tokyo"))
+    np.testing.assert_allclose(encoded(TableSchema.fit(local), local), PARTS, atol=1e-4)
+
+
+@pytest.mark.parametrize(("form", "parts"), [("%H:%M", ["hour"]), ("2024-%m-01", ["month", "weekday"])])
+def test_only_the_parts_that_vary_are_inputs(form, parts):
+    assert TableSchema.fit(written(form)).columns[0].parts == parts
+
+
+def test_an_ambiguous_order_is_refused_and_a_flag_settles_it(cli, refused, no_report):
+    early = [moment for moment in MOMENTS if moment.day <= 12]
+    frame = pd.DataFrame({"when": [m.strftime("%d/%m/%Y") for m in early], "y": [m.month > 6 for m in early]})
+    frame.to_csv("t.csv", index=False)
+    words = ["train", "--data", "t.csv", "--target", "y", "--members", 2, "--epochs", 1, "--out", "run"]
+    assert "--date-order day-first" in refused(*words)
+    assert "dates (day-first), as year, month, day, weekday" in cli(*words, "--date-order", "day-first").err
+    schema = VBClassifier.load("run")._classifier.schema
+    assert encoded(schema, table(["03/04/2022"])).tolist() == [[2022, 4, 3, 6]]
+    with pytest.raises(InputError, match=r"row 1, column 'when': '04/23/2022' is not day-first"):
+        encoded(schema, table(["03/04/2022", "04/23/2022"]))
+
+
+def test_after_training_on_iso_dates_another_order_must_show_itself():
+    schema = TableSchema.fit(written("%Y-%m-%d"))
+    assert encoded(schema, table(["03/04/2022", "04/23/2022"]))[:, 1:3].tolist() == [[3, 4], [4, 23]]
+    assert encoded(schema, table(["03.04.2022"]))[:, 1:3].tolist() == [[4, 3]]
+    with pytest.raises(InputError, match="may have the day or the month first"):
+        encoded(schema, table(["03/04/2022"]))
+
+
+def test_both_orders_in_one_column_are_refused():
+    with pytest.raises(InputError, match="'04/23/2022' is not day-first"):
+        TableSchema.fit(table(["23/04/2022", "24/04/2022", "04/23/2022"]))
+
+
+def test_what_is_no_date_counts_as_empty():
+    schema = TableSchema.fit(written("%Y-%m-%d"))
+    with pytest.warns(DataWarning, match="5 empty cells"):
+        rows = encoded(schema, table(["", "NA", "2023-02-30", "2023", "soon", "2023-02-28"]))
+    assert np.isnan(rows[:5]).all() and rows[5].tolist() == [2023, 2, 28, 1]
+
+
+def test_weekends_are_learnt_and_new_dates_are_no_drift():
+    x = pd.DataFrame({"when": MOMENTS, "size": RNG.normal(size=300)})
+    model = VBClassifier(members=4, epochs=25).fit(x, x.when.dt.day_of_week > 4)
+    new = pd.DataFrame({"when": pd.date_range("2023-05-01", periods=280, freq="3h"), "size": x["size"][:280]})
+    assert model.score(new, new.when.dt.day_of_week > 4) > 0.95
+    assert not model.drift(new)["drifted"]
+    with pytest.warns(DataWarning, match="280 empty cells"):
+        assert len(model.predict(new[["size"]])) == 280
