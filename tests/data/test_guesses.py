@@ -171,10 +171,10 @@ def test_flags_overrule_each_guess_and_are_saved(cli, refused, harvest, no_repor
     assert "no column 'cuont'" in refused(*train, "--numeric", "cuont")
     assert "both numeric and text" in refused(*train, "--numeric", "count", "--text", "count")
     said = cli(*train, "--numeric", "count", "row", "--categorical", "zone", "grade", "--text", "region").err
-    assert "4 categories: 'zone'" in said and "ignored: free text: 'region'" in said
+    assert "4 categories: 'zone'" in said and "word and character n-grams: 'region'" in said
     model = VBClassifier.load("run", "cpu")
     row = pd.DataFrame([{"width": 1, "weight": 2, "count": "<5", "zone": 3, "row": 7}])
-    np.testing.assert_array_equal(values(model._classifier.schema, row), [[1, 2, np.nan, 7, 3]])
+    np.testing.assert_array_equal(values(model._classifier.schema, row)[:, :5], [[1, 2, np.nan, 7, 3]])
     assert model.numeric == ("count", "row") and "18 test rows" in cli("evaluate", "run").out
 
 

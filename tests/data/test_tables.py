@@ -127,13 +127,13 @@ def test_a_bad_target_is_explained_with_the_columns(harvest, target, message):
         read(written(harvest.assign(one="x").to_csv(index=False)), target)
 
 
-def test_ids_text_dates_and_constants_are_not_learnt(harvest):
+def test_ids_and_constants_are_not_learnt_and_dates_are_no_categories(harvest):
     extra = {"customer_id": np.arange(90)[::-1] * 7, "note": [f"text {i}" for i in range(90)], "site": 1}
     extra |= {"day": [f"{i % 5 + 1}.03.2024" for i in range(90)], "zip": ["01067", "80331"] * 45}
     schema = read(written(harvest.assign(**extra).to_csv()))[0].inputs
-    assert [column.name for column in schema.used] == ["width", "weight", "region", "zip"]
+    assert [column.name for column in schema.used] == ["width", "weight", "region", "day", "zip"]
     assert "ignored: an ID: 'unnamed 1', 'customer_id'" in schema.summary()
-    assert "ignored: dates or times: 'day'" in schema.summary()
+    assert "dates (day-first), as day, weekday: 'day'" in schema.summary()
 
 
 def test_a_first_row_of_data_is_not_taken_for_the_header():
