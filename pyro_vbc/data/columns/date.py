@@ -120,7 +120,10 @@ def _order(table: Table, name: Any, found: pd.DataFrame, codes: np.ndarray, know
     order = known or ("day-first" if (found["mark"] == ".").all() and not shown["month-first"].any() else "")
     order = order or max(shown, key=lambda key: shown[key].sum())
     if (against := shown["month-first" if order == "day-first" else "day-first"]).any():
-        raise InputError(f"{cell(against)} is not {order}, as the column's dates are: write it as YYYY-MM-DD")
+        raise InputError(
+            f"{cell(against)} is not {order}, as the column's dates are: write it as YYYY-MM-DD, "
+            "or leave the column out"
+        )
     if not (known or shown[order].any() or (found["mark"] == ".").all()):
         raise InputError(
             f"{cell(first >= 0)} may have the day or the month first: write the dates as YYYY-MM-DD, "
