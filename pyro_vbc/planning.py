@@ -35,8 +35,8 @@ def describe(config: Config, schema: Schema, task: Task, sample: Tensor, y: Tens
     facts: Facts = {"rows": rows, "classes": len(task.classes), task.name: True}
     facts["raw"] = not config.standardize
     if isinstance(schema, TableSchema):
-        mostly_zero = not schema.layout[2] and is_mostly_zero(sample)
-        return facts | {"images": False, "columns": sample.shape[1], "mostly_zero": mostly_zero}
+        facts |= {"images": False, "text": bool(schema.texts), "columns": len(schema.fields)}
+        return facts | {"mostly_zero": not schema.layout[2] and not schema.texts and is_mostly_zero(sample)}
     glyphs = all(isinstance(name, str) and len(name) == 1 for name in task.classes)
     may_mirror = sample.shape[1] == 3 and not glyphs and mirror_is_harmless(sample, task.indicators(y))
     facts |= {"channels": sample.shape[1], "side": min(sample.shape[2:])}
@@ -105,7 +105,8 @@ def _latent(
     asked, classes = asked_dims(config), len(task.classes)
     if len(asked) > 1:
         raise InputError(f"latent_dim, the guide and the prior disagree on the size of z: {sorted(asked)}")
-    usual = 64 if classes <= 64 else 256 if classes <= 512 else 512
+    # The OOD score keeps each member's class means, so z narrows again where those would fill the memory.
+    usual = 64 if classes <= 64 else 512 if 512 < classes <= 10_000 else 256
     usual = preferred if preferred and classes <= preferred else usual
     dim = asked.pop() if asked else width if 0 < width <= kind.largest_latent else usual
     # Features out of a ReLU cannot reach a mean with negative entries.
