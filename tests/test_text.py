@@ -11,7 +11,9 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from pyro_vbc import DataWarning, InputError, VBClassifier
 from pyro_vbc.data.columns import detect_column
+from pyro_vbc.data.examples import Reading
 from pyro_vbc.data.readers.memory import as_inputs
+from pyro_vbc.data.readers.sources import stream_for_prediction
 from pyro_vbc.data.table_schema import TableSchema
 from pyro_vbc.encoders.text import Bag
 from pyro_vbc.members import joined, member
@@ -33,6 +35,17 @@ QUICK = {"members": 4, "epochs": 10, "device": "cpu"}
 )
 def test_free_text_is_told_from_ids_and_categories(cells, kind):
     assert detect_column(as_inputs(pd.DataFrame({"a": cells})), "a").kind == kind
+
+
+def test_half_an_emoji_is_a_replacement_character(notes):
+    cut, clean = ([f"{note} {end}" for note in notes.note] for end in ("\ud83d", "\ufffd"))
+    schema = TableSchema.fit(as_inputs(clean))
+    records = [{"text": text} for text in cut]
+    Path("cut.json").write_text(json.dumps(records))
+    (piece,) = stream_for_prediction("cut.json", Reading())
+    expected = schema.encode(as_inputs(clean)).take(slice(None))
+    for inputs in (*map(as_inputs, (cut, records, pd.DataFrame(records, dtype=object))), piece.inputs):
+        assert torch.equal(schema.encode(inputs).take(slice(None)), expected)
 
 
 def test_the_weights_are_those_of_tf_idf(notes):

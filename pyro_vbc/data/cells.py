@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -46,12 +47,19 @@ def name_key(name: object) -> str:
     return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
 
 
+def well_formed(value: Any) -> Any:
+    """Text that was cut in the middle of an emoji holds half a surrogate pair, which Arrow cannot store."""
+    if isinstance(value, Mapping):
+        return {key: well_formed(cell) for key, cell in value.items()}
+    return re.sub("[\ud800-\udfff]", "\ufffd", value) if type(value) is str and not value.isascii() else value
+
+
 def as_text(value: Any) -> str:
     """One spelling for a category or a label, whichever format held it. Empty if it is missing."""
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     if isinstance(value, str):
-        return unicodedata.normalize("NFC", value.replace("\u00a0", " ").strip("\0").strip())
+        return unicodedata.normalize("NFC", well_formed(value).replace("\u00a0", " ").strip("\0").strip())
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return ""
     if isinstance(value, float | np.floating) and float(value).is_integer():

@@ -160,7 +160,7 @@ def test_calibration_data_is_only_the_conformal_rows(cli, refused, harvest, no_r
 
 
 @pytest.mark.parametrize(
-    ("classes", "share", "expected"), [(10, None, 6000), (8192, None, 4096), (8192, 0.2, 6000)]
+    ("classes", "share", "expected"), [(10, None, 6000), (8192, None, 2048), (8192, 0.2, 6000)]
 )
 def test_only_the_default_test_share_shrinks_with_very_many_classes(classes, share, expected):
     examples = as_examples(np.arange(30_000.0)[:, None], np.arange(30_000) % classes)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from pyro_vbc.data.cells import well_formed
 from pyro_vbc.data.examples import Reading, Table
 from pyro_vbc.data.readers.delimited import open_text
 from pyro_vbc.errors import InputError
@@ -26,8 +27,8 @@ def json_table(path: Path, reading: Reading) -> Table:
         if not all(isinstance(record, dict) for record in records.values()):
             raise ValueError("each record must be an object, with the columns as its keys")
         if len(records) == 1 and _holds_columns(only := next(iter(records.values()))):
-            return Table(pd.DataFrame(only), unit="record")
-        frame = pd.json_normalize(list(records.values()))
+            return Table(pd.DataFrame(well_formed(only)), unit="record")
+        frame = pd.json_normalize(list(map(well_formed, records.values())))
     except (ValueError, RecursionError, OverflowError) as error:
         raise InputError(
             f"{path}{f', line {number},' * bool(number)} is not a table in JSON: {error}"

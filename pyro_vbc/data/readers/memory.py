@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 from scipy import sparse
 
-from pyro_vbc.data.cells import as_text
+from pyro_vbc.data.cells import as_text, well_formed
 from pyro_vbc.data.examples import UNKNOWN, DatasetItems, Examples, ImageFiles, Inputs, Table, count
 from pyro_vbc.data.labels import are_truths, label_matrix, without_error_cells
 from pyro_vbc.data.pictures import SUFFIXES
@@ -41,11 +41,11 @@ def as_inputs(x: Any) -> Inputs:
         if isinstance(first, str | os.PathLike) and Path(first).suffix.lower() in SUFFIXES:
             return ImageFiles([Path(path) for path in x])
         if isinstance(first, str) and any(isinstance(cell, str) and " " in cell.strip() for cell in x):
-            return _table(pd.DataFrame({getattr(x, "name", None) or "text": list(x)}))
+            return _table(pd.DataFrame({getattr(x, "name", None) or "text": list(map(well_formed, x))}))
         if isinstance(first, Mapping):
             if not all(isinstance(row, Mapping) for row in x):
                 raise InputError("the first row of X is a dict, and some other row is not")
-            return _table(pd.DataFrame(list(x)))
+            return _table(pd.DataFrame(list(map(well_formed, x))))
         if isinstance(first, list | tuple) and any(isinstance(cell, str) for row in x for cell in row):
             x = np.array(x, dtype=object)
         if isinstance(first, Image.Image):
