@@ -174,6 +174,14 @@ def test_what_cannot_work_is_refused(notes, settings, columns, message):
         VBClassifier(**settings).fit(notes[columns], notes.topic)
 
 
+def test_a_model_without_its_vocabulary_is_refused(notes, language_model):
+    for path in language_model.glob("*"):
+        if path.name not in ("config.json", "model.safetensors"):
+            path.unlink()
+    with pytest.raises(InputError, match="could not read the tokenizer .*no vocabulary"):
+        VBClassifier(text_encoder=f"hf:{language_model}").fit(notes[["note"]], notes.topic)
+
+
 @pytest.mark.parametrize("embedded", [False, True])
 def test_onnx_takes_the_slots(cli, notes, both, language_model, embedded):
     runtime = pytest.importorskip("onnxruntime")

@@ -4,7 +4,6 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,8 @@ from torch import Tensor, nn
 
 from pyro_vbc.errors import InputError
 
+_FEW_WORDS = 5
+"""An empty tokenizer may still know a mark or two, such as the start of a word."""
 _SAFE = {"trust_remote_code": False}
 _FETCHING = (
     "attn_implementation",
@@ -33,7 +34,15 @@ def fetch(kind: str, name: str, **options: Any) -> Any:
     import transformers
 
     what = {"AutoModel": "weights", "AutoTokenizer": "tokenizer"}.get(kind, "settings")
-    return _cached_first(partial(getattr(transformers, kind).from_pretrained, **_SAFE, **options), name, what)
+
+    def load(place: str, **where: bool) -> Any:
+        found = getattr(transformers, kind).from_pretrained(place, **_SAFE, **options, **where)
+        # Given a config and no tokenizer files, transformers makes a tokenizer that knows no word.
+        if what == "tokenizer" and len(found) <= len(found.all_special_tokens) + _FEW_WORDS:
+            raise OSError("it has no vocabulary")
+        return found
+
+    return _cached_first(load, name, what)
 
 
 def _cached_first(load: Callable[..., Any], name: str, what: str) -> Any:
