@@ -144,8 +144,9 @@ class Prediction:
         if gaussian and isinstance(likelihood, CategoricalLikelihood) and likelihood.has_shortcut(shares):
             size = max(1, self._chunk_values // (len(self.noise) * likelihood.num_classes))
             parts = zip(*(in_chunks(tensor, size, 1) for tensor in gaussian), strict=True)
-            return torch.cat([likelihood.gaussian_probs(loc, scale, shares) for loc, scale in parts])
-        each = ([likelihood.probs(chunk.draws())] for chunk in self.chunks())
+            each = ([likelihood.gaussian_probs(loc, scale, shares)] for loc, scale in parts)
+        else:
+            each = ([likelihood.probs(chunk.draws())] for chunk in self.chunks())
         return (next(each) if torch.compiler.is_compiling() else gathered(each, len(self), device=None))[0]
 
     @_lazy
@@ -154,7 +155,8 @@ class Prediction:
         if self.predictive:
             return self._from_predictive["log_likelihood"]
         score = self.network.likelihood.marginal_log_prob
-        return torch.cat([log_mean(score(chunk.draws(), chunk.labels)) for chunk in self.chunks()])
+        each = ([log_mean(score(chunk.draws(), chunk.labels))] for chunk in self.chunks())
+        return gathered(each, len(self), device=None)[0]
 
     @_lazy
     def entropy(self) -> Tensor:
@@ -211,25 +213,21 @@ class Prediction:
 
     @_lazy
     def _from_predictive(self) -> dict[str, Tensor]:
-        parts = [chunk._reduced_draws() for chunk in self.chunks()]
-        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        wholes = gathered((chunk._reduced_draws() for chunk in self.chunks()), len(self), device=None)
+        return dict(zip(("probs", "expected_entropy", "energy", "log_likelihood"), wholes, strict=False))
 
-    def _reduced_draws(self) -> dict[str, Tensor]:
+    def _reduced_draws(self) -> list[Tensor]:
         z, likelihood = self.draws(), self.network.likelihood
         drawn = likelihood.earlier_labels(z, None)
         logits, _ = through_predictive(self.network, z, self.seed, drawn)
         probs = self.task.link(logits)
-        found = {
-            "probs": probs.mean(0),
-            "expected_entropy": self.task.entropy(probs).mean(0),
-            "energy": self.task.energy(logits).mean(0),
-        }
+        found = [probs.mean(0), self.task.entropy(probs).mean(0), self.task.energy(logits).mean(0)]
         if self.y is not None:
             if drawn:  # a chain scores each layer given the true labels before it
                 logits, _ = through_predictive(
                     self.network, z, self.seed, likelihood.earlier_labels(z, self.y)
                 )
-            found["log_likelihood"] = log_mean(likelihood.log_prob(logits, self.y))
+            found.append(log_mean(likelihood.log_prob(logits, self.y)))
         return found
 
     def _conditioned(self) -> Tensor:

@@ -178,7 +178,7 @@ def test_a_model_without_its_vocabulary_is_refused(notes, language_model):
     for path in language_model.glob("*"):
         if path.name not in ("config.json", "model.safetensors"):
             path.unlink()
-    with pytest.raises(InputError, match="could not read the tokenizer .*no vocabulary"):
+    with pytest.raises(InputError, match=r"could not read the tokenizer .*no vocabulary"):
         VBClassifier(text_encoder=f"hf:{language_model}").fit(notes[["note"]], notes.topic)
 
 
