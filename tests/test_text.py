@@ -12,9 +12,10 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from pyro_vbc import DataWarning, InputError, VBClassifier
 from pyro_vbc.data.columns import detect_column
 from pyro_vbc.data.examples import Reading
-from pyro_vbc.data.readers.memory import as_inputs
+from pyro_vbc.data.readers.memory import as_examples, as_inputs
 from pyro_vbc.data.readers.sources import stream_for_prediction
 from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.data.units import with_units
 from pyro_vbc.encoders.text import Bag
 from pyro_vbc.members import joined, member
 
@@ -35,6 +36,14 @@ QUICK = {"members": 4, "epochs": 10, "device": "cpu"}
 )
 def test_free_text_is_told_from_ids_and_categories(cells, kind):
     assert detect_column(as_inputs(pd.DataFrame({"a": cells})), "a").kind == kind
+
+
+def test_a_repeated_text_is_a_copy_and_an_empty_one_is_not(notes):
+    texts = notes.note.drop_duplicates().tolist()[:100]
+    frame = pd.DataFrame({"note": [*texts, *texts[:5], "", "", ""]})
+    with pytest.warns(DataWarning, match="5 stay with their duplicates in every split, and 2 are so common"):
+        units = with_units(as_examples(frame, np.arange(108) % 2)).extras["unit"]
+    assert units[100:105].tolist() == units[:5].tolist() and len(set(units)) == 103
 
 
 def test_half_an_emoji_is_a_replacement_character(notes):

@@ -12,6 +12,7 @@ from scipy import sparse
 from torch import Tensor
 
 from pyro_vbc.data.columns import detect_column, is_row_index
+from pyro_vbc.data.columns.text import Text, cell_texts
 from pyro_vbc.data.examples import DatasetItems, Examples, ImageFiles, Inputs, Table
 from pyro_vbc.data.pictures import Embedded
 from pyro_vbc.errors import InputError, warn
@@ -86,7 +87,8 @@ def _originals(inputs: Inputs, name: str) -> np.ndarray:
     if times.max() > 1 and not isinstance(cells, ImageFiles) and np.prod(cells.shape[1:]) <= _COUNTED_COLUMNS:
         columns = (cells.toarray() if sparse.issparse(cells) else cells).reshape(len(rows), -1).T
         shares = (np.bincount(alike)[alike] / len(rows) for alike in map(_first_alike, columns))
-        common |= sum(map(np.log, shares)) + np.log(len(rows)) > -1e-9
+        by_chance = (times > 1) & (sum(map(np.log, shares)) + np.log(len(rows)) > -1e-9)
+        common |= by_chance & ~_has_text(inputs) if by_chance.any() else False
     if repeats := int((first != rows).sum()):
         usual = int((common & (first != rows)).sum())
         warn(
@@ -95,6 +97,16 @@ def _originals(inputs: Inputs, name: str) -> np.ndarray:
             + f", and {usual:,} are so common that they are split like any others" * bool(usual)
         )
     return np.where(common, rows, first)
+
+
+def _has_text(inputs: Any) -> np.ndarray:
+    """[N] booleans that mark the rows with free text, which chance does not repeat."""
+    found = np.zeros(len(inputs), bool)
+    for name in inputs.frame if isinstance(inputs, Table) else ():
+        if inputs.frame[name].dtype.kind in "OU" and Text.detect(inputs, name):
+            codes, texts = cell_texts(inputs, name)
+            found |= np.array([bool(text) for text in texts])[codes]
+    return found
 
 
 def _cell_codes(table: Table) -> np.ndarray | sparse.csr_array:
