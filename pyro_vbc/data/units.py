@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pyro_vbc.data.columns import detect_column, is_row_index
 from pyro_vbc.data.columns.text import Text, cell_texts
-from pyro_vbc.data.examples import DatasetItems, Examples, ImageFiles, Inputs, Table
+from pyro_vbc.data.examples import DatasetItems, Examples, ImageFiles, Inputs, Table, count
 from pyro_vbc.data.pictures import Embedded
 from pyro_vbc.errors import InputError, warn
 
@@ -101,7 +101,7 @@ def _originals(inputs: Inputs, name: str) -> np.ndarray:
 
 def _has_text(inputs: Any) -> np.ndarray:
     """[N] booleans that mark the rows with free text, which chance does not repeat."""
-    found = np.zeros(len(inputs), bool)
+    found = np.zeros(count(inputs), bool)
     for name in inputs.frame if isinstance(inputs, Table) else ():
         if inputs.frame[name].dtype.kind in "OU" and Text.detect(inputs, name):
             codes, texts = cell_texts(inputs, name)
