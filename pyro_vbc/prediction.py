@@ -95,6 +95,12 @@ class Prediction:
             return iter([self])
         return (self[start : start + size] for start in range(0, len(self), size))
 
+    def _joined(self, parts: Iterator[Tensor]) -> Tensor:
+        """One output for all rows, from that of each chunk."""
+        if torch.compiler.is_compiling():
+            return next(parts)
+        return gathered(([part] for part in parts), len(self), device=None)[0]
+
     @property
     def _chunk_values(self) -> int:
         """Each chunk reads the whole head, so under a head that is larger than the cache, chunks grow."""
@@ -130,7 +136,7 @@ class Prediction:
         try:
             return self.q.mean.mean(0)
         except NotImplementedError:
-            return torch.cat([chunk.draws().mean(0) for chunk in self.chunks()])
+            return self._joined(chunk.draws().mean(0) for chunk in self.chunks())
 
     @_lazy
     def probs(self) -> Tensor:
@@ -144,10 +150,8 @@ class Prediction:
         if gaussian and isinstance(likelihood, CategoricalLikelihood) and likelihood.has_shortcut(shares):
             size = max(1, self._chunk_values // (len(self.noise) * likelihood.num_classes))
             parts = zip(*(in_chunks(tensor, size, 1) for tensor in gaussian), strict=True)
-            each = ([likelihood.gaussian_probs(loc, scale, shares)] for loc, scale in parts)
-        else:
-            each = ([likelihood.probs(chunk.draws())] for chunk in self.chunks())
-        return (next(each) if torch.compiler.is_compiling() else gathered(each, len(self), device=None))[0]
+            return self._joined(likelihood.gaussian_probs(loc, scale, shares) for loc, scale in parts)
+        return self._joined(likelihood.probs(chunk.draws()) for chunk in self.chunks())
 
     @_lazy
     def log_likelihood(self) -> Tensor:
@@ -155,8 +159,7 @@ class Prediction:
         if self.predictive:
             return self._from_predictive["log_likelihood"]
         score = self.network.likelihood.marginal_log_prob
-        each = ([log_mean(score(chunk.draws(), chunk.labels))] for chunk in self.chunks())
-        return gathered(each, len(self), device=None)[0]
+        return self._joined(log_mean(score(chunk.draws(), chunk.labels)) for chunk in self.chunks())
 
     @_lazy
     def entropy(self) -> Tensor:
@@ -236,7 +239,7 @@ class Prediction:
         count = -(-CONDITIONING_DRAWS // members) * members
         noise = shared_noise(count, self.noise.shape[1], generator.manual_seed(self.seed)).to(self.noise)
         uniform = torch.rand(count, 1, chain.spans[-1].start, generator=generator).to(self.noise)
-        return torch.cat([chain.condition(c.draws(noise), c.known, uniform) for c in self.chunks(count)])  # type: ignore[arg-type]
+        return self._joined(chain.condition(c.draws(noise), c.known, uniform) for c in self.chunks(count))  # type: ignore[arg-type]
 
 
 def _draws(q: Distribution, noise: Tensor) -> Tensor:

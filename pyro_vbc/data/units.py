@@ -88,7 +88,8 @@ def _originals(inputs: Inputs, name: str) -> np.ndarray:
         columns = (cells.toarray() if sparse.issparse(cells) else cells).reshape(len(rows), -1).T
         shares = (np.bincount(alike)[alike] / len(rows) for alike in map(_first_alike, columns))
         by_chance = (times > 1) & (sum(map(np.log, shares)) + np.log(len(rows)) > -1e-9)
-        common |= by_chance & ~_has_text(inputs) if by_chance.any() else False
+        if by_chance.any():
+            common |= by_chance & ~_has_text(inputs)
     if repeats := int((first != rows).sum()):
         usual = int((common & (first != rows)).sum())
         warn(
