@@ -85,7 +85,7 @@ class Options:
         str | None, Field(pattern="^hf:."), _must_be("hf:NAME, with a model's name or folder")
     ] = None
     """Embed free text with this frozen Hugging Face model, as hf:NAME. The default is hashed n-grams."""
-    date_order: Literal["day-first", "month-first"] | None = None
+    date_order: Literal["day-first", "month-first", "year-first"] | None = None
     """How to read dates such as 03/04/2025, where the column does not show it."""
     image_size: Pixels | None = None
     """Scale and crop images to this side."""

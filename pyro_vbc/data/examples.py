@@ -38,7 +38,7 @@ class Table:
     stated: dict[str, str] = field(default_factory=dict)
     """The columns that the user or the file says are "numeric", "categorical", "text" or an "index"."""
     date_order: str = ""
-    """"day-first" or "month-first", if the user has said which."""
+    """"day-first", "month-first" or "year-first", if the user has said which."""
     exact: bool = False
     """Whether a category must be spelt as in training."""
     layout: dict[str, Any] = field(default_factory=dict)

@@ -1,4 +1,5 @@
 import datetime as dt
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -66,6 +67,42 @@ def test_after_training_on_iso_dates_another_order_must_show_itself():
     assert encoded(schema, table(["03.04.2022"]))[:, 1:3].tolist() == [[4, 3]]
     with pytest.raises(InputError, match="may have the day or the month first"):
         encoded(schema, table(["03/04/2022"]))
+
+
+def test_a_stated_order_serves_at_prediction_though_training_did_not_need_it():
+    for inputs in (written("%Y-%m-%d"), table(MOMENTS)):
+        schema = TableSchema.fit(replace(inputs, date_order="month-first"))
+        assert encoded(schema, table(["03/04/2022"]))[:, 1:3].tolist() == [[3, 4]]
+
+
+def test_a_placeholder_settles_no_order():
+    cells = [moment.strftime("%Y-%m-%d") for moment in MOMENTS] + ["00/00/0000"]
+    assert TableSchema.fit(table(cells)).columns[0].order == ""
+
+
+@pytest.mark.parametrize("form", ["%y/%m/%d %H:%M", "%y.%m.%d %H:%M"])
+def test_a_short_year_that_may_come_first_is_refused_until_it_is_stated(form):
+    with pytest.raises(InputError, match=r"the day or the year first.*--date-order year-first"):
+        TableSchema.fit(written(form))
+    schema = TableSchema.fit(replace(written(form), date_order="year-first"))
+    np.testing.assert_allclose(encoded(schema, written(form)), PARTS, atol=1e-4)
+
+
+def test_a_year_that_can_be_no_day_shows_its_place():
+    inputs = table(["98/03/15", "99/12/01", "01/02/03"])
+    assert encoded(TableSchema.fit(inputs), inputs)[:, :3].tolist() == [
+        [1998, 3, 15],
+        [1999, 12, 1],
+        [2001, 2, 3],
+    ]
+
+
+@pytest.mark.parametrize(("low", "high", "kind"), [(0, 100, "ignored"), ((1, 0, 10), (3, 3, 13), "category")])
+def test_codes_in_the_shape_of_dates_are_not_dates(low, high, kind):
+    rng = np.random.default_rng(0)
+    codes = [f"{a}-{b}-{c:02}" for a, b, c in rng.integers(low, high, (300, 3))]
+    inputs = as_inputs(pd.DataFrame({"code": codes, "size": rng.normal(size=300)}))
+    assert TableSchema.fit(inputs).columns[0].kind == kind
 
 
 def test_both_orders_in_one_column_are_refused():

@@ -19,7 +19,13 @@ _DATE = re.compile(
     r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4}|\d\d?\.?[- ][^\W\d]{3,9}\.?[- ,]+\d{2,4}"
     r"|[^\W\d]{3,9}\.? \d\d?, \d{4})([ T].*)?|\d\d?:\d\d(:\d\d)?.{0,10}"
 )
-_YEAR_LAST = r"^(?P<first>\d\d?)(?P<mark>[-/.])(?P<second>\d\d?)[-/.](?P<year>\d{4}|\d\d)(?P<time>[ T].*|)$"
+_NEEDS_ORDER = r"^(?P<first>\d\d?)(?P<mark>[-/.])(?P<second>\d\d?)[-/.](?P<last>\d{4}|\d\d)(?P<time>[ T].*|)$"
+_ORDERS = {
+    "day-first": ("first", "second", "last"),
+    "month-first": ("second", "first", "last"),
+    "year-first": ("last", "second", "first"),
+}
+"""Where each order has the day, the month and the year."""
 _ZONE = r"(:\d\d(?:[.,]\d+)?(?: ?[AaPp][Mm])?) ?(?:Z|[A-Z]{3,4})?(?: ?[+-]\d\d(?::?\d\d)?)?$"
 _TIME_ALONE = r"^(\d\d?:\d\d)"
 PARTS = ("year", "month", "day", "weekday", "hour")
@@ -39,7 +45,7 @@ class Date(Column):
     parts: list[str] = field(default_factory=list)
     """Those of PARTS that varied in training. Up to format 4 there are none, and the column is ignored."""
     order: str = ""
-    """"day-first" or "month-first", if the training cells were written with the year last."""
+    """A key of _ORDERS, if the user gave one or the training cells needed one."""
     has_gaps: bool = False
 
     @classmethod
@@ -48,7 +54,7 @@ class Date(Column):
             counts = text_counts(table, name)
             texts = [text for text in counts.index[:200] if text.lower() not in NO_NUMBER]
             varies = texts and counts.max() < len(table)
-            if not varies or np.mean([bool(_DATE.fullmatch(text)) for text in texts]) <= 0.9:
+            if not varies or np.mean([_is_date(text) for text in texts]) <= 0.9:
                 return None
         return cls(name, "dates or times")
 
@@ -80,6 +86,15 @@ class Date(Column):
         return f"dates{f' ({self.order})' * bool(self.order)}, as {', '.join(self.parts)}"
 
 
+def _is_date(text: str) -> bool:
+    """Versions and bank codes have a date's shape too, but not its numbers."""
+    if found := re.match(_NEEDS_ORDER, text):
+        return any(
+            1 <= int(found[day]) <= 31 and 1 <= int(found[month]) <= 12 for day, month, _ in _ORDERS.values()
+        )
+    return bool(_DATE.fullmatch(text))
+
+
 def _part(moments: pd.DatetimeIndex, part: str) -> pd.Index:
     if part == "hour":
         return moments.hour + moments.minute / 60
@@ -90,43 +105,52 @@ def _moments(table: Table, name: Any, order: str) -> tuple[pd.DatetimeIndex, np.
     """Each cell's time on its own clock, which cells are neither that nor empty, and the order in use."""
     cells = table.frame[name]
     if cells.dtype.kind == "M":
-        return pd.DatetimeIndex(cells).tz_localize(None), np.zeros(len(cells), bool), ""
+        return pd.DatetimeIndex(cells).tz_localize(None), np.zeros(len(cells), bool), order
     codes, distinct = distinct_texts(cells)
-    texts = pd.Series(distinct, dtype=str)
-    found = texts.str.extract(_YEAR_LAST).dropna(subset="year")
-    order = _order(table, name, found, codes, order) if len(found) else ""
-    day, month = (found[place] for place in ("first", "second")[:: 1 if order == "day-first" else -1])
-    century = np.where(found["year"].str.len() == 4, "", np.where(found["year"] < "69", "20", "19"))
-    year = pd.Series(century, found.index, str) + found["year"]
-    texts[found.index] = year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2) + found["time"]
     # Anything else, such as a bare number, pandas would make a date of too.
-    texts = texts.where(texts.map(_DATE.fullmatch).notna(), "").str.replace(_ZONE, r"\1", regex=True)
-    texts = texts.str.replace(_TIME_ALONE, r"2000-01-01 \1", regex=True)
+    texts = pd.Series([text if _is_date(text) else "" for text in distinct], dtype=str)
+    if len(found := texts.str.extract(_NEEDS_ORDER).dropna(subset="last")):
+        order = _order(table, name, found, codes, order)
+        day, month, year = (found[place].str.zfill(2) for place in _ORDERS[order])
+        century = np.where(year.str.len() == 4, "", np.where(year < "69", "20", "19"))
+        texts[found.index] = (
+            pd.Series(century, found.index, str) + year + "-" + month + "-" + day + found["time"]
+        )
+    texts = texts.str.replace(_ZONE, r"\1", regex=True).str.replace(_TIME_ALONE, r"2000-01-01 \1", regex=True)
     moments = pd.DatetimeIndex(pd.to_datetime(texts, format="mixed", errors="coerce", utc=True))
     unread = moments.isna() & [text.lower() not in NO_NUMBER for text in distinct]
     return moments.tz_localize(None)[codes], unread[codes], order
 
 
 def _order(table: Table, name: Any, found: pd.DataFrame, codes: np.ndarray, known: str) -> str:
-    """Whether the day or the month comes first. `found` holds the pieces of the cells with the year last."""
-    first, second = found["first"].astype(int), found["second"].astype(int)
-    shown = {"day-first": (first > 12) & (second <= 12), "month-first": (second > 12) & (first <= 12)}
+    """Which part comes first. `found` holds the pieces of the distinct cells that need an order."""
+    numbers = found[["first", "second", "last"]].astype(int)
+    fits = {
+        order: numbers[day].between(1, 31) & numbers[month].between(1, 12)
+        for order, (day, month, _) in _ORDERS.items()
+    }
+    most = max(fit.sum() for fit in fits.values())
+    orders = [known] if known else [order for order, fit in fits.items() if fit.sum() == most]
+    # A short year seldom comes first, so it is suspected only where the last number varies as days do.
+    if "year-first" in orders[1:] and numbers["last"].nunique() <= numbers["first"].nunique():
+        orders.remove("year-first")
+    # No country writes the month first with dots.
+    if "month-first" in orders[1:] and (found["mark"] == ".").all():
+        orders.remove("month-first")
 
-    def cell(which: pd.Series) -> str:
-        row = int(np.isin(codes, which.index[which]).argmax())
+    def cell(among: pd.Index) -> str:
+        row = int(np.isin(codes, among).argmax())
         return f"{table.place(row)}, column {name!r}: {table.frame[name].iloc[row]!r}"
 
-    # No country writes the month first with dots.
-    order = known or ("day-first" if (found["mark"] == ".").all() and not shown["month-first"].any() else "")
-    order = order or max(shown, key=lambda key: shown[key].sum())
-    if (against := shown["month-first" if order == "day-first" else "day-first"]).any():
+    if len(against := found.index[~fits[orders[0]]]):
         raise InputError(
-            f"{cell(against)} is not {order}, as the column's dates are: write it as YYYY-MM-DD, "
+            f"{cell(against)} is not {orders[0]}, as the column's dates are: write it as YYYY-MM-DD, "
             "or leave the column out"
         )
-    if not (known or shown[order].any() or (found["mark"] == ".").all()):
+    if len(orders) > 1:
+        parts = " or the ".join(order.removesuffix("-first") for order in orders)
         raise InputError(
-            f"{cell(first >= 0)} may have the day or the month first: write the dates as YYYY-MM-DD, "
-            "or train with --date-order day-first or --date-order month-first"
+            f"{cell(found.index)} may have the {parts} first: write the dates as YYYY-MM-DD, "
+            f"or train with --date-order {' or --date-order '.join(orders)}"
         )
-    return order
+    return orders[0]
