@@ -261,10 +261,10 @@ class VBClassifier(
 
     def _rows(self, X: Any) -> Rows:
         check_is_fitted(self)
-        return self._classifier.schema.encode(as_inputs(X))
+        return self._classifier.schema.encode(as_inputs(X, self._classifier.schema.only_text))
 
     def _examples(self, X: Any, y: Any, name: str = "the data") -> Examples:
-        return as_examples(X, y, name, self._classifier.task.names)
+        return as_examples(X, y, name, self._classifier.task.names, self._classifier.schema.only_text)
 
     def _labels(self, X: Any, y: Any) -> Tensor:
         return self._classifier.task.encode(self._examples(X, y, "y"))

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import torch
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -122,6 +124,28 @@ def test_text_beside_other_columns(notes, both):
 def test_a_list_of_texts_is_a_column(notes, form):
     model = VBClassifier(**QUICK).fit(form(notes.note[:300].tolist()), notes.topic[:300])
     assert model.score(form(notes.note[300:].tolist()), notes.topic[300:]) > 0.95
+
+
+def test_a_model_of_one_text_takes_any_flat_list_as_that_text(notes):
+    model = VBClassifier(**QUICK).fit(notes.note, notes.topic)
+    for texts in (["refund"], ["see shot.png"], [""], [None, "a refund"], ["404"]):
+        expected = model.predict_proba(pd.DataFrame({"note": texts}))
+        for form in (list, np.array, lambda cells: pd.Series(cells, name="query")):
+            np.testing.assert_array_equal(model.predict_proba(form(texts)), expected)
+    assert model.log_prob(["refund"], ["billing"]) == model.log_prob([{"note": "refund"}], ["billing"])
+    with pytest.raises(InputError, match="one text: pass a list"):
+        model.predict("a refund")
+
+
+@pytest.mark.parametrize("form", [pd.array, pd.Index, pd.Categorical, pa.array, pl.Series])
+@pytest.mark.parametrize("texts", [["a refund", "no login"], ["我要退款", "打印机坏了"]])
+def test_any_librarys_column_of_texts_is_a_list_of_them(form, texts):
+    assert as_inputs(form(texts)).frame["text"].tolist() == texts
+
+
+@pytest.mark.parametrize("first", [None, np.nan, "", "see shot.png"])
+def test_the_first_text_does_not_decide_what_a_list_holds(notes, first):
+    assert as_inputs([first, *notes.note]).frame["text"].tolist()[1:] == notes.note.tolist()
 
 
 def test_tags_from_two_text_columns(notes):

@@ -15,6 +15,11 @@ class Schema:
     kind: ClassVar[str]
     """Its key in schema.json."""
 
+    @property
+    def only_text(self) -> str:
+        """The name of a text column, if nothing else is learnt from."""
+        return ""
+
     def encode(self, inputs: Inputs, missing: Missing | None = None, check_first: bool = False) -> Rows:
         """Missing values are counted in `missing`, or else warned of at once.
 

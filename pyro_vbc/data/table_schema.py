@@ -77,6 +77,10 @@ class TableSchema(Schema):
     def texts(self) -> list[Text]:
         return [column for column in self.used if isinstance(column, Text)]
 
+    @property
+    def only_text(self) -> str:
+        return self.texts[0].name if len(self.texts) == len(self.used) == 1 else ""
+
     @cached_property
     def fields(self) -> list[Any]:
         """The `Number` or `Category` at each place of an encoded row."""

@@ -1,6 +1,7 @@
 """Reads what the estimator is handed: arrays, DataFrames, sparse matrices, paths and torch Datasets."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from datetime import date, timedelta
@@ -16,6 +17,7 @@ from PIL import Image
 from scipy import sparse
 
 from pyro_vbc.data.cells import as_text, well_formed
+from pyro_vbc.data.columns.text import UNSPACED
 from pyro_vbc.data.examples import UNKNOWN, DatasetItems, Examples, ImageFiles, Inputs, Table, count
 from pyro_vbc.data.labels import are_truths, label_matrix, without_error_cells
 from pyro_vbc.data.pictures import SUFFIXES
@@ -23,25 +25,31 @@ from pyro_vbc.data.tags import LISTS, with_tags
 from pyro_vbc.errors import InputError, listing
 
 
-def as_inputs(x: Any) -> Inputs:
+def as_inputs(x: Any, text: str = "") -> Inputs:
+    """`text` names the column of a model that was trained on one text alone. A flat list is that column."""
     if isinstance(x, torch.Tensor):
         x = x.detach().cpu().numpy() if x.dtype != torch.bfloat16 else x.detach().cpu().float().numpy()
     if isinstance(x, torch.utils.data.IterableDataset | torch.utils.data.DataLoader):
         raise InputError("X must be a map-style Dataset, with __len__ and __getitem__: pass loader.dataset")
     if isinstance(x, torch.utils.data.Dataset):
         return _dataset_items(x)
+    if isinstance(x, str) and text:
+        raise InputError("X is one text: pass a list of texts")
     if isinstance(x, str | os.PathLike):
         raise InputError(
             f"X is one path, {str(x)!r}: pass a list of image files, or read the table with pandas"
         )
     if isinstance(x := _as_pandas(x), pd.DataFrame):
         return _table(x)
-    if isinstance(x, list | tuple | pd.Series) or (isinstance(x, np.ndarray) and x.ndim == 1):
+    if _is_column(x) and not isinstance(x, np.ndarray | pd.Series):
+        x = np.asarray(x)
+    if isinstance(x, list | tuple) or _is_column(x):
         first: Any = next(iter(x), None)
-        if isinstance(first, str | os.PathLike) and Path(first).suffix.lower() in SUFFIXES:
+        if not text and _names_image(first) and (os.path.exists(first) or all(map(_names_image, x))):
             return ImageFiles([Path(path) for path in x])
-        if isinstance(first, str) and any(isinstance(cell, str) and " " in cell.strip() for cell in x):
-            return _table(pd.DataFrame({getattr(x, "name", None) or "text": list(map(well_formed, x))}))
+        if pd.api.types.is_scalar(first) and (text or any(map(_is_phrase, x))):
+            name = text or getattr(x, "name", None) or "text"
+            return _table(pd.DataFrame({name: list(map(well_formed, x))}))
         if isinstance(first, Mapping):
             if not all(isinstance(row, Mapping) for row in x):
                 raise InputError("the first row of X is a dict, and some other row is not")
@@ -62,6 +70,21 @@ def as_inputs(x: Any) -> Inputs:
     types = [np.float64, np.float32, np.uint8]
     checked = check_array(x, accept_sparse="csr", allow_nd=True, ensure_all_finite=False, dtype=types)
     return sparse.csr_array(checked) if sparse.issparse(checked) else checked
+
+
+def _is_column(x: Any) -> bool:
+    """Whether it is a flat array of NumPy, pandas, pyarrow or polars."""
+    if sparse.issparse(x) or isinstance(x, torch.Tensor):
+        return False
+    return getattr(x, "ndim", 0) == 1 or isinstance(x, pa.Array | pa.ChunkedArray) or hasattr(x, "to_arrow")
+
+
+def _is_phrase(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(re.search(rf"\S\s+\S|[{UNSPACED}]", cell))
+
+
+def _names_image(cell: Any) -> bool:
+    return isinstance(cell, str | os.PathLike) and Path(cell).suffix.lower() in SUFFIXES
 
 
 def _is_no_number(cell: Any) -> bool:
@@ -103,9 +126,11 @@ def _check_distinct(names: list[str]) -> None:
         raise InputError(f"the DataFrame has more than one column named {listing(twice)}: rename them")
 
 
-def as_examples(x: Any, y: Any, name: str = "the data", classes: Collection[str] = ()) -> Examples:
-    """A Dataset of (input, label) pairs needs no y. `classes` are a trained model's."""
-    inputs = as_inputs(x)
+def as_examples(
+    x: Any, y: Any, name: str = "the data", classes: Collection[str] = (), text: str = ""
+) -> Examples:
+    """A Dataset of (input, label) pairs needs no y. `classes` and `text` are a trained model's."""
+    inputs = as_inputs(x, text)
     if y is None and isinstance(x, torch.utils.data.Dataset):
         y = _dataset_labels(x)
     if y is None:
@@ -124,10 +149,7 @@ def as_examples(x: Any, y: Any, name: str = "the data", classes: Collection[str]
 
 def _lists_tags(y: Any) -> bool:
     """Lists of one length are a matrix, unless they hold more than yes and no."""
-    in_column = (
-        getattr(y, "ndim", 0) == 1 or isinstance(y, pa.Array | pa.ChunkedArray) or hasattr(y, "to_arrow")
-    )
-    if not (in_column or isinstance(y, list | tuple)) or isinstance(y, torch.Tensor):
+    if not ((in_column := _is_column(y)) or isinstance(y, list | tuple)):
         return False
     cells = np.asarray(y) if in_column else y
     lists = [cell for cell in cells if isinstance(cell, LISTS)] if getattr(cells, "dtype", "O") == "O" else []
