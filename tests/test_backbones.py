@@ -167,3 +167,10 @@ def test_a_models_own_code_is_never_run(photos):
 def test_a_model_of_the_wrong_kind_is_refused(photos, language_model):
     with pytest.raises(InputError, match="is a bert model, and not an encoder of images"):
         VBClassifier(encoder=f"hf:{language_model}").fit(*photos)
+
+
+@pytest.mark.parametrize("gap", [None, np.nan])
+def test_a_gap_in_a_list_of_photos_is_named(tmp_path, gap):
+    Image.new("RGB", (8, 8)).save(path := tmp_path / "a.png")
+    with pytest.raises(InputError, match=f"row 1 holds {gap}"):
+        VBClassifier().fit([path, gap], [0, 1])

@@ -46,7 +46,7 @@ def as_inputs(x: Any, text: str = "") -> Inputs:
     if isinstance(x, list | tuple) or _is_column(x):
         first: Any = next(iter(x), None)
         if not text and _names_image(first) and (os.path.exists(first) or all(map(_names_image, x))):
-            return ImageFiles([Path(path) for path in x])
+            return _image_files(x)
         if pd.api.types.is_scalar(first) and (text or any(map(_is_phrase, x))):
             name = text or getattr(x, "name", None) or "text"
             return _table(pd.DataFrame({name: list(map(well_formed, x))}))
@@ -105,6 +105,15 @@ def _as_pandas(x: Any) -> Any:
     frame = narwhals.from_native(pa.table(x) if isinstance(x, pa.RecordBatch) else x, pass_through=True)
     frame = frame.collect() if isinstance(frame, narwhals.LazyFrame) else frame
     return frame.to_pandas() if isinstance(frame, narwhals.DataFrame) else x
+
+
+def _image_files(paths: Any) -> ImageFiles:
+    for row, path in enumerate(paths):
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(
+                f"X lists image files, and row {row} holds {path!r}: give its path, or drop the row"
+            )
+    return ImageFiles([Path(path) for path in paths])
 
 
 def _dataset_items(dataset: Any) -> DatasetItems:
