@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,12 @@ class NumberCell(str):
 def name_key(name: object) -> str:
     """Column names match whatever their case and spacing."""
     return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
+
+
+def alike_names(names: Sequence[str]) -> list[str]:
+    """The names that differ from another one only in case or spacing."""
+    times = Counter(keys := [name_key(name) for name in names])
+    return [name for name, key in zip(names, keys, strict=True) if times[key] > 1]
 
 
 def well_formed(value: Any) -> Any:

@@ -1,13 +1,12 @@
 """Labels as files hold them: missing ones, doubtful ones and yes/no columns."""
 
 import re
-from collections import Counter
 from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
 
-from pyro_vbc.data.cells import ERROR_CELLS, distinct_texts, name_key
+from pyro_vbc.data.cells import ERROR_CELLS, alike_names, distinct_texts
 from pyro_vbc.data.examples import UNKNOWN, Examples, Table
 from pyro_vbc.errors import InputError, listing, warn
 
@@ -80,6 +79,5 @@ def warn_of_doubtful(names: list[str], source: str) -> None:
             f"{source} has {listing(empty)} among its classes: if that means a row without a label, "
             "empty those cells or leave the rows out"
         )
-    times = Counter(map(name_key, names))
-    if alike := [name for name in names if times[name_key(name)] > 1]:
+    if alike := alike_names(names):
         warn(f"the classes {listing(alike)} of {source} differ only in case or spacing, and are kept apart")

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from pyro_vbc.data.cells import name_key
+from pyro_vbc.data.cells import alike_names, name_key
 from pyro_vbc.data.columns import column_from_json, detect_column
 from pyro_vbc.data.columns.base import Column
 from pyro_vbc.data.columns.category import Category
@@ -66,6 +66,12 @@ class TableSchema(Schema):
                 f"the columns {listing(running)} count up with the rows, and are learnt from as numbers: "
                 "if one is an ID, leave it out with --ignore, and otherwise name it with --numeric"
             )
+        for column in columns:
+            if isinstance(column, Category) and (alike := alike_names(column.levels)):
+                warn(
+                    f"the categories {listing(alike)} of column {column.name!r} differ only in case or "
+                    "spacing, and are kept apart: if they mean the same, spell them alike"
+                )
         return cls(columns, table.named, table.decimal or table.shown)
 
     @cached_property

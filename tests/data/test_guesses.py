@@ -250,6 +250,14 @@ def test_classes_of_several_words_are_classes(classes):
         assert labels_of(classes * 9).labels.ndim == 1
 
 
+@pytest.mark.parametrize("other", ["NORTH EAST", "north  east", "\uff4eorth east"])
+def test_categories_that_look_alike_are_kept_apart_with_a_warning(other):
+    with pytest.warns(DataWarning, match="of column 'region' differ only in case") as caught:
+        schema = schema_of(region=["north east", "south", other] * 5, size=["s", "m", "l"] * 5)
+    assert len(caught) == 1 and "south" not in str(caught[0].message)
+    assert schema.columns[0].levels == sorted(["north east", "south", other])
+
+
 def test_a_spreadsheets_error_is_no_label():
     assert labels_of(["hi", "#N/A", "lo", "#DIV/0!"]).labels.tolist() == ["hi", "", "lo", ""]
 
