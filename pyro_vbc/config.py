@@ -108,6 +108,8 @@ class Options:
     """Shares of the run at which the rate falls tenfold. Without any: warm-up, then linear decay."""
     augment: Literal["auto", "none", "crop", "flip", "crop-flip", "resized-crop"] = "auto"
     """Augmentation of training images."""
+    mixup: Annotated[float, Field(ge=0, le=1), _must_be("a number from 0 to 1")] | None = None
+    """Share of the training images that are blended with another, labels and prior means included."""
 
     calibrate: Flag = True
     """Fit a temperature and the spread of z on the validation rows."""

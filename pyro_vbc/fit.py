@@ -80,7 +80,7 @@ def training_step(classifier: Classifier, rows: Rows, y: Tensor) -> tuple[SVISte
     body = network.encoder.body.train()
     elbo = make_elbo(classifier.config.objective, plan.num_particles, network.max_plate_nesting)
     optimizer = make_optimizer(plan, network)
-    fast = compiled(body, next(epoch(0))[0], plan.bfloat16) if plan.compile else None
+    fast = compiled(body, next(epoch(0)).prepared, plan.bfloat16) if plan.compile else None
     return SVIStep(network, elbo, optimizer, fast, plan.bfloat16), epoch, steps
 
 

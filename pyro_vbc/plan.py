@@ -48,6 +48,10 @@ class Plan:
     augment: str = "none"
     shift: int = 0
     """The number of pixels by which a random crop may move an image."""
+    alternate_flips: bool = False
+    """Whether an image is mirrored in every second epoch, and not by chance."""
+    mixup: float = 0.0
+    """The share of the training images that are blended with another."""
     keep_best: bool = False
     """Whether to end with the epoch that did best on the validation rows, and not with the last."""
     tolerance: float = 0.0

@@ -59,7 +59,7 @@ def make_plan(config: Config, kind: EncoderKind, task: Task, facts: Facts) -> Pl
     members = config.members or min(settings.get("members", 1), room)
     rows = max(16, _MOST_VALUES // (members * len(task.classes)))
     settings |= {"members": members, "batch_size": min(settings["batch_size"], rows)}
-    settings |= given(config, *RECIPE, "dropout", "input_dropout")
+    settings |= given(config, *RECIPE, "mixup", "dropout", "input_dropout")
     settings |= {} if config.epochs is None else {"patience": 1.0}  # epochs that were asked for are all run
     plan = Plan(
         **{name: value for name, value in settings.items() if name in _PLAN_FIELDS},
@@ -125,6 +125,8 @@ def _augmentation(config: Config, plan: Plan, facts: Facts) -> dict[str, Any]:
     if not facts["images"] or plan.frozen:
         if config.augment not in ("auto", "none"):
             raise InputError("augment needs images and an encoder that is not frozen: leave it at auto")
+        if config.mixup:
+            raise InputError("mixup needs images and an encoder that is not frozen: leave it out")
         return {}
     side = int(facts["side"])
     if config.augment != "auto":

@@ -35,7 +35,7 @@ SWAPPABLE = (
 """The settings that have no bearing on the encoder or on the split."""
 _RECIPE: dict[str, Any] = {
     **{"optimizer": "adamw", "learning_rate": 5e-3, "weight_decay": 0.01, "lr_drops": (), "aim_head": True},
-    **{"augment": "none", "shift": 0, "keep_best": False, "patience": 1.0},
+    **{"augment": "none", "shift": 0, "mixup": 0.0, "keep_best": False, "patience": 1.0},
     **{"compile": False, "bfloat16": False},
 }
 _DIGESTED_VALUES = 50_000_000

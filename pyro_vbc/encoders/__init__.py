@@ -4,6 +4,7 @@ from typing import Any
 
 from pyro_vbc.encoders.cifar_resnet import CifarResNet
 from pyro_vbc.encoders.cnn import CNN
+from pyro_vbc.encoders.fast_cnn import FastCNN
 from pyro_vbc.encoders.frozen import Frozen
 from pyro_vbc.encoders.huggingface import HuggingFace
 from pyro_vbc.encoders.kind import EncoderKind, Facts, holds
@@ -22,6 +23,7 @@ KINDS: list[type[EncoderKind]] = [
     TextTable,
     Sentences,
     CNN,
+    FastCNN,
     CifarResNet,
     ResNet34,
     Timm,

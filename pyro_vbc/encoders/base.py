@@ -19,8 +19,8 @@ _MEMBER_VALUES = 256
 class Layers(nn.Sequential):
     """Layers in order. Their names become the keys of the saved weights."""
 
-    early: str | None = None
-    """The layer that gives the OOD score its low-level features. Without one, it reads the input."""
+    early: tuple[str, ...] = ()
+    """The layers that give the low-level features. Without any, those are the input."""
     batchable = False
     """Whether members run as batched matrices. Its layers must then work on any leading axes."""
     foldable = True
@@ -80,14 +80,14 @@ class Encoder(nn.Module):
         if isinstance(self.body, Members):
             each = [self.member(index).views(prepared) for index in range(self.members)]
             return torch.stack([features for features, _ in each]), each[0][1]
-        hidden, early = self._for_members(prepared), prepared
-        if getattr(self.body, "early", None) is None:
+        hidden, early = self._for_members(prepared), []
+        if not (names := getattr(self.body, "early", ())):
             return self.body(hidden), _pooled(getattr(self.stem, "low_level", _pooled)(prepared))
         for name, layer in self.body.named_children():
             hidden = layer(hidden)
-            if name == self.body.early:
-                early = hidden if self.members == 1 else hidden[0]
-        return hidden, _pooled(early)
+            if name in names:
+                early.append(_pooled(hidden if self.members == 1 else hidden[0]))
+        return hidden, _pooled(torch.cat(early, 1))
 
 
 def _pooled(x: Tensor) -> Tensor:

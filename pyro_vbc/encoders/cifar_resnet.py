@@ -6,13 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from pyro_vbc.encoders.base import Layers
-from pyro_vbc.encoders.kind import MANY, SMALL_BATCH, ByRows, EncoderKind
+from pyro_vbc.encoders.kind import SMALL_BATCH, ByRows, EncoderKind
 from pyro_vbc.plan import Plan
 
 
 class CifarResNet(EncoderKind):
     names = ("resnet20", "resnet56", "resnet110")
-    auto = {"images": True, "channels": (2, MANY), "side": (24, MANY)}
     width, signed = 64, True
     compile_from, bfloat16_from = 250_000, 100_000
     defaults = (
@@ -67,5 +66,5 @@ def cifar_resnet(depth: int, channels: int, last_relu: bool = True) -> Layers:
         pool=nn.AdaptiveAvgPool2d(1),
         flatten=nn.Flatten(),
     )
-    body.early = "stage2"
+    body.early = ("stage2",)
     return body

@@ -17,11 +17,13 @@ class CNN(EncoderKind):
     defaults = (
         ({}, {"epochs": ByRows(4.5e5, -1, 8, 30), "batch_size": SMALL_BATCH, "augment": "auto"}),
         ({}, {"optimizer": "adamw", "learning_rate": 4e-3, "weight_decay": 0.05, "dropout": 0.1}),
+        ({}, {"early": ["stage1", "stage2", "stage3"]}),
     )
 
     def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:
         channels, height, width = preprocessing.shape
         body = cnn(channels, height, width, plan.dim, plan.architecture["dropout"], plan.last_relu)
+        body.early = tuple(plan.architecture.get("early", body.early))  # runs before format 6 read one stage
         return body.to(memory_format=torch.channels_last)
 
 
@@ -49,5 +51,5 @@ def cnn(channels: int, height: int, width: int, dim: int, dropout: float, last_r
         norm=nn.BatchNorm1d(dim),
         last_activation=nn.ReLU() if last_relu else nn.Identity(),
     )
-    body.early = "stage2"
+    body.early = ("stage2",)
     return body

@@ -44,6 +44,6 @@ class MLP(EncoderKind):
             output=nn.Linear(hidden, plan.dim),
             last_activation=nn.ReLU() if plan.last_relu else nn.Identity(),
         )
-        body.early = "activation" if shape[0] == width > MAX_EARLY_FEATURES else None
+        body.early = ("activation",) if shape[0] == width > MAX_EARLY_FEATURES else ()
         body.batchable = True
         return body

@@ -40,5 +40,5 @@ def resnet34(channels: int) -> Layers:
         pool=net.avgpool,
         flatten=nn.Flatten(),
     )
-    body.early = "stage2"
+    body.early = ("stage2",)
     return body

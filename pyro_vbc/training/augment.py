@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from pyro_vbc.encoders.stems import to_unit
 
 
-def augmented(images: Tensor, kind: str, shift: int) -> Tensor:
-    """`shift` is how many pixels a crop may move the picture."""
+def augmented(images: Tensor, kind: str, shift: int, mirrored: Tensor | None = None) -> Tensor:
+    """`shift` is how many pixels a crop may move the picture. `mirrored` [B] settles the flips."""
     if kind == "resized-crop":
         return _resized_crops(images)
     count, _, height, width = images.shape
@@ -18,13 +18,25 @@ def augmented(images: Tensor, kind: str, shift: int) -> Tensor:
         left + torch.arange(width, device=images.device),
     )
     if "flip" in kind:
-        columns = torch.where(torch.rand(count, 1, device=images.device) < 0.5, columns.flip(1), columns)
+        mirrored = torch.rand(count, device=images.device) < 0.5 if mirrored is None else mirrored
+        columns = torch.where(mirrored[:, None], columns.flip(1), columns)
     # One gather of whole pixels does the crop and the flip together.
     padded = nn.functional.pad(images.permute(0, 2, 3, 1), (0, 0, shift, shift, shift, shift))
     which = torch.arange(count, device=images.device)[:, None, None]
     pixels = (which * padded.shape[1] + rows[:, :, None]) * padded.shape[2] + columns[:, None, :]
     chosen = padded.flatten(0, 2).index_select(0, pixels.flatten())
     return chosen.view(count, height, width, -1).permute(0, 3, 1, 2)
+
+
+def blended(images: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    """Mixup: this share of the images [..., B, C, H, W] take up to half from the image before them.
+
+    With the blends comes the part [..., B] that each took.
+    """
+    chance, part = torch.rand(2, *images.shape[:-3], device=images.device)
+    part = part / 2 * (chance < share)
+    images = to_unit(images)
+    return images.lerp(images.roll(1, -4), part[..., None, None, None]), part
 
 
 def _resized_crops(images: Tensor) -> Tensor:

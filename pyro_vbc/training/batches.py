@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +12,16 @@ from pyro_vbc.data.rows import Rows, to_tensor
 from pyro_vbc.devices import to_device
 from pyro_vbc.plan import Plan
 from pyro_vbc.training import distributed
-from pyro_vbc.training.augment import augmented
+from pyro_vbc.training.augment import augmented, blended
+
+
+class Batch(NamedTuple):
+    prepared: Tensor
+    y: Tensor
+    rows: int
+    """The number of rows of all ranks and members."""
+    borrowed: Tensor | None = None
+    """Under mixup, the part of each input that comes from the row before it."""
 
 
 def batches(
@@ -24,8 +34,9 @@ def batches(
     device: torch.device,
     weights: np.ndarray,
     seed: int,
-) -> Iterator[tuple[Tensor, Tensor, int]]:
-    """One epoch: this rank's prepared inputs, their labels, and the number of rows of all ranks and members.
+    epoch: int = 0,
+) -> Iterator[Batch]:
+    """One epoch of this rank's batches.
 
     `indices` are each member's training rows. With several members, inputs and labels have a member axis.
     `weights` are [N], or empty if all rows count alike.
@@ -49,11 +60,14 @@ def batches(
     for shard, batch in zip(shards, loaded, strict=True):
         x = to_device(batch, device)
         if kind != "none":
-            x = augmented(x, kind, plan.shift)
+            turn = to_device(torch.from_numpy((shard + epoch) % 2 == 1), device) if plan.alternate_flips else None
+            x = augmented(x, kind, plan.shift, turn)
+        members, borrowed = (len(indices), -1) if len(indices) > 1 else (-1,), None
+        if plan.mixup:
+            x, borrowed = blended(x.unflatten(0, members), plan.mixup)
+            x = x.flatten(0, -4)
         x, labels = x if rows.prepared else stem(x), to_device(y[shard], device)
-        if len(indices) > 1:
-            x, labels = (tensor.unflatten(0, (len(indices), -1)) for tensor in (x, labels))
-        yield x, labels, size * len(indices)
+        yield Batch(x.unflatten(0, members), labels.unflatten(0, members), size * len(indices), borrowed)
 
 
 def _repeated(rows: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:

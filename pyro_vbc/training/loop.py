@@ -14,18 +14,19 @@ from pyro_vbc.errors import TrainingDiverged
 from pyro_vbc.plan import Plan
 from pyro_vbc.training import distributed
 from pyro_vbc.training.averaging import Average
+from pyro_vbc.training.batches import Batch
 from pyro_vbc.training.checkpoint import Checkpoint, copied_state, under
 
 History = list[dict[str, float]]
-Batches = Callable[[int], Iterable[tuple[Tensor, Tensor, int]]]
-"""A seed -> one epoch of the arguments of `step`."""
+Batches = Callable[[int, int], Iterable[Batch]]
+"""A seed and the epoch's number -> one epoch of the arguments of `step`."""
 
 
 class Trainable(Protocol):
     network: Any
     optimizer: torch.optim.Optimizer
 
-    def step(self, prepared: Tensor, y: Tensor, rows: int) -> float: ...
+    def step(self, prepared: Tensor, y: Tensor, rows: int, borrowed: Tensor | None) -> float: ...
 
 
 def train(
@@ -106,7 +107,7 @@ def run_epoch(
 ) -> float:
     device, total = next(learner.network.parameters()).device, 0.0
     with seeded(derived_seed(seed, distributed.rank()), device):
-        for number, batch in enumerate(batches(seed)):
+        for number, batch in enumerate(batches(seed, epoch)):
             rate = plan.rate((epoch + (number + 0.5) / steps) / plan.epochs)
             for group in learner.optimizer.param_groups:
                 group["lr"] = rate * group["share"]

@@ -1,11 +1,11 @@
-"""AdamW in which the hidden layers' matrices take Muon's orthogonalised steps."""
+"""AdamW in which the hidden layers' matrices and filters take Muon's orthogonalised steps."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-MOMENTUM, ITERATIONS = 0.9, 2
+MOMENTUM, FILTER_MOMENTUM, ITERATIONS = 0.9, 0.6, 2
 _LEAST_MOMENTUM = 1e-12
 """A dead unit's would decay into subnormal numbers, which Intel's CPUs multiply many times slower."""
 
@@ -20,18 +20,24 @@ class Muon(torch.optim.AdamW):
                 state = self.state[weight]
                 if not state:
                     state["momentum"] = torch.zeros_like(weight)
-                state["momentum"] = (
-                    state["momentum"].lerp_(weight.grad, 1 - MOMENTUM).hardshrink(_LEAST_MOMENTUM)
-                )
-                direction = weight.grad.lerp(state["momentum"], MOMENTUM)
-                # A member's matrix is [in, out], and a single layer's [out, in].
-                widening = (
-                    weight.shape[-1] / weight.shape[-2] if weight.ndim == 3 else len(weight) / weight.shape[1]
-                )
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(orthogonalised(direction), alpha=group["lr"] * max(1, widening) ** 0.5)
+                momentum, move = (FILTER_MOMENTUM, _move_filters) if weight.ndim == 4 else (MOMENTUM, _move)
+                state["momentum"] = state["momentum"].lerp_(weight.grad, 1 - momentum).hardshrink(_LEAST_MOMENTUM)
+                move(weight, weight.grad.lerp(state["momentum"], momentum), group)
                 weight.grad = None  # so AdamW passes it by
         return super().step(closure)
+
+
+def _move(weight: Tensor, direction: Tensor, group: dict[str, Any]) -> None:
+    # A member's matrix is [in, out], and a single layer's [out, in].
+    widening = weight.shape[-1] / weight.shape[-2] if weight.ndim == 3 else len(weight) / weight.shape[1]
+    weight.mul_(1 - group["lr"] * group["weight_decay"])
+    weight.sub_(orthogonalised(direction), alpha=group["lr"] * max(1, widening) ** 0.5)
+
+
+def _move_filters(weight: Tensor, direction: Tensor, group: dict[str, Any]) -> None:
+    """BatchNorm follows them, so only their direction counts. A fixed norm takes the place of decay."""
+    weight.mul_(len(weight) ** 0.5 / weight.norm())
+    weight.sub_(orthogonalised(direction.flatten(1)).view(weight.shape), alpha=group["lr"])
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:

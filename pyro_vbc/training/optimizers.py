@@ -14,7 +14,7 @@ def make_optimizer(plan: Plan, network: nn.Module) -> torch.optim.Optimizer:
     groups: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
-            muon = plan.optimizer == "muon" and bool(re.search(r"\.block\d+\.linear\.weight", name))
+            muon = plan.optimizer == "muon" and bool(re.search(r"\.(block\d+\.linear|conv\d?)\.weight", name))
             groups.setdefault((*_decay_and_share(plan, name, parameter), muon), []).append(parameter)
     settings = [
         {"params": p, "weight_decay": decay, "share": share, "muon": muon}

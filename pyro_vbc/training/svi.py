@@ -7,6 +7,7 @@ from typing import Any
 
 import pyro
 import torch
+from pyro import poutine
 from pyro.infer import SVI, Trace_ELBO
 from pyro.optim import PyroOptim
 from torch import Tensor, nn
@@ -51,25 +52,32 @@ class SVIStep(nn.Module):
         self.svi = SVI(network.model, network.guide, OneOptimizer(optimizer), elbo.loss, self._loss_and_grads)
         self.validate = True
 
-    def forward(self, prepared: Tensor, y: Tensor) -> Tensor:
+    def forward(self, prepared: Tensor, y: Tensor, borrowed: Tensor | None = None) -> Tensor:
         """The stem's output and the labels -> the loss, summed over the rows."""
         with autocast(prepared.device, self.in_bfloat16):
             features = self.encode(prepared)
         # Half precision would stay half precision inside the distributions.
-        return self.elbo.differentiable_loss(
-            self.network.model, self.network.guide, features.float(), y, True
-        )
+        features, model, guide = features.float(), self.network.model, self.network.guide
+        if borrowed is not None:
+            # A blended row counts once under each of its two labels, in proportion. Under a Gaussian prior
+            # that is, up to a constant, the KL term toward the blend of the two means.
+            axis = borrowed.ndim - 1
+            features, y = torch.cat([features, features], axis), torch.cat([y, y.roll(1, axis)], axis)
+            shares = torch.cat([1 - borrowed, borrowed], axis).clamp(min=1e-9)  # Pyro refuses a scale of 0
+            shares = shares.view(*shares.shape, *[1] * self.network.likelihood.plate_nesting)
+            model, guide = poutine.scale(model, shares), poutine.scale(guide, shares)
+        return self.elbo.differentiable_loss(model, guide, features, y, True)
 
-    def step(self, prepared: Tensor, y: Tensor, rows: int) -> float:
+    def step(self, prepared: Tensor, y: Tensor, rows: int, borrowed: Tensor | None = None) -> float:
         """Trains on one batch and returns its mean loss. `rows` counts the rows of all ranks."""
         # Validation reads from the device some 20 times a step. Shapes do not change, so once is enough.
         with PYRO_LOCK, pyro.validation_enabled(self.validate), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Encountered")  # the loop reports a NaN loss itself
             self.validate = False
-            return float(self.svi.step(prepared, y, rows))
+            return float(self.svi.step(rows, prepared, y, borrowed))
 
-    def _loss_and_grads(self, model: Any, guide: Any, prepared: Tensor, y: Tensor, rows: int) -> Tensor:
+    def _loss_and_grads(self, model: Any, guide: Any, rows: int, *batch: Tensor | None) -> Tensor:
         # Ranks average their gradients, so this gives the mean over all rows even when shards differ.
-        loss = self.loss(prepared, y) * (distributed.world_size() / rows)
+        loss = self.loss(*batch) * (distributed.world_size() / rows)
         loss.backward()
         return loss.detach()
