@@ -20,6 +20,7 @@ class DistanceAware(LVVC, SizedByData):
 
     batchable = True
     keeps_spread = True  # familiar rows would narrow it, and it is there for the others
+    distance_aware = True
     radius: Tensor
 
     def __init__(self, dim: int) -> None:

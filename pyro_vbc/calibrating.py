@@ -1,7 +1,7 @@
 """Scores the validation rows during training, and fits the post-hoc steps after it."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pyro_vbc.classifier import BATCH_ROWS, Classifier
 from pyro_vbc.config import Config
+from pyro_vbc.data.perturbations import perturbed
 from pyro_vbc.data.rows import Rows, spaced
 from pyro_vbc.distributions import log_mean
 from pyro_vbc.errors import warn
@@ -24,6 +25,8 @@ _FOLD_ROWS = 20_000
 """The number of out-of-fold rows, over all members, that validate. All of them are conformal rows."""
 _FOLD_VALUES = 1 << 22
 """With hundreds of classes there are fewer of them, though never under 3,000."""
+_SHIFTED_ROWS, _SHIFTED_VALUES = 3000, 1 << 24
+"""At most this many validation rows are perturbed, and fewer of large ones."""
 _TEMPERATURES = (0.5, 0.7, 0.85, 1.0, 1.2, 1.5, 2.0, 3.0)
 
 
@@ -69,11 +72,16 @@ def validation_scores(validators: list[Classifier], rows: Rows, y: Tensor) -> di
 
 @torch.no_grad()
 def calibrate(
-    classifier: Classifier, rows: Rows, y: Tensor, conformal: tuple[Rows, Tensor, Tensor] | None = None
+    classifier: Classifier,
+    rows: Rows,
+    y: Tensor,
+    conformal: tuple[Rows, Tensor, Tensor] | None = None,
+    as_rows: Callable[[Rows], Rows] = lambda rows: rows,
 ) -> Classifier:
     """Fits the classifier's post-hoc steps, and returns it.
 
     `conformal` are rows from outside the split, their labels, and which of them are independent.
+    `as_rows` turns rows as the schema encodes them into what the classifier's encoder takes.
     """
     config, split = classifier.config, classifier.split
     reference = max(_REFERENCE_ROWS, 10 * (int(classifier.task.strata(y).max()) + 1))
@@ -85,10 +93,17 @@ def calibrate(
     validators = validators_of(classifier)
     for own in validators if "fold" in split else ():
         own.steps = copy.deepcopy(own.steps)  # each observes its own training rows
+        own.network.stretch = own.network.stretch.for_fold()
     train = [encoded(own, "train", reference)[0] for own in dict.fromkeys([*validators, classifier])]
     for prediction in train:
         _observe(prediction)
     validation = [prediction for own in validators for prediction in encoded(own, "validation")]
+    if config.calibrate and classifier.network.is_distance_aware:
+        source = rows.source or rows
+        most = max(16, min(_SHIFTED_ROWS, _SHIFTED_VALUES // source.row_values) // len(validators))
+        for own, fold in zip(validators, validation, strict=False):
+            chosen = spaced(own.split["validation"], most)
+            fold.shifted = own.encoded(as_rows(perturbed(source.subset(chosen), own.schema)), y[chosen])
     if config.calibrate and (available := sum(map(len, validation))) < FEW_ROWS:
         warn(
             f"only {available} validation rows: too few to calibrate well, so use the probabilities with care"

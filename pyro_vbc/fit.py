@@ -80,7 +80,7 @@ def training_step(classifier: Classifier, rows: Rows, y: Tensor) -> tuple[SVISte
     body = network.encoder.body.train()
     elbo = make_elbo(classifier.config.objective, plan.num_particles, network.max_plate_nesting)
     optimizer = make_optimizer(plan, network)
-    fast = compiled(body, next(epoch(0)).prepared, plan.bfloat16) if plan.compile else None
+    fast = compiled(body, next(epoch(0, 0)).prepared, plan.bfloat16) if plan.compile else None
     return SVIStep(network, elbo, optimizer, fast, plan.bfloat16), epoch, steps
 
 
@@ -95,7 +95,9 @@ def train(
     del identity["device"]
     # Checkpoints of releases that lacked these settings stay valid.
     identity = {
-        key: v for key, v in identity.items() if v is not None or key not in ("text_encoder", "date_order")
+        key: v
+        for key, v in identity.items()
+        if v is not None or key not in ("text_encoder", "date_order", "mixup")
     }
     checkpoint = Checkpoint(path, identity | {"format": 3}) if path else None
     validators = validators_of(classifier)

@@ -23,6 +23,7 @@ from pyro_vbc.distributions import DiagonalNormal, MemberMixture, diagonal_gauss
 from pyro_vbc.encoders.base import Encoder
 from pyro_vbc.interfaces import Likelihood, Prior
 from pyro_vbc.members import is_batchable, member
+from pyro_vbc.stretch import Stretch
 
 
 class VariationalClassifier(nn.Module):
@@ -41,6 +42,7 @@ class VariationalClassifier(nn.Module):
         self.encoder, self.q, self.prior, self.likelihood = encoder, q, prior, likelihood
         self.kl_weight, self.members = kl_weight, encoder.members
         self.register_buffer("spread", torch.ones(()))
+        self.stretch = Stretch()
 
     def model(self, x: Tensor, y: Tensor | None = None, encoded: bool = False) -> None:
         """p(z|y) p(y|x,z). Without labels, z comes from the marginal p(z)."""
@@ -68,20 +70,29 @@ class VariationalClassifier(nn.Module):
 
         For encoded x of several members, it is each member's q_m(z|x) along a first axis.
         """
-        q = self._calibrated(self.q(self._per_row(x if encoded else self.encoder(x))))
+        if encoded or self.training or not self.stretch.is_on:
+            q = self._calibrated(self.q(self._per_row(x if encoded else self.encoder(x))))
+        else:
+            features, early = self.encoder.views(self.encoder.stem(x))
+            q = self._calibrated(self.q(self._per_row(features)), self._per_row(self.stretch(early)))
         return q if encoded or self.members == 1 else MemberMixture(q)
 
-    def member_posteriors(self, features: Tensor) -> Distribution:
-        """Features [M, B, k] -> each member's q(z|x), with batch shape [M, B]."""
-        return self._calibrated(self.q(features) if self.members > 1 else stack([self.q(features[0])]))
+    def member_posteriors(self, features: Tensor, early: Tensor) -> Distribution:
+        """Features [M, B, k] and low-level ones [B, E] -> each member's q(z|x), with batch shape [M, B]."""
+        q = self.q(features) if self.members > 1 else stack([self.q(features[0])])
+        return self._calibrated(q, self.stretch(early) if self.stretch.is_on else 1.0)
 
     def member(self, index: int) -> "VariationalClassifier":
         """One of several members as a network of its own, which shares their weights."""
         own = VariationalClassifier(
             self.encoder.member(index), member(self.q, index), self.prior, self.likelihood
         )
-        own.spread = self.spread
+        own.spread, own.stretch = self.spread, self.stretch
         return own.eval()
+
+    @property
+    def is_distance_aware(self) -> bool:
+        return any(getattr(module, "distance_aware", False) for module in self.q.modules())
 
     @property
     def max_plate_nesting(self) -> int:
@@ -103,9 +114,10 @@ class VariationalClassifier(nn.Module):
         at_once = plain or not encoded or self.members == 1
         return self.prior(y) if at_once else stack([self.prior(own) for own in y])
 
-    def _calibrated(self, q: Distribution) -> Distribution:
-        gaussian = None if self.training else diagonal_gaussian(q)
-        return q if gaussian is None else DiagonalNormal(gaussian[0], gaussian[1] * self.spread, checked=True)
+    def _calibrated(self, q: Distribution, stretch: Tensor | float = 1.0) -> Distribution:
+        if self.training or (gaussian := diagonal_gaussian(q)) is None:
+            return q
+        return DiagonalNormal(gaussian[0], gaussian[1] * (self.spread * stretch), checked=True)
 
     def _per_row(self, tensor: Tensor) -> Tensor:
         """[B, n] -> [B, 1, n] under nested plates, which puts the rows on the data plate's axis."""

@@ -50,6 +50,8 @@ class Plan:
     """The number of pixels by which a random crop may move an image."""
     alternate_flips: bool = False
     """Whether an image is mirrored in every second epoch, and not by chance."""
+    augmix: float = 0.0
+    """The share of the training images that go through AugMix."""
     mixup: float = 0.0
     """The share of the training images that are blended with another."""
     keep_best: bool = False

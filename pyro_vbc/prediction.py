@@ -59,6 +59,8 @@ class Prediction:
     sample_weight: Tensor | None = None
     leads: Tensor | None = None
     """[B] booleans that mark one row of each group, where rows come in groups."""
+    shifted: "Prediction | None" = None
+    """Of validation rows under a distance-aware guide: perturbed copies of some of them."""
     coverage: float = 0.9
     per_class: bool = True
     max_error: float | None = None
@@ -120,7 +122,7 @@ class Prediction:
     @_lazy
     def q(self) -> Distribution:
         """Each member's q(z|x), with batch shape [M, B]."""
-        return self.network.member_posteriors(self.features)
+        return self.network.member_posteriors(self.features, self.early)
 
     def draws(self, noise: Tensor | None = None) -> Tensor:
         """z [S, B, k] from the mixture, one member after the other."""

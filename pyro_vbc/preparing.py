@@ -199,4 +199,4 @@ def _through_stem(
         scaling.cpu().fit(values[spaced(sampled, 20_000)])
         values = scaling(values)
         scaling.to(device)
-    return Rows.of(values.numpy(), prepared=True)
+    return replace(Rows.of(values.numpy(), prepared=True), source=rows)

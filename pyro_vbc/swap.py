@@ -132,9 +132,9 @@ def swap(
         start(new, split, y)
         new.record |= {name: old.record.get(name, "") for name in ("digest", "grouped")}
         new.record["source_rows"] = old.record.get("source_rows") or len(y) * same_rows
-        cached = Rows.of(_features(new, encoder, rows, cache).numpy())
+        cached = replace(_features(new, encoder, rows, cache), source=rows)
         train(new, cached, y)
-        calibrate(new, cached, y)
+        calibrate(new, cached, y, as_rows=lambda own: _features(new, encoder, own, FeatureCache()))
     trained: Any = new.network.encoder.body.adapter
     for index, body in enumerate(bodies):
         body.adapter = trained if len(bodies) == 1 else member(trained, index)
@@ -171,10 +171,10 @@ def _split(old: Classifier, examples: Examples, y: Tensor, same_rows: bool) -> d
     return split | {"validation": validation, "conformal": conformal}
 
 
-def _features(new: Classifier, encoder: Encoder, rows: Rows, cache: FeatureCache) -> Tensor:
+def _features(new: Classifier, encoder: Encoder, rows: Rows, cache: FeatureCache) -> Rows:
     key = rows.digest(torch.zeros(0), _DIGESTED_VALUES)
     if cache.values is None or cache.key != key:
         stand_in, new.network.encoder = new.network.encoder, encoder
         values = [torch.cat([*p.features, p.early], 1).cpu() for _, p in new.predictions(rows)]
         cache.key, cache.values, new.network.encoder = key, torch.cat(values), stand_in
-    return cache.values
+    return Rows.of(cache.values.numpy())

@@ -83,10 +83,10 @@ def training_jobs(classifier: Classifier, encoded: Rows, labels: Tensor) -> Jobs
 
     def tuned(head: nn.Module, loss: Callable[[Tensor, Tensor], Tensor]) -> Callable[[], float]:
         net = nn.Sequential(copy.deepcopy(network.encoder.body), head).to(device)
-        body = compiled(net[0], next(iter(epoch_of(0)))[0], plan.bfloat16) if plan.compile else net[0]
+        body = compiled(net[0], next(iter(epoch_of(0, 0)))[0], plan.bfloat16) if plan.compile else net[0]
         optimizer = make_optimizer(plan, net)
 
-        def step(x: Tensor, y: Tensor, rows: int) -> float:
+        def step(x: Tensor, y: Tensor, *_: object) -> float:
             with autocast(device, plan.bfloat16):
                 features = body(x)
             (value := loss(head(features.float()), y)).backward()

@@ -23,7 +23,7 @@ def perturbed(rows: Rows, schema: Schema) -> Rows:
     images = (x - low) / span
     for number, change in enumerate(_CHANGES):
         if len(own := images[number :: len(_CHANGES)]):
-            own.copy_(change(own, torch.rand(len(own), 1, 1, 1)))
+            own.copy_(change(own, 2 * torch.rand(len(own), 1, 1, 1)))
     return Rows.of((low + span * images.clamp(0, 1)).permute(0, 2, 3, 1).numpy())
 
 

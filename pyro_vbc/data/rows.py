@@ -20,6 +20,8 @@ class Rows:
     on_disk: bool = False
     prepared: bool = False
     """Whether the rows have been through the encoder's stem already."""
+    source: "Rows | None" = None
+    """Of rows that have been through the stem or the whole encoder: all of them as they were before."""
 
     @classmethod
     def of(cls, array: np.ndarray, prepared: bool = False) -> "Rows":

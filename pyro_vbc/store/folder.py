@@ -33,7 +33,14 @@ METRICS, REPORT, REPORT_DATA = "metrics.json", "report.html", "report.json"
 CHECKPOINT = "checkpoint.safetensors"
 FILES = (CONFIG, SCHEMA, WEIGHTS, METRICS, REPORT, REPORT_DATA)
 _SAVING, _SAVED = ".saving", ".saved"
-_OPTIONAL = ("steps.", "profile.", "sample_weight", "label_quality", "network.likelihood.offset")
+_OPTIONAL = (
+    "steps.",
+    "profile.",
+    "sample_weight",
+    "label_quality",
+    "network.likelihood.offset",
+    "network.stretch.",
+)
 
 
 def is_taken(folder: Path) -> bool:

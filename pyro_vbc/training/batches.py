@@ -12,7 +12,7 @@ from pyro_vbc.data.rows import Rows, to_tensor
 from pyro_vbc.devices import to_device
 from pyro_vbc.plan import Plan
 from pyro_vbc.training import distributed
-from pyro_vbc.training.augment import augmented, blended
+from pyro_vbc.training.augment import augmented, augmixed, blended
 
 
 class Batch(NamedTuple):
@@ -34,7 +34,7 @@ def batches(
     device: torch.device,
     weights: np.ndarray,
     seed: int,
-    epoch: int = 0,
+    epoch: int,
 ) -> Iterator[Batch]:
     """One epoch of this rank's batches.
 
@@ -60,8 +60,13 @@ def batches(
     for shard, batch in zip(shards, loaded, strict=True):
         x = to_device(batch, device)
         if kind != "none":
-            turn = to_device(torch.from_numpy((shard + epoch) % 2 == 1), device) if plan.alternate_flips else None
+            turn = (
+                to_device(torch.from_numpy((shard + epoch) % 2 == 1), device)
+                if plan.alternate_flips
+                else None
+            )
             x = augmented(x, kind, plan.shift, turn)
+        x = augmixed(x, plan.augmix) if plan.augmix else x
         members, borrowed = (len(indices), -1) if len(indices) > 1 else (-1,), None
         if plan.mixup:
             x, borrowed = blended(x.unflatten(0, members), plan.mixup)

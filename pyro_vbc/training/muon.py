@@ -21,7 +21,9 @@ class Muon(torch.optim.AdamW):
                 if not state:
                     state["momentum"] = torch.zeros_like(weight)
                 momentum, move = (FILTER_MOMENTUM, _move_filters) if weight.ndim == 4 else (MOMENTUM, _move)
-                state["momentum"] = state["momentum"].lerp_(weight.grad, 1 - momentum).hardshrink(_LEAST_MOMENTUM)
+                state["momentum"] = (
+                    state["momentum"].lerp_(weight.grad, 1 - momentum).hardshrink(_LEAST_MOMENTUM)
+                )
                 move(weight, weight.grad.lerp(state["momentum"], momentum), group)
                 weight.grad = None  # so AdamW passes it by
         return super().step(closure)
