@@ -14,7 +14,7 @@ from pyro_vbc.analysis.profile import Profile
 from pyro_vbc.config import Config
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Schema
-from pyro_vbc.devices import gathered, to_device
+from pyro_vbc.devices import gathered, to_device, without_tf32
 from pyro_vbc.distributions import shared_noise
 from pyro_vbc.encoders.base import Encoder
 from pyro_vbc.encoders.folding import folded
@@ -75,7 +75,7 @@ class Classifier(SizedByData):
 
     def forward(self, batch: Tensor, prepared: bool = False, **options: Any) -> Prediction:
         """Rows as the schema encodes them -> their prediction. `options` are fields of `Prediction`."""
-        with torch.no_grad():
+        with torch.no_grad(), without_tf32(batch.device):
             features, early = self.fast_encoder().encode(batch, prepared)
         return Prediction(
             self.network, self.task, self.steps, self.noise, self.config.seed, features, early, **options
@@ -99,7 +99,8 @@ class Classifier(SizedByData):
     def outputs(self, rows: Rows, *names: str, **options: Any) -> list[np.ndarray]:
         """The named attributes of the prediction, for all rows."""
         parts = ([attrgetter(name)(own) for name in names] for _, own in self.predictions(rows, **options))
-        return [whole.numpy() for whole in gathered(parts, len(rows))]
+        with without_tf32(self.device):
+            return [whole.numpy() for whole in gathered(parts, len(rows))]
 
     def encoded(self, rows: Rows, y: Tensor | None = None, **more: Tensor) -> Prediction:
         """One prediction for all rows, which holds their features. `more` have a value for each row."""

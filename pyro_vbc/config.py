@@ -36,6 +36,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**32), _must_be("a whole number from 0 and
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _must_be("a number above 0")]
 NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), _must_be("a number from 0")]
 Rate = Annotated[float, Field(ge=0, lt=1), _must_be("a number from 0 and below 1")]
+Portion = Annotated[float, Field(ge=0, le=1), _must_be("a number from 0 to 1")]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Flag = Annotated[bool, _must_be("True or False")]
 
@@ -108,8 +109,10 @@ class Options:
     """Shares of the run at which the rate falls tenfold. Without any: warm-up, then linear decay."""
     augment: Literal["auto", "none", "crop", "flip", "crop-flip", "resized-crop"] = "auto"
     """Augmentation of training images."""
-    mixup: Annotated[float, Field(ge=0, le=1), _must_be("a number from 0 to 1")] | None = None
+    mixup: Portion | None = None
     """Share of the training images that are blended with another, labels and prior means included."""
+    augmix: Portion | None = None
+    """Share of the training images that are mixed with toned and slightly moved copies of themselves."""
 
     calibrate: Flag = True
     """Fit a temperature and the spread of z on the validation rows."""

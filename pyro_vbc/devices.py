@@ -2,25 +2,56 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_vbc.errors import InputError
+from pyro_vbc.errors import InputError, warn
 
 PYRO_LOCK = threading.RLock()
 """Pyro's handler stack and torch's generators belong to the whole process. Hold this while using either."""
-_DTYPE_LOCK = threading.Lock()
-_outer_dtypes: list[torch.dtype] = []
-"""The default dtype that each running call found. The first is the user's."""
+_FIRST_GPU = "/dev/nvidia0"
+
+
+class _Override:
+    """Holds one of torch's process-wide settings at a value. Uses in several threads may overlap."""
+
+    def __init__(self, read: Callable[[], Any], write: Callable[[Any], None], value: Any) -> None:
+        self.read, self.write, self.value, self.lock = read, write, value, threading.Lock()
+        self.found: list[Any] = []
+        """What each running use found. The first is the user's."""
+
+    @classmethod
+    def of(cls, owner: Any, name: str, value: Any) -> Self:
+        return cls(partial(getattr, owner, name), partial(setattr, owner, name), value)
+
+    def __enter__(self) -> None:
+        with self.lock:
+            self.found.append(self.read())
+            self.write(self.value)
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.write(self.found.pop())
+
+
+_FLOAT32 = _Override(torch.get_default_dtype, torch.set_default_dtype, torch.float32)
+_EXACT_PRODUCTS = _Override.of(torch.backends.cuda.matmul, "fp32_precision", "ieee")
+_EXACT_CONVOLUTIONS = _Override.of(torch.backends.cudnn.conv, "fp32_precision", "ieee")  # type: ignore[attr-defined]
+FASTEST_CONVOLUTIONS = _Override.of(torch.backends.cudnn, "benchmark", True)
+"""cuDNN times its algorithms for each new shape, which pays in training, where all batches have one."""
 
 
 def pick_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cpu" and (fault := _gpu_fault()):
+            warn(f"working on the CPU, because {fault}; the device 'cpu' turns this warning off")
     try:
         device = torch.device(name)
     except RuntimeError:
@@ -29,12 +60,21 @@ def pick_device(name: str) -> torch.device:
         raise InputError(f"the device must be auto, cpu, cuda or cuda:N, not {name!r}")
     if device.type == "cuda":
         index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
-        if index >= torch.cuda.device_count():
-            raise InputError(
-                f"the device {name!r} is not there ({torch.cuda.device_count()} GPUs found): use cpu"
-            )
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if index >= count:
+            cause = (not count and _gpu_fault()) or f"{count} GPUs found"
+            raise InputError(f"the device {name!r} is not there ({cause}): use cpu")
         return torch.device("cuda", index)
     return device
+
+
+def _gpu_fault() -> str:
+    """Why torch has no GPU on a machine that shows one, or else nothing."""
+    if torch.cuda.device_count():  # it asks the driver's tools, and does not start CUDA
+        return f"torch cannot start CUDA {torch.version.cuda} on this GPU: update the driver or change torch"
+    if not torch.version.cuda and os.path.exists(_FIRST_GPU) and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        return "there is a GPU, and this torch was built without CUDA: install a CUDA build"
+    return ""
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -100,15 +140,17 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def in_float32() -> Iterator[None]:
-    """Sets the caller's default dtype and autocast aside. Calls in several threads may overlap."""
-    with _DTYPE_LOCK:
-        _outer_dtypes.append(torch.get_default_dtype())
-        torch.set_default_dtype(torch.float32)
-    try:
-        with ExitStack() as stack:
-            for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-                stack.enter_context(torch.autocast(kind, enabled=False))
-            yield
-    finally:
-        with _DTYPE_LOCK:
-            torch.set_default_dtype(_outer_dtypes.pop())
+    """Sets the caller's default dtype and autocast aside."""
+    with _FLOAT32, ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+@contextmanager
+def without_tf32(device: torch.device) -> Iterator[None]:
+    """TF32 keeps ten bits, so a row's probabilities would depend on its batch and on the device."""
+    with ExitStack() as stack:
+        for setting in (_EXACT_PRODUCTS, _EXACT_CONVOLUTIONS) if device.type == "cuda" else ():
+            stack.enter_context(setting)
+        yield

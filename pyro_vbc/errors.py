@@ -36,3 +36,10 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         raise InputError(
             f"{purpose} needs the {extra!r} extra ({error}): in the checkout, run pip install '.[{extra}]'"
         ) from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch raises a `RuntimeError` for it, which on a CPU has no class of its own."""
+    return isinstance(error, MemoryError) or any(
+        words in str(error) for words in ("allocate memory", "out of memory", "_ALLOC_FAILED")
+    )

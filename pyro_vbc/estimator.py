@@ -1,5 +1,6 @@
 """The scikit-learn estimator."""
 
+import copy
 import os
 import sys
 from dataclasses import KW_ONLY, dataclass, replace
@@ -9,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
@@ -18,7 +20,7 @@ from tqdm import tqdm
 from pyro_vbc import planning, swap
 from pyro_vbc.classifier import Classifier
 from pyro_vbc.config import LARGEST, Config, Options
-from pyro_vbc.data.examples import Examples
+from pyro_vbc.data.examples import Examples, on_host
 from pyro_vbc.data.readers.extras import from_arguments
 from pyro_vbc.data.readers.memory import as_examples, as_inputs, as_labels
 from pyro_vbc.data.rows import Rows
@@ -128,6 +130,7 @@ class VBClassifier(
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy. For label sets, it is the share of rows whose whole set is right."""
         check_is_fitted(self)
+        sample_weight = on_host(sample_weight)
         if self._classifier.task.exclusive:
             return super().score(X, as_labels(y)[0], sample_weight)
         truth = self._labels(X, y).numpy()
@@ -221,6 +224,19 @@ class VBClassifier(
     def module_(self) -> VariationalClassifier:
         """The plain `nn.Module` with `.model` and `.guide`, for your own `SVI`, `Predictive` or `poutine`."""
         return self._classifier.network
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the weights on the CPU, so that it opens where there is no GPU."""
+        state = dict(super().__getstate__())
+        if (fitted := state.get("_classifier")) is not None and fitted.device.type != "cpu":
+            state |= {"_classifier": copy.deepcopy(fitted).cpu(), "_was_on": fitted.device}
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        device = state.pop("_was_on", None)
+        super().__setstate__(state)
+        if device is not None and torch.cuda.is_available():
+            self._classifier.to(device if device.index < torch.cuda.device_count() else "cuda:0")
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

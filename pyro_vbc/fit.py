@@ -60,7 +60,8 @@ def fit(
 
 def _summary(classifier: Classifier) -> list[str]:
     plan, task = classifier.plan, classifier.task
-    augment = "" if plan.augment == "none" else f", {plan.augment}"
+    used = {plan.augment: plan.augment != "none", "AugMix": plan.augmix, "mixup": plan.mixup}
+    augment = "".join(f", {name}" for name, is_on in used.items() if is_on)
     return [
         *classifier.schema.summary(),
         f"{len(task.classes):,} {task.noun}: {listing(task.names, 5)}",
@@ -80,8 +81,8 @@ def training_step(classifier: Classifier, rows: Rows, y: Tensor) -> tuple[SVISte
     body = network.encoder.body.train()
     elbo = make_elbo(classifier.config.objective, plan.num_particles, network.max_plate_nesting)
     optimizer = make_optimizer(plan, network)
-    fast = compiled(body, next(epoch(0, 0)).prepared, plan.bfloat16) if plan.compile else None
-    return SVIStep(network, elbo, optimizer, fast, plan.bfloat16), epoch, steps
+    fast = compiled(body, next(epoch(0, 0))[0], plan.bfloat16) if plan.compile else None
+    return SVIStep(network, elbo, optimizer, fast, plan.bfloat16, bool(y.isnan().any())), epoch, steps
 
 
 def train(
@@ -97,7 +98,7 @@ def train(
     identity = {
         key: v
         for key, v in identity.items()
-        if v is not None or key not in ("text_encoder", "date_order", "mixup")
+        if v is not None or key not in ("text_encoder", "date_order", "mixup", "augmix")
     }
     checkpoint = Checkpoint(path, identity | {"format": 3}) if path else None
     validators = validators_of(classifier)

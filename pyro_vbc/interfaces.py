@@ -77,6 +77,9 @@ class Likelihood(nn.Module):
     plate_nesting: int
     """How many plates lie inside the data plate."""
 
+    unknowns: bool | None = None
+    """Whether labels may be NaN. A training step says so, and spares each check a read from the device."""
+
     temperature: Tensor
     offset: Tensor
     """[C], added to the logits before the temperature. Only a recalibration to new base rates sets it."""

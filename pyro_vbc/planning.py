@@ -40,6 +40,7 @@ def describe(config: Config, schema: Schema, task: Task, sample: Tensor, y: Tens
     glyphs = all(isinstance(name, str) and len(name) == 1 for name in task.classes)
     may_mirror = sample.shape[1] == 3 and not glyphs and mirror_is_harmless(sample, task.indicators(y))
     facts |= {"channels": sample.shape[1], "side": min(sample.shape[2:])}
+    facts["pixels"] = sample.dtype == torch.uint8 or bool(sample.min() >= 0 and sample.max() <= 1)
     return facts | {"images": True, "may_mirror": may_mirror}
 
 
@@ -59,7 +60,7 @@ def make_plan(config: Config, kind: EncoderKind, task: Task, facts: Facts) -> Pl
     members = config.members or min(settings.get("members", 1), room)
     rows = max(16, _MOST_VALUES // (members * len(task.classes)))
     settings |= {"members": members, "batch_size": min(settings["batch_size"], rows)}
-    settings |= given(config, *RECIPE, "mixup", "dropout", "input_dropout")
+    settings |= given(config, *RECIPE, "dropout", "input_dropout")
     settings |= {} if config.epochs is None else {"patience": 1.0}  # epochs that were asked for are all run
     plan = Plan(
         **{name: value for name, value in settings.items() if name in _PLAN_FIELDS},
@@ -125,9 +126,17 @@ def _augmentation(config: Config, plan: Plan, facts: Facts) -> dict[str, Any]:
     if not facts["images"] or plan.frozen:
         if config.augment not in ("auto", "none"):
             raise InputError("augment needs images and an encoder that is not frozen: leave it at auto")
-        if config.mixup:
-            raise InputError("mixup needs images and an encoder that is not frozen: leave it out")
+        if config.mixup or config.augmix:
+            raise InputError("mixup and augmix need images and an encoder that is not frozen: leave them out")
         return {}
+    if config.augmix and not facts["pixels"]:
+        raise InputError("augmix changes tones, so it needs pixels and not normalised images: leave it out")
+    # Whoever names an augmentation gets no other.
+    unasked = {} if config.augment == "auto" else {"mixup": 0.0, "augmix": 0.0}
+    return _crops_and_flips(config, plan, facts) | unasked | given(config, "mixup", "augmix")
+
+
+def _crops_and_flips(config: Config, plan: Plan, facts: Facts) -> dict[str, Any]:
     side = int(facts["side"])
     if config.augment != "auto":
         return {"augment": config.augment, "shift": max(1, side // 8)}

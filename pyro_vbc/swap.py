@@ -35,7 +35,7 @@ SWAPPABLE = (
 """The settings that have no bearing on the encoder or on the split."""
 _RECIPE: dict[str, Any] = {
     **{"optimizer": "adamw", "learning_rate": 5e-3, "weight_decay": 0.01, "lr_drops": (), "aim_head": True},
-    **{"augment": "none", "shift": 0, "mixup": 0.0, "keep_best": False, "patience": 1.0},
+    **{"augment": "none", "shift": 0, "mixup": 0.0, "augmix": 0.0, "keep_best": False, "patience": 1.0},
     **{"compile": False, "bfloat16": False},
 }
 _DIGESTED_VALUES = 50_000_000
@@ -114,10 +114,7 @@ def swap(
     outside = same_rows and old.split and len(old.split["conformal"]) != old.record["rows"]["conformal"]
     if outside or "recalibrated" in old.record:
         warn("the run was calibrated on other rows, and a swap does not keep that: recalibrate the result")
-    encoder = copy.deepcopy(old.network.encoder)
-    bodies = list(encoder.body) if isinstance(encoder.body, Members) else [encoder.body]
-    for body in bodies if old.plan.adapted else ():
-        del body.adapter
+    kept, bodies = _without_adapter(old)
     split = _split(old, examples, y, same_rows)
     plan = _plan(
         replace(old.plan, adapted=width, dim=sizes.pop()), old.task, config, changed, len(split["train"])
@@ -132,13 +129,13 @@ def swap(
         start(new, split, y)
         new.record |= {name: old.record.get(name, "") for name in ("digest", "grouped")}
         new.record["source_rows"] = old.record.get("source_rows") or len(y) * same_rows
-        cached = replace(_features(new, encoder, rows, cache), source=rows)
+        cached = replace(_features(kept, rows, cache), source=rows)
         train(new, cached, y)
-        calibrate(new, cached, y, as_rows=lambda own: _features(new, encoder, own, FeatureCache()))
+        calibrate(new, cached, y, as_rows=lambda own: _features(kept, own, FeatureCache()))
     trained: Any = new.network.encoder.body.adapter
     for index, body in enumerate(bodies):
         body.adapter = trained if len(bodies) == 1 else member(trained, index)
-    new.network.encoder = encoder.eval()
+    new.network.encoder = kept.network.encoder.eval()
     if not same_rows:  # they may include the first fit's test rows, and the digest is still the first fit's
         new.split = {name: part for name, part in old.split.items() if name != "test"}
         new.label_quality, new.sample_weight = old.label_quality, old.sample_weight
@@ -171,10 +168,19 @@ def _split(old: Classifier, examples: Examples, y: Tensor, same_rows: bool) -> d
     return split | {"validation": validation, "conformal": conformal}
 
 
-def _features(new: Classifier, encoder: Encoder, rows: Rows, cache: FeatureCache) -> Rows:
+def _without_adapter(old: Classifier) -> tuple[Classifier, list[Any]]:
+    """A copy whose encoder is the one to keep, and its members' bodies."""
+    kept = copy.deepcopy(old)
+    body = kept.network.encoder.body
+    bodies = list(body) if isinstance(body, Members) else [body]
+    for own in bodies if old.plan.adapted else ():
+        del own.adapter
+    return kept, bodies
+
+
+def _features(kept: Classifier, rows: Rows, cache: FeatureCache) -> Rows:
     key = rows.digest(torch.zeros(0), _DIGESTED_VALUES)
     if cache.values is None or cache.key != key:
-        stand_in, new.network.encoder = new.network.encoder, encoder
-        values = [torch.cat([*p.features, p.early], 1).cpu() for _, p in new.predictions(rows)]
-        cache.key, cache.values, new.network.encoder = key, torch.cat(values), stand_in
+        values = [torch.cat([*p.features, p.early], 1).cpu() for _, p in kept.predictions(rows)]
+        cache.key, cache.values = key, torch.cat(values)
     return Rows.of(cache.values.numpy())

@@ -14,7 +14,7 @@ from typing import Any
 
 from pyro_vbc import __version__
 from pyro_vbc.cli.arguments import COMMANDS
-from pyro_vbc.errors import DataWarning, InputError, TrainingDiverged
+from pyro_vbc.errors import DataWarning, InputError, TrainingDiverged, is_out_of_memory
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -61,9 +61,11 @@ def guarded(command: Callable[[], object]) -> int:
     except TrainingDiverged as error:
         return _fail(str(error), 1)
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search("allocate memory|out of memory", str(error)):
+        if not is_out_of_memory(error):
             raise
-        return _fail("out of memory: lower --batch-size, --image-size or --members, or use fewer rows", 1)
+        where, instead = (" on the GPU", "--device cpu") if "CUDA" in str(error) else ("", "fewer rows")
+        advice = f"lower --batch-size, --image-size or --members, or use {instead}"
+        return _fail(f"out of memory{where}: {advice}", 1)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

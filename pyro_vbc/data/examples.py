@@ -6,8 +6,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+import torch
 from PIL import Image
 from scipy import sparse
+from torch import Tensor
 
 from pyro_vbc.data.pictures import Embedded, Scale, as_shown
 
@@ -113,10 +115,19 @@ class DatasetItems:
     def input(self, position: int) -> np.ndarray:
         if isinstance(x := self.item(position), Image.Image):
             x = as_shown(x, self.scale)
-        return x.detach().cpu().numpy() if hasattr(x, "detach") else np.asarray(x)
+        return np.asarray(on_host(x))
 
 
 Inputs: TypeAlias = Table | ImageFiles | DatasetItems | np.ndarray | sparse.csr_array
+
+
+def on_host(value: Any) -> Any:
+    """A tensor of any device as an array, and so each of a list of tensors. Anything else stays as it is."""
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
+        return list(map(on_host, value))
+    if not isinstance(value, Tensor):
+        return value
+    return (value.float() if value.dtype == torch.bfloat16 else value).detach().cpu().numpy()
 
 
 def count(inputs: Inputs) -> int:

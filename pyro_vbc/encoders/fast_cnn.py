@@ -19,7 +19,7 @@ _PATCH_VALUES = 1 << 22
 class FastCNN(EncoderKind):
     names = ("fast-cnn",)
     auto = {"images": True, "channels": (2, MANY), "side": (24, MANY)}
-    compile_from, bfloat16_from = 250_000, 100_000
+    bfloat16_from = 100_000
     defaults = (
         ({}, {"epochs": ByRows(3350, -0.5, 15, 60), "batch_size": ByRows(1 / 16, 1, 16, 256)}),
         ({}, {"optimizer": "muon", "learning_rate": 0.03, "weight_decay": 0.01, "beta2": 0.95}),

@@ -15,9 +15,8 @@ MOST_PHOTOS = 50_000
 
 def with_backbone(config: Config, inputs: Inputs) -> Config:
     """The config with a frozen backbone in place of `auto`, where that suits the inputs and the settings."""
-    from_scratch = (
-        config.image_size or config.mixup or config.augment not in ("auto", "none") or not config.standardize
-    )
+    augmented = config.mixup or config.augmix or config.augment not in ("auto", "none")
+    from_scratch = config.image_size or augmented or not config.standardize
     if config.encoder != "auto" or from_scratch or not are_photos(inputs) or count(inputs) > MOST_PHOTOS:
         return config
     try:

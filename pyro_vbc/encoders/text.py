@@ -118,12 +118,10 @@ class Bag(nn.Module):
         if self.training and self.dropout:
             present &= torch.rand_like(weights) >= self.dropout
             weights = weights / (1 - self.dropout)
-        counts = present.sum(-1).flatten()
-        sums = nn.functional.embedding_bag(
-            codes[present],
-            vectors,
-            counts.cumsum(0) - counts,
-            mode="sum",
-            per_sample_weights=weights[present],
-        )
+        if slots.is_cuda:  # leaving the empty slots out would make the host wait for their number
+            codes, weights, starts = codes.flatten(0, -2), (weights * present).flatten(0, -2), None
+        else:
+            counts = present.sum(-1).flatten()
+            codes, weights, starts = codes[present], weights[present], counts.cumsum(0) - counts
+        sums = nn.functional.embedding_bag(codes, vectors, starts, mode="sum", per_sample_weights=weights)
         return sums.view(*slots.shape[:-1], self.width)

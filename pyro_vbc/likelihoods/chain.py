@@ -70,14 +70,14 @@ class LabelChain(Likelihood):
         weight = 1.0 if observed is None or self.class_weight is None else self._weights(observed, span)
         with (
             pyro.plate(f"labels{suffix}", logits.shape[-1], dim=-1, device=logits.device),
-            poutine.mask(mask=True if known is None or known.all() else known),
+            poutine.mask(mask=True if given is None or not self._has_unknown(given) else known),
             poutine.scale(scale=weight),
         ):
             return pyro.sample(f"y{suffix}", dist.Bernoulli(logits=logits), obs=observed)
 
     def _chain_logits(self, z: Tensor, given: Tensor) -> Tensor:
         """The logits that score the given labels, in the chain's order and before the temperature."""
-        if self.soft or given.isnan().any():
+        if self.soft or self._has_unknown(given):
 
             def feed(number: int, span: slice, logits: Tensor) -> Tensor:
                 last = span == self.spans[-1]
@@ -121,8 +121,14 @@ class LabelChain(Likelihood):
         """What later layers read. An unknown label is its predicted probability, without gradient."""
         if self.soft:
             return (logits * self.temperature).sigmoid()
-        unknown = labels.isnan()
-        return torch.where(unknown, logits.detach().sigmoid(), labels) if unknown.any() else labels
+        return (
+            torch.where(labels.isnan(), logits.detach().sigmoid(), labels)
+            if self._has_unknown(labels)
+            else labels
+        )
+
+    def _has_unknown(self, labels: Tensor) -> bool:
+        return bool(labels.isnan().any()) if self.unknowns is None else self.unknowns
 
     def _weights(self, observed: Tensor, span: slice) -> Tensor:
         assert self.class_weight is not None
@@ -137,7 +143,7 @@ class LabelChain(Likelihood):
         self.head.bias.data.copy_(self.frequencies[self.order].logit())
 
     def complete(self, y: Tensor, embedding: Callable[[], Tensor]) -> Tensor:
-        if not y.isnan().any():
+        if not self._has_unknown(y):
             return y
         with torch.no_grad():
             return torch.where(y.isnan(), self.logits(embedding(), y).sigmoid(), y)

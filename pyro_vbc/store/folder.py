@@ -19,7 +19,7 @@ from pyro_vbc.data.image_schema import ImageSchema
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.table_schema import TableSchema
 from pyro_vbc.devices import pick_device, seeded
-from pyro_vbc.errors import InputError
+from pyro_vbc.errors import InputError, is_out_of_memory
 from pyro_vbc.files import locked, to_json, write_whole
 from pyro_vbc.parts import check_same_parts, fingerprints, passed_again
 from pyro_vbc.plan import Plan
@@ -27,7 +27,7 @@ from pyro_vbc.store import format1
 from pyro_vbc.tasks import task_from_json
 from pyro_vbc.training.checkpoint import copied_state, under, write_tensors
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 CONFIG, SCHEMA, WEIGHTS = "config.json", "schema.json", "weights.safetensors"
 METRICS, REPORT, REPORT_DATA = "metrics.json", "report.html", "report.json"
 CHECKPOINT = "checkpoint.safetensors"
@@ -125,12 +125,14 @@ def load(folder: Path, device: str = "auto", **own_parts: Any) -> Classifier:
         check_same_parts(
             fingerprints(classifier.config, classifier.network, classifier.plan.dim), saved["own_parts"]
         )
-        return classifier.to(target).eval()
     except (KeyError, AttributeError, TypeError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
         cause = " ".join(str(error).split())[:300]
         raise InputError(
             f"the files in {folder} do not fit each other, or the parts passed in ({cause})"
         ) from error
+    return classifier.to(target).eval()
 
 
 def _built(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pyro_vbc.analysis import metrics
 from pyro_vbc.config import Config
 from pyro_vbc.data.cells import category_text, name_key
-from pyro_vbc.data.examples import UNKNOWN, Examples
+from pyro_vbc.data.examples import UNKNOWN, Examples, on_host
 from pyro_vbc.data.readers.delimited import open_text
 from pyro_vbc.errors import InputError, listing, warn
 from pyro_vbc.interfaces import Likelihood
@@ -80,7 +80,7 @@ class Multilabel(Task):
         )
         try:
             for place, values in places:
-                matrix[:, place] = values
+                matrix[:, place] = on_host(values)
         except (ValueError, TypeError) as error:
             raise InputError(
                 f"known must be a dict from label to 0 or 1, or an array of the shape {matrix.shape}"

@@ -2,11 +2,8 @@
 
 import torch
 from torch import Tensor, nn
-from torchvision.transforms.v2 import AugMix
 
 from pyro_vbc.encoders.stems import to_unit
-
-_GROUP = 16
 
 
 def augmented(images: Tensor, kind: str, shift: int, mirrored: Tensor | None = None) -> Tensor:
@@ -29,13 +26,6 @@ def augmented(images: Tensor, kind: str, shift: int, mirrored: Tensor | None = N
     pixels = (which * padded.shape[1] + rows[:, :, None]) * padded.shape[2] + columns[:, None, :]
     chosen = padded.flatten(0, 2).index_select(0, pixels.flatten())
     return chosen.view(count, height, width, -1).permute(0, 3, 1, 2)
-
-
-def augmixed(images: Tensor, share: float) -> Tensor:
-    """AugMix on this share of the images, without the operations that overlap the test corruptions."""
-    mix = AugMix(all_ops=False)  # it draws one set of operations for all the images that it is given
-    groups = to_unit(images).split(_GROUP)
-    return torch.cat([mix(group) if torch.rand(()) < share else group for group in groups])
 
 
 def blended(images: Tensor, share: float) -> tuple[Tensor, Tensor]:

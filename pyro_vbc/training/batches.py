@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,16 +11,12 @@ from pyro_vbc.data.rows import Rows, to_tensor
 from pyro_vbc.devices import to_device
 from pyro_vbc.plan import Plan
 from pyro_vbc.training import distributed
-from pyro_vbc.training.augment import augmented, augmixed, blended
+from pyro_vbc.training.augment import augmented, blended
+from pyro_vbc.training.augmix import augmixed
 
-
-class Batch(NamedTuple):
-    prepared: Tensor
-    y: Tensor
-    rows: int
-    """The number of rows of all ranks and members."""
-    borrowed: Tensor | None = None
-    """Under mixup, the part of each input that comes from the row before it."""
+Batch = tuple[Tensor, Tensor, int, Tensor | None]
+"""Prepared inputs, their labels, the number of rows of all ranks and members, and under mixup the part of
+each input that comes from the row before it."""
 
 
 def batches(
@@ -59,20 +54,16 @@ def batches(
     loaded = _ahead(load, shards) if rows.on_disk or crops else map(load, shards)
     for shard, batch in zip(shards, loaded, strict=True):
         x = to_device(batch, device)
-        if kind != "none":
-            turn = (
-                to_device(torch.from_numpy((shard + epoch) % 2 == 1), device)
-                if plan.alternate_flips
-                else None
-            )
-            x = augmented(x, kind, plan.shift, turn)
         x = augmixed(x, plan.augmix) if plan.augmix else x
+        if kind != "none":
+            turn = torch.from_numpy((shard + epoch) % 2 == 1)
+            x = augmented(x, kind, plan.shift, to_device(turn, device) if plan.alternate_flips else None)
         members, borrowed = (len(indices), -1) if len(indices) > 1 else (-1,), None
         if plan.mixup:
             x, borrowed = blended(x.unflatten(0, members), plan.mixup)
             x = x.flatten(0, -4)
         x, labels = x if rows.prepared else stem(x), to_device(y[shard], device)
-        yield Batch(x.unflatten(0, members), labels.unflatten(0, members), size * len(indices), borrowed)
+        yield x.unflatten(0, members), labels.unflatten(0, members), size * len(indices), borrowed
 
 
 def _repeated(rows: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from pyro_vbc.devices import autocast
+from pyro_vbc.devices import FASTEST_CONVOLUTIONS, autocast
 
 
 def compiled(body: nn.Module, example: Tensor, bfloat16: bool = False) -> Callable[[Tensor], Tensor]:
@@ -20,9 +20,10 @@ def compiled(body: nn.Module, example: Tensor, bfloat16: bool = False) -> Callab
     logging.disable(logging.ERROR)
     try:
         fast: Callable[[Tensor], Tensor] = torch.compile(body, dynamic=False)
-        with autocast(example.device, bfloat16):
-            features = fast(example)
-        features.float().square().sum().backward()
+        with FASTEST_CONVOLUTIONS:
+            with autocast(example.device, bfloat16):
+                features = fast(example)
+            features.float().square().sum().backward()
     except Exception:  # a fault of the body's own shows again at the first real step
         fast = body
     finally:

@@ -38,8 +38,9 @@ def process_group(device: torch.device) -> Iterator[None]:
         group.destroy_process_group()
 
 
-def synchronised(loss: nn.Module) -> nn.Module:
-    return nn.parallel.DistributedDataParallel(loss) if _active else loss
+def synchronised(loss: nn.Module, has_unused: bool) -> nn.Module:
+    """`has_unused` says that some parameters get no gradient, as a prior's do without the KL term."""
+    return nn.parallel.DistributedDataParallel(loss, find_unused_parameters=has_unused) if _active else loss
 
 
 def from_first_rank(value: Any) -> Any:

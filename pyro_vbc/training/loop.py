@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from pyro_vbc.devices import derived_seed, seeded
+from pyro_vbc.devices import FASTEST_CONVOLUTIONS, derived_seed, seeded
 from pyro_vbc.errors import TrainingDiverged
 from pyro_vbc.plan import Plan
 from pyro_vbc.training import distributed
@@ -106,7 +106,7 @@ def run_epoch(
     average: Average | None = None,
 ) -> float:
     device, total = next(learner.network.parameters()).device, 0.0
-    with seeded(derived_seed(seed, distributed.rank()), device):
+    with seeded(derived_seed(seed, distributed.rank()), device), FASTEST_CONVOLUTIONS:
         for number, batch in enumerate(batches(seed, epoch)):
             rate = plan.rate((epoch + (number + 0.5) / steps) / plan.epochs)
             for group in learner.optimizer.param_groups:

@@ -41,16 +41,17 @@ class SVIStep(nn.Module):
         optimizer: torch.optim.Optimizer,
         body: Callable[[Tensor], Tensor] | None = None,
         bfloat16: bool = False,
+        unknowns: bool | None = None,
     ) -> None:
-        """`body` is a compiled view of the encoder's."""
+        """`body` is a compiled view of the encoder's. `unknowns` says whether any label is NaN."""
         super().__init__()
         self.network, self.elbo, self.optimizer, self.in_bfloat16 = network, elbo, optimizer, bfloat16
         # Both are wrapped, or their parameters would be registered a second time.
         self.encode = partial(network.encoder.body if body is None else body)
-        self.loss = partial(distributed.synchronised(self))
+        self.loss = partial(distributed.synchronised(self, has_unused=not network.kl_weight))
         # Given the ELBO object itself as the loss, SVI would ignore loss_and_grads.
         self.svi = SVI(network.model, network.guide, OneOptimizer(optimizer), elbo.loss, self._loss_and_grads)
-        self.validate = True
+        self.validate, self.unknowns = True, unknowns
 
     def forward(self, prepared: Tensor, y: Tensor, borrowed: Tensor | None = None) -> Tensor:
         """The stem's output and the labels -> the loss, summed over the rows."""
@@ -73,8 +74,11 @@ class SVIStep(nn.Module):
         # Validation reads from the device some 20 times a step. Shapes do not change, so once is enough.
         with PYRO_LOCK, pyro.validation_enabled(self.validate), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Encountered")  # the loop reports a NaN loss itself
-            self.validate = False
-            return float(self.svi.step(rows, prepared, y, borrowed))
+            self.validate, self.network.likelihood.unknowns = False, self.unknowns
+            try:
+                return float(self.svi.step(rows, prepared, y, borrowed))
+            finally:
+                self.network.likelihood.unknowns = None
 
     def _loss_and_grads(self, model: Any, guide: Any, rows: int, *batch: Tensor | None) -> Tensor:
         # Ranks average their gradients, so this gives the mean over all rows even when shards differ.

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_vbc.data.cells import as_text, distinct_texts
-from pyro_vbc.data.examples import Table
+from pyro_vbc.data.examples import Table, on_host
 from pyro_vbc.data.numbers import parse_numbers
 from pyro_vbc.errors import InputError, warn
 
@@ -21,7 +21,7 @@ def from_arguments(rows: int, sample_weight: Any, groups: Any) -> dict[str, np.n
     found = {}
     for role, name, given in (("weight", "sample_weight", sample_weight), ("group", "groups", groups)):
         if given is not None:
-            values = np.asarray(given.cpu() if hasattr(given, "cpu") else given)
+            values = np.asarray(on_host(given))
             if values.shape != (rows,):
                 raise InputError(
                     f"{name} needs a value for each of {rows} rows, not the shape {values.shape}"

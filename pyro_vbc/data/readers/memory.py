@@ -18,7 +18,7 @@ from scipy import sparse
 
 from pyro_vbc.data.cells import as_text, well_formed
 from pyro_vbc.data.columns.text import UNSPACED
-from pyro_vbc.data.examples import UNKNOWN, DatasetItems, Examples, ImageFiles, Inputs, Table, count
+from pyro_vbc.data.examples import UNKNOWN, DatasetItems, Examples, ImageFiles, Inputs, Table, count, on_host
 from pyro_vbc.data.labels import are_truths, label_matrix, without_error_cells
 from pyro_vbc.data.pictures import SUFFIXES
 from pyro_vbc.data.tags import LISTS, with_tags
@@ -27,9 +27,7 @@ from pyro_vbc.errors import InputError, listing
 
 def as_inputs(x: Any, text: str = "") -> Inputs:
     """`text` names the column of a model that was trained on one text alone. A flat list is that column."""
-    if isinstance(x, torch.Tensor):
-        x = x.detach().cpu().numpy() if x.dtype != torch.bfloat16 else x.detach().cpu().float().numpy()
-    if isinstance(x, torch.utils.data.IterableDataset | torch.utils.data.DataLoader):
+    if isinstance(x := on_host(x), torch.utils.data.IterableDataset | torch.utils.data.DataLoader):
         raise InputError("X must be a map-style Dataset, with __len__ and __getitem__: pass loader.dataset")
     if isinstance(x, torch.utils.data.Dataset):
         return _dataset_items(x)
@@ -74,7 +72,7 @@ def as_inputs(x: Any, text: str = "") -> Inputs:
 
 def _is_column(x: Any) -> bool:
     """Whether it is a flat array of NumPy, pandas, pyarrow or polars."""
-    if sparse.issparse(x) or isinstance(x, torch.Tensor):
+    if sparse.issparse(x):
         return False
     return getattr(x, "ndim", 0) == 1 or isinstance(x, pa.Array | pa.ChunkedArray) or hasattr(x, "to_arrow")
 
@@ -144,7 +142,7 @@ def as_examples(
         y = _dataset_labels(x)
     if y is None:
         raise InputError("VBClassifier requires y to be passed, but the target y is None")
-    y = _as_pandas(y)
+    y = _as_pandas(on_host(y))
     if _lists_tags(cells := y.iloc[:, 0] if isinstance(y, pd.DataFrame) and y.shape[1] == 1 else y):
         cells = cells if isinstance(cells, list | tuple) else np.asarray(cells)
         examples = with_tags(Examples(inputs, name=name), cells, "|")
@@ -178,16 +176,14 @@ def _dataset_labels(dataset: Any) -> Any:
         return dataset.targets
     if not isinstance(dataset[0], tuple | list) or len(dataset[0]) < 2:
         return None
-    return np.stack([np.asarray(dataset[i][1]) for i in range(len(dataset))])
+    return np.stack([np.asarray(on_host(dataset[i][1])) for i in range(len(dataset))])
 
 
 def as_labels(y: Any) -> tuple[np.ndarray, list[Any] | None]:
     """Flat labels [N], or a matrix [N, C] of 0, 1 and UNKNOWN with any column names."""
     if isinstance(y, pd.DataFrame) and y.shape[1] > 1:
         return label_matrix(Table(y, "y")), list(y.columns)
-    if isinstance(y, torch.Tensor):
-        y = y.detach().cpu().numpy()
-    if sparse.issparse(y):
+    if sparse.issparse(y := on_host(y)):
         if not np.isin(sparse.csr_array(y).data, (0, 1)).all():
             raise InputError("a sparse y must hold only 0 and 1")
         y = y.astype(np.int8).toarray()

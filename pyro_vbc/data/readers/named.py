@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.readers.folders import read_folder
@@ -53,12 +54,18 @@ def read_named(name: str, part: str) -> Examples | None:
     )
 
 
+def _one_at_a_time(name: str) -> contextlib.AbstractContextManager[object]:
+    """The ranks of a run ask for a data set together. One downloads it, and the others then find it."""
+    read_only = cache_folder().exists() and not os.access(cache_folder(), os.W_OK)
+    return contextlib.nullcontext() if read_only else FileLock(cache_folder() / f".{name}.lock")
+
+
 def _torchvision(name: str, part: str) -> Examples:
     from torchvision import datasets
 
     which = {"split": part} if name == "svhn" else {"train": part == "train"}
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with _one_at_a_time(name), contextlib.redirect_stdout(sys.stderr):
             loaded = getattr(datasets, _TORCHVISION[name])(str(cache_folder()), download=True, **which)
     except (OSError, RuntimeError) as error:
         raise InputError(
