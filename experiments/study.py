@@ -20,7 +20,9 @@ SETTINGS = ("lvvc-kl0", "lvvc-kl1", "lvvc-learnt-scale", "lvvc-paper-objective",
 SAMPLERS = ("ce-raw", "ll-dropout", "laplace", "vbll", "ensemble", "best")
 _BASE = Comparison(corruption_rows=300)
 _FASHION = replace(_BASE, data="fashion-mnist", epochs=1, ood=("mnist",), corruptions=True)
-_CIFAR = replace(_BASE, data="cifar10", seeds=1, ood=("cifar100", "mnist"), corruptions=True)
+_CIFAR = replace(
+    _BASE, data="cifar10", encoder="resnet20", seeds=1, ood=("cifar100", "mnist"), corruptions=True
+)
 STUDIES: dict[Study, list[Comparison]] = {
     "digits": [Comparison(methods=("ce", "lvvc", "fvvc"))],
     "fashion": [

@@ -37,8 +37,10 @@ def build_network(
 def around_encoder(encoder: Encoder, config: Config, plan: Plan, task: Task) -> VariationalClassifier:
     """A new guide for each member, and one prior and one likelihood for all."""
     classes = len(task.classes)
-    guide = joined(lambda: build_part("guide", config.guide, plan.dim), plan.members)
-    prior = build_part("prior", config.prior, classes, plan.dim, plan.prior_scale, config.learn_scale)
+    guide = joined(lambda: build_part("guide", config.guide, task.exclusive, plan.dim), plan.members)
+    prior = build_part(
+        "prior", config.prior, task.exclusive, classes, plan.dim, plan.prior_scale, config.learn_scale
+    )
     if getattr(prior, "num_classes", classes) != classes:
         raise InputError(f"the prior was built for {prior.num_classes} classes, and the data has {classes}")
     return VariationalClassifier(encoder, guide, prior, task.likelihood(plan, config), plan.kl_weight)

@@ -2,13 +2,16 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pyro
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
+from torch.utils._pytree import tree_leaves
 
 from pyro_vbc import registry
 from pyro_vbc.devices import in_float32, seeded
@@ -22,46 +25,66 @@ from pyro_vbc.objectives import make_elbo
 
 # All different, so that a mixed-up axis shows.
 DRAWS, ROWS, DIM, CLASSES = 5, 7, 12, 4
+_TASKS = {True: "one class a row", False: "label sets"}
+_OTHER_CLASSES = (*range(2, 201), 1000)
 
 
 @in_float32()
 def check_part(part: Any) -> list[str]:
     """Checks a guide or a prior: a class, an instance, a name, or every one that a .py file defines.
 
-    Returns what was checked. Raises an `InputError` that names the first rule that is broken.
+    Returns what was checked, with the task or the number of classes of a part that serves only one.
+    Raises an `InputError` that names the first rule that is broken.
     """
     checked = []
     for one in _candidates(part):
         kind = one if isinstance(one, type) else type(one)
         if not issubclass(kind, Guide | Prior):
             raise InputError(f"{kind.__name__} must be a subclass of pyro_vbc.Guide or pyro_vbc.Prior")
-        with seeded(0, torch.device("cpu")), pyro.validation_enabled(True), torch.enable_grad():
-            try:
-                (_check_guide if issubclass(kind, Guide) else _check_prior)(one)
-            except _Broken as error:
-                raise InputError(f"{kind.__name__} breaks the contract: {error}") from error.__cause__
-        checked.append(kind.__name__)
+        with _blamed(kind.__name__), pyro.validation_enabled(True), torch.enable_grad():
+            if issubclass(kind, Guide):
+                limits = _check_tasks(partial(_check_guide, _builder(one, DIM)))
+            else:
+                build, limits = _prior_builder(one)
+                limits += _check_tasks(partial(_check_prior, build))
+        checked.append(kind.__name__ + f" (only for {' and '.join(limits)})" * bool(limits))
     return checked
 
 
-def built(kind: str, part: Any, *sizes: Any) -> Any:
-    """A copy of the user's instance, or a new one of their class, after the checks that cost nothing."""
+def built(kind: str, part: Any, exclusive: bool, *sizes: Any) -> Any:
+    """A copy of the user's instance, or a new one of their class, after the checks that cost nothing.
+
+    `exclusive` says that the data has one class a row, and not label sets.
+    """
     name = getattr(part, "__name__", type(part).__name__)
     if issubclass(part if isinstance(part, type) else type(part), Prior if kind == "guide" else Guide):
         raise InputError(f"{name} is no {kind}")
-    try:
-        arguments = "dim" if kind == "guide" else "num_classes, dim, scale, learn_scale"
-        with _rule(f"it must be built as {name}({arguments})"):
-            new = copy.deepcopy(part).cpu().float() if isinstance(part, nn.Module) else part(*sizes)
-        with seeded(0, torch.device("cpu")), torch.no_grad():
-            duplicate = copy.deepcopy(new).eval()
-            if kind == "guide":
-                _check_output(duplicate, torch.randn(ROWS, sizes[0]))
-            else:
-                _check_shapes("classes [B]", lambda: duplicate(torch.zeros(ROWS).long()), (ROWS,), sizes[1])
-    except _Broken as error:
-        raise InputError(f"{name} breaks the contract: {error}") from error.__cause__
+    arguments = "dim" if kind == "guide" else "num_classes, dim, scale, learn_scale"
+    with _blamed(name, seed=False), _rule(f"it must be built as {name}({arguments})"):
+        new = _builder(part, *sizes)()
+    with _blamed(name), torch.no_grad():
+        duplicate = copied(new).eval()
+        if kind == "guide":
+            _check_output(duplicate, _features(sizes[0], exclusive))
+        else:
+            _check_given_labels(duplicate, getattr(new, "num_classes", sizes[0]), sizes[1], exclusive)
     return new
+
+
+def copied(part: nn.Module) -> Any:
+    """A copy on the CPU. A flow keeps its last results, which cannot be copied with their gradients."""
+    kept = tree_leaves([list(vars(module).values()) for module in part.modules()])
+    detached = {id(t): t.detach() for t in kept if isinstance(t, Tensor) and not t.is_leaf}
+    return copy.deepcopy(part, detached).cpu().float()
+
+
+def signature(given: Distribution, z: Tensor) -> Tensor:
+    """What tells one distribution from another: its density at z, or a seeded draw if a flow has none."""
+    try:
+        return given.log_prob(z)
+    except (KeyError, NotImplementedError):
+        with seeded(0, z.device):
+            return (given.sample() * z).sum(-1)
 
 
 def _candidates(part: Any) -> list[Any]:
@@ -95,53 +118,106 @@ def _rule(text: str) -> Iterator[Callable[..., None]]:
         raise _Broken(f"{text} ({type(error).__name__}: {' '.join(str(error).split())[:200]})") from error
 
 
+@contextmanager
+def _blamed(name: str, seed: bool = True) -> Iterator[None]:
+    try:
+        with seeded(0, torch.device("cpu")) if seed else nullcontext():
+            yield
+    except _Broken as error:
+        raise InputError(f"{name} breaks the contract: {error}") from error.__cause__
+
+
 def _builder(part: Any, *sizes: Any) -> Callable[[], Any]:
-    return lambda: part(*sizes) if isinstance(part, type) else copy.deepcopy(part).cpu().float()
+    return lambda: copied(part) if isinstance(part, nn.Module) else part(*sizes)
 
 
-def _check_guide(part: Any) -> None:
-    build = _builder(part, DIM)
+def _check_tasks(check: Callable[[bool], None]) -> list[str]:
+    """The task that a part is limited to, if any. It must serve at least one."""
+    faults = {}
+    for exclusive in _TASKS:
+        try:
+            check(exclusive)
+        except _Broken as error:
+            faults[exclusive] = error
+    if len(faults) == len(_TASKS):
+        raise faults[True]
+    return [_TASKS[not exclusive] for exclusive in faults]
+
+
+def _features(dim: int, exclusive: bool) -> Tensor:
+    return torch.randn((ROWS, dim) if exclusive else (ROWS, 1, dim))
+
+
+def _labels(classes: int, exclusive: bool, rows: int = ROWS) -> Tensor:
+    return (-1 - torch.arange(rows)) % classes if exclusive else torch.randint(2, (rows, classes)).float()
+
+
+def _check_guide(build: Callable[[], Any], exclusive: bool) -> None:
     with _rule("it must be built as Class(dim), and call super().__init__(dim)"):
         guide = build()
         dim = guide.dim
-    features = torch.randn(ROWS, dim, requires_grad=True)
+    features = _features(dim, exclusive).requires_grad_()
     _check_output(guide, features)
-    _check_shapes("the features [B, 1, k] of label sets", lambda: guide(features[:, None]), (ROWS, 1), dim)
     with _rule("rsample must carry a gradient to the features") as require:
         guide(features).rsample((DRAWS,)).square().sum().backward()
         require(features.grad is not None and features.grad.any())
-    _check_training(guide, registry.find("prior", "orthogonal")(CLASSES, dim))
-    with _rule("observe(features, y) must take classes and label sets"), torch.no_grad():
-        for y in (torch.randint(2, (200, CLASSES)).float(), torch.arange(200) % CLASSES):
-            guide.eval().observe(torch.randn(200, dim), y)
-    z = torch.randn(DRAWS, ROWS, dim)
+    _check_training(guide, registry.find("prior", "orthogonal")(CLASSES, dim), exclusive)
+    with _rule("observe(features, y) must take training rows and their labels"), torch.no_grad():
+        guide.eval().observe(torch.randn(200, dim), _labels(CLASSES, exclusive, 200))
+    rows, others, z = torch.randn(3, ROWS, dim)
     with _rule("in eval mode, a row's distribution must depend on that row alone") as require:
-        require(_close(guide(features).log_prob(z)[:, :2], guide(features[:2]).log_prob(z[:, :2])))
-    _check_saving(guide, build, lambda one: one(features).log_prob(z))
+        batches = rows, torch.cat([rows[:2], others[2:]])
+        require(_close(*(signature(guide(batch), z)[:2] for batch in batches)))
+    _check_saving(guide, build, lambda one: signature(one(rows), z))
 
 
 def _check_output(guide: nn.Module, features: Tensor) -> None:
-    _check_shapes("features [B, k]", lambda: guide(features), (ROWS,), features.shape[1])
+    given = "features [B, k]" if features.ndim == 2 else "the features [B, 1, k] of label sets"
+    _check_shapes(given, lambda: guide(features), features.shape[:-1], features.shape[-1])
     with _rule("its mean is the embedding, and must be finite") as require, suppress(NotImplementedError):
         require(guide(features).mean.isfinite().all())
 
 
-def _check_prior(part: Any) -> None:
-    build = _builder(part, CLASSES, DIM, 3.0, True)
-    with _rule("it must be built as Class(num_classes, dim, scale, learn_scale), and pass those to super()"):
-        prior = build()
-        classes, dim = prior.num_classes, prior.dim
-    with _rule("directions() must have the shape [C, k]") as require:
-        require(prior.directions().shape == (classes, dim), list(prior.directions().shape))
-    y, sets = torch.arange(ROWS) % classes, torch.randint(2, (ROWS, 1, classes)).float()
-    _check_shapes("classes [B]", lambda: prior(y), (ROWS,), dim)
-    _check_shapes("label sets [B, 1, C]", lambda: prior(sets), (ROWS, 1), dim)
-    _check_training(registry.find("guide", "lvvc")(dim), prior)
+def _prior_builder(part: Any) -> tuple[Callable[[], Any], list[str]]:
+    """With it comes the number of classes that the prior is limited to, if it refuses the usual one."""
+
+    def builder(classes: int) -> Callable[[], Any]:
+        build = _builder(part, classes, max(DIM, classes + 1), 3.0, True)
+        with _rule("it must be built as Class(num_classes, dim, scale, learn_scale), and pass those on"):
+            prior = build()
+            shape = prior.num_classes, prior.dim
+        with _rule("directions() must have the shape [C, k]") as require:
+            require(prior.directions().shape == shape, list(prior.directions().shape))
+        return build
+
+    try:
+        return builder(CLASSES), []
+    except (_Broken, InputError):
+        for classes in _OTHER_CLASSES if isinstance(part, type) else ():
+            with suppress(_Broken, InputError):
+                return builder(classes), [f"{classes} classes"]
+        raise
+
+
+def _check_prior(build: Callable[[], Any], exclusive: bool) -> None:
+    prior = build()
+    classes, dim = prior.num_classes, prior.dim
+    y = _check_given_labels(prior, classes, dim, exclusive)
+    _check_training(registry.find("guide", "lvvc")(dim), prior, exclusive)
     z, shares = torch.randn(ROWS, dim), torch.rand(classes).softmax(0)
     with _rule("marginal(frequencies) must equal Σ_y p(y) p(z|y)") as require:
-        each = prior.eval()(torch.arange(classes)).log_prob(z[:, None])
+        alone = torch.arange(classes) if exclusive else torch.eye(classes)
+        each = prior.eval()(alone).log_prob(z[:, None])
         require(_close(prior.marginal(shares).log_prob(z), (each + shares.log()).logsumexp(1)))
     _check_saving(prior, build, lambda one: one(y).log_prob(z))
+
+
+def _check_given_labels(prior: nn.Module, classes: int, dim: int, exclusive: bool) -> Tensor:
+    """Returns the labels that it tried."""
+    y = _labels(classes, exclusive) if exclusive else _labels(classes, exclusive)[:, None]
+    given, batch = ("classes [B]", (ROWS,)) if exclusive else ("label sets [B, 1, C]", (ROWS, 1))
+    _check_shapes(given, lambda: prior(y), batch, dim)
+    return y
 
 
 def _check_shapes(given: str, make: Callable[[], Any], batch: tuple[int, ...], dim: int) -> None:
@@ -153,29 +229,26 @@ def _check_shapes(given: str, make: Callable[[], Any], batch: tuple[int, ...], d
         require((found.batch_shape, found.event_shape) == (batch, (dim,)), shapes)
 
 
-def _check_training(guide: Guide, prior: Prior) -> None:
+def _check_training(guide: Guide, prior: Prior, exclusive: bool) -> None:
     classes, dim = prior.num_classes, prior.dim
-    chain = LabelChain(dim, [[0], list(range(1, classes))], False, 8)
-    for likelihood, y in (
-        (CategoricalLikelihood(dim, classes), torch.arange(ROWS) % classes),
-        (chain, torch.randint(2, (ROWS, classes)).float()),
-    ):
-        network = VariationalClassifier(Encoder(nn.Identity(), nn.Linear(3, dim)), guide, prior, likelihood)
-        with _rule("the ELBO and its gradients must be finite, and reach every parameter") as require:
-            network.train().zero_grad()
-            elbo = make_elbo("elbo", DRAWS, network.max_plate_nesting)
-            loss = elbo.differentiable_loss(network.model, network.guide, torch.randn(ROWS, 3), y)
-            loss.backward()
-            require(loss.isfinite())
-            for name, parameter in network.named_parameters():
-                reached = parameter.grad is not None and parameter.grad.isfinite().all()
-                require(reached or not parameter.requires_grad, f"no finite gradient for {name}")
+    layers = [[0], list(range(1, classes))]
+    likelihood = CategoricalLikelihood(dim, classes) if exclusive else LabelChain(dim, layers, False, 8)
+    network = VariationalClassifier(Encoder(nn.Identity(), nn.Linear(3, dim)), guide, prior, likelihood)
+    with _rule("the ELBO and its gradients must be finite, and reach every parameter") as require:
+        network.train().zero_grad()
+        elbo, y = make_elbo("elbo", DRAWS, network.max_plate_nesting), _labels(classes, exclusive)
+        loss = elbo.differentiable_loss(network.model, network.guide, torch.randn(ROWS, 3), y)
+        loss.backward()
+        require(loss.isfinite())
+        for name, parameter in network.named_parameters():
+            reached = parameter.grad is not None and parameter.grad.isfinite().all()
+            require(reached or not parameter.requires_grad, f"no finite gradient for {name}")
 
 
 def _check_saving(part: nn.Module, build: Callable[[], nn.Module], output: Callable[[Any], Tensor]) -> None:
     with _rule("all its state must be in parameters and buffers, or a saved run loses it") as require:
         fresh = build().eval()
-        fresh.load_state_dict(copy.deepcopy(part).state_dict())
+        fresh.load_state_dict(copied(part).state_dict())
         require(_close(output(part), output(fresh)))
 
 

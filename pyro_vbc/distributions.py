@@ -100,6 +100,7 @@ class Stacked(_OverVectors):
         shape = torch.Size([*leading, len(parts), *parts[0].batch_shape])
         super().__init__(shape, parts[0].event_shape, validate_args=False)
         self.axis = -2 - len(parts[0].batch_shape)
+        self._drawn: tuple[Tensor | None, Sequence[Tensor]] = None, ()
 
     def expand(self, batch_shape: tuple[int, ...], _instance: None = None) -> "Stacked":
         return Stacked(self.parts, tuple(batch_shape)[: self.axis + 1])
@@ -110,14 +111,19 @@ class Stacked(_OverVectors):
 
     def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         shape = torch.Size(sample_shape) + self.leading
-        return torch.stack([part.rsample(shape) for part in self.parts], self.axis)
+        return self._joined([part.rsample(shape) for part in self.parts])
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         shape = torch.Size(sample_shape) + self.leading
-        return torch.stack([part.sample(shape) for part in self.parts], self.axis)
+        return self._joined([part.sample(shape) for part in self.parts])
+
+    def _joined(self, draws: list[Tensor]) -> Tensor:
+        """It keeps the draws: a flow with no inverse scores only the very tensor that it last gave."""
+        self._drawn = (z := torch.stack(draws, self.axis)), draws
+        return z
 
     def log_prob(self, z: Tensor) -> Tensor:
-        each = zip(self.parts, z.unbind(self.axis), strict=True)
+        each = zip(self.parts, self._drawn[1] if z is self._drawn[0] else z.unbind(self.axis), strict=True)
         return torch.stack([part.log_prob(own) for part, own in each], self.axis + 1)
 
 

@@ -11,7 +11,7 @@ class InputError(ValueError):
 
 
 class TrainingDiverged(RuntimeError):
-    """The loss stopped being finite. The last good checkpoint is untouched."""
+    """The loss or its gradient stopped being finite. The last good checkpoint is untouched."""
 
 
 class DataWarning(UserWarning):

@@ -49,13 +49,14 @@ class VBClassifier(
     ----------
     guide : "lvvc", "fvvc", "distance", "lowrank", a .py file, or a `Guide` class or instance
     prior : "orthogonal", "free", "simplex", "mixture", a .py file, or a `Prior` class or instance
-    encoder : "auto", "tabular", "text", "mlp", "cnn", "resnet20", "resnet56", "resnet110", "resnet34",
-        "timm:NAME", "hf:NAME", or a module
+    encoder : "auto", "tabular", "text", "mlp", "cnn", "fast-cnn", "resnet20", "resnet56", "resnet110",
+        "resnet34", "timm:NAME", "hf:NAME", or a module
     partition : "learnt", "random", or a list of layers, each a list of labels
     class_weight : None, "balanced", or a dict from class to weight
     numeric, categorical, text : the names or positions of columns, to overrule how they are read
     random_state : the seed. None takes a new one for each fit.
     verbose : show how the data was read, and a progress bar
+    callbacks : functions, each of which is called with a dict of figures after every epoch
     """
 
     guide: Any = "lvvc"
@@ -69,6 +70,7 @@ class VBClassifier(
     text: Any = ()
     random_state: Any = 0
     verbose: bool = False
+    callbacks: Any = ()
 
     @in_float32()
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
@@ -76,7 +78,7 @@ class VBClassifier(
         log = (lambda line: tqdm.write(line, sys.stderr)) if self.verbose else None
         config, examples = self._config(), as_examples(X, y)
         examples = replace(examples, extras=from_arguments(len(examples), sample_weight, groups))
-        fitted = fit(examples, config, log=log)
+        fitted = fit(examples, config, log=log, callbacks=self._callbacks())
         assert fitted is not None
         columns = fitted.schema.columns if isinstance(fitted.schema, TableSchema) else []
         if unused := [column.name for column in columns if column.left_out_by_guess]:
@@ -97,7 +99,9 @@ class VBClassifier(
         # The settings of the fit count, and not any that were set since.
         new = type(self)(**self._fitted_with | changes)
         examples = self._examples(X, y)
-        swapped = swap.swap(self._classifier, examples, new._config(), set(changes), self._features)
+        swapped = swap.swap(
+            self._classifier, examples, new._config(), set(changes), self._features, new._callbacks()
+        )
         new._adopt(swapped)._features = self._features
         new._fitted_with |= {name: self._fitted_with[name] for name in planning.RECIPE}
         return new
@@ -247,6 +251,13 @@ class VBClassifier(
 
     def _config(self) -> Config:
         return config_from(self.get_params(deep=False) | {"seed": _seed(self.random_state)})
+
+    def _callbacks(self) -> list[Any]:
+        given = self.callbacks or ()
+        listed = list(given) if isinstance(given, list | tuple) else [given]
+        if not all(map(callable, listed)):
+            raise InputError(f"callbacks must be a list of functions that take a dict, not {given!r}")
+        return listed
 
     def _adopt(self, fitted: Classifier) -> Self:
         self._classifier, inputs, config = fitted, fitted.schema, fitted.config

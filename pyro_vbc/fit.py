@@ -1,7 +1,7 @@
 """From examples to a fitted classifier: prepare, train, calibrate. A swap reuses the last two."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -34,6 +34,7 @@ def fit(
     log: Callable[[str], None] | None = None,
     before_training: Callable[[Classifier], None] | None = None,
     calibration: Examples | None = None,
+    callbacks: Sequence[loop.Callback] = (),
 ) -> Classifier | None:
     """The fitted classifier; under torchrun, None on every rank but the first.
 
@@ -54,7 +55,7 @@ def fit(
             before_training(classifier)
         if log:
             log("\n".join(_summary(classifier)))
-        train(classifier, rows, y, checkpoint, progress=log is not None)
+        train(classifier, rows, y, checkpoint, log is not None, callbacks)
         return None if distributed.rank() else calibrate(classifier, rows, y, conformal)
 
 
@@ -86,7 +87,12 @@ def training_step(classifier: Classifier, rows: Rows, y: Tensor) -> tuple[SVISte
 
 
 def train(
-    classifier: Classifier, rows: Rows, y: Tensor, path: Path | None = None, progress: bool = False
+    classifier: Classifier,
+    rows: Rows,
+    y: Tensor,
+    path: Path | None = None,
+    progress: bool = False,
+    callbacks: Sequence[loop.Callback] = (),
 ) -> None:
     """Trains the network in place. A checkpoint at `path` is continued."""
     config, plan, record = classifier.config, classifier.plan, classifier.record
@@ -94,13 +100,9 @@ def train(
     drawn = (*classifier.split.values(), classifier.sample_weight.cpu().numpy())
     identity["split"] = zlib.crc32(b"".join(part.tobytes() for part in drawn))
     del identity["device"]
-    # Checkpoints of releases that lacked these settings stay valid.
-    identity = {
-        key: v
-        for key, v in identity.items()
-        if v is not None or key not in ("text_encoder", "date_order", "mixup", "augmix")
-    }
-    checkpoint = Checkpoint(path, identity | {"format": 3}) if path else None
+    # Before format 6, `auto` had another encoder for colour images, and nothing was mixed.
+    oldest = 6 if plan.encoder == "fast-cnn" or plan.mixup or plan.augmix else 3
+    checkpoint = Checkpoint(path, identity | {"format": 6}, oldest) if path else None
     validators = validators_of(classifier)
 
     def validate() -> dict[str, float]:
@@ -111,7 +113,7 @@ def train(
 
     try:
         history = loop.train(
-            *training_step(classifier, rows, y), plan, validate, config.seed, checkpoint, progress
+            *training_step(classifier, rows, y), plan, validate, config.seed, checkpoint, progress, callbacks
         )
     except TrainingDiverged as error:
         if checkpoint and checkpoint.path.exists():

@@ -1,6 +1,5 @@
 """The user's own guide, prior and encoder: how they enter a config, and how a saved run knows them again."""
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -46,24 +45,31 @@ def passed_again(saved: dict[str, Any], passed: dict[str, Any]) -> dict[str, Any
     return parts
 
 
-def build_part(kind: str, part: Any, *sizes: Any) -> Any:
-    """`sizes` are the arguments of `Guide` or of `Prior`."""
-    return registry.find(kind, part)(*sizes) if isinstance(part, str) else contract.built(kind, part, *sizes)
+def build_part(kind: str, part: Any, exclusive: bool, *sizes: Any) -> Any:
+    """`exclusive` is the task's, and `sizes` are the arguments of `Guide` or of `Prior`."""
+    if isinstance(part, str):
+        return registry.find(kind, part)(*sizes)
+    return contract.built(kind, part, exclusive, *sizes)
 
 
 @torch.no_grad()
 def fingerprints(config: Config, network: VariationalClassifier, dim: int) -> dict[str, list[float]]:
     """What the user's own guide and prior give for made-up rows, by which a run knows them again."""
-    found = {}
-    z = torch.arange(3.0 * dim).view(3, dim).cos()
-    for kind, part, rows in (
-        ("guide", (network.member(0) if network.members > 1 else network).q, z.flip(0)),
-        ("prior", network.prior, torch.tensor([0, 1, 1])),
-    ):
-        if not isinstance(getattr(config, kind), str):
-            with seeded(0, z.device), pyro.validation_enabled(False):
-                outputs = copy.deepcopy(part).cpu().eval()(rows).log_prob(z)
-            found[kind] = outputs.nan_to_num(0.0, 0.0, 0.0).tolist()
+    found, z, classes = {}, torch.arange(3.0 * dim).view(3, dim).cos(), torch.tensor([0, 1, 1])
+
+    def outputs(part: nn.Module, rows: torch.Tensor) -> list[float]:
+        with seeded(0, z.device), pyro.validation_enabled(False):
+            values = contract.signature(contract.copied(part).eval()(rows), z)
+        return values.nan_to_num(0.0, 0.0, 0.0).tolist()
+
+    if not isinstance(config.guide, str):
+        found["guide"] = outputs((network.member(0) if network.members > 1 else network).q, z.flip(0))
+    if not isinstance(config.prior, str):
+        try:
+            found["prior"] = outputs(network.prior, classes)
+        except Exception:  # it takes only label sets
+            sets = nn.functional.one_hot(classes, network.likelihood.num_classes)
+            found["prior"] = outputs(network.prior, sets[:, None].float())
     return found
 
 

@@ -10,7 +10,7 @@ from pyro_vbc.config import Config
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.table_schema import TableSchema
 from pyro_vbc.devices import has_bfloat16, pick_device, seeded
-from pyro_vbc.encoders.kind import EncoderKind, Facts, settle
+from pyro_vbc.encoders.kind import MANY, Condition, EncoderKind, Facts, holds, settle
 from pyro_vbc.encoders.stems import is_mostly_zero
 from pyro_vbc.errors import InputError
 from pyro_vbc.interfaces import Prior
@@ -24,6 +24,9 @@ _MOST_VALUES = 1 << 25
 """By default, neither the members' guides nor a batch's logits hold more values than this."""
 _MOST_LOGITS = 1 << 16
 """Nor do all members together give a row more logits than this, down to four members."""
+_MIXING = {"mixup": 0.5, "augmix": 1.0}
+"""Chosen on Fashion-MNIST's validation rows, clean and under the spare corruptions."""
+_MIXABLE: Condition = {"pixels": True, "multiclass": True, "side": (16, MANY)}
 _PLAN_FIELDS = {field.name for field in fields(Plan)}
 
 
@@ -75,7 +78,7 @@ def make_plan(config: Config, kind: EncoderKind, task: Task, facts: Facts) -> Pl
     return replace(
         plan,
         **objective(config, task, plan.dim, plan.architecture),
-        **_augmentation(config, plan, facts),
+        **_augmentation(config, kind, plan, facts),
         compile=seen >= kind.compile_from if config.compile == "auto" else config.compile == "on",
         bfloat16=bfloat16 if config.precision == "auto" else config.precision == "bfloat16",
     )
@@ -111,18 +114,18 @@ def _latent(
     usual = preferred if preferred and classes <= preferred else usual
     dim = asked.pop() if asked else width if 0 < width <= kind.largest_latent else usual
     # Features out of a ReLU cannot reach a mean with negative entries.
-    signed = task.defaults["signed"] or dim < classes or _has_signed_means(config.prior, classes, dim)
+    signed = task.defaults["signed"] or dim < classes or _has_signed_means(config.prior, task, dim)
     projected = bool(width) and not config.freeze and (width != dim or (signed and not kind.signed))
     return {"dim": dim, "width": width, "projected": projected, "last_relu": not signed}
 
 
-def _has_signed_means(setting: Any, classes: int, dim: int) -> bool:
+def _has_signed_means(setting: Any, task: Task, dim: int) -> bool:
     with seeded(0, torch.device("cpu")):
-        prior = build_part("prior", setting, classes, dim, 1.0, False)
+        prior = build_part("prior", setting, task.exclusive, len(task.classes), dim, 1.0, False)
         return isinstance(prior, Prior) and bool((prior.directions() < 0).any())
 
 
-def _augmentation(config: Config, plan: Plan, facts: Facts) -> dict[str, Any]:
+def _augmentation(config: Config, kind: EncoderKind, plan: Plan, facts: Facts) -> dict[str, Any]:
     if not facts["images"] or plan.frozen:
         if config.augment not in ("auto", "none"):
             raise InputError("augment needs images and an encoder that is not frozen: leave it at auto")
@@ -131,9 +134,8 @@ def _augmentation(config: Config, plan: Plan, facts: Facts) -> dict[str, Any]:
         return {}
     if config.augmix and not facts["pixels"]:
         raise InputError("augmix changes tones, so it needs pixels and not normalised images: leave it out")
-    # Whoever names an augmentation gets no other.
-    unasked = {} if config.augment == "auto" else {"mixup": 0.0, "augmix": 0.0}
-    return _crops_and_flips(config, plan, facts) | unasked | given(config, "mixup", "augmix")
+    mixes = config.augment == "auto" and plan.epochs >= kind.mixing_from and holds(_MIXABLE, facts)
+    return _crops_and_flips(config, plan, facts) | (_MIXING if mixes else {}) | given(config, *_MIXING)
 
 
 def _crops_and_flips(config: Config, plan: Plan, facts: Facts) -> dict[str, Any]:

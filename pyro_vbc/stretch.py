@@ -8,32 +8,31 @@ from torch import Tensor, nn
 
 from pyro_vbc.mahalanobis import Mahalanobis
 
-_MOST = 30.0
-"""The prediction stops changing before this factor."""
-
 
 class Stretch(nn.Module):
-    """max(1, d(e) / r)^a, where d is the Mahalanobis distance to the nearest class. Unfitted, it is off."""
+    """max(1, d(e) / r)^a up to a limit, where d is the distance to the nearest class. Unfitted, it is off."""
 
     radius: Tensor
     power: Tensor
+    most: Tensor
 
     def __init__(self) -> None:
         super().__init__()
         self.distance = Mahalanobis()
         self.register_buffer("radius", torch.ones(()))
         self.register_buffer("power", torch.zeros(()))
+        self.register_buffer("most", torch.ones(()))
 
     @property
     def is_on(self) -> bool:
         return len(self.distance.centre) > 0
 
     def for_fold(self) -> Self:
-        """It measures from training rows of its own, and shares the radius and the power."""
+        """It measures from training rows of its own, and shares the rest."""
         own = copy.copy(self)
         own._modules = {"distance": Mahalanobis()}
         return own
 
     def forward(self, early: Tensor) -> Tensor:
         """[B, E] -> [B, 1]."""
-        return ((self.distance(early) / self.radius).clamp(min=1) ** self.power).clamp(max=_MOST)[:, None]
+        return ((self.distance(early) / self.radius).clamp(min=1) ** self.power).minimum(self.most)[:, None]

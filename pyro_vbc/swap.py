@@ -1,6 +1,7 @@
 """A new guide or prior on a trained encoder, fitted on features that are computed once."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,11 +27,13 @@ from pyro_vbc.plan import Plan
 from pyro_vbc.preparing import start
 from pyro_vbc.store import format1
 from pyro_vbc.tasks.base import Task
+from pyro_vbc.training.loop import Callback
 from pyro_vbc.training.split import hold_out, split_rows
 
 SWAPPABLE = (
     *("guide", "prior", "kl_weight", "prior_scale", "learn_scale", "objective", "num_particles", "num_draws"),
     *("epochs", "batch_size", "learning_rate", "weight_decay", "calibrate", "false_alarm_rate", "threshold"),
+    "callbacks",
 )
 """The settings that have no bearing on the encoder or on the split."""
 _RECIPE: dict[str, Any] = {
@@ -92,7 +95,12 @@ def check_changes(changes: dict[str, object]) -> None:
 
 
 def swap(
-    old: Classifier, examples: Examples, config: Config, changed: set[str], cache: FeatureCache
+    old: Classifier,
+    examples: Examples,
+    config: Config,
+    changed: set[str],
+    cache: FeatureCache,
+    callbacks: Sequence[Callback] = (),
 ) -> Classifier:
     """`config` is the old classifier's apart from the settings in `changed`. That one is left as it was."""
     if "source" in old.split and "test" not in old.split and len(examples) == old.record["source_rows"]:
@@ -130,7 +138,7 @@ def swap(
         new.record |= {name: old.record.get(name, "") for name in ("digest", "grouped")}
         new.record["source_rows"] = old.record.get("source_rows") or len(y) * same_rows
         cached = replace(_features(kept, rows, cache), source=rows)
-        train(new, cached, y)
+        train(new, cached, y, callbacks=callbacks)
         calibrate(new, cached, y, as_rows=lambda own: _features(kept, own, FeatureCache()))
     trained: Any = new.network.encoder.body.adapter
     for index, body in enumerate(bodies):

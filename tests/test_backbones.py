@@ -147,7 +147,7 @@ def test_with_no_network_auto_warns_and_trains_from_scratch(photos, monkeypatch,
     monkeypatch.setattr("pyro_vbc.encoders.photos.BACKBONE", "hf:no/such-model")
     with pytest.warns(DataWarning, match="could not get .*'no/such-model'.* from scratch"):
         model = VBClassifier(epochs=1).fit(photos[0][::3], photos[1][::3])
-    assert model._classifier.plan.encoder == "resnet20"
+    assert model._classifier.plan.encoder == "fast-cnn"
     assert "downloading the settings of no/such-model" in capsys.readouterr().err
 
 

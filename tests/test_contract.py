@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pyro.distributions as dist
@@ -5,7 +6,7 @@ import pytest
 import torch
 from torch.distributions import Normal
 
-from pyro_vbc import Guide, InputError, Prior, VBClassifier, check_part, registry
+from pyro_vbc import Guide, InputError, Prior, TrainingDiverged, VBClassifier, check_part, registry
 from pyro_vbc.distributions import from_noise
 
 
@@ -148,3 +149,100 @@ def test_the_distance_guide_widens_only_beyond_the_familiar_rows():
     radius = 7.8147**0.5  # chi-squared with 3 degrees of freedom, at 0.95
     probes = torch.tensor([[0.0, 0, 0], [50, 50, 51], [4 * radius, 0, 0]])
     torch.testing.assert_close(guide(probes).stddev[:, 0], torch.tensor([1.0, 1, 8]), rtol=0.05, atol=0)
+
+
+def flow_guide(name):
+    class Flow(Guide):
+        def __init__(self, dim):
+            super().__init__(dim)
+            self.flow = getattr(dist.transforms, name)(*[dim] * (1 + name.startswith("conditional")))
+
+        def forward(self, features):
+            flow = self.flow.condition(features) if name.startswith("conditional") else self.flow
+            return dist.TransformedDistribution(dist.Normal(features, 1.0).to_event(1), [flow])
+
+    return Flow
+
+
+@pytest.mark.parametrize(
+    "name", ["affine_autoregressive", "conditional_planar", "radial", "spline", "neural_autoregressive"]
+)
+@pytest.mark.parametrize("members", [1, 2])
+def test_pyros_flows_are_guides(blobs, name, members):
+    guide, x = flow_guide(name), blobs.x_test[:200]
+    assert check_part(guide) == ["Flow"]
+    model = VBClassifier(guide, members=members, epochs=4, num_draws=16, latent_dim=4, device="cpu")
+    assert model.fit(blobs.x[:300], blobs.y[:300]).score(x, blobs.y_test[:200]) > 0.55
+    model.save("run")
+    assert (VBClassifier.load("run", "cpu", guide=guide).predict_proba(x) == model.predict_proba(x)).all()
+
+
+def test_a_flow_that_has_been_used_can_be_passed_in_and_an_edited_one_is_refused(blobs):
+    class Shifted(flow_guide("planar")):
+        def forward(self, features):
+            return super().forward(features + 1)
+
+    (used := flow_guide("planar")(4))(torch.randn(3, 4)).rsample()
+    VBClassifier(used, members=1, epochs=1).fit(blobs.x[:99], blobs.y[:99]).save("run")
+    with pytest.raises(InputError, match="different outputs"):
+        VBClassifier.load("run", guide=Shifted)
+
+
+class ThreeClasses(Prior):
+    def directions(self):
+        return torch.eye(3, self.dim, device=self.log_scale.device)
+
+
+class OnlyClasses(ThreeClasses):
+    def forward(self, y):
+        return dist.Normal(self.means()[y], 1.0).to_event(1)
+
+
+class OnlySets(ThreeClasses):
+    def forward(self, y):
+        return dist.Normal(y @ self.means(), 1.0).to_event(1)
+
+
+@pytest.mark.parametrize(
+    ("prior", "limits"),
+    [(ThreeClasses, ""), (OnlyClasses, " and one class a row"), (OnlySets, " and label sets")],
+)
+@pytest.mark.parametrize("sets", [False, True])
+def test_the_check_and_fit_agree_on_what_a_prior_serves(blobs, prior, limits, sets):
+    assert check_part(prior) == [f"{prior.__name__} (only for 3 classes{limits})"]
+    x, y = blobs.x[:99], blobs.x[:99, :3] > 0.5 if sets else blobs.y[:99]
+    model = VBClassifier(prior=prior, members=2, epochs=1)
+    if limits and sets != ("sets" in limits):
+        with pytest.raises(InputError, match="breaks the contract"):
+            model.fit(x, y)
+    else:
+        model.fit(x, y).save("run")
+        assert (VBClassifier.load("run", prior=prior).predict(x) == model.predict(x)).all()
+
+
+def test_a_prior_for_other_classes_is_refused_before_training(blobs):
+    with pytest.raises(InputError, match="ThreeClasses breaks the contract"):
+        VBClassifier(prior=ThreeClasses).fit(blobs.x[:200], torch.arange(200) % 10)
+
+
+@pytest.mark.parametrize("batch_size", [16, 200])
+@pytest.mark.parametrize("validated", [None, True])
+def test_a_nan_gradient_is_divergence(blobs, batch_size, validated):
+    class Kinked(Guide):
+        def forward(self, features):
+            loc = features + (features - features).sqrt()  # 0, with a gradient of NaN
+            return dist.Normal(loc, 1.0, validate_args=validated).to_event(1)
+
+    with pytest.raises(InputError, match="gradient"):
+        check_part(Kinked)
+    with pytest.raises(TrainingDiverged, match="its gradient stopped being finite in epoch 1"):
+        VBClassifier(Kinked, members=1, batch_size=batch_size).fit(blobs.x[:200], blobs.y[:200])
+
+
+def test_the_parts_in_the_docs_keep_the_contract_and_train(blobs):
+    page = (Path(__file__).parents[1] / "docs" / "swapping.md").read_text("utf-8")
+    for name, source in re.findall(r"```python\n# (\S+)\n(.*?)```", page, re.DOTALL):
+        Path(name).write_text(source)
+    assert [*map(check_part, ("mine.py", "flow.py", "arc.py"))] == [["HeavyTailed"], ["Planar"], ["Arc"]]
+    model = VBClassifier("flow.py", "arc.py", members=2, epochs=5).fit(blobs.x[:300], blobs.y[:300])
+    assert model.score(blobs.x_test, blobs.y_test) > 0.7

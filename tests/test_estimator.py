@@ -266,3 +266,15 @@ def test_further_training_of_the_module_shows_in_predictions(pictures, encoder):
 def test_bad_settings_are_named(blobs, settings, message):
     with pytest.raises(InputError, match=message):
         VBClassifier(**settings).fit(blobs.x, blobs.y)
+
+
+def test_callbacks_get_each_epochs_figures_and_change_nothing(blobs):
+    x, y, seen = blobs.x[:200], blobs.y[:200], []
+    settings = {"epochs": 3, "members": 2, "device": "cpu"}
+    model = VBClassifier(**settings, callbacks=[lambda figures: seen.append(dict(figures)), dict.clear])
+    assert seen == clone(model).fit(x, y).history_ == VBClassifier(**settings).fit(x, y).history_
+    assert list(seen[-1]) == ["epoch", "loss", "val_nll", "val_accuracy"]
+    model.fit(x, y).swap(x, y, guide="fvvc", epochs=2).save("run")
+    assert [figures["epoch"] for figures in seen[3:]] == [1, 2, 3, 1, 2]
+    with pytest.raises(InputError, match="callbacks must be"):
+        VBClassifier(callbacks=["tensorboard"]).fit(x, y)

@@ -25,7 +25,7 @@ SETTINGS = {
     **{"calibrate": False, "val_size": 10, "conformal_size": 0.3, "false_alarm_rate": 0.2},
     **{"label_layers": 3, "chain": "soft", "partition": "random", "threshold": "global"},
     **{"members": 2, "random_state": 5, "device": "cpu", "compile": "off", "precision": "float32"},
-    **{"date_order": "day-first", "text_encoder": None},
+    **{"date_order": "day-first", "text_encoder": None, "mixup": 0.3, "augmix": 0.4},
 }
 
 
@@ -51,7 +51,7 @@ def test_this_file_uses_every_name_on_the_page():
 
 def test_every_setting_is_an_argument_and_a_flag(cli, pictures, no_report, capsys):
     x, y = pictures
-    model = VBClassifier(**SETTINGS, verbose=True).fit(x, y)
+    model = VBClassifier(**SETTINGS, verbose=True, callbacks=[print]).fit(x, y)
     assert "fvvc guide, free prior" in capsys.readouterr().err
     np.savez("data.npz", x=x, y=y)
     cli("train", "--data", "data.npz", "--test-size", 0, "--out", "run", *flags(SETTINGS))

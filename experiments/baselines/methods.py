@@ -91,8 +91,10 @@ METHODS = {
     "lvvc-simplex": Method({"guide": "lvvc", "prior": "simplex"}),
     "lvvc-mixture": Method({"guide": "lvvc", "prior": "mixture"}),
     "lowrank": Method({"guide": "lowrank"}),
-    "best": Method({"guide": "lvvc"}, trained_as="lvvc", then_guide="distance"),
+    "distance": Method({"guide": "lvvc"}, trained_as="lvvc", then_guide="distance"),
+    "members": Method({"guide": "lvvc", "members": 5}),
 }
+METHODS["best"] = METHODS["distance"]  # its name in the first release
 
 
 def find_method(name: str) -> Method:

@@ -13,7 +13,7 @@ from pyro_vbc.plan import Plan
 class CNN(EncoderKind):
     names = ("cnn",)
     auto = {"images": True}
-    bfloat16_from = 100_000
+    bfloat16_from, mixing_from = 100_000, 8
     defaults = (
         ({}, {"epochs": ByRows(4.5e5, -1, 8, 30), "batch_size": SMALL_BATCH, "augment": "auto"}),
         ({}, {"optimizer": "adamw", "learning_rate": 4e-3, "weight_decay": 0.05, "dropout": 0.1}),

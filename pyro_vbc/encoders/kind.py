@@ -82,6 +82,8 @@ class EncoderKind:
     """The number of rows, counted over all epochs, from which compiling repays its time."""
     bfloat16_from = MANY
     """The same for bfloat16 on a CPU."""
+    mixing_from = MANY
+    """The number of epochs from which mixup and AugMix are its default. A shorter run would underfit."""
 
     def __init__(self, setting: Any) -> None:
         self.setting = setting

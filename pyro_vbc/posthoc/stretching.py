@@ -1,15 +1,18 @@
 """Fits how fast a distance-aware guide's spread grows, on validation rows and perturbed copies of them."""
 
+from itertools import product
+
 import numpy as np
 import torch
-from torch import Tensor
 
 from pyro_vbc.config import Config
+from pyro_vbc.data.rows import spaced
 from pyro_vbc.posthoc.base import Step
 from pyro_vbc.prediction import Prediction
 
 FAMILIAR_SHARE = 0.95
-POWERS = (0.0, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 4.0)
+CANDIDATES = ((0.0, 1.0), *product((0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0), (2.0, 4.0, 8.0)))
+"""The power and the largest factor. Far beyond 8, the draws and not the mean would pick the class."""
 
 
 class Stretching(Step):
@@ -21,25 +24,27 @@ class Stretching(Step):
         if config.calibrate and train.network.is_distance_aware:
             train.network.stretch.distance.fit(train.early, train.task.strata(train.labels))
 
-    def fit(self, validation: list[Prediction], config: Config) -> dict[str, float] | None:
+    def fit(self, validation: list[Prediction], config: Config) -> None:
         shifted = [fold.shifted for fold in validation if fold.shifted is not None]
         if not config.calibrate or not shifted:
-            return None
+            return
         stretch = validation[0].network.stretch
         distances = torch.cat([fold.network.stretch.distance(fold.early) for fold in validation])
         stretch.radius.copy_(distances.quantile(FAMILIAR_SHARE).clamp(min=1))
+        clean = [fold[spaced(np.arange(len(fold)), len(shifted[0]))] for fold in validation]
 
-        def score(power: float) -> float:
-            stretch.power.fill_(power)
-            return _brier(validation) + _brier(shifted)
+        def take(candidate: tuple[float, float]) -> None:
+            stretch.power.fill_(candidate[0])
+            stretch.most.fill_(candidate[1])
 
-        stretch.power.fill_(power := min(POWERS, key=score))
-        return {"stretch_power": power}
+        def score(candidate: tuple[float, float]) -> float:
+            take(candidate)
+            return _brier(clean + shifted)
+
+        take(min(CANDIDATES, key=score))
 
 
 def _brier(folds: list[Prediction]) -> float:
-    """Of the confidence. The NLL would go by the few draws that reach the true class of a wrong row."""
-    probs: Tensor = torch.cat([fold[:].probs for fold in folds])
-    y = torch.cat([fold.labels for fold in folds])
-    confidence, right = folds[0].task.calibration_pairs(probs.cpu().numpy(), y.cpu().numpy())
-    return float(np.mean((confidence - right) ** 2))
+    """The NLL would go by the few draws that reach the true class of a wrong row."""
+    probs, y = torch.cat([fold[:].probs for fold in folds]), torch.cat([fold.labels for fold in folds])
+    return folds[0].task.brier(probs.cpu().numpy(), y.cpu().numpy())

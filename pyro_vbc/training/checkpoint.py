@@ -42,6 +42,8 @@ class Checkpoint:
     path: Path
     identity: dict[str, Any]
     """The settings and a digest of the data. A checkpoint continues only the fit that wrote it."""
+    oldest: int
+    """The lowest "format" in an identity that this fit can continue."""
 
     def save(self, tensors: dict[str, Tensor], history: list[dict[str, float]]) -> None:
         notes = {"identity": json.dumps(self.identity), "history": json.dumps(history)}
@@ -57,7 +59,7 @@ class Checkpoint:
             tensors = safetensors.torch.load(self.path.read_bytes())
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{self.path} is damaged ({error}): start again with --overwrite") from error
-        if saved.get("format") != self.identity["format"]:
+        if not self.oldest <= saved.pop("format", 0) <= self.identity["format"]:
             raise InputError(
                 f"{self.path.parent} was started by an earlier release: finish it with that one, "
                 "or start again with --overwrite"

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -18,6 +18,7 @@ from pyro_vbc.training.batches import Batch
 from pyro_vbc.training.checkpoint import Checkpoint, copied_state, under
 
 History = list[dict[str, float]]
+Callback = Callable[[dict[str, float]], object]
 Batches = Callable[[int, int], Iterable[Batch]]
 """A seed and the epoch's number -> one epoch of the arguments of `step`."""
 
@@ -38,6 +39,7 @@ def train(
     seed: int,
     checkpoint: Checkpoint | None = None,
     progress: bool = False,
+    callbacks: Sequence[Callback] = (),
 ) -> History:
     """Trains for the plan's epochs, of `steps` steps each, and returns what each epoch measured.
 
@@ -70,16 +72,18 @@ def train(
             loss = run_epoch(learner, batches, steps, plan, epoch, derived_seed(seed, epoch, 0), bar, average)
             network.eval()
             with average.applied():
-                scores = distributed.from_first_rank(validate() if distributed.rank() == 0 else None)
-                assert isinstance(scores, dict)
-                finite = all(tensor.isfinite().all() for tensor in network.state_dict().values())
-                _check_finite(sum(scores.values()) if finite else math.nan, plan, epoch)
+                is_first = distributed.rank() == 0
+                scores = validate() if is_first and _is_finite(network) else {"val_nll": math.nan}
+                scores = distributed.from_first_rank(scores)
+                _check_finite(sum(scores.values()), plan, epoch)
                 history.append({"epoch": epoch + 1, "loss": loss, **scores})
                 if plan.keep_best and kept_epoch(history, plan) == epoch + 1:
                     best = copied_state(network)
             if checkpoint and distributed.rank() == 0:
                 means = {f"average.{name}": value.cpu().contiguous() for name, value in average.state.items()}
                 checkpoint.save(_snapshot(learner, best) | means, history)
+            for callback in callbacks:
+                callback(dict(history[-1]))
             shown = "".join(f", {name.replace('_', ' ')} {value:.3f}" for name, value in scores.items())
             bar.set_postfix_str(f"epoch {epoch + 1}/{plan.epochs}{shown}", refresh=False)
     average.apply()
@@ -111,7 +115,11 @@ def run_epoch(
             rate = plan.rate((epoch + (number + 0.5) / steps) / plan.epochs)
             for group in learner.optimizer.param_groups:
                 group["lr"] = rate * group["share"]
-            total += learner.step(*batch)
+            try:
+                total += learner.step(*batch)
+            except (ValueError, RuntimeError):  # some distributions refuse what a NaN gradient has left
+                _check_finite(0.0 if _is_finite(learner.network) else math.nan, plan, epoch)
+                raise
             if average:
                 average.update(epoch * steps + number + 1)
             # A rank that stopped alone would leave the others waiting, so ranks check once an epoch.
@@ -123,11 +131,15 @@ def run_epoch(
     return total / steps
 
 
+def _is_finite(network: torch.nn.Module) -> bool:
+    return bool(torch.stack([tensor.isfinite().all() for tensor in network.state_dict().values()]).all())
+
+
 def _check_finite(value: float, plan: Plan, epoch: int) -> None:
     if not math.isfinite(value):
         raise TrainingDiverged(
-            f"the loss stopped being finite in epoch {epoch + 1}: try a learning rate "
-            f"below {plan.learning_rate:g}"
+            f"the loss or its gradient stopped being finite in epoch {epoch + 1}: try a learning rate "
+            f"below {plan.learning_rate:g}, and check any guide or prior of your own"
         )
 
 

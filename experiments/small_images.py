@@ -1,0 +1,65 @@
+"""`fast-cnn` beside ResNet-20 on CIFAR-10, in accuracy and in CPU time. Each fit has one thread.
+
+Two hardware threads of one core slow each other, so keep the machine equally busy for all cases.
+"""
+
+import time
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import tyro
+from table_benchmark import means, run_missing
+
+from pyro_vbc.config import Config
+from pyro_vbc.data.examples import Reading
+from pyro_vbc.data.readers.sources import read_for_training
+from pyro_vbc.evaluation.measure import evaluate
+from pyro_vbc.fit import fit
+
+RESULTS = Path(__file__).parent / "results" / "small-images.json"
+Case = Literal["resnet20", "default", "longer"]
+CASES: dict[Case, dict[str, Any]] = {
+    "resnet20": {"encoder": "resnet20", "epochs": 30},
+    "default": {},
+    "longer": {"epochs": 50},
+}
+_read = cache(partial(read_for_training, reading=Reading()))
+
+
+def measured(data: str, config: Config) -> dict[str, float]:
+    """The time is that of the whole fit, with validation and calibration."""
+    train, test = _read(data)
+    assert test is not None, "the data needs a test part"
+    clock = time.process_time if config.device == "cpu" else time.perf_counter
+    start = clock()
+    fitted = fit(train, config, log=print)
+    assert fitted is not None
+    seconds, figures = clock() - start, evaluate(fitted, test).figures
+    return {"epochs": fitted.plan.epochs, "seconds": seconds} | {
+        name: figures[name] for name in ("accuracy", "nll", "ece")
+    }
+
+
+def main(
+    data: str = "cifar10", cases: tuple[Case, ...] = tuple(CASES), seeds: int = 1, results: Path = RESULTS
+) -> None:
+    """
+    Args:
+        data: CIFAR-10, or a local copy of it.
+        cases: Which to run. Two commands may run different ones side by side.
+        seeds: Runs of each case.
+        results: A JSON file that keeps each finished run. What it holds is not run again.
+    """
+    torch.set_num_threads(1)
+    jobs = {
+        f"cifar10/{case}/{seed}": partial(measured, data, Config(device="cpu", seed=seed, **CASES[case]))
+        for seed in range(seeds)
+        for case in cases
+    }
+    print(means(run_missing(jobs, results)).round(4))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
