@@ -5,19 +5,21 @@ depend on it. Run nothing else meanwhile.
 """
 
 import warnings
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
 import tyro
 from speed.prediction import prediction_jobs
-from speed.timing import peak_megabytes, race
+from speed.timing import Figures, peak_megabytes, race
 from speed.training import training_jobs
 
 from pyro_vbc import DataWarning, VBClassifier
 from pyro_vbc.config import Config
 from pyro_vbc.data.readers.memory import as_examples
 from pyro_vbc.devices import pick_device
+from pyro_vbc.files import to_json, write_whole
 from pyro_vbc.preparing import prepare
 
 Job = Literal["train-resnet", "train-mlp", "predict-resnet", "predict-mlp", "draw-passes", "memory"]
@@ -31,7 +33,7 @@ def made_up(encoder: str, rows: int) -> tuple[np.ndarray, np.ndarray]:
     return rng.integers(256, size=(rows, 32, 32, 3), dtype=np.uint8), y
 
 
-def train(encoder: str, steps: int, rounds: int, device: torch.device) -> None:
+def train(encoder: str, steps: int, rounds: int, device: torch.device) -> Figures:
     # A run long enough to matter compiles its ResNet; the time that takes is not counted.
     extra: dict[str, Any] = (
         {"dropout": 0.0} if encoder == "mlp" else {"augment": "crop-flip", "compile": "on"}
@@ -41,7 +43,7 @@ def train(encoder: str, steps: int, rounds: int, device: torch.device) -> None:
     )
     classifier, rows, y = prepare(as_examples(*made_up(encoder, 128 * steps)), config)
     once = () if encoder == "mlp" else ("tutorial Pyro",)
-    race(
+    return race(
         f"Training {encoder}: epochs of {steps} steps of 128 rows, L = 10",
         training_jobs(classifier, rows, y),
         rounds,
@@ -50,7 +52,7 @@ def train(encoder: str, steps: int, rounds: int, device: torch.device) -> None:
     )
 
 
-def predict(encoder: str, rows: int, rounds: int, device: torch.device, slow: bool = False) -> None:
+def predict(encoder: str, rows: int, rounds: int, device: torch.device, slow: bool = False) -> Figures:
     model = VBClassifier(members=1, encoder=encoder, epochs=1, val_size=30, device=str(device)).fit(
         *made_up(encoder, 200)
     )
@@ -60,10 +62,10 @@ def predict(encoder: str, rows: int, rounds: int, device: torch.device, slow: bo
         jobs = {
             name: job for name, job in jobs.items() if name in (*once, "pyro-vbc", "plain PyTorch, one pass")
         }
-    race(f"Predicting with {encoder}: {rows:,} rows, 128 draws", jobs, rounds, device, once)
+    return race(f"Predicting with {encoder}: {rows:,} rows, 128 draws", jobs, rounds, device, once)
 
 
-def memory(rows: int, device: torch.device) -> None:
+def memory(rows: int, device: torch.device) -> Figures:
     x = np.random.default_rng(0).standard_normal((rows, 64), np.float32)
     model = VBClassifier(
         encoder="mlp", members=1, latent_dim=512, epochs=1, val_size=30, conformal_size=0, device=str(device)
@@ -74,29 +76,41 @@ def memory(rows: int, device: torch.device) -> None:
     print(
         f"\n1,000 classes, k = 512, 128 draws, {rows:,} rows: {peak:.0f} MB beyond the input and the output"
     )
+    return {"pyro-vbc": {"rows": rows, "megabytes": round(peak, 1)}}
 
 
-def main(jobs: tuple[Job, ...] = ALL, device: str = "auto", rounds: int = 5, scale: float = 1.0) -> None:
+def measured(jobs: tuple[Job, ...], device: torch.device, rounds: int, scale: float) -> dict[str, Figures]:
+    warnings.simplefilter("ignore", DataWarning)
+    print(f"torch {torch.__version__} on {device}, {torch.get_num_threads()} threads")
+    runs = {
+        "train-resnet": lambda: train("resnet20", max(1, round(6 * scale)), rounds, device),
+        "train-mlp": lambda: train("mlp", max(1, round(50 * scale)), rounds, device),
+        "predict-resnet": lambda: predict("resnet20", max(64, round(512 * scale)), rounds, device),
+        "predict-mlp": lambda: predict("mlp", max(64, round(10_000 * scale)), 3 * rounds, device),
+        "draw-passes": lambda: predict("resnet20", max(64, round(64 * scale)), rounds, device, slow=True),
+        "memory": lambda: memory(max(2000, round(50_000 * scale)), device),
+    }
+    return {job: runs[job]() for job in jobs}
+
+
+def main(
+    jobs: tuple[Job, ...] = ALL,
+    device: str = "auto",
+    rounds: int = 5,
+    scale: float = 1.0,
+    results: Path | None = None,
+) -> None:
     """
     Args:
         jobs: Which to run.
         device: auto, cpu, cuda or cuda:N.
         rounds: Timed runs of each contender.
-        scale: Multiplies every job's rows. A GPU wants 20 or more.
+        scale: Multiplies every job's rows. A GPU wants more than a CPU.
+        results: A JSON file for the figures.
     """
-    warnings.simplefilter("ignore", DataWarning)
-    target = pick_device(device)
-    print(f"torch {torch.__version__} on {target}, {torch.get_num_threads()} threads")
-    runs = {
-        "train-resnet": lambda: train("resnet20", max(1, round(6 * scale)), rounds, target),
-        "train-mlp": lambda: train("mlp", max(1, round(50 * scale)), rounds, target),
-        "predict-resnet": lambda: predict("resnet20", max(64, round(512 * scale)), rounds, target),
-        "predict-mlp": lambda: predict("mlp", max(64, round(10_000 * scale)), 3 * rounds, target),
-        "draw-passes": lambda: predict("resnet20", max(64, round(64 * scale)), rounds, target, slow=True),
-        "memory": lambda: memory(max(2000, round(50_000 * scale)), target),
-    }
-    for job in jobs:
-        runs[job]()
+    found = measured(jobs, pick_device(device), rounds, scale)
+    if results:
+        write_whole(results, to_json(found).encode())
 
 
 if __name__ == "__main__":

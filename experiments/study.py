@@ -13,11 +13,11 @@ from pyro_vbc.cli import guarded
 from pyro_vbc.files import write_whole
 
 RESULTS = Path(__file__).parent / "results"
-Study = Literal["fashion", "held-out", "mnist", "cifar10", "cifar10-short", "digits"]
+Study = Literal["shift", "fashion", "held-out", "mnist", "cifar10", "cifar10-short", "digits"]
 
 LOSSES = ("ce", "sphereface", "rbf", "focal", "anchor", "opl", "lvvc-free", "lvvc", "fvvc-free", "fvvc")
 SETTINGS = ("lvvc-kl0", "lvvc-kl1", "lvvc-learnt-scale", "lvvc-paper-objective", "lvvc-literal")
-SAMPLERS = ("ce-raw", "ll-dropout", "laplace", "vbll", "ensemble", "best")
+SAMPLERS = ("ce-raw", "ll-dropout", "laplace", "vbll", "ensemble")
 _BASE = Comparison(corruption_rows=300)
 _FASHION = replace(_BASE, data="fashion-mnist", epochs=1, ood=("mnist",), corruptions=True)
 _CIFAR = replace(
@@ -25,6 +25,9 @@ _CIFAR = replace(
 )
 STUDIES: dict[Study, list[Comparison]] = {
     "digits": [Comparison(methods=("ce", "lvvc", "fvvc"))],
+    "shift": [
+        replace(_FASHION, epochs=None, seeds=1, methods=("lvvc", "distance", "ce-raw", "ce", "ensemble"))
+    ],
     "fashion": [
         replace(_FASHION, methods=(*LOSSES, *SETTINGS, *SAMPLERS)),
         replace(_FASHION, methods=("mc-dropout",), num_draws=10),
@@ -32,7 +35,7 @@ STUDIES: dict[Study, list[Comparison]] = {
     "held-out": [
         replace(
             _FASHION,
-            methods=("ce", "ensemble", "lvvc", "best"),
+            methods=("ce", "ensemble", "lvvc"),
             hold_out=("7", "8", "9"),
             ood=(),
             corruptions=False,
@@ -51,8 +54,8 @@ STUDIES: dict[Study, list[Comparison]] = {
             methods=("ce", "lvvc-free", "lvvc", "fvvc-free", "fvvc"),
         )
     ],
-    "cifar10": [replace(_CIFAR, epochs=30, methods=("lvvc", "best"))],
-    "cifar10-short": [replace(_CIFAR, epochs=3, methods=("ce-raw", "ce", "fvvc", "lvvc", "best"))],
+    "cifar10": [replace(_CIFAR, epochs=30, methods=("lvvc",))],
+    "cifar10-short": [replace(_CIFAR, epochs=3, methods=("ce-raw", "ce", "fvvc", "lvvc"))],
 }
 _PLOTS = {"mnist": ("angles", "classes"), "cifar10": ("curves",), "cifar10-short": ("curves",)}
 
@@ -74,7 +77,7 @@ def _kept(study: Study, figures: dict[str, Any]) -> dict[str, Any]:
     """Only what the page shows."""
     kept = {"mean": _headline(figures), "spread": _headline(figures["spread"])}
     kept["plots"] = {name: figures["plots"][name] for name in _PLOTS.get(study, ())}
-    if study == "fashion":
+    if study == "shift":
         each = figures["shift"]["corruptions"].items()
         levels = {kind: {name: found[name] for name in ("accuracy", "ece")} for kind, found in each}
         return _rounded(kept | {"shift": {"corruptions": levels}})

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 Jobs = dict[str, Callable[[], object]]
+Figures = dict[str, dict[str, float]]
 
 
 def _status(field: str) -> float:
@@ -34,8 +35,8 @@ def peak_megabytes(job: Callable[[], object], device: torch.device) -> float:
     return _status("VmHWM") - before if before == before else before
 
 
-def race(title: str, jobs: Jobs, rounds: int, device: torch.device, once: tuple[str, ...] = ()) -> None:
-    """Prints each job's time as a multiple of the first's. Jobs in `once` are too slow to repeat.
+def race(title: str, jobs: Jobs, rounds: int, device: torch.device, once: tuple[str, ...] = ()) -> Figures:
+    """Prints and returns each job's time as a multiple of the first's. Jobs in `once` are too slow to repeat.
 
     The run that measures memory is also the warm-up, and is not timed unless it is the only one.
     """
@@ -59,3 +60,11 @@ def race(title: str, jobs: Jobs, rounds: int, device: torch.device, once: tuple[
     print(f"\n### {title}\n\n| | seconds | ratio | peak MB |\n|---|---|---|---|")
     for name, median in medians.items():
         print(f"| {name} | {median:.3f} | {median / unit:.2f} | {memory[name]:.0f} |", flush=True)
+    return {
+        name: {
+            "seconds": round(median, 5),
+            "ratio": round(median / unit, 3),
+            "megabytes": round(memory[name], 1),
+        }
+        for name, median in medians.items()
+    }

@@ -48,7 +48,7 @@ def test_every_method_learns(blobs, name):
     figures = evaluate(run, as_examples(blobs.x_test[:300], blobs.y_test[:300])).figures
     assert figures["accuracy"] > 0.68 and figures["nll"] < 0.85
     draws_differ = name.startswith(
-        ("lvvc", "fvvc", "ensemble", "mc", "ll", "lowrank", "best", "laplace", "vbll")
+        ("lvvc", "fvvc", "ensemble", "mc", "ll", "lowrank", "best", "distance", "members", "laplace", "vbll")
     )
     assert (figures["mutual_information"] > 1e-6) == draws_differ
     # A fitted temperature may shrink all the way to 1.
@@ -66,7 +66,7 @@ def test_an_ensemble_is_the_mean_of_its_members_and_lvvc_is_our_default(blobs):
         run(torch.from_numpy(x)).probs, (each / temperature).softmax(-1).mean(0), atol=1e-5
     )
     assert not torch.allclose(each[0], each[1], atol=0.01)
-    for method, guide in (("lvvc", "lvvc"), ("best", "distance")):
+    for method, guide in (("lvvc", "lvvc"), ("distance", "distance")):
         ours = fit_method(method, examples, Config(**QUICK), Path("kept"))
         expected = VBClassifier(guide, **QUICK).fit(examples.inputs, examples.labels).predict_proba(x)
         np.testing.assert_array_equal(ours(torch.from_numpy(x)).probs, expected)

@@ -4,11 +4,15 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+
+from pyro_vbc.data.readers.named import read_named
 
 HERE = Path(__file__).parent
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
@@ -65,3 +69,19 @@ def test_a_killed_rank_loses_no_checkpoint_and_one_rank_writes(launch, pictures)
     assert [rank.returncode for rank in ranks] == [0, 0]
     assert b"accuracy" in outputs[0] and not outputs[1]
     assert Path("run/report.html").exists() and not checkpoint.exists()
+
+
+def test_ranks_take_turns_to_download(monkeypatch):
+    inside, most = [], []
+
+    def download(*_, **__):
+        inside.append(1)
+        time.sleep(0.05)
+        most.append(len(inside))
+        inside.pop()
+        return SimpleNamespace(data=np.zeros((2, 4, 4), np.uint8), targets=[0, 1])
+
+    monkeypatch.setattr("torchvision.datasets.MNIST", download)
+    with ThreadPoolExecutor(3) as pool:
+        assert [len(part) for part in pool.map(read_named, ["mnist"] * 3, ["train"] * 3)] == [2, 2, 2]
+    assert most == [1, 1, 1]

@@ -1,6 +1,7 @@
 """Run by test_distributed.py, alone and as two ranks: trains on fixed noise and saves every parameter."""
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -55,6 +56,11 @@ def parameters():
         classifier, rows, labels = prepare(as_examples(x, y), config)
         train(classifier, rows, labels)
         found[name] = classifier.network.state_dict()
+    # Without the KL term, the prior's parameters get no gradient.
+    torch.manual_seed(0)
+    classifier, rows, labels = prepare(as_examples(x, x.argmax(1)), replace(config, kl_weight=0.0))
+    train(classifier, rows, labels)
+    found["no KL term"] = classifier.network.state_dict()
     # Members, with no noise in z, so that the ranks' own random numbers play no part.
     settings |= {
         "members": 3,
