@@ -23,9 +23,9 @@ def main(data: str = "cifar100", encoder: str = "cnn", epochs: int = 15) -> None
         "lvvc": {"guide": "lvvc"},
     }
     for name, settings in methods.items():
-        model = VBClassifier(encoder=encoder, latent_dim=64, epochs=epochs, **settings).fit(
-            x_train, train.labels
-        )
+        model = VBClassifier(
+            encoder=encoder, latent_dim=64, epochs=epochs, mixup=0, augmix=0, **settings
+        ).fit(x_train, train.labels)
         nll = -np.mean(model.log_prob(x_test, test.labels))
         print(f"{name}: accuracy {model.score(x_test, test.labels):.4f}, NLL {nll:.3f}", flush=True)
 

@@ -10,6 +10,7 @@ from pyro_vbc.data.schema import Schema
 from pyro_vbc.encoders.base import Layers
 from pyro_vbc.encoders.kind import MANY, ByRows, EncoderKind
 from pyro_vbc.encoders.stems import ImageStem
+from pyro_vbc.errors import InputError
 from pyro_vbc.plan import Plan
 
 _PATCH_VALUES = 1 << 22
@@ -30,6 +31,8 @@ class FastCNN(EncoderKind):
 
     def preprocessing(self, schema: Schema, own: dict[str, Any] | None, standardize: bool) -> nn.Module:
         assert isinstance(schema, ImageSchema)
+        if min(schema.height, schema.width) < 2:
+            raise InputError("fast-cnn needs images of at least 2 pixels a side: use the encoder cnn")
         return WhiteningStem((schema.channels, schema.height, schema.width), standardize)
 
     def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:
