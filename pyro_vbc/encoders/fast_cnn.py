@@ -13,6 +13,7 @@ from pyro_vbc.encoders.stems import ImageStem
 from pyro_vbc.errors import InputError
 from pyro_vbc.plan import Plan
 
+RATES = {".norm": (0.4, 1), **dict.fromkeys([".output.", ".q.", ".head.", ".prior."], (0.04, 1))}
 _PATCH_VALUES = 1 << 22
 """The whitening is fitted to images that hold about this many values."""
 
@@ -21,12 +22,12 @@ class FastCNN(EncoderKind):
     names = ("fast-cnn",)
     auto = {"images": True, "channels": (2, MANY), "side": (24, MANY)}
     bfloat16_from = 100_000
+    # Chosen on CIFAR-10's validation rows.
     defaults = (
-        ({}, {"epochs": ByRows(3350, -0.5, 15, 60), "batch_size": ByRows(1 / 16, 1, 16, 256)}),
-        ({}, {"optimizer": "muon", "learning_rate": 0.03, "weight_decay": 0.01, "beta2": 0.95}),
-        ({}, {"widths": [32, 96, 96], "warm_up": 0.05, "aim_head": True}),
-        ({}, {"augment": "auto", "alternate_flips": True}),
-        ({}, {"rates": {".q.": (0.1, 1), ".head.": (0.1, 1), ".output.": (0.1, 1)}}),
+        ({}, {"epochs": ByRows(3000, -0.5, 14, 60), "batch_size": ByRows(1 / 16, 1, 16, 256)}),
+        ({}, {"optimizer": "muon", "learning_rate": ByRows(0.08 / 64, 0.5, 0.03, 0.08), "beta2": 0.95}),
+        ({}, {"widths": [32, 80, 192], "weight_decay": 0.01, "warm_up": 0.05, "aim_head": True}),
+        ({}, {"augment": "auto", "alternate_flips": True, "rates": RATES}),
     )
 
     def preprocessing(self, schema: Schema, own: dict[str, Any] | None, standardize: bool) -> nn.Module:
@@ -52,7 +53,7 @@ class FastCNN(EncoderKind):
 
 
 class WhiteningStem(ImageStem):
-    """Images -> GELU of the whitened 2 × 2 patches and of their negatives, [B, 8C, H - 1, W - 1]."""
+    """Images -> SiLU of the whitened 2 × 2 patches and of their negatives, [B, 8C, H - 1, W - 1]."""
 
     filters: Tensor
 
@@ -71,7 +72,7 @@ class WhiteningStem(ImageStem):
         self.filters.copy_(torch.cat([filters, -filters]).view_as(self.filters))
 
     def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.gelu(nn.functional.conv2d(super().forward(x), self.filters))
+        return nn.functional.silu(nn.functional.conv2d(super().forward(x), self.filters), inplace=True)
 
 
 def _stage(channels: int, width: int, pool: bool) -> Layers:
@@ -79,10 +80,10 @@ def _stage(channels: int, width: int, pool: bool) -> Layers:
         conv1=_convolution(channels, width),
         pool=nn.MaxPool2d(2) if pool else nn.Identity(),
         norm1=_norm(width),
-        activation1=nn.GELU(),
+        activation1=nn.SiLU(),
         conv2=_convolution(width, width),
         norm2=_norm(width),
-        activation2=nn.GELU(),
+        activation2=nn.SiLU(),
     )
 
 
