@@ -23,7 +23,7 @@ Case = Literal["resnet20", "default", "longer"]
 CASES: dict[Case, dict[str, Any]] = {
     "resnet20": {"encoder": "resnet20", "epochs": 30},
     "default": {},
-    "longer": {"epochs": 50},
+    "longer": {"epochs": 44},
 }
 _read = cache(partial(read_for_training, reading=Reading()))
 

@@ -25,7 +25,7 @@ _MOST_VALUES = 1 << 25
 _MOST_LOGITS = 1 << 16
 """Nor do all members together give a row more logits than this, down to four members."""
 _MIXING = {"mixup": 0.5, "augmix": 1.0}
-"""Chosen on Fashion-MNIST's validation rows, clean and under the spare corruptions."""
+"""Chosen on validation rows, clean and under the spare corruptions."""
 _MIXABLE: Condition = {"pixels": True, "multiclass": True, "side": (16, MANY)}
 _PLAN_FIELDS = {field.name for field in fields(Plan)}
 

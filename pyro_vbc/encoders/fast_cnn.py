@@ -21,7 +21,7 @@ _PATCH_VALUES = 1 << 22
 class FastCNN(EncoderKind):
     names = ("fast-cnn",)
     auto = {"images": True, "channels": (2, MANY), "side": (24, MANY)}
-    bfloat16_from = 100_000
+    bfloat16_from, mixing_from = 100_000, 30
     # Chosen on CIFAR-10's validation rows.
     defaults = (
         ({}, {"epochs": ByRows(3000, -0.5, 14, 60), "batch_size": ByRows(1 / 16, 1, 16, 256)}),
