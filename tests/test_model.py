@@ -4,6 +4,7 @@ import pyro
 import pytest
 import torch
 from pyro import poutine
+from pyro.distributions.testing.fakes import NonreparameterizedNormal
 from pyro.infer import SVI, Predictive, Trace_ELBO
 from torch.distributions import Categorical, Independent, MixtureSameFamily, Normal
 
@@ -132,3 +133,16 @@ def test_the_prior_mean_of_a_label_set(network):
     means = prior(torch.tensor([[0.0, 0, 0], [0, 1, 0], [1, 0, 1]])).mean
     u = prior.means()
     torch.testing.assert_close(means, torch.stack([0 * u[0], u[1], (u[0] + u[2]) / math.sqrt(2)]))
+
+
+@pytest.mark.parametrize("reparameterised", [True, False])
+@pytest.mark.parametrize("kl_weight", [0.0, 0.4])
+def test_our_elbo_is_pyros_in_value_and_gradient(network, reparameterised, kl_weight):
+    net, x, y = network(kl_weight=kl_weight), torch.randn(6, 5), torch.arange(6) % 3
+    kind = pyro.distributions.Normal if reparameterised else NonreparameterizedNormal
+    net.q.forward = lambda features: kind(*net.q.moments(features)).to_event(1)
+    found = []
+    for elbo in (make_elbo("elbo", 4, 1), Trace_ELBO(4, max_plate_nesting=1, vectorize_particles=True)):
+        torch.manual_seed(1)
+        found.append(loss_and_gradient(elbo.differentiable_loss(net.model, net.guide, x, y), net))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
