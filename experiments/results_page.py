@@ -16,7 +16,6 @@ PAPER = {
     **{"lvvc-free": 91.73, "lvvc": 91.81, "fvvc-free": 91.65, "fvvc": 91.86},
 }
 """Table 1 of "Variational Bayes Classifier": top-1 on CIFAR-10 with ResNet-20."""
-CONTEST = ("ce", "lvvc", "best", "ensemble")
 TABLE_METHODS = {
     "ours": "**pyro-vbc**",
     "catboost": "CatBoost",
@@ -183,6 +182,27 @@ def photos_and_text() -> str:
     return markdown(["Data", "Seeds", *shares, "CPU s a fit", "GB"], body)
 
 
+def small_images() -> str:
+    each = means(read("small-images")).loc["cifar10"]
+    titles = {
+        "resnet20": "`resnet20`",
+        "default": "`fast-cnn`, no flags",
+        "longer": "`fast-cnn`, with mixing",
+    }
+    body = [
+        [
+            title,
+            *(f"{one[name]:,.0f}" for name in ("epochs", "seconds")),
+            f"{one['seconds'] / each.loc['resnet20', 'seconds']:.2f}",
+            f"{100 * one['accuracy']:.2f}",
+            *(f"{one[name]:.3f}" for name in ("nll", "ece")),
+        ]
+        for case, title in titles.items()
+        for one in [each.loc[case]]
+    ]
+    return markdown(["Encoder", "Epochs", "CPU s", "Share of ResNet-20's", "Top-1", "NLL", "ECE"], body)
+
+
 def tables() -> dict[str, str]:
     fashion, held_out = read("fashion"), read("held-out")
     clean = {"Top-1": "accuracy", "NLL": "nll", "ECE": "ece"}
@@ -198,10 +218,6 @@ def tables() -> dict[str, str]:
         for m, one in fashion.items()
     ]
     unseen = {"Held-out, by entropy": "held-out entropy", "Held-out, by our score": "held-out default"}
-    contest = [
-        [*first, *second[1:]]
-        for first, second in zip(rows(fashion, CONTEST, main), rows(held_out, CONTEST, unseen), strict=True)
-    ]
     far = {
         f"{data}, by {title}": f"{data.lower().replace('-', '')} {score}"
         for data in ("CIFAR-100", "MNIST")
@@ -209,10 +225,11 @@ def tables() -> dict[str, str]:
     }
     by = {"OOD AUROC by entropy": "mnist entropy", "by our score": "mnist default"}
     return {
-        "headline": table(fashion, CONTEST, clean | main | by, spread=False),
+        "shift": table(read("shift"), read("shift"), clean | main | by),
+        "small-images": small_images(),
         "fashion": markdown(["Method", *every, "Paper's top-1 on CIFAR-10"], beside_paper),
         "detection": markdown(["Method", "By entropy", "By our score", "By its best score"], detection),
-        "contest": markdown(["Method", *main, *unseen], contest),
+        "held-out": table(held_out, held_out, unseen),
         **{
             study: table(read(study), read(study), clean | {"Raw ECE": "raw_ece"} | main | far)
             for study in ("cifar10", "cifar10-short")
@@ -234,12 +251,11 @@ def filled(page: str, made: dict[str, str]) -> str:
 
 
 def main() -> None:
-    made, fashion, cifar = tables(), read("fashion"), read("cifar10-short")
+    made, cifar = tables(), read("cifar10-short")
     for page in (ROOT / "README.md", ROOT / "docs" / "results.md"):
         page.write_text(filled(page.read_text("utf-8"), made), "utf-8")
-    shown = ("ce", "ll-dropout", "fvvc", "lvvc", "best", "mc-dropout", "ensemble")
     pictures = {
-        "shift": figure2({method: fashion[method] for method in shown}),
+        "shift": figure2(read("shift")),
         "ood-cifar100": figure3(cifar, "cifar100"),
         "ood-mnist": figure3(cifar, "mnist"),
         "angles": figure4(read("mnist")),

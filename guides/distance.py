@@ -1,5 +1,7 @@
 """LVVC whose spread grows away from the training embeddings, where LVVC's own shrinks."""
 
+from typing import Any
+
 import torch
 from pyro_vbc.guides.lvvc import LVVC
 from torch import Tensor
@@ -12,21 +14,28 @@ POWER = 1.5
 
 
 class DistanceAware(LVVC, SizedByData):
-    """q(z|x) = N(μ(h), (σ(h) · max(1, d(h) / r)^1.5)²).
+    """q(z|x) = N(μ(h), (σ(h) · max(1, d(h) / r)^a)²).
 
     d is the Mahalanobis distance to the nearest class, and r holds 95% of the training rows. Both are
-    known only after training, which is therefore exactly LVVC's.
+    known only after training, which is therefore exactly LVVC's. Calibration adds a factor for the
+    low-level features, and sets a to 0 where the two together would be too wide.
     """
 
     batchable = True
     keeps_spread = True  # familiar rows would narrow it, and it is there for the others
     distance_aware = True
     radius: Tensor
+    power: Tensor
 
     def __init__(self, dim: int) -> None:
         super().__init__(dim)
         self.distance = Mahalanobis(dim, 1)
         self.register_buffer("radius", torch.tensor(torch.finfo().max))
+        self.register_buffer("power", torch.tensor(POWER))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *more: Any) -> None:
+        state.setdefault(prefix + "power", torch.full_like(self.power, POWER))  # as before format 6
+        super()._load_from_state_dict(state, prefix, *more)
 
     def observe(self, features: Tensor, y: Tensor) -> None:
         groups = y if y.ndim == 1 else y.new_zeros(len(y), dtype=torch.long)  # label sets share one mean
@@ -38,6 +47,7 @@ class DistanceAware(LVVC, SizedByData):
         if self.training:
             return loc, scale
         # The cap keeps the draws finite for absurd inputs. The prediction stops changing long before it.
-        radius = self.radius.view(-1, *[1] * (features.ndim - 2))  # one for each member
-        stretch = (self.distance(features) / radius).clamp(1.0, 1e3) ** POWER
+        each_member = (-1, *[1] * (features.ndim - 2))
+        radius, power = self.radius.view(each_member), self.power.view(each_member)
+        stretch = (self.distance(features) / radius).clamp(1.0, 1e3) ** power
         return loc, scale * stretch.unsqueeze(-1)

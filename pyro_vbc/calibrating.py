@@ -12,6 +12,7 @@ from pyro_vbc.classifier import BATCH_ROWS, Classifier
 from pyro_vbc.config import Config
 from pyro_vbc.data.perturbations import perturbed
 from pyro_vbc.data.rows import Rows, spaced
+from pyro_vbc.devices import seeded
 from pyro_vbc.distributions import log_mean
 from pyro_vbc.errors import warn
 from pyro_vbc.interfaces import Guide
@@ -98,12 +99,11 @@ def calibrate(
     for prediction in train:
         _observe(prediction)
     validation = [prediction for own in validators for prediction in encoded(own, "validation")]
-    if config.calibrate and classifier.network.is_distance_aware:
-        source = rows.source or rows
-        most = max(16, min(_SHIFTED_ROWS, _SHIFTED_VALUES // source.row_values) // len(validators))
-        for own, fold in zip(validators, validation, strict=False):
-            chosen = spaced(own.split["validation"], most)
-            fold.shifted = own.encoded(as_rows(perturbed(source.subset(chosen), own.schema)), y[chosen])
+    if config.calibrate and classifier.network.distance_guides:
+        with seeded(config.seed, classifier.device):
+            for own, fold in zip(validators, validation, strict=False):
+                changed, chosen = _perturbed(own, rows.source or rows, len(validators))
+                fold.shifted = own.encoded(as_rows(changed), y[chosen])
     if config.calibrate and (available := sum(map(len, validation))) < FEW_ROWS:
         warn(
             f"only {available} validation rows: too few to calibrate well, so use the probabilities with care"
@@ -147,6 +147,13 @@ def conform(classifier: Classifier, batches: Iterable[Prediction]) -> Classifier
             setattr(step, name, torch.cat([batch[number][name] for batch in kept]))
         step.conform(classifier.task, classifier.config)
     return classifier.eval()
+
+
+def _perturbed(own: Classifier, rows: Rows, folds: int) -> tuple[Rows, np.ndarray]:
+    """Changed copies of some of its validation rows, and the positions of those rows."""
+    most = max(16, min(_SHIFTED_ROWS, _SHIFTED_VALUES // rows.row_values) // folds)
+    chosen = spaced(own.split["validation"], most)
+    return perturbed(rows.subset(chosen), own.schema), chosen
 
 
 def _held_out(own: Classifier, y: Tensor) -> np.ndarray:

@@ -18,7 +18,7 @@ class Guide(nn.Module):
     keeps_spread = False
     """Whether calibration must leave its standard deviation as it is."""
     distance_aware = False
-    """Whether calibration widens it for rows whose low-level features are far from the training rows'."""
+    """Whether calibration fits how its spread grows with distance. It then has a buffer `power`."""
 
     def __init__(self, dim: int) -> None:
         super().__init__()

@@ -91,8 +91,8 @@ class VariationalClassifier(nn.Module):
         return own.eval()
 
     @property
-    def is_distance_aware(self) -> bool:
-        return any(getattr(module, "distance_aware", False) for module in self.q.modules())
+    def distance_guides(self) -> list[Any]:
+        return [module for module in self.q.modules() if getattr(module, "distance_aware", False)]
 
     @property
     def max_plate_nesting(self) -> int:

@@ -32,20 +32,22 @@ def aware(request):
     hidden = rng.normal(size=(1600, 2))
     y = (np.arctan2(*hidden.T) // (np.pi / 3) % 3).astype(int)
     x = (hidden @ rng.normal(size=(2, 12)) + 0.05 * rng.normal(size=(1600, 12))).astype(np.float32)
-    model = VBClassifier("distance", members=request.param, epochs=5, device="cpu").fit(x[:1000], y[:1000])
+    settings = {"members": 1, "val_size": 400} if request.param == 1 else {"members": request.param}
+    model = VBClassifier("distance", epochs=8, device="cpu", **settings).fit(x[:1000], y[:1000])
     return model, x[1000:], y[1000:]
 
 
 def test_on_a_table_it_lowers_the_confidence_of_noisy_rows_alone(aware):
     model, x, y = aware
     (without := copy.deepcopy(model)).module_.stretch.power.zero_()
+    assert len(model.module_.q.power.unique()) == 1  # all members alike
     noisy = x + 1.5 * np.random.default_rng(1).normal(size=x.shape)
 
     def excess(fitted, rows):
         return fitted.predict_proba(rows).max(1).mean() - fitted.score(rows, y)
 
     assert model.module_.stretch.power > 0
-    assert abs(excess(model, noisy)) < excess(without, noisy) - 0.05
+    assert abs(excess(model, noisy)) < 0.85 * excess(without, noisy)
     assert abs(excess(model, x)) < 0.04
     assert (model.predict_proba(x) != without.predict_proba(x)).any(1).mean() < 0.12
 

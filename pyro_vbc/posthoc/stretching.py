@@ -16,12 +16,12 @@ CANDIDATES = ((0.0, 1.0), *product((0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0), (2.0, 4
 
 
 class Stretching(Step):
-    """It sets the network's stretch, so that the Pyro model has it too."""
+    """It sets the network's stretch, so that the Pyro model has it too, and keeps the guide's own or not."""
 
     name = "stretching"
 
     def observe(self, train: Prediction, config: Config) -> None:
-        if config.calibrate and train.network.is_distance_aware:
+        if config.calibrate and train.network.distance_guides:
             train.network.stretch.distance.fit(train.early, train.task.strata(train.labels))
 
     def fit(self, validation: list[Prediction], config: Config) -> None:
@@ -32,16 +32,19 @@ class Stretching(Step):
         distances = torch.cat([fold.network.stretch.distance(fold.early) for fold in validation])
         stretch.radius.copy_(distances.quantile(FAMILIAR_SHARE).clamp(min=1))
         clean = [fold[spaced(np.arange(len(fold)), len(shifted[0]))] for fold in validation]
+        powers = [guide.power for fold in validation for guide in fold.network.distance_guides]
 
-        def take(candidate: tuple[float, float]) -> None:
-            stretch.power.fill_(candidate[0])
-            stretch.most.fill_(candidate[1])
+        def take(candidate: tuple[float, tuple[float, float]]) -> None:
+            for power in powers:
+                power.fill_(candidate[0])
+            stretch.power.fill_(candidate[1][0])
+            stretch.most.fill_(candidate[1][1])
 
-        def score(candidate: tuple[float, float]) -> float:
+        def score(candidate: tuple[float, tuple[float, float]]) -> float:
             take(candidate)
             return _brier(clean + shifted)
 
-        take(min(CANDIDATES, key=score))
+        take(min(product((float(powers[0]), 0.0), CANDIDATES), key=score))
 
 
 def _brier(folds: list[Prediction]) -> float:

@@ -112,7 +112,8 @@ def test_an_earlier_releases_checkpoint_continues_unless_its_recipe_is_gone(
     with safe_open(CHECKPOINT, "pt") as file:
         notes = file.metadata()
     identity = {k: v for k, v in json.loads(notes["identity"]).items() if "mix" not in k} | {"format": 3}
-    save_file(load(CHECKPOINT.read_bytes()), CHECKPOINT, notes | {"identity": json.dumps(identity)})
+    tensors = {name: t for name, t in load(CHECKPOINT.read_bytes()).items() if ".stretch." not in name}
+    save_file(tensors, CHECKPOINT, notes | {"identity": json.dumps(identity)})
     if epochs < 8:
         assert_resumes_exactly(cli, train)
     else:  # from 8 epochs, images are now mixed
