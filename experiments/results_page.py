@@ -184,11 +184,8 @@ def photos_and_text() -> str:
 
 def small_images() -> str:
     each = means(read("small-images")).loc["cifar10"]
-    titles = {
-        "resnet20": "`resnet20`",
-        "default": "`fast-cnn`, no flags",
-        "longer": "`fast-cnn`, with mixing",
-    }
+    titles = {"resnet20": "`resnet20`", "default": "`fast-cnn`, no flags", "longer": "`fast-cnn`"}
+    titles["mixed"] = "`fast-cnn`, with mixup and AugMix"
     body = [
         [
             title,

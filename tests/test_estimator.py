@@ -49,7 +49,7 @@ def test_probabilities_equal_predictives_for_the_same_noise(blobs, guide, member
     if not table_fits:
         monkeypatch.setattr("pyro_vbc.likelihoods.categorical._MAX_TABLE", 0)
     model, x = (
-        VBClassifier(guide, members=members, **QUICK).fit(blobs.x[:300], blobs.y[:300]),
+        VBClassifier(guide, members=members, **QUICK, device="cpu").fit(blobs.x[:300], blobs.y[:300]),
         blobs.x_test[:40],
     )
     features = model.module_.encoder(torch.from_numpy(x)).detach()
@@ -125,9 +125,9 @@ def test_figures_equal_independent_ones_and_the_guarantees_hold(fitted, blobs):
 
 def test_conformal_rows_shape_nothing_but_their_own_scores(blobs):
     x, y = blobs.x[:200].copy(), blobs.y[:200]
-    first = VBClassifier(epochs=2, conformal_size=20).fit(x, y)
+    first = VBClassifier(epochs=2, conformal_size=20, device="cpu").fit(x, y)
     x[first._classifier.split["conformal"]] += 5
-    second = VBClassifier(epochs=2, conformal_size=20).fit(x, y)
+    second = VBClassifier(epochs=2, conformal_size=20, device="cpu").fit(x, y)
     np.testing.assert_array_equal(first.predict_proba(x), second.predict_proba(x))
     np.testing.assert_array_equal(first.ood_score(x), second.ood_score(x))
     assert second.ood_threshold_ > first.ood_threshold_

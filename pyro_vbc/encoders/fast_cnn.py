@@ -44,7 +44,7 @@ class FastCNN(EncoderKind):
             channels, side = width, side // 2 if side >= 4 else side
         body = Layers.of(
             **stages,
-            pool=nn.AdaptiveMaxPool2d(1),
+            pool=_Largest(1),
             flatten=nn.Flatten(),
             output=nn.Linear(channels, plan.dim),
         )
@@ -73,6 +73,12 @@ class WhiteningStem(ImageStem):
 
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.silu(nn.functional.conv2d(super().forward(x), self.filters), inplace=True)
+
+
+class _Largest(nn.AdaptiveMaxPool2d):
+    def forward(self, x: Tensor) -> Tensor:
+        # Some versions of the ONNX exporter have no adaptive max-pooling.
+        return x.amax((2, 3), keepdim=True) if torch.compiler.is_compiling() else super().forward(x)
 
 
 def _stage(channels: int, width: int, pool: bool) -> Layers:

@@ -44,7 +44,7 @@ class Stretching(Step):
             take(candidate)
             return _brier(clean + shifted)
 
-        take(min(product((float(powers[0]), 0.0), CANDIDATES), key=score))
+        take(min(product((float(powers[0].max()), 0.0), CANDIDATES), key=score))
 
 
 def _brier(folds: list[Prediction]) -> float:

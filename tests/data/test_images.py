@@ -152,7 +152,7 @@ def test_a_timm_backbone_trains_and_opens_without_a_download(pictures, monkeypat
     assert asked == [True, False]
 
     smooth = Image.fromarray(x[0, :4, :4]).resize((16, 16), Image.Resampling.BICUBIC)
-    stem = model.module_.encoder.stem
+    stem = model.module_.encoder.stem.cpu()
     ours = (stem[0] if freeze else stem)(torch.from_numpy(np.array(smooth)).permute(2, 0, 1)[None])
     settings = timm.data.resolve_data_config(timm.get_pretrained_cfg("test_resnet.r160_in1k").to_dict())
     assert (ours[0] - timm.data.create_transform(**settings)(smooth)).abs().mean() < 0.01
