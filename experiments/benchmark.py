@@ -79,9 +79,8 @@ def memory(rows: int, device: torch.device) -> Figures:
     return {"pyro-vbc": {"rows": rows, "megabytes": round(peak, 1)}}
 
 
-def measured(jobs: tuple[Job, ...], device: torch.device, rounds: int, scale: float) -> dict[str, Figures]:
+def measured(job: Job, device: torch.device, rounds: int, scale: float) -> Figures:
     warnings.simplefilter("ignore", DataWarning)
-    print(f"torch {torch.__version__} on {device}, {torch.get_num_threads()} threads")
     runs = {
         "train-resnet": lambda: train("resnet20", max(1, round(6 * scale)), rounds, device),
         "train-mlp": lambda: train("mlp", max(1, round(50 * scale)), rounds, device),
@@ -90,7 +89,7 @@ def measured(jobs: tuple[Job, ...], device: torch.device, rounds: int, scale: fl
         "draw-passes": lambda: predict("resnet20", max(64, round(64 * scale)), rounds, device, slow=True),
         "memory": lambda: memory(max(2000, round(50_000 * scale)), device),
     }
-    return {job: runs[job]() for job in jobs}
+    return runs[job]()
 
 
 def main(
@@ -108,7 +107,9 @@ def main(
         scale: Multiplies every job's rows. A GPU wants more than a CPU.
         results: A JSON file for the figures.
     """
-    found = measured(jobs, pick_device(device), rounds, scale)
+    picked = pick_device(device)
+    print(f"torch {torch.__version__} on {picked}, {torch.get_num_threads()} threads")
+    found = {job: measured(job, picked, rounds, scale) for job in jobs}
     if results:
         write_whole(results, to_json(found).encode())
 
