@@ -1,16 +1,18 @@
 """Time and memory beside plain PyTorch, tutorial-style Pyro and the peers, in one process on one encoder.
 
-vbll and laplace-torch take part if the `peers` extra is installed. The data is random: time does not
-depend on it. Run nothing else meanwhile.
+vbll, laplace-torch and CatBoost take part if the `peers` extra is installed. The networks' data is random:
+their time does not depend on it. Run nothing else meanwhile.
 """
 
+import tempfile
 import warnings
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 import tyro
+from speed.calling import calling_jobs, command_jobs, fitted
 from speed.prediction import prediction_jobs
 from speed.timing import Figures, peak_megabytes, race
 from speed.training import training_jobs
@@ -22,8 +24,10 @@ from pyro_vbc.devices import pick_device
 from pyro_vbc.files import to_json, write_whole
 from pyro_vbc.preparing import prepare
 
-Job = Literal["train-resnet", "train-mlp", "predict-resnet", "predict-mlp", "draw-passes", "memory"]
-ALL: tuple[Job, ...] = ("train-resnet", "train-mlp", "predict-resnet", "predict-mlp", "draw-passes", "memory")
+OnDevice = Literal["train-resnet", "train-mlp", "predict-resnet", "predict-mlp", "draw-passes", "memory"]
+Job = Literal[OnDevice, "one-row", "many-rows", "command"]
+ON_DEVICE: tuple[Job, ...] = get_args(OnDevice)
+ALL: tuple[Job, ...] = get_args(Job)
 
 
 def made_up(encoder: str, rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -79,7 +83,17 @@ def memory(rows: int, device: torch.device) -> Figures:
     return {"pyro-vbc": {"rows": rows, "megabytes": round(peak, 1)}}
 
 
-def measured(job: Job, device: torch.device, rounds: int, scale: float) -> Figures:
+def call(table: Path | None, scale: float, rows: int, calls: int, rounds: int) -> Figures:
+    """With no calls, the command is timed."""
+    x, model, trees = fitted(table, max(100, round(8000 * scale)))
+    with tempfile.TemporaryDirectory() as folder:
+        x = x.tail(rows)
+        jobs = calling_jobs(x, model, trees, calls) if calls else command_jobs(x, model, Path(folder))
+        title = f"{len(x):,} rows of a mixed table, " + (f"{calls} calls" if calls else "as a command")
+        return race(title, jobs, rounds, torch.device("cpu"))
+
+
+def measured(job: Job, device: torch.device, rounds: int, scale: float, table: Path | None = None) -> Figures:
     warnings.simplefilter("ignore", DataWarning)
     runs = {
         "train-resnet": lambda: train("resnet20", max(1, round(6 * scale)), rounds, device),
@@ -88,6 +102,9 @@ def measured(job: Job, device: torch.device, rounds: int, scale: float) -> Figur
         "predict-mlp": lambda: predict("mlp", max(64, round(10_000 * scale)), 3 * rounds, device),
         "draw-passes": lambda: predict("resnet20", max(64, round(64 * scale)), rounds, device, slow=True),
         "memory": lambda: memory(max(2000, round(50_000 * scale)), device),
+        "one-row": lambda: call(table, scale, 1, 100, 3 * rounds),
+        "many-rows": lambda: call(table, scale, max(2, round(20_000 * scale)), 1, 3 * rounds),
+        "command": lambda: call(table, scale, 100, 0, rounds),
     }
     return runs[job]()
 
@@ -98,6 +115,7 @@ def main(
     rounds: int = 5,
     scale: float = 1.0,
     results: Path | None = None,
+    table: Path | None = None,
 ) -> None:
     """
     Args:
@@ -106,10 +124,11 @@ def main(
         rounds: Timed runs of each contender.
         scale: Multiplies every job's rows. A GPU wants more than a CPU.
         results: A JSON file for the figures.
+        table: A CSV file with its label in `target`, for the last three jobs. By default one is made up.
     """
     picked = pick_device(device)
     print(f"torch {torch.__version__} on {picked}, {torch.get_num_threads()} threads")
-    found = {job: measured(job, picked, rounds, scale) for job in jobs}
+    found = {job: measured(job, picked, rounds, scale, table) for job in jobs}
     if results:
         write_whole(results, to_json(found).encode())
 

@@ -31,4 +31,4 @@ class LVVC(Guide):
         return self.loc(features), nn.functional.softplus(self.scale(features)) + MIN_SCALE
 
     def forward(self, features: Tensor) -> Distribution:
-        return DiagonalNormal(*self.moments(features))
+        return DiagonalNormal(*self.moments(features), checked=True)

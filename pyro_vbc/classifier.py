@@ -1,7 +1,9 @@
 """The fitted model. The estimator, the CSV, evaluation and ONNX all get their outputs from its `forward`."""
 
 import copy
+import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
@@ -18,6 +20,7 @@ from pyro_vbc.devices import gathered, to_device, without_tf32
 from pyro_vbc.distributions import shared_noise
 from pyro_vbc.encoders.base import Encoder
 from pyro_vbc.encoders.folding import folded
+from pyro_vbc.encoders.lookup import with_lookup
 from pyro_vbc.errors import InputError
 from pyro_vbc.mahalanobis import SizedByData
 from pyro_vbc.model import VariationalClassifier
@@ -73,10 +76,13 @@ class Classifier(SizedByData):
     def device(self) -> torch.device:
         return self.noise.device
 
-    def forward(self, batch: Tensor, prepared: bool = False, **options: Any) -> Prediction:
-        """Rows as the schema encodes them -> their prediction. `options` are fields of `Prediction`."""
+    def forward(self, batch: Tensor, prepared: bool = False, ood: bool = True, **options: Any) -> Prediction:
+        """Rows as the schema encodes them -> their prediction. `options` are fields of `Prediction`.
+
+        Without `ood`, it may lack what only the OOD score reads.
+        """
         with torch.no_grad(), without_tf32(batch.device):
-            features, early = self.fast_encoder().encode(batch, prepared)
+            features, early = self.fast_encoder().encode(batch, prepared, ood or self.network.stretch.is_on)
         return Prediction(
             self.network, self.task, self.steps, self.noise, self.config.seed, features, early, **options
         )
@@ -91,15 +97,18 @@ class Classifier(SizedByData):
                 name: v[where].to(self.device) if isinstance(v, Tensor) else v for name, v in options.items()
             }
             prediction = self(to_device(rows.take(where), self.device), rows.prepared, **own)
-            if not prediction.features.sum().isfinite():
+            if not math.isfinite(prediction.features.sum()):
                 row = start + int(prediction.features.abs().sum((0, 2)).nan_to_num(torch.inf).argmax())
                 raise NotFinite(f"the encoder's output for row {row} is not finite: check that row's values")
             yield where, prediction
 
     def outputs(self, rows: Rows, *names: str, **options: Any) -> list[np.ndarray]:
         """The named attributes of the prediction, for all rows."""
+        options["ood"] = not {"probs", "decisions"}.issuperset(names)
         parts = ([attrgetter(name)(own) for name in names] for _, own in self.predictions(rows, **options))
-        with without_tf32(self.device):
+        # It is quicker, but a tensor that another library's encoder keeps from it could never be trained on.
+        quick = torch.inference_mode() if self.plan.encoder == "tabular" else nullcontext()
+        with without_tf32(self.device), quick:
             return [whole.numpy() for whole in gathered(parts, len(rows))]
 
     def encoded(self, rows: Rows, y: Tensor | None = None, **more: Tensor) -> Prediction:
@@ -141,14 +150,14 @@ class Classifier(SizedByData):
         return f"{rows['train']:,} training, {validation}{conformal}"
 
     def fast_encoder(self) -> Encoder:
-        """The encoder with BatchNorm folded away. The copy is renewed after any further training."""
+        """The encoder with its layers folded or tabulated. The copy is renewed after any further training."""
         encoder, cached = self.network.encoder, self._folded
         if torch.compiler.is_compiling():
             return encoder
         if self.network.training:
             self.network.eval()
         if cached is None or cached[0] is not encoder or cached[2] != _checksums(cached[1]):
-            fast = folded(encoder)
+            fast = with_lookup(folded(encoder))
             sources = [] if fast is encoder else list(encoder.body.state_dict().values())
             cached = self._folded = encoder, sources, _checksums(sources), fast
         return cached[3]

@@ -56,7 +56,7 @@ def from_noise(q: Distribution, noise: Tensor) -> Tensor | None:
 class DiagonalNormal(dist.Independent):
     """`Normal(loc, scale).to_event(1)` with less arithmetic: the scale is not repeated for every particle.
 
-    A scale of None is 1. `checked` says that the values come from a distribution that has validated them.
+    A scale of None is 1. `checked` says that the values are valid already, which saves two passes over them.
     """
 
     def __init__(self, loc: Tensor, scale: Tensor | None = None, *, checked: bool = False) -> None:

@@ -14,7 +14,7 @@ from pyro.infer import Predictive
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from pyro_vbc.devices import chunk_values, gathered, in_chunks, seeded
+from pyro_vbc.devices import chunk_values, gathered, seeded
 from pyro_vbc.distributions import Stacked, diagonal_gaussian, from_noise, log_mean, shared_noise
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.likelihoods.chain import LabelChain
@@ -151,7 +151,9 @@ class Prediction:
         gaussian = diagonal_gaussian(self.q)
         if gaussian and isinstance(likelihood, CategoricalLikelihood) and likelihood.has_shortcut(shares):
             size = max(1, self._chunk_values // (len(self.noise) * likelihood.num_classes))
-            parts = zip(*(in_chunks(tensor, size, 1) for tensor in gaussian), strict=True)
+            if torch.compiler.is_compiling() or len(self) <= size:
+                return likelihood.gaussian_probs(*gaussian, shares)
+            parts = zip(*(tensor.split(size, 1) for tensor in gaussian), strict=True)
             return self._joined(likelihood.gaussian_probs(loc, scale, shares) for loc, scale in parts)
         return self._joined(likelihood.probs(chunk.draws()) for chunk in self.chunks())
 

@@ -65,6 +65,8 @@ def as_text(value: Any) -> str:
     """One spelling for a category or a label, whichever format held it. Empty if it is missing."""
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
+    if type(value) is str and value.isascii():
+        return value.strip("\0").strip()
     if isinstance(value, str):
         return unicodedata.normalize("NFC", well_formed(value).replace("\u00a0", " ").strip("\0").strip())
     if pd.api.types.is_scalar(value) and pd.isna(value):
@@ -79,7 +81,7 @@ def category_text(value: Any) -> str:
     text = as_text(value)
     if text.casefold() in ("true", "false"):
         return text.capitalize()
-    return text.split(".")[0] if re.fullmatch(r"-?(0|[1-9]\d*)\.0", text) else text
+    return text[:-2] if text.endswith(".0") and re.fullmatch(r"-?(0|[1-9]\d*)\.0", text) else text
 
 
 def loose_text(text: str) -> str:

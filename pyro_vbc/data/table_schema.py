@@ -23,6 +23,8 @@ from pyro_vbc.data.schema import Missing, Schema, warn_of
 from pyro_vbc.errors import InputError, listing, warn
 
 TextReader = Callable[[Table, str], Column | None]
+_FEW_CELLS = 512
+"""Up to this many cells are quicker one by one, because each pandas call on a column has a fixed cost."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,10 @@ class TableSchema(Schema):
         """The `Number` or `Category` at each place of an encoded row."""
         every = [field for column in self.used for field in column.fields]
         return sorted(every, key=lambda field: isinstance(field, Category))
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {field.name: i for i, field in enumerate(self.fields)}
 
     @cached_property
     def all_numbers(self) -> bool:
@@ -179,6 +185,11 @@ class TableSchema(Schema):
 
     def _table(self, table: Table, missing: Missing) -> Rows:
         used, names = self.used, self.match(table)
+        if (
+            len(table) * len(table.frame.columns) <= _FEW_CELLS
+            and (few := self._cell_by_cell(table, names, missing)) is not None
+        ):
+            return Rows.of(few)
         present = [name for name in names if name is not None]
         table = replace(table, frame=table.frame[present], trained=self.decimal)
         if len(present) == len(used) and all(type(column) is Number for column in used):
@@ -189,21 +200,37 @@ class TableSchema(Schema):
         pairs = list(zip(used, names, strict=True))
         table = with_shown_mark(table, [n for c, n in pairs if isinstance(c, Number) and n is not None])
         encoded = np.full((len(table), len(self.fields)), np.nan, np.float32)
-        place = {field.name: i for i, field in enumerate(self.fields)}
         for column, name in pairs:
             if name is None:
                 missing["empty", column.name] += len(table)
                 continue
             for field, values in zip(column.fields, column.encode(table, name, missing), strict=True):
-                encoded[:, place[field.name]] = values
+                encoded[:, self._places[field.name]] = values
         if not self.texts:
             return Rows.of(encoded)
         texts = [column.encode_slots(table, name) for column, name in pairs if isinstance(column, Text)]
         return Rows(len(table), lambda rows: np.hstack([encoded[rows], *(t[rows].toarray() for t in texts)]))
 
+    def _cell_by_cell(self, table: Table, names: list[Any], missing: Missing) -> np.ndarray | None:
+        """The encoded rows, or None if any cell needs its whole column to be understood."""
+        frame = table.frame
+        cells = frame.iloc[0].to_numpy(object)[:, None] if len(frame) == 1 else frame.to_numpy(object).T
+        given = dict(zip(frame.columns.tolist(), cells.tolist(), strict=True))
+        fields: list[Any] = [None] * len(self.fields)
+        for column, name in zip(self.used, names, strict=True):
+            if name is None or None in (values := list(map(column.encode_cell, given[name]))):
+                return None
+            fields[self._places[column.name]] = values
+        encoded = np.array(fields, np.float32)
+        if (empty := np.isnan(encoded)).any():
+            missing.update({("empty", c.name): int(empty[self._places[c.name]].sum()) for c in self.used})
+        return encoded.T.copy()
+
     def match(self, table: Table) -> list[Any]:
         """The table's name for each used column. It is None for one that may be absent, and is."""
-        given, trained = list(table.frame), {column.name for column in self.columns}
+        given, trained = table.frame.columns.tolist(), {column.name for column in self.columns}
+        if trained.issubset(given):
+            return [column.name for column in self.used]
         numbered = not self.named and not table.named and not self.columns[0].name.startswith("x")
         by_name = numbered and given not in (Table.positions(len(given)), list(map(str, range(len(given)))))
         if not (self.named and table.named) and not by_name and not trained <= set(given):

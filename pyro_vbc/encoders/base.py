@@ -68,12 +68,15 @@ class Encoder(nn.Module):
     def preprocessing(self) -> nn.Module:
         return getattr(self.stem, "preprocessing", self.stem)
 
-    def encode(self, batch: Tensor, prepared: bool = False) -> tuple[Tensor, Tensor]:
-        """Rows -> each member's features [M, B, k] and low-level features [B, E], a chunk at a time."""
+    def encode(self, batch: Tensor, prepared: bool = False, early: bool = True) -> tuple[Tensor, Tensor]:
+        """Rows -> each member's features [M, B, k] and low-level features [B, E], a chunk at a time.
+
+        Without `early`, nothing will read the low-level features, and an encoder may leave them out.
+        """
         chunks = in_chunks(batch, self.chunk_rows(batch.shape[1:], batch.device))
         views = [self.views(chunk if prepared else self.stem(chunk)) for chunk in chunks]
-        features, early = (torch.cat(p, -2) if len(p) > 1 else p[0] for p in zip(*views, strict=True))
-        return features[None] if self.members == 1 else features, early
+        features, low_level = (torch.cat(p, -2) if len(p) > 1 else p[0] for p in zip(*views, strict=True))
+        return features[None] if self.members == 1 else features, low_level
 
     def views(self, prepared: Tensor) -> tuple[Tensor, Tensor]:
         """The stem's output -> features as from `forward`, and the first member's low-level ones [B, E]."""
@@ -82,15 +85,15 @@ class Encoder(nn.Module):
             return torch.stack([features for features, _ in each]), each[0][1]
         hidden, early = self._for_members(prepared), []
         if not (names := getattr(self.body, "early", ())):
-            return self.body(hidden), _pooled(getattr(self.stem, "low_level", _pooled)(prepared))
+            return self.body(hidden), pooled(getattr(self.stem, "low_level", pooled)(prepared))
         for name, layer in self.body.named_children():
             hidden = layer(hidden)
             if name in names:
-                early.append(_pooled(hidden if self.members == 1 else hidden[0]))
-        return hidden, _pooled(torch.cat(early, 1))
+                early.append(pooled(hidden if self.members == 1 else hidden[0]))
+        return hidden, pooled(torch.cat(early, 1))
 
 
-def _pooled(x: Tensor) -> Tensor:
+def pooled(x: Tensor) -> Tensor:
     return (x if x.ndim == 2 else x.mean((2, 3)))[:, :MAX_EARLY_FEATURES]
 
 

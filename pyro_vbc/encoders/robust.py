@@ -35,6 +35,7 @@ class RobustStem(nn.Module):
         flags = [(column, -1) for column in flagged]
         flags += [(column, code) for column, count in columns if count <= ONE_HOT for code in range(count)]
         self.numbers, self.large = numbers, [count for count in levels if count > ONE_HOT]
+        self.levels = levels
         self.shape = (2 * numbers + len(flags) + len(self.large),)
         for name in ("knots", "ranks"):
             self.register_buffer(name, torch.zeros(numbers, KNOTS))
@@ -66,9 +67,8 @@ class RobustStem(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         numbers = x[:, : self.numbers]
-        scaled = ((numbers - self.centre) * self.gain).clamp(-1e6, 1e6)
-        clipped = scaled / (1 + (scaled / _SOFT_LIMIT).square()).sqrt()
-        both = torch.where(numbers.isnan().repeat(1, 2), 0.0, torch.cat([self._ranks(numbers), clipped], 1))
+        both = torch.cat([self.ranked(numbers), self.clipped(numbers)], 1)
+        both = torch.where(numbers.isnan().repeat(1, 2), 0.0, both)
         return torch.cat([both, self._flags(x) - self.rates, (x[:, self.coded] + 1).nan_to_num(0.0)], 1)
 
     def low_level(self, prepared: Tensor) -> Tensor:
@@ -87,7 +87,11 @@ class RobustStem(nn.Module):
         cells = x[:, self.owner]
         return ((cells.isnan() & (self.code < 0)) | ((cells == self.code) & (self.code >= 0))).float()
 
-    def _ranks(self, numbers: Tensor) -> Tensor:
+    def clipped(self, numbers: Tensor) -> Tensor:
+        scaled = ((numbers - self.centre) * self.gain).clamp(-1e6, 1e6)
+        return scaled / (1 + (scaled / _SOFT_LIMIT).square()).sqrt()
+
+    def ranked(self, numbers: Tensor) -> Tensor:
         """Linear between the knots, and level beyond them."""
         values = numbers.T.contiguous()
         if torch.compiler.is_compiling():  # ONNX has no binary search
@@ -95,7 +99,6 @@ class RobustStem(nn.Module):
         else:
             above = torch.searchsorted(self.knots, values)
         above = above.clamp(1, KNOTS - 1)
-        low, high, first, last = (
-            t.gather(1, at) for t in (self.knots, self.ranks) for at in (above - 1, above)
-        )
+        ends = above - 1, above
+        low, high, first, last = (t.gather(1, at) for t in (self.knots, self.ranks) for at in ends)
         return (first + (last - first) * ((values - low) / (high - low).clamp(min=1e-30)).clamp(0, 1)).T

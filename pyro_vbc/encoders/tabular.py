@@ -91,14 +91,14 @@ class Embeddings(nn.Module):
         x = prepared.mT.contiguous()
         parts = [x[..., : self.dense, :]]
         if self.numbers:
-            parts.append(self._embedded(x[..., : self.numbers, None, :]).flatten(-3, -2))
+            parts.append(self.embedded(x[..., : self.numbers, None, :]).flatten(-3, -2))
         if self.table is not None:
             codes = (x[..., self.dense :, :].long() + self.starts).flatten(-2).unsqueeze(-2)
             found = self.table.gather(-1, codes.expand(*self.table.shape[:-1], -1))
             parts.append(found.reshape(*x.shape[:-2], -1, x.shape[-1]))
         return (self.dropout(torch.cat(parts, -2)) * self.gain).mT
 
-    def _embedded(self, ranks: Tensor) -> Tensor:
+    def embedded(self, ranks: Tensor) -> Tensor:
         """[..., numbers, 1, B] -> [..., numbers, values, B].
 
         The ramps are computed on a grid of ranks and interpolated, at a fraction of the cost of every row's.

@@ -12,6 +12,8 @@ from pyro_vbc.interfaces import Likelihood
 
 _MAX_TABLE = 1 << 21
 """Entries of the noise-times-weights table beyond which scaling the noise for each row takes less memory."""
+_FEW_DRAWS = 32
+"""Fewer draws a member than this make too short a last axis to vectorise, so the rows take their place."""
 
 
 class CategoricalLikelihood(Likelihood):
@@ -58,8 +60,11 @@ class CategoricalLikelihood(Likelihood):
 
         z is never built, and a draw shares one product with its mirror image.
         """
+        has_table = noise.numel() * self.num_classes <= _MAX_TABLE
+        if has_table and noise.shape[1] < _FEW_DRAWS:
+            return self._with_rows_last(loc.mT, scale.mT, noise).T
         centre, half = self.logits(loc) / self.temperature, noise[:, ::2]
-        if noise.numel() * self.num_classes <= _MAX_TABLE:
+        if has_table:
             table = (self.head.weight / self.temperature).T.unsqueeze(-1) * half.mT.contiguous().unsqueeze(2)
             spread, classes, draws = (scale @ table.flatten(2)).unflatten(2, table.shape[2:]), 2, 3
         else:
@@ -68,6 +73,15 @@ class CategoricalLikelihood(Likelihood):
         centre = centre.unsqueeze(draws)
         above, below = ((centre + spread).softmax(classes), (centre - spread).softmax(classes))
         return (above.mean(draws) + below.mean(draws)).mean(0) / 2
+
+    def _with_rows_last(self, loc: Tensor, scale: Tensor, noise: Tensor) -> Tensor:
+        """[C, B] from loc and scale [M, k, B]."""
+        head, temperature = self.head, self.temperature
+        weight, bias = head.weight / temperature, (head.bias + self.offset) / temperature
+        centre = torch.baddbmm(bias[:, None], weight.expand(len(noise), -1, -1), loc)
+        table = weight.unsqueeze(1) * noise.unsqueeze(1)
+        spread = torch.bmm(table.flatten(1, 2), scale).unflatten(1, table.shape[1:3])
+        return (spread + centre.unsqueeze(2)).softmax(1).mean((0, 2))
 
     def sampled_labels(self, sites: dict[str, Tensor]) -> Tensor:
         return sites["y"]

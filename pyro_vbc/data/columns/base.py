@@ -54,6 +54,10 @@ class Column:
         """The values [N] of each field, with NaN for empty. `name` is this table's own for the column."""
         return []
 
+    def encode_cell(self, cell: Any) -> float | None:
+        """What `encode` gives for a cell whose meaning is plain, in a column of one field. Else None."""
+        return None
+
     def describe(self) -> str:
         return self.kind if self.fields else f"ignored: {self.note}"
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyro_vbc.data.cells import ERROR_CELLS, distinct_texts, loose_text
+from pyro_vbc.data.cells import ERROR_CELLS, category_text, distinct_texts, loose_text
 from pyro_vbc.data.columns.base import Column, Ignored
 from pyro_vbc.data.examples import Table
 from pyro_vbc.data.schema import Missing
@@ -78,6 +78,11 @@ class Category(Column):
         missing["empty", self.name] += empty
         missing["unseen", self.name] += int(np.isnan(values).sum()) - empty
         return [values]
+
+    def encode_cell(self, cell: Any) -> float | None:
+        if isinstance(cell, float) and abs(cell) >= 2**53:  # pandas may have rounded it to another code
+            return None
+        return self._codes.get(text) if (text := category_text(cell)) else np.nan
 
     def describe(self) -> str:
         return f"{len(self.levels)} categories{self.note}"

@@ -8,7 +8,6 @@ from itertools import pairwise
 
 import numpy as np
 from scipy import sparse
-from sklearn.feature_extraction import FeatureHasher
 
 from pyro_vbc.data.cells import name_key
 from pyro_vbc.data.columns.base import Column, Ignored
@@ -83,6 +82,8 @@ class Ngrams(Text):
 
 def _counts(texts: list[str]) -> sparse.csr_array:
     """[len(texts), BUCKETS]. Saved runs depend on these n-grams and on their MurmurHash3."""
+    from sklearn.feature_extraction import FeatureHasher  # a second to import, which other tables can save
+
     hasher = FeatureHasher(BUCKETS // 2, input_type="string", alternate_sign=False)
     plain = [name_key(text).replace("’", "'") for text in texts]
     halves = [hasher.transform(map(ngrams, plain)) for ngrams in (_word_ngrams, _character_ngrams)]

@@ -17,6 +17,7 @@ from pyro_vbc.data.schema import Missing
 from pyro_vbc.errors import InputError
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_PLAIN = {int, float, np.int32, np.int64, np.float32, np.float64}
 _BOUND = re.compile(r"[<>≤≥]=?\s*-?[\d.,]+")
 COUNTS_UP = ", counts up with the rows"
 _SECONDS, _LENIENT = ", in seconds", ", with other text as empty"
@@ -87,6 +88,10 @@ class Number(Column):
             values[:, None], lambda row: f"{table.place(row)}, column {name!r}"
         )
         return [values - self.offset]
+
+    def encode_cell(self, cell: Any) -> float | None:
+        is_plain = type(cell) in _PLAIN and not (cell > _FLOAT32_MAX or cell < -_FLOAT32_MAX)
+        return float(cell) - self.offset if is_plain else None
 
     def describe(self) -> str:
         return "number" + self.note + ", some empty" * self.has_gaps

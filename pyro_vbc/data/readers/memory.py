@@ -123,9 +123,11 @@ def _dataset_items(dataset: Any) -> DatasetItems:
 def _table(frame: pd.DataFrame) -> Table:
     if not len(frame):
         raise InputError("the DataFrame has no rows")
-    numbered = all(isinstance(name, int) for name in frame) and all(t.kind in "biuf" for t in frame.dtypes)
-    _check_distinct(names := list(map(str, frame)))
-    return Table(frame.set_axis(names, axis=1), "the DataFrame", named=not numbered)
+    given = frame.columns.tolist()
+    numbered = all(isinstance(name, int) for name in given) and all(t.kind in "biuf" for t in frame.dtypes)
+    _check_distinct(names := list(map(str, given)))
+    renamed = frame if all(type(name) is str for name in given) else frame.set_axis(names, axis=1)
+    return Table(renamed, "the DataFrame", named=not numbered)
 
 
 def _check_distinct(names: list[str]) -> None:
