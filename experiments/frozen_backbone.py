@@ -1,20 +1,27 @@
 """A frozen backbone on a few images a class, beside logistic regression on the same features."""
 
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 import torch
 import tyro
 from sklearn.linear_model import LogisticRegressionCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from table_benchmark import means, run_missing
 
 from pyro_vbc.analysis.calibration import ece
 from pyro_vbc.config import Config
 from pyro_vbc.data.examples import Examples, Reading
 from pyro_vbc.data.readers.sources import read_for_training
+from pyro_vbc.evaluation.origin import short_name
 from pyro_vbc.fit import fit
 
+RESULTS = Path(__file__).parent / "results" / "frozen-backbone.json"
 
-def main(data: str = "cifar10", per_class: int = 100, encoder: str = "timm:resnet18.a1_in1k") -> None:
+
+def measured(data: str, per_class: int, encoder: str) -> dict[str, float]:
     train, test = read_for_training(data, Reading())
     assert test is not None and train.labels is not None
     # At random: files sort by name, and a class's first hundred are all of a few kinds.
@@ -33,12 +40,28 @@ def main(data: str = "cifar10", per_class: int = 100, encoder: str = "timm:resne
     linear = make_pipeline(StandardScaler(), LogisticRegressionCV(scoring="neg_log_loss", max_iter=500))
     linear.fit(features(train).numpy(), run.task.encode(train).numpy())
     ours = run(test_features, prepared=True).probs.numpy()
-    for name, probs in (
-        ("pyro-vbc", ours),
-        ("logistic regression", linear.predict_proba(test_features.numpy())),
-    ):
+    found = {}
+    for name, probs in (("", ours), ("linear_", linear.predict_proba(test_features.numpy()))):
         right = probs.argmax(1) == y
-        print(f"{name}: accuracy {right.mean():.4f}, ECE {ece(probs.max(1), right):.4f}")
+        found |= {f"{name}accuracy": right.mean(), f"{name}ece": ece(probs.max(1), right)}
+    return found
+
+
+def main(
+    data: str = "cifar10",
+    per_class: int = 100,
+    encoder: str = "timm:resnet18.a1_in1k",
+    results: Path = RESULTS,
+) -> None:
+    """
+    Args:
+        data: An image set with a test part.
+        per_class: Training images of each class.
+        encoder: The backbone.
+        results: A JSON file that keeps each finished run. What it holds is not run again.
+    """
+    job = partial(measured, data, per_class, encoder)
+    print(means(run_missing({f"{short_name(data)}, {per_class} a class/{encoder}": job}, results)).T.round(4))
 
 
 if __name__ == "__main__":

@@ -1,16 +1,23 @@
 """Both guides beside cross-entropy with more classes than latent dimensions (k = 64)."""
 
+from functools import partial
+from pathlib import Path
+from typing import Any
+
 import numpy as np
 import tyro
 from baselines.point import cross_entropy_settings
+from table_benchmark import means, run_missing
 
 from pyro_vbc import VBClassifier
 from pyro_vbc.data.examples import ImageFiles, Reading
 from pyro_vbc.data.readers.sources import read_for_testing
-from pyro_vbc.evaluation.origin import split_off_test
+from pyro_vbc.evaluation.origin import short_name, split_off_test
+
+RESULTS = Path(__file__).parent / "results" / "many-classes.json"
 
 
-def main(data: str = "cifar100", encoder: str = "cnn", epochs: int = 15) -> None:
+def main(data: str = "cifar100", encoder: str = "cnn", epochs: int = 15, results: Path = RESULTS) -> None:
     """The data's test part is split 80:20, so that the script needs no more than that part."""
     train, test, _ = split_off_test(read_for_testing(data, Reading()), 0.2, seed=0)
     assert test is not None
@@ -22,12 +29,15 @@ def main(data: str = "cifar100", encoder: str = "cnn", epochs: int = 15) -> None
         "fvvc": {"guide": "fvvc"},
         "lvvc": {"guide": "lvvc"},
     }
-    for name, settings in methods.items():
-        model = VBClassifier(
-            encoder=encoder, latent_dim=64, epochs=epochs, mixup=0, augmix=0, **settings
-        ).fit(x_train, train.labels)
-        nll = -np.mean(model.log_prob(x_test, test.labels))
-        print(f"{name}: accuracy {model.score(x_test, test.labels):.4f}, NLL {nll:.3f}", flush=True)
+
+    def measured(settings: dict[str, Any]) -> dict[str, float]:
+        model = VBClassifier(encoder=encoder, latent_dim=64, epochs=epochs, mixup=0, augmix=0, **settings)
+        nll = -np.mean(model.fit(x_train, train.labels).log_prob(x_test, test.labels))
+        return {"accuracy": model.score(x_test, test.labels), "nll": float(nll)}
+
+    case = f"{short_name(data)}, {encoder}, {epochs} epochs"
+    jobs = {f"{case}/{name}": partial(measured, settings) for name, settings in methods.items()}
+    print(means(run_missing(jobs, results)).round(4))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Time and peak memory of `pyro-vbc train` and `predict` as a CSV file grows. Unix only."""
 
+import json
 import os
 import subprocess
 import sys
@@ -24,24 +25,34 @@ def write_table(path: Path, rows: int) -> None:
         frame.to_csv(path, index=False, mode="a", header=not start)
 
 
-def measured(*arguments: object) -> str:
+def measured(*arguments: object) -> dict[str, int]:
     start = time.perf_counter()
     child = subprocess.Popen([sys.executable, "-m", "pyro_vbc", *map(str, arguments)], stdout=sys.stderr)
     _, status, usage = os.wait4(child.pid, 0)
     if status:
         raise SystemExit(f"pyro-vbc {arguments[0]} failed")
     megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    return f"{time.perf_counter() - start:.0f} s, {megabytes:.0f} MB"
+    return {"seconds": round(time.perf_counter() - start), "megabytes": round(megabytes)}
 
 
-def main(sizes: tuple[int, ...] = (100_000, 1_000_000)) -> None:
+def main(sizes: tuple[int, ...] = (100_000, 1_000_000), results: Path | None = None) -> None:
+    """
+    Args:
+        sizes: Rows of the file.
+        results: A JSON file for the figures.
+    """
+    found = {}
     for rows in sizes:
         with tempfile.TemporaryDirectory() as scratch:
             table, run = Path(scratch, "table.csv"), Path(scratch, "run")
             write_table(table, rows)
             train = measured("train", "--data", table, "--target", "label", "--out", run)
             predict = measured("predict", run, table, "--out", Path(scratch, "out.csv"))
-            print(f"{rows:,} rows: train {train}; predict {predict}", flush=True)
+        found[rows] = {"train": train, "predict": predict}
+        each = (f"{name} {one['seconds']} s, {one['megabytes']} MB" for name, one in found[rows].items())
+        print(f"{rows:,} rows: {'; '.join(each)}", flush=True)
+    if results:
+        results.write_text(json.dumps(found, indent=1) + "\n")
 
 
 if __name__ == "__main__":

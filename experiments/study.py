@@ -10,6 +10,7 @@ import tyro
 from baselines.comparison import Comparison, compare
 
 from pyro_vbc.cli import guarded
+from pyro_vbc.errors import InputError, listing
 from pyro_vbc.files import write_whole
 
 RESULTS = Path(__file__).parent / "results"
@@ -18,6 +19,7 @@ Study = Literal["shift", "fashion", "held-out", "mnist", "cifar10", "cifar10-sho
 LOSSES = ("ce", "sphereface", "rbf", "focal", "anchor", "opl", "lvvc-free", "lvvc", "fvvc-free", "fvvc")
 SETTINGS = ("lvvc-kl0", "lvvc-kl1", "lvvc-learnt-scale", "lvvc-paper-objective", "lvvc-literal")
 SAMPLERS = ("ce-raw", "ll-dropout", "laplace", "vbll", "ensemble")
+PAPERS_FOUR = ("ce-raw", "ce", "lvvc", "fvvc")
 _BASE = Comparison(corruption_rows=300)
 _FASHION = replace(_BASE, data="fashion-mnist", epochs=1, ood=("mnist",), corruptions=True)
 _CIFAR = replace(
@@ -25,9 +27,7 @@ _CIFAR = replace(
 )
 STUDIES: dict[Study, list[Comparison]] = {
     "digits": [Comparison(methods=("ce", "lvvc", "fvvc"))],
-    "shift": [
-        replace(_FASHION, epochs=None, seeds=1, methods=("lvvc", "distance", "ce-raw", "ce", "ensemble"))
-    ],
+    "shift": [replace(_FASHION, epochs=None, methods=(*PAPERS_FOUR, "distance", "members", "ensemble"))],
     "fashion": [
         replace(_FASHION, methods=(*LOSSES, *SETTINGS, *SAMPLERS)),
         replace(_FASHION, methods=("mc-dropout",), num_draws=10),
@@ -54,7 +54,7 @@ STUDIES: dict[Study, list[Comparison]] = {
             methods=("ce", "lvvc-free", "lvvc", "fvvc-free", "fvvc"),
         )
     ],
-    "cifar10": [replace(_CIFAR, epochs=30, methods=("lvvc",))],
+    "cifar10": [replace(_CIFAR, epochs=30, methods=PAPERS_FOUR)],
     "cifar10-short": [replace(_CIFAR, epochs=3, methods=("ce-raw", "ce", "fvvc", "lvvc"))],
 }
 _PLOTS = {"mnist": ("angles", "classes"), "cifar10": ("curves",), "cifar10-short": ("curves",)}
@@ -75,7 +75,8 @@ def _headline(figures: dict[str, Any]) -> dict[str, float | None]:
 
 def _kept(study: Study, figures: dict[str, Any]) -> dict[str, Any]:
     """Only what the page shows."""
-    kept = {"mean": _headline(figures), "spread": _headline(figures["spread"])}
+    kept: dict[str, Any] = {"mean": _headline(figures), "spread": _headline(figures["spread"])}
+    kept |= {name: figures[name] for name in ("seeds", "predict_microseconds")}
     kept["plots"] = {name: figures["plots"][name] for name in _PLOTS.get(study, ())}
     if study == "shift":
         each = figures["shift"]["corruptions"].items()
@@ -93,21 +94,34 @@ def _rounded(value: Any) -> Any:
 
 
 def main(
-    study: tyro.conf.Positional[Study], out: Path = Path("runs/compare"), local: dict[str, str] | None = None
+    study: tyro.conf.Positional[Study],
+    methods: tuple[str, ...] = (),
+    out: Path = Path("runs/compare"),
+    local: dict[str, str] | None = None,
+    results: Path = RESULTS,
 ) -> None:
     """
     Args:
         study: Which to run. It resumes, and trains nothing twice.
+        methods: Only these of the study's methods. Two commands may run different ones side by side.
         out: Keeps the checkpoints.
         local: Pairs of a data set's name and a local copy of that name, to read in its place.
+        results: The folder of the result file, in which each method's line is replaced when it finishes.
     """
-    found: dict[str, dict[str, Any]] = {}
-    paths = local or {}
-    for asked in STUDIES[study]:
-        ood = tuple(paths.get(name, name) for name in asked.ood)
-        found |= compare(replace(asked, data=paths.get(asked.data, asked.data), ood=ood, out=out))
-    lines = [f"{json.dumps(method)}: {json.dumps(_kept(study, one))}" for method, one in found.items()]
-    write_whole(RESULTS / f"{study}.json", ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+    paths, path = local or {}, results / f"{study}.json"
+    parts = {method: asked for asked in STUDIES[study] for method in asked.methods}
+    if unknown := [method for method in methods if method not in parts]:
+        raise InputError(
+            f"the study {study} has no {listing(unknown)}: choose from {listing(parts, len(parts))}"
+        )
+    results.mkdir(parents=True, exist_ok=True)
+    for method in methods or parts:
+        asked = parts[method]
+        data, *ood = (paths.get(name, name) for name in (asked.data, *asked.ood))
+        figures = compare(replace(asked, methods=(method,), data=data, ood=tuple(ood), out=out))[method]
+        found = (json.loads(path.read_text()) if path.exists() else {}) | {method: _kept(study, figures)}
+        lines = [f"{json.dumps(name)}: {json.dumps(found[name])}" for name in parts if name in found]
+        write_whole(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
 if __name__ == "__main__":

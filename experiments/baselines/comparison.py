@@ -3,6 +3,8 @@
 import hashlib
 import json
 import sys
+import time
+import timeit
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from pyro_vbc.cli.results import Findings
 from pyro_vbc.config import Config, Options, checked_config
 from pyro_vbc.data.examples import Examples, Reading
 from pyro_vbc.data.readers import sources
+from pyro_vbc.data.schema import Missing
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.evaluation import measure, shift
 from pyro_vbc.evaluation.origin import absolute, reading_for, short_name, split_off_test
@@ -23,6 +26,7 @@ from pyro_vbc.files import to_json, write_whole
 
 CURVE_SHARES = np.linspace(0, 1, 101)
 _ANGLE_ROWS, _ANGLE_CLASSES = 2000, 20
+_TIMED_ROWS = 2000
 
 
 @dataclass(kw_only=True)
@@ -69,6 +73,17 @@ def _digest(value: object) -> str:
 
 def _sample(examples: Examples, most: int | None) -> Examples:
     return examples[np.sort(np.random.default_rng(0).permutation(len(examples))[:most])] if most else examples
+
+
+def _prediction_cost(run: Classifier, test: Examples) -> float:
+    """Microseconds a row for the probabilities, at the best of three tries. On a CPU it is CPU time."""
+    rows = run.schema.encode(_sample(test, _TIMED_ROWS).inputs, Missing())
+    clock = time.process_time if run.device.type == "cpu" else time.perf_counter
+    return (
+        1e6
+        * min(timeit.repeat(lambda: run.outputs(rows, "probs"), timer=clock, repeat=3, number=1))
+        / len(rows)
+    )
 
 
 class _Bench:
@@ -128,12 +143,13 @@ class _Bench:
         embedding = evaluation.prediction.embedding[rows, : getattr(run.network.q, "dim", None)]
         angles = geometry.class_angles(embedding, evaluation.y[rows, None] == np.arange(len(names)))
         return {name: part for name, part in findings.figures().items() if name != "classes"} | {
-            "plots": {"curves": curves, "angles": angles.round(2).tolist(), "classes": names}
+            "predict_microseconds": _prediction_cost(run, self.data()[1]),
+            "plots": {"curves": curves, "angles": angles.round(2).tolist(), "classes": names},
         }
 
 
 def compare(asked: Comparison) -> dict[str, dict[str, Any]]:
-    """For each method: the means of what `evaluate --json` gives, their "spread", and "plots"."""
+    """For each method: the means of `evaluate --json` and of the cost, their "spread", and "plots"."""
     if asked.seeds < 1 or asked.ensemble_size < 1:
         raise InputError("--seeds and --ensemble-size must be 1 or more")
     for method in asked.methods:
