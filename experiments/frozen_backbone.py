@@ -40,7 +40,7 @@ def measured(data: str, per_class: int, encoder: str) -> dict[str, float]:
     linear = make_pipeline(StandardScaler(), LogisticRegressionCV(scoring="neg_log_loss", max_iter=500))
     linear.fit(features(train).numpy(), run.task.encode(train).numpy())
     ours = run(test_features, prepared=True).probs.numpy()
-    found = {}
+    found: dict[str, float] = {}
     for name, probs in (("", ours), ("linear_", linear.predict_proba(test_features.numpy()))):
         right = probs.argmax(1) == y
         found |= {f"{name}accuracy": right.mean(), f"{name}ece": ece(probs.max(1), right)}

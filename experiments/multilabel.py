@@ -96,17 +96,22 @@ def main(
     """
     train, test = read_for_training(data, Reading())
     assert test is not None and train.labels is not None and train.label_names is not None
+
+    def finished() -> dict[str, dict[str, float]]:
+        return json.loads(results.read_text()) if results and results.exists() else {}
+
+    def kept(runs: dict[str, dict[str, float]]) -> dict[str, dict[str, float]]:
+        if results:
+            write_whole(results, to_json(dict(sorted(runs.items()))).encode())
+        return runs
+
     if reference_order:
         start = time.perf_counter()
         rank = markov_blanket_order(train.labels.astype(np.float32)).argsort()
         ranks = [rank[train.label_names.index(name)] for name in reference_order.read_text().split()]
-        print(
-            f"Spearman {spearmanr(ranks, range(len(ranks)))[0]:.3f}, learnt in "
-            f"{time.perf_counter() - start:.0f} s"
-        )
-
-    def finished() -> dict[str, dict[str, float]]:
-        return json.loads(results.read_text()) if results and results.exists() else {}
+        correlation = round(float(spearmanr(ranks, range(len(ranks)))[0]), 5)
+        print(f"Spearman {correlation:.3f}, learnt in {time.perf_counter() - start:.0f} s")
+        kept(finished() | {f"order/{Path(data).name}": {"spearman": correlation}})
 
     runs = finished()
     print("| method |", " | ".join(SHOWN), "|\n" + "|---" * (len(SHOWN) + 1) + "|")
@@ -114,9 +119,7 @@ def main(
         keys = [f"{Path(data).name}/{method}/{seed}" for seed in range(1 if method == "logistic" else seeds)]
         for seed, key in enumerate(keys):
             if key not in runs:
-                runs = runs | {key: measure(method, seed, train, test, evidence)} | finished()
-                if results:
-                    write_whole(results, to_json(dict(sorted(runs.items()))).encode())
+                runs = kept(runs | {key: measure(method, seed, train, test, evidence)} | finished())
         values = np.array([[runs[key][name] for name in SHOWN] for key in keys]) * [100, 100, 100, 100, 1]
         spreads = [f" ± {s:.2f}" for s in values.std(0, ddof=1)] if len(keys) > 1 else [""] * len(SHOWN)
         cells = [f"{mean:.2f}{spread}" for mean, spread in zip(values.mean(0), spreads, strict=True)]
