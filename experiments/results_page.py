@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from baselines import comparison
 from baselines.figures import Found, figure2, figure3, figure4
 from table_benchmark import means, summary
 
@@ -28,6 +29,17 @@ Row = list[str]
 
 def read(study: str) -> dict[str, Any]:
     return json.loads((ROOT / "experiments" / "results" / f"{study}.json").read_text())
+
+
+def read_study(name: str) -> Found:
+    """Each method's "mean" and "spread". The file has a line for each run, or these for each method."""
+    saved, runs = read(name), dict[str, list[Any]]()
+    for key, run in saved.items():
+        runs.setdefault(key.split("/")[0], []).append(run)
+    if runs.keys() == saved.keys():
+        return saved
+    found = {method: comparison.summary(own) for method, own in runs.items()}
+    return {m: one | {"mean": one["figures"], "spread": one["spread"]["figures"]} for m, one in found.items()}
 
 
 def cell(figures: dict[str, Any], name: str, spread: bool = True) -> str:

@@ -3,11 +3,12 @@
 import json
 import sys
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
 import tyro
-from baselines.comparison import Comparison, compare
+from baselines.comparison import Comparison, runner
 
 from pyro_vbc.cli import guarded
 from pyro_vbc.errors import InputError, listing
@@ -63,6 +64,7 @@ _PLOTS = {"mnist": ("angles", "classes"), "cifar10": ("curves",), "cifar10-short
 def _headline(figures: dict[str, Any]) -> dict[str, float | None]:
     test, shift = figures["test"], figures.get("shift", {})
     flat = {name: test[name] for name in ("accuracy", "top5_accuracy", "nll", "ece", "raw_nll", "raw_ece")}
+    flat["predict_microseconds"] = figures["predict_microseconds"]
     flat |= {
         f"shift {name}": shift[name] for name in ("accuracy", "ece", "main_accuracy", "main_ece") if shift
     }
@@ -75,8 +77,7 @@ def _headline(figures: dict[str, Any]) -> dict[str, float | None]:
 
 def _kept(study: Study, figures: dict[str, Any]) -> dict[str, Any]:
     """Only what the page shows."""
-    kept: dict[str, Any] = {"mean": _headline(figures), "spread": _headline(figures["spread"])}
-    kept |= {name: figures[name] for name in ("seeds", "predict_microseconds")}
+    kept: dict[str, Any] = {"figures": _headline(figures)}
     kept["plots"] = {name: figures["plots"][name] for name in _PLOTS.get(study, ())}
     if study == "shift":
         each = figures["shift"]["corruptions"].items()
@@ -96,6 +97,7 @@ def _rounded(value: Any) -> Any:
 def main(
     study: tyro.conf.Positional[Study],
     methods: tuple[str, ...] = (),
+    seeds: tuple[int, ...] = (),
     out: Path = Path("runs/compare"),
     local: dict[str, str] | None = None,
     results: Path = RESULTS,
@@ -104,24 +106,32 @@ def main(
     Args:
         study: Which to run. It resumes, and trains nothing twice.
         methods: Only these of the study's methods. Two commands may run different ones side by side.
+        seeds: Only these of its seeds, which count from 0.
         out: Keeps the checkpoints.
         local: Pairs of a data set's name and a local copy of that name, to read in its place.
-        results: The folder of the result file, in which each method's line is replaced when it finishes.
+        results: The folder of the result file, which keeps each finished run. What it holds is not run again.
     """
     paths, path = local or {}, results / f"{study}.json"
-    parts = {method: asked for asked in STUDIES[study] for method in asked.methods}
-    if unknown := [method for method in methods if method not in parts]:
+    known = [method for asked in STUDIES[study] for method in asked.methods]
+    if unknown := [method for method in methods if method not in known]:
         raise InputError(
-            f"the study {study} has no {listing(unknown)}: choose from {listing(parts, len(parts))}"
+            f"the study {study} has no {listing(unknown)}: choose from {listing(known, len(known))}"
         )
     results.mkdir(parents=True, exist_ok=True)
-    for method in methods or parts:
-        asked = parts[method]
+
+    def finished() -> dict[str, Any]:
+        saved = json.loads(path.read_text()) if path.exists() else {}
+        return {key: run for key, run in saved.items() if "/" in key}
+
+    for asked in STUDIES[study]:
         data, *ood = (paths.get(name, name) for name in (asked.data, *asked.ood))
-        figures = compare(replace(asked, methods=(method,), data=data, ood=tuple(ood), out=out))[method]
-        found = (json.loads(path.read_text()) if path.exists() else {}) | {method: _kept(study, figures)}
-        lines = [f"{json.dumps(name)}: {json.dumps(found[name])}" for name in parts if name in found]
-        write_whole(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+        run = runner(replace(asked, data=data, ood=tuple(ood), out=out))
+        for seed, method in product(seeds or range(asked.seeds), asked.methods):
+            if method in (methods or known) and (key := f"{method}/{seed}") not in finished():
+                runs = {key: _kept(study, run(method, seed))} | finished()
+                order = sorted(runs, key=lambda name: (known.index(name.split("/")[0]), name))
+                lines = [f"{json.dumps(name)}: {json.dumps(runs[name])}" for name in order]
+                write_whole(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import json
 import sys
 import time
 import timeit
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -149,7 +150,13 @@ class _Bench:
 
 
 def compare(asked: Comparison) -> dict[str, dict[str, Any]]:
-    """For each method: the means of `evaluate --json` and of the cost, their "spread", and "plots"."""
+    """For each method, the `summary` of what `evaluate --json` gives, its cost and its "plots"."""
+    run = runner(asked)
+    return {method: summary([run(method, seed) for seed in range(asked.seeds)]) for method in asked.methods}
+
+
+def runner(asked: Comparison) -> Callable[[str, int], dict[str, Any]]:
+    """A function from a method and a seed to that run's figures."""
     if asked.seeds < 1 or asked.ensemble_size < 1:
         raise InputError("--seeds and --ensemble-size must be 1 or more")
     for method in asked.methods:
@@ -170,21 +177,25 @@ def compare(asked: Comparison) -> dict[str, dict[str, Any]]:
         asked.corruption_rows,
         asked.test_rows,
     ]
-    bench, found = _Bench(asked), {}
-    for method in asked.methods:
-        runs = []
-        for seed in range(asked.seeds):
-            key = _digest([*measuring, asked.ensemble_size * (method == "ensemble")])
-            path = folder / f"{method}-{seed}-{key}.json"
-            if not path.exists():
-                print(f"{method}, seed {seed}", file=sys.stderr)
-                config = checked_config(shared | {"seed": seed})
-                run = fit_method(method, bench.data()[0], config, folder, asked.ensemble_size)
-                write_whole(path, to_json(bench.measure(method, run)).encode())
-            runs.append(json.loads(path.read_text()))
-        figures = [{name: value for name, value in run.items() if name != "plots"} for run in runs]
-        found[method] = _across(runs, np.mean) | {"spread": _across(figures, _spread), "seeds": asked.seeds}
-    return found
+    bench = _Bench(asked)
+
+    def run(method: str, seed: int) -> dict[str, Any]:
+        key = _digest([*measuring, asked.ensemble_size * (method == "ensemble")])
+        path = folder / f"{method}-{seed}-{key}.json"
+        if not path.exists():
+            print(f"{method}, seed {seed}", file=sys.stderr)
+            config = checked_config(shared | {"seed": seed})
+            fitted = fit_method(method, bench.data()[0], config, folder, asked.ensemble_size)
+            write_whole(path, to_json(bench.measure(method, fitted)).encode())
+        return json.loads(path.read_text())
+
+    return run
+
+
+def summary(runs: list[dict[str, Any]]) -> dict[str, Any]:
+    """The means over the runs, with their "spread"."""
+    figures = [{name: value for name, value in run.items() if name != "plots"} for run in runs]
+    return _across(runs, np.mean) | {"spread": _across(figures, _spread), "seeds": len(runs)}
 
 
 def _spread(values: list[float]) -> float | None:
