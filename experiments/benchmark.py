@@ -28,6 +28,7 @@ OnDevice = Literal["train-resnet", "train-mlp", "predict-resnet", "predict-mlp",
 Job = Literal[OnDevice, "one-row", "many-rows", "command"]
 ON_DEVICE: tuple[Job, ...] = get_args(OnDevice)
 ALL: tuple[Job, ...] = get_args(Job)
+ONE_ROW_CALLS = 100
 
 
 def made_up(encoder: str, rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -102,7 +103,7 @@ def measured(job: Job, device: torch.device, rounds: int, scale: float, table: P
         "predict-mlp": lambda: predict("mlp", max(64, round(10_000 * scale)), 3 * rounds, device),
         "draw-passes": lambda: predict("resnet20", max(64, round(64 * scale)), rounds, device, slow=True),
         "memory": lambda: memory(max(2000, round(50_000 * scale)), device),
-        "one-row": lambda: call(table, scale, 1, 100, 3 * rounds),
+        "one-row": lambda: call(table, scale, 1, ONE_ROW_CALLS, 3 * rounds),
         "many-rows": lambda: call(table, scale, max(2, round(20_000 * scale)), 1, 3 * rounds),
         "command": lambda: call(table, scale, 100, 0, rounds),
     }

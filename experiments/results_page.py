@@ -1,4 +1,4 @@
-"""Rewrites the tables and pictures of docs/results.md, and the README's table, from experiments/results/."""
+"""Rewrites the tables and pictures of the README, docs/results.md and docs/speed.md from experiments/results/."""
 
 import json
 import re
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from baselines import comparison
 from baselines.figures import Found, figure2, figure3, figure4
+from benchmark import ONE_ROW_CALLS
 from table_benchmark import means, summary
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -44,7 +45,7 @@ def read_study(name: str) -> Found:
 
 def cell(figures: dict[str, Any], name: str, spread: bool = True) -> str:
     """Accuracies in percent."""
-    factor, places = (100, 2) if "accuracy" in name else (1, 3)
+    factor, places = (100, 2) if "accuracy" in name else (1, 0) if "seconds" in name else (1, 3)
     deviation = figures["spread"][name] if spread else None
     text = f"{figures['mean'][name] * factor:.{places}f}"
     return text if deviation is None else f"{text} ± {deviation * factor:.{places}f}"
@@ -197,7 +198,6 @@ def photos_and_text() -> str:
 def small_images() -> str:
     each = means(read("small-images")).loc["cifar10"]
     titles = {"resnet20": "`resnet20`", "default": "`fast-cnn`, no flags", "longer": "`fast-cnn`"}
-    titles["mixed"] = "`fast-cnn`, with mixup and AugMix"
     body = [
         [
             title,
@@ -212,8 +212,50 @@ def small_images() -> str:
     return markdown(["Encoder", "Epochs", "CPU s", "Share of ResNet-20's", "Top-1", "NLL", "ECE"], body)
 
 
+def shift(columns: dict[str, str]) -> str:
+    found = read_study("shift")
+    body = [
+        [name, str(one["seeds"]), *figures, cell(one, "predict_microseconds", spread=False)]
+        for (name, *figures), one in zip(rows(found, found, columns), found.values(), strict=True)
+    ]
+    return markdown(["Method", "Seeds", *columns, "µs to predict a row"], body)
+
+
+def speed() -> dict[str, str]:
+    found = read("speed")
+
+    def title(name: str) -> str:
+        return f"**{name}**" if name.startswith("pyro-vbc") else name
+
+    def networks(job: str) -> str:
+        both = found[f"{job}-resnet"], found[f"{job}-mlp"]
+        body = [
+            [
+                title(name),
+                *(f"{one[name][what]:.{n}f}" for one in both for what, n in (("ratio", 2), ("megabytes", 0))),
+            ]
+            for name in both[0]
+        ]
+        return markdown(["", "ResNet-20", "MB", "MLP 784-256-64", "MB"], body)
+
+    one, many = found["one-row"], found["many-rows"]
+    calls = [
+        [
+            title(name),
+            f"{1000 * one[name]['seconds'] / ONE_ROW_CALLS:.2f}",
+            f"{1000 * many[name]['seconds']:.0f}",
+        ]
+        for name in one
+    ]
+    return {
+        "speed-training": networks("train"),
+        "speed-prediction": networks("predict"),
+        "speed-calls": markdown(["", "One row, ms", "20,000 rows, ms"], calls),
+    }
+
+
 def tables() -> dict[str, str]:
-    fashion, held_out = read("fashion"), read("held-out")
+    fashion, held_out = read_study("fashion"), read_study("held-out")
     clean = {"Top-1": "accuracy", "NLL": "nll", "ECE": "ece"}
     shifted = {"Shifted top-1": "shift accuracy", "Shifted ECE": "shift ece"}
     main = {"Shifted top-1": "shift main_accuracy", "Shifted ECE": "shift main_ece"}
@@ -234,20 +276,21 @@ def tables() -> dict[str, str]:
     }
     by = {"OOD AUROC by entropy": "mnist entropy", "by our score": "mnist default"}
     return {
-        "shift": table(read("shift"), read("shift"), clean | main | by),
+        "shift": shift(clean | main | by),
         "small-images": small_images(),
         "fashion": markdown(["Method", *every, "Paper's top-1 on CIFAR-10"], beside_paper),
         "detection": markdown(["Method", "By entropy", "By our score", "By its best score"], detection),
         "held-out": table(held_out, held_out, unseen),
         **{
-            study: table(read(study), read(study), clean | {"Raw ECE": "raw_ece"} | main | far)
+            study: table(read_study(study), read_study(study), clean | {"Raw ECE": "raw_ece"} | main | far)
             for study in ("cifar10", "cifar10-short")
         },
         **{data: label_sets(data) for data in ("delicious", "bibtex", "yeast", "emotions", "flags")},
-        "digits": table(read("digits"), read("digits"), clean | {"Raw NLL": "raw_nll"}),
+        "digits": table(read_study("digits"), read_study("digits"), clean | {"Raw NLL": "raw_nll"}),
         "table-scores": table_scores(),
         "each-table": each_table(),
         "photos-and-text": photos_and_text(),
+        **speed(),
         "promises": promises(),
         "promise-cases": promise_cases(),
     }
@@ -260,14 +303,14 @@ def filled(page: str, made: dict[str, str]) -> str:
 
 
 def main() -> None:
-    made, cifar = tables(), read("cifar10-short")
-    for page in (ROOT / "README.md", ROOT / "docs" / "results.md"):
+    made, cifar = tables(), read_study("cifar10-short")
+    for page in (ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "speed.md"):
         page.write_text(filled(page.read_text("utf-8"), made), "utf-8")
     pictures = {
-        "shift": figure2(read("shift")),
+        "shift": figure2(read_study("shift")),
         "ood-cifar100": figure3(cifar, "cifar100"),
         "ood-mnist": figure3(cifar, "mnist"),
-        "angles": figure4(read("mnist")),
+        "angles": figure4(read_study("mnist")),
     }
     for name, figure in pictures.items():
         figure.savefig(ROOT / "docs" / "figures" / f"{name}.png", dpi=90)

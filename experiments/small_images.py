@@ -19,12 +19,11 @@ from pyro_vbc.evaluation.measure import evaluate
 from pyro_vbc.fit import fit
 
 RESULTS = Path(__file__).parent / "results" / "small-images.json"
-Case = Literal["resnet20", "default", "longer", "mixed"]
+Case = Literal["resnet20", "default", "longer"]
 CASES: dict[Case, dict[str, Any]] = {
     "resnet20": {"encoder": "resnet20", "epochs": 30},
     "default": {},
     "longer": {"epochs": 25},
-    "mixed": {"epochs": 44},
 }
 _read = cache(partial(read_for_training, reading=Reading()))
 

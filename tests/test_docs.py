@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+import results_page
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -12,6 +13,13 @@ def test_the_readme_example_runs():
     names = {}
     exec(code, names)
     assert names["clf"].score(names["X_new"], names["y_new"]) > 0.95
+
+
+def test_the_tables_are_those_of_the_result_files():
+    made = results_page.tables()
+    for page in PAGES:
+        text = page.read_text("utf-8")
+        assert results_page.filled(text, made) == text, f"{page.name}: run experiments/results_page.py"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

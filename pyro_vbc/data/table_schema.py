@@ -186,7 +186,7 @@ class TableSchema(Schema):
     def _table(self, table: Table, missing: Missing) -> Rows:
         used, names = self.used, self.match(table)
         if (
-            len(table) * len(table.frame.columns) <= _FEW_CELLS
+            0 < len(table) * len(table.frame.columns) <= _FEW_CELLS
             and (few := self._cell_by_cell(table, names, missing)) is not None
         ):
             return Rows.of(few)

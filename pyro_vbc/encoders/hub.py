@@ -33,7 +33,9 @@ def fetch(kind: str, name: str, **options: Any) -> Any:
     """What transformers' class `kind` loads for the model."""
     import transformers
 
-    what = {"AutoModel": "weights", "AutoTokenizer": "tokenizer"}.get(kind, "settings")
+    what = {"AutoModel": "weights", "AutoTokenizer": "tokenizer", "AutoConfig": "settings"}.get(
+        kind, "preprocessing"
+    )
 
     def load(place: str, **where: bool) -> Any:
         found = getattr(transformers, kind).from_pretrained(place, **_SAFE, **options, **where)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import results_page
+import study
 import torch
 from baselines import comparison
 from baselines.comparison import Comparison, compare
@@ -87,6 +89,26 @@ def test_the_runner_gives_means_and_spread_and_trains_nothing_twice(blobs, capsy
     assert more["fvvc"]["test"] == found["fvvc"]["test"] and more["ce"]["ood"]["far"]["auroc"] > 0.99
     with pytest.raises(InputError, match="no method 'svm'"):
         compare(replace(asked, methods=("svm",)))
+
+
+def test_a_study_keeps_each_run_and_the_page_gives_their_mean(blobs, monkeypatch):
+    np.savez("data.npz", x=blobs.x[:400], y=blobs.y[:400])
+    asked = Comparison(data="data.npz", methods=("ce", "fvvc"), seeds=2, **QUICK)
+    monkeypatch.setitem(study.STUDIES, "digits", [asked])
+    study.main("digits", methods=("fvvc",), seeds=(1,), results=Path("results"))
+    first = json.loads(Path("results/digits.json").read_text())
+    study.main("digits", out=Path("elsewhere"), results=Path("results"))
+    saved = json.loads(Path("results/digits.json").read_text())
+    assert list(saved) == ["ce/0", "ce/1", "fvvc/0", "fvvc/1"] and first == {"fvvc/1": saved["fvvc/1"]}
+
+    monkeypatch.setattr(results_page, "read", lambda _: saved)
+    found, nll = results_page.read_study("digits")["ce"], [saved[f"ce/{i}"]["figures"]["nll"] for i in (0, 1)]
+    assert (found["mean"]["nll"], found["spread"]["nll"]) == pytest.approx(
+        (np.mean(nll), np.std(nll, ddof=1))
+    )
+    assert found["seeds"] == 2 and found["mean"]["predict_microseconds"] > 0
+    with pytest.raises(InputError, match="has no 'svm'"):
+        study.main("digits", methods=("svm",))
 
 
 def test_held_out_classes_are_unfamiliar(blobs):
