@@ -1,4 +1,4 @@
-"""Rewrites the tables and pictures of the README, docs/results.md and docs/speed.md from experiments/results/."""
+"""Rewrites the tables and pictures of the README and the docs from experiments/results/."""
 
 import json
 import re
