@@ -198,6 +198,7 @@ def photos_and_text() -> str:
 def small_images() -> str:
     each = means(read("small-images")).loc["cifar10"]
     titles = {"resnet20": "`resnet20`", "default": "`fast-cnn`, no flags", "longer": "`fast-cnn`"}
+    titles["wide"] = "`fast-cnn-wide`"
     body = [
         [
             title,
@@ -248,8 +249,7 @@ def speed() -> dict[str, str]:
         for name in one
     ]
     return {
-        "speed-training": networks("train"),
-        "speed-prediction": networks("predict"),
+        **{f"speed-{job}": networks(job) for job in ("train", "predict") if f"{job}-mlp" in found},
         "speed-calls": markdown(["", "One row, ms", "20,000 rows, ms"], calls),
     }
 

@@ -19,11 +19,12 @@ from pyro_vbc.evaluation.measure import evaluate
 from pyro_vbc.fit import fit
 
 RESULTS = Path(__file__).parent / "results" / "small-images.json"
-Case = Literal["resnet20", "default", "longer"]
+Case = Literal["resnet20", "default", "longer", "wide"]
 CASES: dict[Case, dict[str, Any]] = {
     "resnet20": {"encoder": "resnet20", "epochs": 30},
     "default": {},
     "longer": {"epochs": 25},
+    "wide": {"encoder": "fast-cnn-wide"},
 }
 _read = cache(partial(read_for_training, reading=Reading()))
 

@@ -49,8 +49,8 @@ class VBClassifier(
     ----------
     guide : "lvvc", "fvvc", "distance", "lowrank", a .py file, or a `Guide` class or instance
     prior : "orthogonal", "free", "simplex", "mixture", a .py file, or a `Prior` class or instance
-    encoder : "auto", "tabular", "text", "mlp", "cnn", "fast-cnn", "resnet20", "resnet56", "resnet110",
-        "resnet34", "timm:NAME", "hf:NAME", or a module
+    encoder : "auto", "tabular", "text", "mlp", "cnn", "fast-cnn", "fast-cnn-wide", "resnet20",
+        "resnet56", "resnet110", "resnet34", "timm:NAME", "hf:NAME", or a module
     partition : "learnt", "random", or a list of layers, each a list of labels
     class_weight : None, "balanced", or a dict from class to weight
     numeric, categorical, text : the names or positions of columns, to overrule how they are read

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -32,6 +34,18 @@ def test_it_learns_images_of_any_shape_and_auto_takes_it_for_colour(shape):
     x = (np.random.default_rng(0).integers(100, size=(96, *shape)).T + 120 * y).T.astype(np.uint8)
     model = VBClassifier(encoder="auto" if shape[2] == 3 else "fast-cnn", epochs=4).fit(x, y)
     assert model._classifier.plan.encoder == "fast-cnn" and model.score(x, y) > 0.95
+
+
+def test_the_wide_one_has_the_same_recipe_and_opens_again(pictures):
+    plain, wide = (
+        VBClassifier(encoder=name, epochs=2).fit(*pictures) for name in ("fast-cnn", "fast-cnn-wide")
+    )
+    plans = [replace(model._classifier.plan, encoder="", architecture={}) for model in (plain, wide)]
+    assert plans[0] == plans[1] and wide.module_.encoder.body.output.in_features == 256
+    wide.save("run")
+    np.testing.assert_allclose(
+        VBClassifier.load("run").predict_proba(pictures[0]), wide.predict_proba(pictures[0]), atol=1e-6
+    )
 
 
 def test_a_single_line_of_pixels_is_refused(pictures):

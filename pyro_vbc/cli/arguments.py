@@ -82,7 +82,7 @@ class Train(Options, FileFlags, _TrainInput):
     prior: str = "orthogonal"
     """p(z|y): orthogonal, free, simplex, mixture, or a .py file of your own."""
     encoder: str = "auto"
-    """auto, tabular, text, mlp, cnn, fast-cnn, resnet20 (or 56, 110 or 34), timm:NAME or hf:NAME."""
+    """auto, tabular, text, mlp, cnn, fast-cnn (or -wide), resnet20 (or 56, 110, 34), timm:NAME or hf:NAME."""
     partition: str = "learnt"
     """Multi-label: learnt, random, or a text file with one label a line and a blank line between layers."""
     seed: int = 0

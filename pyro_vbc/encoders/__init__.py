@@ -4,7 +4,7 @@ from typing import Any
 
 from pyro_vbc.encoders.cifar_resnet import CifarResNet
 from pyro_vbc.encoders.cnn import CNN
-from pyro_vbc.encoders.fast_cnn import FastCNN
+from pyro_vbc.encoders.fast_cnn import FastCNN, WideFastCNN
 from pyro_vbc.encoders.frozen import Frozen
 from pyro_vbc.encoders.huggingface import HuggingFace
 from pyro_vbc.encoders.kind import EncoderKind, Facts, holds
@@ -24,6 +24,7 @@ KINDS: list[type[EncoderKind]] = [
     Sentences,
     CNN,
     FastCNN,
+    WideFastCNN,
     CifarResNet,
     ResNet34,
     Timm,
@@ -41,7 +42,7 @@ def find(setting: Any, frozen: bool) -> EncoderKind:
         kind = by_name.get(f"{family}:NAME" if colon else setting)
         if kind is None:
             names = [name for name in ("auto", *by_name) if name not in Sentences.names]
-            raise InputError(f"there is no encoder {setting!r}: choose from {listing(names)}")
+            raise InputError(f"there is no encoder {setting!r}: choose from {listing(names, len(names))}")
     assert kind is not None
     if frozen and not kind.pretrained:
         raise InputError("only a pretrained encoder can be frozen: name one, such as timm:resnet18.a1_in1k")

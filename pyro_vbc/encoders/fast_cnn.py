@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from pyro_vbc.data.image_schema import ImageSchema
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.encoders.base import Layers
-from pyro_vbc.encoders.kind import MANY, ByRows, EncoderKind
+from pyro_vbc.encoders.kind import MANY, ByRows, Condition, Defaults, EncoderKind
 from pyro_vbc.encoders.stems import ImageStem
 from pyro_vbc.errors import InputError
 from pyro_vbc.plan import Plan
@@ -19,11 +19,11 @@ _PATCH_VALUES = 1 << 22
 
 
 class FastCNN(EncoderKind):
-    names = ("fast-cnn",)
-    auto = {"images": True, "channels": (2, MANY), "side": (24, MANY)}
+    names: tuple[str, ...] = ("fast-cnn",)
+    auto: Condition | None = {"images": True, "channels": (2, MANY), "side": (24, MANY)}
     bfloat16_from, mixing_from = 100_000, 30
     # Chosen on CIFAR-10's validation rows.
-    defaults = (
+    defaults: Defaults = (
         ({}, {"epochs": ByRows(3000, -0.5, 14, 60), "batch_size": ByRows(1 / 16, 1, 16, 256)}),
         ({}, {"optimizer": "muon", "learning_rate": ByRows(0.08 / 64, 0.5, 0.03, 0.08), "beta2": 0.95}),
         ({}, {"widths": [32, 80, 192], "weight_decay": 0.01, "warm_up": 0.05, "aim_head": True}),
@@ -50,6 +50,11 @@ class FastCNN(EncoderKind):
         )
         body.early = tuple(stages)
         return body.to(memory_format=torch.channels_last)
+
+
+class WideFastCNN(FastCNN):
+    names, auto = ("fast-cnn-wide",), None
+    defaults = (*FastCNN.defaults, ({}, {"widths": [64, 160, 256]}))
 
 
 class WhiteningStem(ImageStem):
