@@ -10,6 +10,7 @@ import numpy as np
 from baselines import comparison
 from baselines.figures import Found, figure2, figure3, figure4
 from benchmark import ONE_ROW_CALLS
+from study import STUDIES, Study
 from table_benchmark import means, summary
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -32,13 +33,15 @@ def read(study: str) -> dict[str, Any]:
     return json.loads((ROOT / "experiments" / "results" / f"{study}.json").read_text())
 
 
-def read_study(name: str) -> Found:
+def read_study(name: Study) -> Found:
     """Each method's "mean" and "spread". The file has a line for each run, or these for each method."""
     saved, runs = read(name), dict[str, list[Any]]()
     for key, run in saved.items():
         runs.setdefault(key.split("/")[0], []).append(run)
     if runs.keys() == saved.keys():
-        return saved
+        return {
+            method: saved[method] for asked in STUDIES[name] for method in asked.methods if method in saved
+        }
     found = {method: comparison.summary(own) for method, own in runs.items()}
     return {m: one | {"mean": one["figures"], "spread": one["spread"]["figures"]} for m, one in found.items()}
 
@@ -275,6 +278,7 @@ def tables() -> dict[str, str]:
         for title, score in (("entropy", "entropy"), ("our score", "default"))
     }
     by = {"OOD AUROC by entropy": "mnist entropy", "by our score": "mnist default"}
+    cifar: tuple[Study, ...] = ("cifar10", "cifar10-short")
     return {
         "shift": shift(clean | main | by),
         "small-images": small_images(),
@@ -283,7 +287,7 @@ def tables() -> dict[str, str]:
         "held-out": table(held_out, held_out, unseen),
         **{
             study: table(read_study(study), read_study(study), clean | {"Raw ECE": "raw_ece"} | main | far)
-            for study in ("cifar10", "cifar10-short")
+            for study in cifar
         },
         **{data: label_sets(data) for data in ("delicious", "bibtex", "yeast", "emotions", "flags")},
         "digits": table(read_study("digits"), read_study("digits"), clean | {"Raw NLL": "raw_nll"}),
