@@ -84,18 +84,22 @@ def memory(rows: int, device: torch.device) -> Figures:
     return {"pyro-vbc": {"rows": rows, "megabytes": round(peak, 1)}}
 
 
-def call(table: Path | None, scale: float, rows: int, calls: int, rounds: int) -> Figures:
-    """With no calls, the command is timed."""
-    x, model, trees = fitted(table, max(100, round(8000 * scale)))
+def call(table: Path | None, training_rows: int, rows: int, calls: int, rounds: int) -> Figures:
+    x, model, trees = fitted(table, training_rows)
+    title = f"{min(rows, len(x)):,} rows of a mixed table, {calls} calls"
+    return race(title, calling_jobs(x.tail(rows), model, trees, calls), rounds, torch.device("cpu"))
+
+
+def command(table: Path | None, training_rows: int, rounds: int) -> Figures:
+    x, model, _ = fitted(table, training_rows)
     with tempfile.TemporaryDirectory() as folder:
-        x = x.tail(rows)
-        jobs = calling_jobs(x, model, trees, calls) if calls else command_jobs(x, model, Path(folder))
-        title = f"{len(x):,} rows of a mixed table, " + (f"{calls} calls" if calls else "as a command")
-        return race(title, jobs, rounds, torch.device("cpu"))
+        jobs = command_jobs(x.tail(100), model, Path(folder))
+        return race("100 rows of a mixed table, as a command", jobs, rounds, torch.device("cpu"))
 
 
 def measured(job: Job, device: torch.device, rounds: int, scale: float, table: Path | None = None) -> Figures:
     warnings.simplefilter("ignore", DataWarning)
+    training_rows = max(100, round(8000 * scale))
     runs = {
         "train-resnet": lambda: train("resnet20", max(1, round(6 * scale)), rounds, device),
         "train-mlp": lambda: train("mlp", max(1, round(50 * scale)), rounds, device),
@@ -103,9 +107,9 @@ def measured(job: Job, device: torch.device, rounds: int, scale: float, table: P
         "predict-mlp": lambda: predict("mlp", max(64, round(10_000 * scale)), 3 * rounds, device),
         "draw-passes": lambda: predict("resnet20", max(64, round(64 * scale)), rounds, device, slow=True),
         "memory": lambda: memory(max(2000, round(50_000 * scale)), device),
-        "one-row": lambda: call(table, scale, 1, ONE_ROW_CALLS, 3 * rounds),
-        "many-rows": lambda: call(table, scale, max(2, round(20_000 * scale)), 1, 3 * rounds),
-        "command": lambda: call(table, scale, 100, 0, rounds),
+        "one-row": lambda: call(table, training_rows, 1, ONE_ROW_CALLS, 3 * rounds),
+        "many-rows": lambda: call(table, training_rows, max(2, round(20_000 * scale)), 1, 3 * rounds),
+        "command": lambda: command(table, training_rows, rounds),
     }
     return runs[job]()
 

@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 import tyro
 from baselines.comparison import Comparison, runner
+from table_benchmark import write_runs
 
 from pyro_vbc.cli import guarded
 from pyro_vbc.errors import InputError, listing
-from pyro_vbc.files import write_whole
 
 RESULTS = Path(__file__).parent / "results"
 Study = Literal["shift", "fashion", "held-out", "mnist", "cifar10", "cifar10-short", "digits"]
@@ -130,8 +130,7 @@ def main(
             if method in (methods or known) and (key := f"{method}/{seed}") not in finished():
                 runs = {key: _kept(study, run(method, seed))} | finished()
                 order = sorted(runs, key=lambda name: (known.index(name.split("/")[0]), name))
-                lines = [f"{json.dumps(name)}: {json.dumps(runs[name])}" for name in order]
-                write_whole(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+                write_runs(path, {name: runs[name] for name in order})
 
 
 if __name__ == "__main__":

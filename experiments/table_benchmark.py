@@ -127,6 +127,12 @@ def summary(runs: dict[str, dict[str, float]]) -> pd.DataFrame:
     )
 
 
+def write_runs(results: Path, runs: Mapping[str, object]) -> None:
+    """JSON with a line for each run."""
+    lines = (f"{json.dumps(name)}: {json.dumps(run)}" for name, run in runs.items())
+    write_whole(results, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+
+
 def run_missing(
     jobs: Mapping[str, Callable[[], dict[str, float]]], results: Path
 ) -> dict[str, dict[str, float]]:
@@ -142,8 +148,7 @@ def run_missing(
     for key, job in jobs.items():
         if key not in finished():
             runs = {key: {name: round(float(value), 5) for name, value in job().items()}} | finished()
-            lines = (f"{json.dumps(name)}: {json.dumps(runs[name])}" for name in sorted(runs))
-            write_whole(results, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+            write_runs(results, dict(sorted(runs.items())))
     return finished()
 
 

@@ -233,7 +233,7 @@ class TableSchema(Schema):
             return [column.name for column in self.used]
         numbered = not self.named and not table.named and not self.columns[0].name.startswith("x")
         by_name = numbered and given not in (Table.positions(len(given)), list(map(str, range(len(given)))))
-        if not (self.named and table.named) and not by_name and not trained <= set(given):
+        if not (self.named and table.named) and not by_name:
             self._check_matrix_width(len(given))
             if set(given) == set(positions := list(map(str, range(len(given))))) and given != positions:
                 warn(
