@@ -15,12 +15,12 @@ from baselines.point import cross_entropy_settings
 from scipy.stats import spearmanr
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
+from table_benchmark import write_runs
 
 from pyro_vbc import VBClassifier
 from pyro_vbc.analysis.metrics import label_set_metrics
 from pyro_vbc.data.examples import Examples, Reading, Table
 from pyro_vbc.data.readers.sources import read_for_training
-from pyro_vbc.files import to_json, write_whole
 from pyro_vbc.likelihoods.partition import markov_blanket_order
 
 _PAPER: dict[str, Any] = {"members": 1, "encoder": "mlp", "label_layers": 2}
@@ -102,7 +102,7 @@ def main(
 
     def kept(runs: dict[str, dict[str, float]]) -> dict[str, dict[str, float]]:
         if results:
-            write_whole(results, to_json(dict(sorted(runs.items()))).encode())
+            write_runs(results, dict(sorted(runs.items())))
         return runs
 
     if reference_order:

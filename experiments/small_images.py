@@ -3,13 +3,13 @@
 Two hardware threads of one core slow each other, so keep the machine equally busy for all cases.
 """
 
-import time
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 import tyro
+from speed.timing import clock_for
 from table_benchmark import means, run_missing
 
 from pyro_vbc.config import Config
@@ -33,7 +33,7 @@ def measured(data: str, config: Config) -> dict[str, float]:
     """The time is that of the whole fit, with validation and calibration."""
     train, test = _read(data)
     assert test is not None, "the data needs a test part"
-    clock = time.process_time if config.device == "cpu" else time.perf_counter
+    clock = clock_for(config.device)
     start = clock()
     fitted = fit(train, config, log=print)
     assert fitted is not None

@@ -64,7 +64,7 @@ _PLOTS = {"mnist": ("angles", "classes"), "cifar10": ("curves",), "cifar10-short
 def _headline(figures: dict[str, Any]) -> dict[str, float | None]:
     test, shift = figures["test"], figures.get("shift", {})
     flat = {name: test[name] for name in ("accuracy", "top5_accuracy", "nll", "ece", "raw_nll", "raw_ece")}
-    flat["predict_microseconds"] = figures["predict_microseconds"]
+    flat["predict_microseconds"] = figures.get("predict_microseconds")  # an earlier release kept none
     flat |= {
         f"shift {name}": shift[name] for name in ("accuracy", "ece", "main_accuracy", "main_ece") if shift
     }

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import sys
-import time
 import timeit
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from speed.timing import clock_for
 
 from baselines.methods import find_method, fit_method, has_latent
 from pyro_vbc.analysis import geometry
@@ -77,14 +77,10 @@ def _sample(examples: Examples, most: int | None) -> Examples:
 
 
 def _prediction_cost(run: Classifier, test: Examples) -> float:
-    """Microseconds a row for the probabilities, at the best of three tries. On a CPU it is CPU time."""
+    """Microseconds a row for the probabilities, at the best of three tries."""
     rows = run.schema.encode(_sample(test, _TIMED_ROWS).inputs, Missing())
-    clock = time.process_time if run.device.type == "cpu" else time.perf_counter
-    return (
-        1e6
-        * min(timeit.repeat(lambda: run.outputs(rows, "probs"), timer=clock, repeat=3, number=1))
-        / len(rows)
-    )
+    timer = timeit.Timer(lambda: run.outputs(rows, "probs"), timer=clock_for(run.device.type))
+    return 1e6 * min(timer.repeat(3, number=1)) / len(rows)
 
 
 class _Bench:

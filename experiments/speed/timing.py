@@ -14,6 +14,11 @@ Jobs = dict[str, Callable[[], object]]
 Figures = dict[str, dict[str, float]]
 
 
+def clock_for(device: str) -> Callable[[], float]:
+    """CPU time on a CPU, which other jobs hardly move, and wall time on a GPU."""
+    return time.process_time if device == "cpu" else time.perf_counter
+
+
 def _status(field: str) -> float:
     found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
     return int(found[1]) / 1024 if found else float("nan")
