@@ -158,7 +158,9 @@ class Classifier(SizedByData):
             self.network.eval()
         if cached is None or cached[0] is not encoder or cached[2] != _checksums(cached[1]):
             fast = with_lookup(folded(encoder))
-            sources = [] if fast is encoder else list(encoder.body.state_dict().values())
+            shared = {tensor.data_ptr() for tensor in getattr(fast, "own", ())}
+            weights = () if fast is encoder else encoder.body.state_dict().values()
+            sources = [tensor for tensor in weights if tensor.data_ptr() not in shared]
             cached = self._folded = encoder, sources, _checksums(sources), fast
         return cached[3]
 

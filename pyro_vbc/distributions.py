@@ -28,6 +28,16 @@ def log_mean(log_values: Tensor) -> Tensor:
     return log_values.logsumexp(0) - math.log(len(log_values))
 
 
+def softplus(x: Tensor) -> Tensor:
+    """Without gradients it avoids log1p, which on a CPU takes twice as long as all the rest.
+
+    The price is an absolute error of 1e-7.
+    """
+    if x.requires_grad:
+        return torch.nn.functional.softplus(x)
+    return x.clamp(max=20).exp_().add_(1).log_().maximum(x)
+
+
 def stack(parts: Sequence[Distribution]) -> Distribution:
     """One distribution for each member, of batch shape [...] -> one of batch shape [M, ...]."""
     gaussians = [gaussian for part in parts if (gaussian := diagonal_gaussian(part))]

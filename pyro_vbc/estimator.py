@@ -287,7 +287,8 @@ class VBClassifier(
         return self
 
     def _rows(self, X: Any) -> Rows:
-        check_is_fitted(self)
+        if not hasattr(self, "_classifier"):  # the check is slow beside the prediction of one row
+            check_is_fitted(self)
         return self._classifier.schema.encode(as_inputs(X, self._classifier.schema.only_text))
 
     def _examples(self, X: Any, y: Any, name: str = "the data") -> Examples:

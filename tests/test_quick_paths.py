@@ -36,12 +36,14 @@ def shop():
     return table, rng.integers(3, size=rows)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("columns", [slice(None), ["price", "weight"], ["town", "colour"], ["visits"]])
 def test_the_lookup_gives_the_encoders_features_and_follows_its_weights(shop, columns):
     table = shop[0].loc[:, columns]
     run = VBClassifier(**QUICK).fit(table, shop[1])._classifier
     encoder, x = run.network.encoder, run.schema.encode(as_inputs(table)).take(slice(None)).clone()
     x[:200, : encoder.stem.numbers] *= 1e4 * torch.randn(200, 1)
+    x[200, : encoder.stem.numbers], x[201, : encoder.stem.numbers] = 3e38, -3e38
     x[torch.rand(x.shape) < 0.1] = torch.nan
     for _ in range(2):
         for parameter in encoder.parameters():

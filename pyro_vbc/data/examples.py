@@ -1,6 +1,7 @@
 """Data as it was read, before any schema has been applied."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -47,6 +48,10 @@ class Table:
     """What was found out about the file. See `Reading.trained`."""
     parsed: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
     """The columns that were last parsed as numbers."""
+
+    @cached_property
+    def column_names(self) -> list[Any]:
+        return self.frame.columns.tolist()
 
     @classmethod
     def of_matrix(cls, matrix: np.ndarray) -> "Table":

@@ -215,7 +215,7 @@ class TableSchema(Schema):
         """The encoded rows, or None if any cell needs its whole column to be understood."""
         frame = table.frame
         cells = frame.iloc[0].to_numpy(object)[:, None] if len(frame) == 1 else frame.to_numpy(object).T
-        given = dict(zip(frame.columns.tolist(), cells.tolist(), strict=True))
+        given = dict(zip(table.column_names, cells.tolist(), strict=True))
         fields: list[Any] = [None] * len(self.fields)
         for column, name in zip(self.used, names, strict=True):
             if name is None or None in (values := list(map(column.encode_cell, given[name]))):
@@ -228,7 +228,7 @@ class TableSchema(Schema):
 
     def match(self, table: Table) -> list[Any]:
         """The table's name for each used column. It is None for one that may be absent, and is."""
-        given, trained = table.frame.columns.tolist(), {column.name for column in self.columns}
+        given, trained = table.column_names, {column.name for column in self.columns}
         if trained.issubset(given):
             return [column.name for column in self.used]
         numbered = not self.named and not table.named and not self.columns[0].name.startswith("x")

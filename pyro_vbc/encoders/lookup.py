@@ -1,4 +1,4 @@
-"""The members of a table's encoder as prediction runs them.
+"""The members of a table's encoder as prediction runs them on a CPU.
 
 Their first layer is a sum over the columns, and each term depends on one cell. So the terms are tabulated,
 and a row looks up one entry for each category and three for each number.
@@ -6,12 +6,13 @@ and a row looks up one entry for each category and three for each number.
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pyro_vbc.devices import chunk_values
 from pyro_vbc.encoders.base import Encoder, pooled
-from pyro_vbc.encoders.robust import ONE_HOT, SPAN, RobustStem
+from pyro_vbc.encoders.robust import ONE_HOT, SPAN, RobustStem, clipped
 from pyro_vbc.encoders.tabular import CATEGORY_VALUES, Embeddings, HiddenLayer
 from pyro_vbc.members import MemberLinear
 
@@ -28,7 +29,8 @@ def with_lookup(encoder: Encoder) -> Encoder:
     if type(stem) is not RobustStem or list(map(type, layers)) != usual or not layers[0].cells:
         return encoder
     entries = stem.numbers * (layers[0].cells + 2) + sum(stem.levels)
-    return Lookup(encoder, layers) if entries * layers[1].linear.bias.numel() <= _MOST_VALUES else encoder
+    bias = layers[1].linear.bias
+    return Lookup(encoder, layers) if bias.is_cpu and entries * bias.numel() <= _MOST_VALUES else encoder
 
 
 class Lookup(Encoder):
@@ -46,15 +48,16 @@ class Lookup(Encoder):
         later = [*(block.linear for block in blocks), output]
         self.table = table.flatten(0, 1)
         self.own = [
-            starts.to(table.device, torch.int32),
+            starts.int(),
             *(t.detach() for one in later for t in (one.bias, one.weight)),
         ]
-        """What `_features` takes for each member."""
+        """What `_features` takes for each member. These weights are the encoder's, and not copies."""
+        self.statistics = [getattr(self.stem, name).numpy() for name in ("knots", "ranks", "centre", "gain")]
 
     def encode(self, batch: Tensor, prepared: bool = False, early: bool = True) -> tuple[Tensor, Tensor]:
         if prepared:
             return super().encode(batch, prepared)
-        places, shares = self._entries(batch)
+        places, shares = map(torch.from_numpy, self._entries(batch.detach().numpy()))
         # As many members at a time as the cache holds.
         size = max(1, chunk_values(batch.device) // (8 * len(batch) * self.table.shape[1]))
         groups = [self.own] if size >= self.members else zip(*(t.split(size) for t in self.own), strict=True)
@@ -62,15 +65,22 @@ class Lookup(Encoder):
         low_level = pooled(self.stem.low_level(self.stem(batch))) if early else batch[:, :0]
         return torch.cat(each) if len(each) > 1 else each[0], low_level
 
-    def _entries(self, batch: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's place within each term, and the share that it takes of it. An empty cell takes none."""
-        stem, (numbers, codes) = self.stem, batch.tensor_split([self.numbers], 1)
-        position = stem.ranked(numbers).mul_(self.cells / SPAN).add_(self.cells / 2)
-        cell = position.floor().clamp_(0, self.cells - 1)
-        above, first = position - cell, batch.new_zeros(len(batch), self.numbers + 1)
-        places = torch.cat([cell, cell, codes, first], 1)
-        shares = torch.cat([above, 1 - above, codes == codes, stem.clipped(numbers), first[:, :1] + 1], 1)
-        return places.nan_to_num_(0.0).int(), shares.nan_to_num_(0.0)
+    @np.errstate(over="ignore")
+    def _entries(self, batch: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's place within each term, and the share that it takes of it. An empty cell takes none.
+
+        On a few rows, a call of NumPy's takes a fraction of the time of one of torch's.
+        """
+        knots, ranks, centre, gain = self.statistics
+        numbers, codes = batch[:, : self.numbers], batch[:, self.numbers :]
+        ranked = np.array(list(map(np.interp, numbers.T, knots, ranks)), np.float32).T.reshape(numbers.shape)
+        position = ranked * (self.cells / SPAN) + self.cells / 2
+        cell = np.minimum(np.trunc(position), self.cells - 1)
+        above, first = position - cell, np.zeros((len(batch), self.numbers + 1), np.float32)
+        places = np.concatenate([cell, cell, codes, first], 1)
+        own = [above, 1 - above, codes == codes, clipped(numbers, centre, gain), first[:, :1] + 1]
+        shares = np.concatenate(own, 1)
+        return np.fmax(places, 0).astype(np.int32), np.where(shares == shares, shares, 0)
 
     def _features(self, places: Tensor, shares: Tensor, starts: Tensor, *layers: Tensor) -> Tensor:
         """Of some members. `layers` are the bias and the weight of each further layer."""
@@ -93,7 +103,7 @@ def _terms(stem: RobustStem, inputs: Embeddings, linear: MemberLinear) -> list[T
     numbers, weight = stem.numbers, linear.weight * inputs.gain
     sizes = [numbers, numbers, len(stem.rates), inputs.mix.shape[2] * numbers]
     by_rank, by_clipped, by_flag, by_ramps, by_category = weight.split([*sizes, inputs.width - sum(sizes)], 1)
-    grid = torch.linspace(-SPAN / 2, SPAN / 2, inputs.cells + 1, device=weight.device)
+    grid = torch.linspace(-SPAN / 2, SPAN / 2, inputs.cells + 1)
     ramps = inputs.embedded(torch.cat([grid, grid.new_zeros(1)]).expand(len(weight), numbers, 1, -1))
     ranks = (ramps[..., :-1] - ramps[..., -1:]).mT @ by_ramps.unflatten(1, ramps.shape[1:3])
     ranks += grid[:, None] * by_rank[:, :, None]

@@ -1,6 +1,7 @@
 """Fixed inputs for a table that no outlier or sentinel can move."""
 
 import math
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +13,12 @@ ONE_HOT = 64
 SPAN = math.sqrt(12)
 """Ranks are spread over this range, which gives them a variance near 1."""
 _SOFT_LIMIT, _HARD_LIMIT = 3.0, 30.0
+Values = TypeVar("Values", Tensor, np.ndarray)
+
+
+def clipped(numbers: Values, centre: Values, gain: Values) -> Values:
+    scaled = ((numbers - centre) * gain).clip(-1e6, 1e6)
+    return scaled / (1 + (scaled / _SOFT_LIMIT) ** 2) ** 0.5
 
 
 class RobustStem(nn.Module):
@@ -67,19 +74,14 @@ class RobustStem(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         numbers = x[:, : self.numbers]
-        both = torch.cat([self.ranked(numbers), self.clipped(numbers)], 1)
+        both = torch.cat([self._ranked(numbers), clipped(numbers, self.centre, self.gain)], 1)
         both = torch.where(numbers.isnan().repeat(1, 2), 0.0, both)
         return torch.cat([both, self._flags(x) - self.rates, (x[:, self.coded] + 1).nan_to_num(0.0)], 1)
 
     def low_level(self, prepared: Tensor) -> Tensor:
         """What the OOD score reads: the flags, and the numbers with the soft clip undone."""
-        clipped, flags = prepared[:, self.numbers :].split(
-            [self.numbers, self.shape[0] - 2 * self.numbers], 1
-        )
-        scaled = (
-            clipped
-            / (1 - (clipped / _SOFT_LIMIT).square()).clamp(min=(_SOFT_LIMIT / _HARD_LIMIT) ** 2).sqrt()
-        )
+        soft, flags = prepared[:, self.numbers :].split([self.numbers, self.shape[0] - 2 * self.numbers], 1)
+        scaled = soft / (1 - (soft / _SOFT_LIMIT).square()).clamp(min=(_SOFT_LIMIT / _HARD_LIMIT) ** 2).sqrt()
         codes = flags[:, len(self.rates) :]
         return torch.cat([scaled, flags[:, : len(self.rates)], (codes == 0).float()], 1)
 
@@ -87,11 +89,7 @@ class RobustStem(nn.Module):
         cells = x[:, self.owner]
         return ((cells.isnan() & (self.code < 0)) | ((cells == self.code) & (self.code >= 0))).float()
 
-    def clipped(self, numbers: Tensor) -> Tensor:
-        scaled = ((numbers - self.centre) * self.gain).clamp(-1e6, 1e6)
-        return scaled / (1 + (scaled / _SOFT_LIMIT).square()).sqrt()
-
-    def ranked(self, numbers: Tensor) -> Tensor:
+    def _ranked(self, numbers: Tensor) -> Tensor:
         """Linear between the knots, and level beyond them."""
         values = numbers.T.contiguous()
         if torch.compiler.is_compiling():  # ONNX has no binary search
