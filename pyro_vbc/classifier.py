@@ -171,4 +171,6 @@ class Classifier(SizedByData):
 
 def _checksums(tensors: list[Tensor]) -> list[float]:
     """They go by the values: a fused optimizer changes tensors without raising their version counters."""
-    return torch.stack([tensor.sum(dtype=torch.float32) for tensor in tensors]).tolist() if tensors else []
+    if all(tensor.is_cpu for tensor in tensors):  # torch would wake its threads, which is slow beside one row
+        return [tensor.float().numpy().view(np.uint32).sum(dtype=np.uint32) for tensor in tensors]
+    return torch.stack([tensor.sum(dtype=torch.float32) for tensor in tensors]).tolist()
