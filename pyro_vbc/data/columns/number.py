@@ -90,8 +90,10 @@ class Number(Column):
         return [values - self.offset]
 
     def encode_cell(self, cell: Any) -> float | None:
-        is_plain = type(cell) in _PLAIN and not (cell > _FLOAT32_MAX or cell < -_FLOAT32_MAX)
-        return float(cell) - self.offset if is_plain else None
+        if type(cell) not in _PLAIN:
+            return None
+        value = cell if type(cell) is int else float(cell)  # NumPy's scalars are slow to compare
+        return None if abs(value) > _FLOAT32_MAX else value - self.offset
 
     def describe(self) -> str:
         return "number" + self.note + ", some empty" * self.has_gaps
