@@ -216,6 +216,58 @@ def small_images() -> str:
     return markdown(["Encoder", "Epochs", "CPU s", "Share of ResNet-20's", "Top-1", "NLL", "ECE"], body)
 
 
+def pixels_as_columns() -> str:
+    found, methods = read("columns"), ("pyro-vbc", "logistic regression", "MLPClassifier")
+    titles = {"digits": "Digits, 5 folds", "breast_cancer": "Breast cancer, 5 folds"}
+    titles["fashion-mnist"] = "Fashion-MNIST as 784 columns"
+    body = [
+        [title, *(f"{100 * found[f'{name}/{method}']['accuracy']:.2f}" for method in methods)]
+        for name, title in titles.items()
+    ]
+    return markdown(["", "pyro-vbc", "Logistic regression", "`MLPClassifier`"], body)
+
+
+def digits_ood() -> str:
+    (found,) = read("digits-ood").values()
+    return markdown(list(found), [[f"{auroc:.3f}" for auroc in found.values()]])
+
+
+def frozen_backbone() -> str:
+    (found,) = read("frozen-backbone").values()
+    body = [
+        [title, f"{100 * found[f'{prefix}accuracy']:.2f}", f"{found[f'{prefix}ece']:.3f}"]
+        for prefix, title in (("", "pyro-vbc"), ("linear_", "Logistic regression"))
+    ]
+    return markdown(["", "Top-1", "ECE"], body)
+
+
+def many_classes() -> str:
+    body = [
+        [f"`{key.split('/')[1]}`", f"{100 * one['accuracy']:.2f}", f"{one['nll']:.3f}"]
+        for key, one in read("many-classes").items()
+    ]
+    return markdown(["Method", "Top-1", "NLL"], body)
+
+
+def angles() -> str:
+    found = read_study("mnist")
+    each = [np.array(one["plots"]["angles"]) for one in found.values()]
+    between = [own[np.triu_indices(len(own), 1)] for own in each]
+    body = [
+        [title, *(f"{figure(own):.0f}°" for own in between)]
+        for title, figure in (("Mean", np.mean), ("Standard deviation", np.std))
+    ]
+    return markdown(["", *(f"`{method}`" for method in found)], body)
+
+
+def scaling() -> str:
+    body = [
+        [f"{int(size):,}", *("{seconds:,} s, {megabytes:,} MB".format(**one) for one in found.values())]
+        for size, found in read("scaling").items()
+    ]
+    return markdown(["Rows", "`train`", "`predict`"], body)
+
+
 def shift(columns: dict[str, str]) -> str:
     found = read_study("shift")
     body = [
@@ -271,7 +323,8 @@ def tables() -> dict[str, str]:
         [f"`{m}`", cell(one, "mnist entropy"), cell(one, "mnist default"), best_score(one, "mnist")]
         for m, one in fashion.items()
     ]
-    unseen = {"Held-out, by entropy": "held-out entropy", "Held-out, by our score": "held-out default"}
+    unseen = {"By entropy": "held-out entropy", "By our score": "held-out default"}
+    unseen["By `input_distance` alone"] = "held-out input_distance"
     far = {
         f"{data}, by {title}": f"{data.lower().replace('-', '')} {score}"
         for data in ("CIFAR-100", "MNIST")
@@ -294,6 +347,11 @@ def tables() -> dict[str, str]:
         "table-scores": table_scores(),
         "each-table": each_table(),
         "photos-and-text": photos_and_text(),
+        "angles": angles(),
+        "columns": pixels_as_columns(),
+        "digits-ood": digits_ood(),
+        "frozen-backbone": frozen_backbone(),
+        "many-classes": many_classes(),
         **speed(),
         "promises": promises(),
         "promise-cases": promise_cases(),
