@@ -13,6 +13,7 @@ from pyro_vbc import InputError, VBClassifier
 from pyro_vbc.data.readers.memory import as_inputs
 from pyro_vbc.data.schema import Missing
 from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.distributions import softplus
 from pyro_vbc.encoders.lookup import Lookup
 
 QUICK = {"epochs": 1, "members": 3, "device": "cpu"}
@@ -119,3 +120,12 @@ def test_the_benchmark_calls_each_model_on_the_same_rows():
     for job in calling.calling_jobs(x, model, model, calls=2).values():
         job()
     assert len(seen) == 8 and all((rows.to_numpy() == x.to_numpy()).all() for rows in seen)
+
+
+def test_the_softplus_without_gradients_is_the_exact_one_and_leaves_its_input_alone():
+    x = torch.cat(
+        [torch.linspace(-40, 40, 8001), torch.tensor([-torch.inf, -3e38, 3e38, torch.inf, torch.nan])]
+    )
+    given, exact = x.clone(), torch.nn.functional.softplus(x.double()).float()
+    torch.testing.assert_close(softplus(given), exact, rtol=2e-7, atol=1e-7, equal_nan=True)
+    torch.testing.assert_close(given, x, rtol=0, atol=0, equal_nan=True)
