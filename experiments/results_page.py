@@ -304,7 +304,7 @@ def speed() -> dict[str, str]:
         for name in one
     ]
     return {
-        **{f"speed-{job}": networks(job) for job in ("train", "predict") if f"{job}-mlp" in found},
+        **{f"speed-{job}": networks(job) for job in ("train", "predict")},
         "speed-calls": markdown(["", "One row, ms", "20,000 rows, ms"], calls),
     }
 
