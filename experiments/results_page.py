@@ -10,7 +10,7 @@ import numpy as np
 from baselines import comparison
 from baselines.figures import Found, figure2, figure3, figure4
 from benchmark import ONE_ROW_CALLS
-from study import STUDIES, Study
+from study import Study
 from table_benchmark import means, summary
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -34,21 +34,17 @@ def read(study: str) -> dict[str, Any]:
 
 
 def read_study(name: Study) -> Found:
-    """Each method's "mean" and "spread". The file has a line for each run, or these for each method."""
-    saved, runs = read(name), dict[str, list[Any]]()
-    for key, run in saved.items():
+    """Each method's "mean" and "spread" over its runs."""
+    runs: dict[str, list[Any]] = {}
+    for key, run in read(name).items():
         runs.setdefault(key.split("/")[0], []).append(run)
-    if runs.keys() == saved.keys():
-        return {
-            method: saved[method] for asked in STUDIES[name] for method in asked.methods if method in saved
-        }
     found = {method: comparison.summary(own) for method, own in runs.items()}
     return {m: one | {"mean": one["figures"], "spread": one["spread"]["figures"]} for m, one in found.items()}
 
 
 def cell(figures: dict[str, Any], name: str, spread: bool = True) -> str:
     """Accuracies in percent."""
-    factor, places = (100, 2) if "accuracy" in name else (1, 0) if "seconds" in name else (1, 3)
+    factor, places = (100, 2) if "accuracy" in name else (1, 3)
     deviation = figures["spread"][name] if spread else None
     text = f"{figures['mean'][name] * factor:.{places}f}"
     return text if deviation is None else f"{text} ± {deviation * factor:.{places}f}"
@@ -269,12 +265,14 @@ def scaling() -> str:
 
 
 def shift(columns: dict[str, str]) -> str:
-    found = read_study("shift")
-    body = [
-        [name, str(one["seeds"]), *figures, cell(one, "predict_microseconds", spread=False)]
-        for (name, *figures), one in zip(rows(found, found, columns), found.values(), strict=True)
+    """The cost is the least over the seeds, since a busy machine can only add to it."""
+    found, runs = read_study("shift"), read("shift")
+    costs = [
+        min(run["figures"]["predict_microseconds"] for key, run in runs.items() if key.startswith(f"{m}/"))
+        for m in found
     ]
-    return markdown(["Method", "Seeds", *columns, "µs to predict a row"], body)
+    body = [[*row, f"{cost:,.0f}"] for row, cost in zip(rows(found, found, columns), costs, strict=True)]
+    return markdown(["Method", *columns, "µs to predict a row"], body)
 
 
 def speed() -> dict[str, str]:
@@ -310,7 +308,7 @@ def speed() -> dict[str, str]:
 
 
 def tables() -> dict[str, str]:
-    fashion, held_out = read_study("fashion"), read_study("held-out")
+    fashion, held_out, cifar = read_study("fashion"), read_study("held-out"), read_study("cifar10")
     clean = {"Top-1": "accuracy", "NLL": "nll", "ECE": "ece"}
     shifted = {"Shifted top-1": "shift accuracy", "Shifted ECE": "shift ece"}
     main = {"Shifted top-1": "shift main_accuracy", "Shifted ECE": "shift main_ece"}
@@ -331,17 +329,13 @@ def tables() -> dict[str, str]:
         for title, score in (("entropy", "entropy"), ("our score", "default"))
     }
     by = {"OOD AUROC by entropy": "mnist entropy", "by our score": "mnist default"}
-    cifar: tuple[Study, ...] = ("cifar10", "cifar10-short")
     return {
         "shift": shift(clean | main | by),
         "small-images": small_images(),
         "fashion": markdown(["Method", *every, "Paper's top-1 on CIFAR-10"], beside_paper),
         "detection": markdown(["Method", "By entropy", "By our score", "By its best score"], detection),
         "held-out": table(held_out, held_out, unseen),
-        **{
-            study: table(read_study(study), read_study(study), clean | {"Raw ECE": "raw_ece"} | main | far)
-            for study in cifar
-        },
+        "cifar10": table(cifar, cifar, clean | {"Raw ECE": "raw_ece"} | main | far),
         **{data: label_sets(data) for data in ("delicious", "bibtex", "yeast", "emotions", "flags")},
         "digits": table(read_study("digits"), read_study("digits"), clean | {"Raw NLL": "raw_nll"}),
         "table-scores": table_scores(),
@@ -365,7 +359,7 @@ def filled(page: str, made: dict[str, str]) -> str:
 
 
 def main() -> None:
-    made, cifar = tables(), read_study("cifar10-short")
+    made, cifar = tables(), read_study("cifar10")
     for page in (ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "speed.md"):
         page.write_text(filled(page.read_text("utf-8"), made), "utf-8")
     pictures = {
