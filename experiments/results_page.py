@@ -347,6 +347,7 @@ def tables() -> dict[str, str]:
         "frozen-backbone": frozen_backbone(),
         "many-classes": many_classes(),
         **speed(),
+        "scaling": scaling(),
         "promises": promises(),
         "promise-cases": promise_cases(),
     }
