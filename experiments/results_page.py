@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from baselines import comparison
+from baselines.comparison import markdown_table as markdown
 from baselines.figures import Found, figure2, figure3, figure4
 from benchmark import ONE_ROW_CALLS
 from study import Study
@@ -34,11 +35,11 @@ def read(study: str) -> dict[str, Any]:
 
 
 def read_study(name: Study) -> Found:
-    """Each method's "mean" and "spread" over its runs."""
+    """Each method's "runs", with the "mean" and "spread" of their figures."""
     runs: dict[str, list[Any]] = {}
     for key, run in read(name).items():
         runs.setdefault(key.split("/")[0], []).append(run)
-    found = {method: comparison.summary(own) for method, own in runs.items()}
+    found = {method: comparison.summary(own) | {"runs": own} for method, own in runs.items()}
     return {m: one | {"mean": one["figures"], "spread": one["spread"]["figures"]} for m, one in found.items()}
 
 
@@ -48,10 +49,6 @@ def cell(figures: dict[str, Any], name: str, spread: bool = True) -> str:
     deviation = figures["spread"][name] if spread else None
     text = f"{figures['mean'][name] * factor:.{places}f}"
     return text if deviation is None else f"{text} ± {deviation * factor:.{places}f}"
-
-
-def markdown(head: Row, rows: list[Row]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])
 
 
 def rows(found: Found, methods: Iterable[str], columns: dict[str, str], spread: bool = True) -> list[Row]:
@@ -266,11 +263,8 @@ def scaling() -> str:
 
 def shift(columns: dict[str, str]) -> str:
     """The cost is the least over the seeds, since a busy machine can only add to it."""
-    found, runs = read_study("shift"), read("shift")
-    costs = [
-        min(run["figures"]["predict_microseconds"] for key, run in runs.items() if key.startswith(f"{m}/"))
-        for m in found
-    ]
+    found = read_study("shift")
+    costs = [min(run["figures"]["predict_microseconds"] for run in one["runs"]) for one in found.values()]
     body = [[*row, f"{cost:,.0f}"] for row, cost in zip(rows(found, found, columns), costs, strict=True)]
     return markdown(["Method", *columns, "µs to predict a row"], body)
 

@@ -236,6 +236,8 @@ def markdown(found: dict[str, dict[str, Any]]) -> str:
     rows = [
         [method, *(cell(figures, path) for path in columns.values())] for method, figures in found.items()
     ]
-    return "\n".join(
-        f"| {' | '.join(row)} |" for row in [["method", *columns], ["---"] * (len(columns) + 1), *rows]
-    )
+    return markdown_table(["method", *columns], rows)
+
+
+def markdown_table(head: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])
