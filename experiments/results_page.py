@@ -39,7 +39,7 @@ def read_study(name: Study) -> Found:
     runs: dict[str, list[Any]] = {}
     for key, run in read(name).items():
         runs.setdefault(key.split("/")[0], []).append(run)
-    found = {method: comparison.summary(own) | {"runs": own} for method, own in runs.items()}
+    found: Found = {method: comparison.summary(own) | {"runs": own} for method, own in runs.items()}
     return {m: one | {"mean": one["figures"], "spread": one["spread"]["figures"]} for m, one in found.items()}
 
 
