@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_vbc.analysis.cell_limits import NO_FAULT
 from pyro_vbc.classifier import BATCH_ROWS, Classifier
 from pyro_vbc.config import Config
 from pyro_vbc.data.perturbations import perturbed
@@ -92,13 +93,16 @@ def calibrate(
         return [own.encoded(rows.subset(chosen), **_per_row(own, chosen, y))] if len(chosen) else []
 
     validators = validators_of(classifier)
-    for own in validators if "fold" in split else ():
-        own.steps = copy.deepcopy(own.steps)  # each observes its own training rows
-        own.network.stretch = own.network.stretch.for_fold()
+    if "fold" in split:
+        _detach_folds(classifier, validators)
     train = [encoded(own, "train", reference)[0] for own in dict.fromkeys([*validators, classifier])]
     for prediction in train:
         _observe(prediction)
     validation = [prediction for own in validators for prediction in encoded(own, "validation")]
+    if config.calibrate and "fold" in split:
+        for own, fold in zip(validators, validation, strict=True):
+            fold.ensemble = classifier.encoded(rows.subset(own.split["validation"]))
+            fold.member_index = int(split["fold"][split["train"] == own.split["validation"][0]][0])
     if config.calibrate and classifier.network.distance_guides:
         with seeded(config.seed, classifier.device):
             for own, fold in zip(validators, validation, strict=False):
@@ -115,27 +119,42 @@ def calibrate(
 
     classifier.label_quality = torch.full((len(y),), torch.nan, device=classifier.device)
     held_out = (p for own in validators for p in _rated(classifier, own, _held_out(own, y), rows, y))
-    if "fold" in split and config.conformal_size is None and conformal is None:
+    has_own_rows = conformal is not None or config.conformal_size is not None or len(split["conformal"])
+    if "fold" in split and not has_own_rows:
         return conform(classifier, held_out)
     for _ in held_out:  # here they only rate their labels
         pass
     if conformal is None:
         return conform(classifier, _rated(classifier, classifier, split["conformal"], rows, y))
-    return conform(
-        classifier, (p for _, p in classifier.predictions(conformal[0], y=conformal[1], leads=conformal[2]))
-    )
+    return conform_on(classifier, *conformal)
 
 
 def fit_steps(
     classifier: Classifier, train: list[Prediction], validation: list[Prediction], config: Config
 ) -> None:
+    """`train` has each fold's training rows and then the whole classifier's, or nothing."""
+    folds = train[:-1]
     for name, step in classifier.steps.items():
-        for own in train:
-            own.steps[name].observe(own, config)  # type: ignore[operator]
+        for fold in folds:
+            fold.steps[name].observe(fold, config)  # type: ignore[operator]
+        if step.joins_folds and len(folds) == classifier.plan.members:
+            step.take_from_folds([fold.steps[name] for fold in folds])
+        elif train:
+            step.observe(train[-1], config)
         classifier.record |= step.fit(validation, config) or {}
         if not step.outputs:  # it may have changed the network, so what was computed before is stale
             for prediction in (*train, *validation):
                 prediction.forget()
+
+
+def conform_on(classifier: Classifier, rows: Rows, y: Tensor, leads: Tensor) -> Classifier:
+    """`conform` on encoded rows from outside the split. `leads` marks one row of each group."""
+    batches = classifier.predictions(rows, y=y, leads=leads, odd_cells=_odd_cells(classifier, rows))
+    return conform(classifier, (prediction for _, prediction in batches))
+
+
+def _odd_cells(classifier: Classifier, rows: Rows) -> Tensor:
+    return torch.from_numpy(classifier.cell_limits.faults(rows) != NO_FAULT)
 
 
 def conform(classifier: Classifier, batches: Iterable[Prediction]) -> Classifier:
@@ -147,6 +166,20 @@ def conform(classifier: Classifier, batches: Iterable[Prediction]) -> Classifier
             setattr(step, name, torch.cat([batch[number][name] for batch in kept]))
         step.conform(classifier.task, classifier.config)
     return classifier.eval()
+
+
+def _detach_folds(classifier: Classifier, folds: list[Classifier]) -> None:
+    """Gives the folds their own copies of what is fitted after training.
+
+    Each observes its own training rows. All share one temperature and spread, which are not the ensemble's.
+    """
+    likelihood = copy.deepcopy(classifier.network.likelihood)
+    spread = classifier.network.spread.clone()
+    for fold in folds:
+        fold.steps = copy.deepcopy(fold.steps)
+        fold.network.stretch = fold.network.stretch.for_fold()
+        fold.network.likelihood = likelihood
+        fold.network.spread = spread
 
 
 def _perturbed(own: Classifier, rows: Rows, folds: int) -> tuple[Rows, np.ndarray]:
@@ -177,7 +210,8 @@ def _rated(
 ) -> Iterator[Prediction]:
     """`own`'s predictions for rows that it did not train on. Each also gives its labels their quality."""
     leads = torch.from_numpy(np.isin(chosen, classifier.split.get("leads", chosen)))
-    for where, prediction in _labelled(own, chosen, rows, y, leads=leads):
+    odd_cells = _odd_cells(classifier, (rows.source or rows).subset(chosen))
+    for where, prediction in _labelled(own, chosen, rows, y, leads=leads, odd_cells=odd_cells):
         classifier.label_quality[chosen[where]] = 1 - own.task.doubt(
             prediction.probs, prediction.labels
         ).amax(1)

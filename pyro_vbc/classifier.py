@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pyro_vbc.analysis.cell_limits import CellLimits
 from pyro_vbc.analysis.profile import Profile
 from pyro_vbc.config import Config
 from pyro_vbc.data.rows import Rows
@@ -45,7 +46,9 @@ class Classifier(SizedByData):
     sample_weight: Tensor
     """[N] with a mean of 1, or empty."""
     label_quality: Tensor
-    """[N], the held-out probability of each row's label, or NaN. Runs of formats 1 and 2 have none."""
+    """[N], the held-out probability of each row's label, or NaN. Runs of format 1 have none."""
+    row_hashes: Tensor
+    """The sorted hashes of the rows that it was fitted on, apart from those that chance would repeat."""
     steps: Any
 
     def __init__(
@@ -57,7 +60,9 @@ class Classifier(SizedByData):
         self.register_buffer("noise", shared_noise(plan.draws(config.num_draws), plan.dim))
         self.register_buffer("sample_weight", torch.zeros(0))
         self.register_buffer("label_quality", torch.zeros(0))
+        self.register_buffer("row_hashes", torch.zeros(0, dtype=torch.int64))
         self.profile = Profile(schema)
+        self.cell_limits = CellLimits(schema)
         self.split: dict[str, np.ndarray] = {}
         """The positions of the "train", "validation", "conformal" and "test" rows. Format 1 has none.
 
@@ -81,8 +86,16 @@ class Classifier(SizedByData):
 
         Without `ood`, it may lack what only the OOD score reads.
         """
+        encoder, needs_early = self.fast_encoder(), ood or self.network.stretch.is_on
         with torch.no_grad(), without_tf32(batch.device):
-            features, early = self.fast_encoder().encode(batch, prepared, ood or self.network.stretch.is_on)
+            if needs_early and encoder.reads_dates:
+                batch = batch if prepared else encoder.stem(batch)
+                features, _ = encoder.encode(batch, prepared=True)
+                options["undated_features"], early = encoder.encode(
+                    encoder.without_dates(batch), prepared=True
+                )
+            else:
+                features, early = encoder.encode(batch, prepared, needs_early)
         return Prediction(
             self.network, self.task, self.steps, self.noise, self.config.seed, features, early, **options
         )
@@ -118,6 +131,8 @@ class Classifier(SizedByData):
         own: dict[str, Any] = {
             name: v.to(self.device) for name, v in (more | {"y": y}).items() if v is not None
         }
+        if parts[0].undated_features is not None:
+            own["undated_features"] = torch.cat([part.undated.features for part in parts], 1)
         return replace(parts[0], features=features, early=early, **own)
 
     def fold(self, index: int) -> dict[str, np.ndarray]:
@@ -135,6 +150,11 @@ class Classifier(SizedByData):
         own._modules = {"network": self.network.member(index), "steps": self.steps}
         own.plan, own.split = replace(self.plan, members=1), self.fold(index)
         return own
+
+    def remember_rows(self, rows: Rows, is_common: np.ndarray) -> None:
+        """Adds encoded rows to those that must never measure or calibrate it."""
+        hashes = np.union1d(self.row_hashes.cpu().numpy(), rows.hashes()[~is_common])
+        self.row_hashes = self.row_hashes.new_tensor(hashes)
 
     def describe_model(self) -> str:
         guide, prior, plan = self.config.name_of("guide"), self.config.name_of("prior"), self.plan

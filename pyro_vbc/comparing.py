@@ -10,6 +10,7 @@ from pyro_vbc.devices import in_float32
 from pyro_vbc.errors import InputError
 from pyro_vbc.estimator import VBClassifier
 from pyro_vbc.evaluation import measure
+from pyro_vbc.evaluation.fresh import fresh_rows
 
 _COLUMNS = (
     *("accuracy", "p_at_1", "micro_f1", "macro_f1", "nll", "joint_nll"),
@@ -22,10 +23,13 @@ def compare(fits: Mapping[Any, VBClassifier], X: Any, y: Any = None, ood: Any = 
     """One row of figures for each named classifier on the held-out X and y. `ood` is unfamiliar inputs."""
     if not isinstance(fits, Mapping) or not all(isinstance(fit, VBClassifier) for fit in fits.values()):
         raise InputError("fits must be a dict from a name to a fitted VBClassifier")
+    for fit in fits.values():
+        check_is_fitted(fit)
+    # All are measured on the same rows, which none of them was trained on.
+    classifiers = [fit._classifier for fit in fits.values()]
     table = {}
     for name, fit in fits.items():
-        check_is_fitted(fit)
-        found = measure.evaluate(fit._classifier, fit._examples(X, y))
+        found = measure.evaluate(fit._classifier, fresh_rows(classifiers, fit._examples(X, y)))
         table[name] = {column: found.figures[column] for column in _COLUMNS if column in found.figures}
         if ood is not None:
             unfamiliar = measure.predict(fit._classifier, fit._rows(ood))

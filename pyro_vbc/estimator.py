@@ -25,10 +25,11 @@ from pyro_vbc.data.readers.extras import from_arguments
 from pyro_vbc.data.readers.memory import as_examples, as_inputs, as_labels
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.deciding import as_frame, decide, gather_evidence, warn_if_nothing_can_be_accepted
 from pyro_vbc.devices import in_float32
 from pyro_vbc.errors import InputError, listing, warn
 from pyro_vbc.evaluation import draws
-from pyro_vbc.evaluation.drift import drift
+from pyro_vbc.evaluation.drift import DriftCheck, drift
 from pyro_vbc.fit import fit
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.parts import config_from
@@ -112,7 +113,9 @@ class VBClassifier(
         check_is_fitted(self)
         examples = self._examples(X, y)
         examples = replace(examples, extras=from_arguments(len(examples), None, groups))
-        return type(self)(**self._fitted_with)._adopt(recalibrate(self._classifier, examples))
+        # Of the settings that may have been changed since the fit, only this one needs no training.
+        settings = self._fitted_with | {"false_alarm_rate": self.false_alarm_rate}
+        return type(self)(**settings)._adopt(recalibrate(self._classifier, examples, self.false_alarm_rate))
 
     def predict(self, X: Any, known: Any = None) -> np.ndarray:
         """Classes [N], or 0/1 decisions [N, C]. For `known`, see `predict_proba`."""
@@ -164,15 +167,51 @@ class VBClassifier(
         """[N, C] booleans that hold the truth for the share `coverage` of each class, or of all rows."""
         return self._output(X, "sets", coverage=coverage, per_class=per_class)
 
+    @in_float32()
+    def decide(self, X: Any, max_error: float = 0.02, coverage: float = 0.9) -> pd.DataFrame:
+        """Answer each row, and say whether the answer can be used without a person looking at it.
+
+        A row is accepted only if it is familiar, its cells are of kinds that training had, its set holds no
+        other class, and its confidence passes the calibrated level. A batch that has drifted gets a warning.
+
+        Parameters
+        ----------
+        X : table, array, texts or images
+            Rows in any form that `fit` takes.
+        max_error : float, default=0.02
+            With 90% confidence, the error rate among the accepted rows is at most this.
+            For label sets, a row's error is one minus the Jaccard index.
+        coverage : float, default=0.9
+            How often a set should hold the true class.
+
+        Returns
+        -------
+        DataFrame
+            On X's index, with the columns `label`, `confidence`, `set` (a list of classes), `ood_score`,
+            `ood`, `accept` and `reason`. The reason is empty for an accepted row.
+        """
+        rows = self._rows(X)
+        fitted, check, parts = self._classifier, DriftCheck(self._classifier), []
+        warn_if_nothing_can_be_accepted(fitted, max_error, coverage)
+        for where, evidence in gather_evidence(fitted, rows, coverage):
+            check.add(rows.subset(np.arange(where.start, where.stop)), evidence.decisions, evidence.ood_score)
+            parts.append(as_frame(fitted.task, evidence, decide(fitted, evidence, max_error)))
+        check.warn_if_drifted()
+        answers = pd.concat(parts, ignore_index=True)
+        return answers.set_axis(X.index) if isinstance(X, pd.DataFrame | pd.Series) else answers
+
     def accept(self, X: Any, max_error: float = 0.02) -> np.ndarray:
-        """[N] booleans. With 90% confidence, the accepted rows' error rate is within `max_error`."""
-        return self._output(X, "accepted", max_error=max_error)
+        """[N] booleans that mark the rows that need no person. It is the column `accept` of `decide`."""
+        return self.decide(X, max_error)["accept"].to_numpy(copy=True)
 
     @in_float32()
-    def drift(self, X: Any) -> dict[str, Any]:
-        """Whether these unlabelled rows have moved, where, and the accuracy to expect on them."""
+    def drift(self, X: Any, groups: Any = None) -> dict[str, Any]:
+        """Whether these unlabelled rows have moved, where, and the accuracy to expect on them.
+
+        Rows of one of the `groups`, such as a customer's, count as one observation.
+        """
         rows = self._rows(X)
-        return drift(self._classifier, rows)
+        return drift(self._classifier, rows, from_arguments(len(rows), None, groups).get("group"))
 
     @in_float32()
     def unusual_columns(self, X: Any) -> list[list[str]]:

@@ -17,6 +17,7 @@ from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.units import independent_rows
 from pyro_vbc.devices import pick_device, seeded
 from pyro_vbc.errors import TrainingDiverged, listing
+from pyro_vbc.evaluation.fresh import fresh_rows, without_test_rows
 from pyro_vbc.objectives import make_elbo
 from pyro_vbc.preparing import prepare
 from pyro_vbc.training import distributed, loop
@@ -35,15 +36,20 @@ def fit(
     before_training: Callable[[Classifier], None] | None = None,
     calibration: Examples | None = None,
     callbacks: Sequence[loop.Callback] = (),
+    test: Examples | None = None,
 ) -> Classifier | None:
     """The fitted classifier; under torchrun, None on every rank but the first.
 
     `calibration` are labelled rows that serve as the conformal rows and as nothing else.
+    `test` are rows that were held out of the examples, and so must not calibrate either.
     """
     with seeded(config.seed, pick_device(config.device)), torch.enable_grad():
         classifier, rows, y = prepare(examples, config, log is not None, own_conformal=calibration is None)
         conformal = None
         if calibration is not None:
+            calibration = fresh_rows([classifier], calibration)
+            if test is not None:
+                calibration = without_test_rows(classifier.schema, calibration, test)
             held = classifier.schema.encode(calibration.inputs, check_first=True)
             conformal = (
                 held,
@@ -100,9 +106,7 @@ def train(
     drawn = (*classifier.split.values(), classifier.sample_weight.cpu().numpy())
     identity["split"] = zlib.crc32(b"".join(part.tobytes() for part in drawn))
     del identity["device"]
-    # Before format 6, `auto` had another encoder for colour images, and nothing was mixed.
-    oldest = 6 if plan.encoder == "fast-cnn" or plan.mixup or plan.augmix else 3
-    checkpoint = Checkpoint(path, identity | {"format": 6}, oldest) if path else None
+    checkpoint = Checkpoint(path, identity) if path else None
     validators = validators_of(classifier)
 
     def validate() -> dict[str, float]:

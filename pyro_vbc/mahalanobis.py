@@ -38,6 +38,14 @@ class Mahalanobis(SizedByData):
         fitted = map(torch.stack, zip(*each, strict=True)) if x.ndim == 3 else each[0]
         self.centre, self.whitening, self.means = fitted
 
+    def join(self, members: list["Mahalanobis"]) -> None:
+        """Becomes these fitted distances, one for each member."""
+        self.centre = torch.stack([member.centre for member in members])
+        self.whitening = torch.stack([member.whitening for member in members])
+        # A member may lack the last classes. A repeated mean leaves the nearest one as it is.
+        most = max(len(member.means) for member in members)
+        self.means = torch.stack([member.means[torch.arange(most) % len(member.means)] for member in members])
+
     def forward(self, x: Tensor) -> Tensor:
         """[..., width] -> [...]. If it was fitted to members, they are the first axis."""
         white = (x.flatten(self.centre.ndim - 1, -2) - self.centre.unsqueeze(-2)) @ self.whitening

@@ -73,7 +73,10 @@ class VariationalClassifier(nn.Module):
         if encoded or self.training or not self.stretch.is_on:
             q = self._calibrated(self.q(self._per_row(x if encoded else self.encoder(x))))
         else:
-            features, early = self.encoder.views(self.encoder.stem(x))
+            prepared = self.encoder.stem(x)
+            features, early = self.encoder.views(prepared)
+            if self.encoder.reads_dates:
+                _, early = self.encoder.views(self.encoder.without_dates(prepared))
             q = self._calibrated(self.q(self._per_row(features)), self._per_row(self.stretch(early)))
         return q if encoded or self.members == 1 else MemberMixture(q)
 

@@ -24,6 +24,8 @@ from pyro_vbc.tasks.base import Task
 CONDITIONING_DRAWS = 1024
 """Evidence makes most draws count for little, so conditioning takes more of them."""
 
+_PER_ROW = ("early", "y", "known", "sample_weight", "leads", "odd_cells", "ensemble")
+
 T = TypeVar("T")
 
 
@@ -52,6 +54,8 @@ class Prediction:
     """[M, B, k], each member's."""
     early: Tensor
     """[B, E], the low-level features."""
+    undated_features: Tensor | None = None
+    """Of a table with dates: the features that the rows have if all get the same date. `early` is theirs."""
     y: Tensor | None = None
     """Labels to score. They never reach a probability."""
     known: Tensor | None = None
@@ -59,11 +63,16 @@ class Prediction:
     sample_weight: Tensor | None = None
     leads: Tensor | None = None
     """[B] booleans that mark one row of each group, where rows come in groups."""
+    odd_cells: Tensor | None = None
+    """[B] booleans that mark the conformal rows with a cell of a kind that training never had."""
     shifted: "Prediction | None" = None
     """Of validation rows under a distance-aware guide: perturbed copies of some of them."""
+    ensemble: "Prediction | None" = None
+    """Of a fold's validation rows: the prediction of all members together, for the same rows."""
+    member_index: int = 0
+    """Which of the ensemble's members made this prediction, and so did not train on these rows."""
     coverage: float = 0.9
     per_class: bool = True
-    max_error: float | None = None
     predictive: bool = False
     """Whether probabilities and likelihoods come from `Predictive`'s draws, in place of the fast path."""
 
@@ -80,9 +89,18 @@ class Prediction:
 
     def __getitem__(self, rows: Any) -> Self:
         """Some of the rows, with nothing computed yet."""
-        own = {name: getattr(self, name) for name in ("early", "y", "known", "sample_weight", "leads")}
+        own = {name: getattr(self, name) for name in _PER_ROW}
         some = {name: values[rows] for name, values in own.items() if values is not None}
+        if self.undated_features is not None:
+            some["undated_features"] = self.undated_features[:, rows]
         return replace(self, features=self.features[:, rows], **some)
+
+    @property
+    def undated(self) -> Self:
+        """What the OOD score reads. Every new batch has new dates, and that makes no row unfamiliar."""
+        if self.undated_features is None:
+            return self
+        return replace(self, features=self.undated_features, undated_features=None)
 
     def forget(self) -> None:
         """Drops the outputs that have been computed."""
@@ -133,12 +151,18 @@ class Prediction:
         return torch.cat([_draws(q, share) for q, share in zip(self.q.parts, shares, strict=True)])
 
     @_lazy
+    def member_embeddings(self) -> Tensor:
+        """[M, B, k], each member's mean of z."""
+        try:
+            return self.q.mean
+        except NotImplementedError:
+            by_member = (chunk.draws().unflatten(0, (len(self.features), -1)) for chunk in self.chunks())
+            return torch.cat([draws.mean(1) for draws in by_member], 1)
+
+    @_lazy
     def embedding(self) -> Tensor:
         """[B, k], the mean of z."""
-        try:
-            return self.q.mean.mean(0)
-        except NotImplementedError:
-            return self._joined(chunk.draws().mean(0) for chunk in self.chunks())
+        return self.member_embeddings.mean(0)
 
     @_lazy
     def probs(self) -> Tensor:

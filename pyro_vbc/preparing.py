@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from pyro_vbc import encoders, planning, registry
+from pyro_vbc.analysis.leaks import leak_warning, leaking_columns
 from pyro_vbc.building import build_network
 from pyro_vbc.classifier import Classifier
 from pyro_vbc.config import Config
@@ -26,7 +27,7 @@ from pyro_vbc.encoders.base import Encoder
 from pyro_vbc.encoders.headless import Headless, find_head
 from pyro_vbc.encoders.kind import settle
 from pyro_vbc.encoders.photos import with_backbone
-from pyro_vbc.errors import InputError, listing
+from pyro_vbc.errors import InputError, listing, warn
 from pyro_vbc.interfaces import Prior
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.tasks import task_of
@@ -57,7 +58,8 @@ def prepare(
     warn_of_doubtful(task.names, examples.name)
     members = config.members or settle(kind.defaults, {"images": images, "rows": len(y)}).get("members", 1)
     sizes = config.val_size, config.conformal_size if own_conformal else 0
-    split = split_rows(task.strata(y).numpy(), *sizes, members > 1, config.seed, examples.extras)
+    strata = task.strata(y).numpy()
+    split = split_rows(strata, *sizes, members > 1, config.seed, examples.extras, task.folds_can_conform)
     split |= {"source": examples.positions} if len(y) < examples.total else {}
     train = split["train"]
     inputs = examples.inputs if len(train) == len(y) else examples.inputs[train]
@@ -96,13 +98,16 @@ def prepare(
         config, plan, schema, task, build_network(config, plan, task, kind, stem, backbone)
     )
     classifier.profile.fit(sample)
+    classifier.cell_limits.fit(rows.subset(train), bool(facts.get("mostly_zero")))
+    classifier.remember_rows(rows, examples.extras["common"])
     if (weights := examples.extras.get("weight")) is not None and np.ptp(weights):
         classifier.sample_weight = torch.from_numpy(weights / weights.mean()).float()
     start(classifier, split, y)
     classifier.record |= {
-        "digest": rows.digest(y),
+        "digest": schema.digest(rows, y),
         "source_rows": examples.total,
         "grouped": "group" in examples.extras,
+        "leaks": _leaks(schema, sample, y[sampled], examples.extras["unit"][sampled]),
     }
     small = not images and len(rows) * sample_batch.shape[1] <= _KEPT_VALUES
     if kind.costly_stem or (small and not facts["mostly_zero"]):
@@ -137,6 +142,17 @@ def start(classifier: Classifier, split: dict[str, np.ndarray], y: Tensor) -> No
         "class_weight": weights,
     }
     classifier.to(pick_device(config.device))
+
+
+def _leaks(schema: Schema, sample: Tensor, y: Tensor, units: np.ndarray) -> list[str]:
+    """The columns that alone give the label, of which it warns. One row of each unit is looked at."""
+    if not isinstance(schema, TableSchema):
+        return []
+    rows = np.unique(units, return_index=True)[1]
+    leaks = leaking_columns(schema, sample.numpy()[rows], y.numpy()[rows])
+    if leaks:
+        warn(leak_warning(leaks))
+    return leaks
 
 
 def _encoder_setting(config: Config) -> Any:

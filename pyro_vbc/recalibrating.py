@@ -7,13 +7,14 @@ import numpy as np
 import torch
 
 from pyro_vbc.analysis.conformal import rows_needed
-from pyro_vbc.calibrating import FEW_ROWS, conform, fit_steps
+from pyro_vbc.calibrating import FEW_ROWS, conform_on, fit_steps
 from pyro_vbc.classifier import Classifier
+from pyro_vbc.config import checked_config
 from pyro_vbc.data.examples import Examples
-from pyro_vbc.data.labels import labelled_only
 from pyro_vbc.data.rows import spaced
 from pyro_vbc.data.units import independent_rows
 from pyro_vbc.errors import listing, warn
+from pyro_vbc.evaluation.fresh import fresh_rows
 from pyro_vbc.posthoc.temperature import PRIOR_SPREADS, most_probable, validation_nll
 from pyro_vbc.prediction import Prediction
 
@@ -23,12 +24,14 @@ _OFFSET_SPREAD = 1.5
 
 
 @torch.no_grad()
-def recalibrate(old: Classifier, examples: Examples) -> Classifier:
+def recalibrate(old: Classifier, examples: Examples, false_alarm_rate: float | None = None) -> Classifier:
     """A copy with the same weights. The rows serve both as its validation rows and as its conformal rows."""
-    new, examples = copy.deepcopy(old), labelled_only(examples)
+    examples = fresh_rows([old], examples)
+    new = copy.deepcopy(old)
+    if false_alarm_rate is not None:
+        checked = checked_config({"false_alarm_rate": false_alarm_rate})
+        new.config = replace(new.config, false_alarm_rate=checked.false_alarm_rate)
     rows, y = new.schema.encode(examples.inputs), new.task.encode(examples)
-    if (digest := rows.digest(y)) == new.record.get("digest"):
-        warn("these are the rows that the model was trained on, so every promise will be too optimistic")
     if len(y) < FEW_ROWS:
         warn(f"only {len(y)} rows: too few to calibrate well, so use the probabilities with care")
     likelihood, weights = new.network.likelihood, new.config.class_weight
@@ -39,9 +42,11 @@ def recalibrate(old: Classifier, examples: Examples) -> Classifier:
     fit_steps(new, [], [validation], replace(new.config, calibrate=True))
     if new.profile.names:
         new.profile.fit(rows.take(chosen))
+    if not new.cell_limits.is_fitted:
+        new.cell_limits.fit(rows)
     leads = independent_rows(examples, new.record.get("grouped", False))
-    new.record["recalibrated"] = {"rows": len(y), "digest": digest}
-    conform(new, (prediction for _, prediction in new.predictions(rows, y=y, leads=leads)))
+    new.record["recalibrated"] = {"rows": len(y), "digest": new.schema.digest(rows, y)}
+    conform_on(new, rows, y, leads)
     _keep_absent_classes(new)
     return new
 

@@ -1,6 +1,7 @@
 """A new guide or prior on a trained encoder, fitted on features that are computed once."""
 
 import copy
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,7 +21,7 @@ from pyro_vbc.data.rows import Rows, spaced
 from pyro_vbc.data.units import with_units
 from pyro_vbc.devices import seeded
 from pyro_vbc.encoders.base import Encoder, Layers, adapter
-from pyro_vbc.errors import InputError, listing, warn
+from pyro_vbc.errors import DataWarning, InputError, listing, warn
 from pyro_vbc.fit import train
 from pyro_vbc.members import Members, joined, member
 from pyro_vbc.plan import Plan
@@ -56,17 +57,30 @@ class FeatureCache:
 
 
 class _OnCache(Encoder):
-    """Stands in for the kept encoder. A row is every member's features [k], then the low-level features."""
+    """Stands in for the kept encoder.
 
-    def __init__(self, plan: Plan) -> None:
+    A row is every member's features [k], then their undated features if it reads dates, and then the
+    low-level features.
+    """
+
+    def __init__(self, plan: Plan, reads_dates: bool) -> None:
         body = Layers.of(
             own=_OwnFeatures(plan), adapter=joined(lambda: adapter(plan.adapted, plan.dim), plan.members)
         )
         super().__init__(nn.Identity(), body, plan.members)
         self.width = plan.members * plan.adapted
+        self.early_start = 2 * self.width if reads_dates else self.width
+
+    @property
+    def reads_dates(self) -> bool:
+        return self.early_start > self.width
+
+    def without_dates(self, prepared: Tensor) -> Tensor:
+        undated = prepared[:, self.width : self.early_start]
+        return torch.cat([undated, prepared[:, self.width :]], 1)
 
     def views(self, prepared: Tensor) -> tuple[Tensor, Tensor]:
-        return self(prepared), prepared[:, self.width :]
+        return self(prepared), prepared[:, self.early_start :]
 
     def member(self, index: int) -> Encoder:
         own: Any = copy.deepcopy(self)
@@ -113,7 +127,7 @@ def swap(
         raise InputError(
             f"the kept encoder gives {width} features, and the parts have the sizes {sorted(sizes)}"
         )
-    same_rows = old.record.get("digest") == rows.digest(y)
+    same_rows = old.record.get("digest") == old.schema.digest(rows, y)
     if not same_rows:
         warn(
             "these are not the rows of the first fit, in their order: if the encoder was trained on any of "
@@ -128,14 +142,15 @@ def swap(
         replace(old.plan, adapted=width, dim=sizes.pop()), old.task, config, changed, len(split["train"])
     )
     with seeded(config.seed, old.device), torch.enable_grad():
-        new = Classifier(
-            config, plan, old.schema, old.task, around_encoder(_OnCache(plan), config, plan, old.task)
-        )
+        stand_in = _OnCache(plan, kept.network.encoder.reads_dates)
+        new = Classifier(config, plan, old.schema, old.task, around_encoder(stand_in, config, plan, old.task))
         if new.profile.names:
             new.profile.fit(rows.take(spaced(split["train"], 10_000)))
+        _inherit_rows(new, old, examples, rows, split["train"], same_rows)
         new.sample_weight = old.sample_weight if same_rows else new.sample_weight
         start(new, split, y)
         new.record |= {name: old.record.get(name, "") for name in ("digest", "grouped")}
+        new.record["leaks"] = old.record.get("leaks", [])
         new.record["source_rows"] = old.record.get("source_rows") or len(y) * same_rows
         cached = replace(_features(kept, rows, cache), source=rows)
         train(new, cached, y, callbacks=callbacks)
@@ -152,6 +167,19 @@ def swap(
     return new
 
 
+def _inherit_rows(
+    new: Classifier, old: Classifier, examples: Examples, rows: Rows, train: np.ndarray, same_rows: bool
+) -> None:
+    """What the kept encoder knows of its training rows holds for the new classifier too."""
+    new.row_hashes = old.row_hashes
+    if not same_rows or not len(old.row_hashes):
+        with warnings.catch_warnings(action="ignore", category=DataWarning):  # the split counts the copies
+            new.remember_rows(rows, with_units(examples).extras["common"])
+    new.cell_limits = copy.deepcopy(old.cell_limits)
+    if not new.cell_limits.is_fitted:
+        new.cell_limits.fit(rows.subset(train))
+
+
 def _plan(plan: Plan, task: Task, config: Config, changed: set[str], rows: int) -> Plan:
     """Some 600 steps, which linear layers on trained features need whatever the number of rows."""
     batch = max(16, min(256, round(rows / 16)))
@@ -166,7 +194,9 @@ def _split(old: Classifier, examples: Examples, y: Tensor, same_rows: bool) -> d
     config, strata = old.config, old.task.strata(y).numpy()
     if not same_rows:
         sizes, extras = (config.val_size, config.conformal_size), with_units(examples).extras
-        return split_rows(strata, *sizes, old.plan.members > 1, config.seed, extras)
+        return split_rows(
+            strata, *sizes, old.plan.members > 1, config.seed, extras, old.task.folds_can_conform
+        )
     split = old.split or format1.split_of(old, y.numpy())
     if old.split or len(split["validation"]) or config.val_size is not None:
         return split
@@ -189,6 +219,9 @@ def _without_adapter(old: Classifier) -> tuple[Classifier, list[Any]]:
 def _features(kept: Classifier, rows: Rows, cache: FeatureCache) -> Rows:
     key = rows.digest(torch.zeros(0), _DIGESTED_VALUES)
     if cache.values is None or cache.key != key:
-        values = [torch.cat([*p.features, p.early], 1).cpu() for _, p in kept.predictions(rows)]
+        values = []
+        for _, batch in kept.predictions(rows):
+            undated = () if batch.undated_features is None else batch.undated_features
+            values.append(torch.cat([*batch.features, *undated, batch.early], 1).cpu())
         cache.key, cache.values = key, torch.cat(values)
     return Rows.of(cache.values.numpy())

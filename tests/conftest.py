@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import pyro
 import pytest
 import scipy.io
 import torch
@@ -33,6 +34,7 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("PYRO_VBC_DATA", str(tmp_path / "cache"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     torch.manual_seed(0)
+    pyro.clear_param_store()
 
 
 @pytest.fixture

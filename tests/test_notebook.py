@@ -11,4 +11,5 @@ def test_the_notebook_runs_and_shows_its_table_and_pictures():
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("heavy-tailed" in data.get("text/html", "") for data in shown)
     assert any("image/png" in data for data in shown)
-    assert any("image/svg+xml" in data for data in shown) or not shutil.which("dot")
+    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", []))
+    assert any("image/svg+xml" in data for data in shown) if shutil.which("dot") else "z -> y" in printed

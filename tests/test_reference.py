@@ -64,7 +64,7 @@ def test_every_setting_is_an_argument_and_a_flag(cli, pictures, no_report, capsy
 def test_every_command(cli, harvest, no_report, own_guide):
     pytest.importorskip("onnxruntime")
     harvest.to_csv("t.csv", index=False)
-    harvest[:30].to_csv("test.csv", index=False)
+    harvest[:30].assign(width=harvest.width + 0.001).to_csv("test.csv", index=False)
     Path("prior.py").write_text(
         "import torch, pyro_vbc\n"
         "class Axes(pyro_vbc.Prior):\n"
@@ -78,8 +78,8 @@ def test_every_command(cli, harvest, no_report, own_guide):
     cli("predict", "run", "t.csv", "--out", "answers.csv", "--coverage", 0.8, *own)
     columns = ["id", "label", "confidence", "set", "ood_score", "ood", "p_007", "p_None", "p_Äpfel"]
     assert list(pd.read_csv("answers.csv")) == columns
-    out = cli("evaluate", "run", "--data", "t.csv", "--ood", "test.csv", "--netcdf", "d.nc", "--json", *own)
-    assert json.loads(out.out)["test"]["rows"] == 90 and Path("d.nc").exists()
+    out = cli("evaluate", "run", "--data", "test.csv", "--ood", "t.csv", "--netcdf", "d.nc", "--json", *own)
+    assert json.loads(out.out)["test"]["rows"] == 30 and Path("d.nc").exists()
     assert "images" in cli("evaluate", "run", "--corruptions", *own, status=2).err
     cli("export", "run", "--onnx", "model.onnx", *own)
     assert Path("model.onnx").exists() and "keeps the contract" in cli("check", "lvvc").out
@@ -97,7 +97,7 @@ def test_every_command(cli, harvest, no_report, own_guide):
         "test.csv",
     )
     cli("train", "--data", "more.csv", "--target", "grade", "--epochs", 1, "--out", "timed", *extras)
-    cli("calibrate", "timed", "--data", "t.csv", "--out", "renewed")
+    cli("calibrate", "timed", "--data", "test.csv", "--false-alarm-rate", 0.1, "--out", "renewed")
     pd.DataFrame(1 - np.eye(3), *[harvest.grade[:3].tolist()] * 2).to_csv("costs.csv")
     more = ("--keep", "day", "--max-error", 0.5, "--costs", "costs.csv", "--unusual-columns")
     assert cli("predict", "renewed", "more.csv", *more).out.startswith(",".join([*columns, "accept"]))
@@ -121,7 +121,8 @@ def test_every_method_and_attribute(blobs, multilabel):
     assert clf.predict_set(X=few, per_class=False).shape == clf.predict_log_proba(X=few).shape == (7, 3)
     assert clf.accept(X=few, max_error=0.4).shape == (7,) and len(clf.unusual_columns(X=few)) == 7
     assert {"drifted", "flagged", "expected_accuracy", "class_shares", "columns"} <= set(clf.drift(X=few))
-    assert clf.recalibrate(X=x, y=y).label_quality_.shape == (200,)
+    assert clf.decide(X=few, max_error=0.4, coverage=0.8).shape == (7, 7)
+    assert clf.recalibrate(X=x + 0.01, y=y).label_quality_.shape == (200,)
     draws = clf.sample(X=few, num_samples=9, random_state=1)
     assert isinstance(draws, pyro_vbc.Draws)
     assert (draws.z.shape, draws.probs.shape, draws.y.shape) == ((9, 7, 5), (9, 7, 3), (9, *y[:7].shape))
@@ -134,7 +135,7 @@ def test_every_method_and_attribute(blobs, multilabel):
         assert (one.classes_.tolist(), one.n_features_in_) == ([0, 1, 2], 6)
         assert list(one.feature_names_in_) == list("abcdef") and hasattr(one, "layers_") == multilabel
         assert one.temperature_ > 0 and one.ood_threshold_ > 0 and one.history_[-1]["epoch"] == 2
-    table = pyro_vbc.compare(fits={"a": clf}, X=x, y=y, ood=x * 9)
+    table = pyro_vbc.compare(fits={"a": clf}, X=x + 0.01, y=y, ood=x * 9)
     assert list(table.index) == ["a"] and {"ece", "coverage_90", "ood_auroc"} <= set(table)
 
 

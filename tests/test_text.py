@@ -110,10 +110,9 @@ def test_text_beside_other_columns(notes, both):
         np.testing.assert_array_equal(again.predict_proba(new), model.predict_proba(new))
     shouted = new.assign(note=" " + new.note.str.upper().str.replace(" ", "\n"))
     np.testing.assert_array_equal(model.predict_proba(shouted), model.predict_proba(new))
-    with pytest.warns(DataWarning, match="100 empty cells"):
-        np.testing.assert_array_equal(
-            model.predict_proba(new[["size"]]), model.predict_proba(new.assign(note=None))
-        )
+    with pytest.raises(InputError, match="lacks the columns 'note'"):
+        model.predict_proba(new.rename(columns={"note": "body"}))
+    assert not model.accept(new.assign(note=None), 0.5).any()
     assert (model.ood_score(new.assign(note="Жёлтый щегол")) > model.ood_threshold_).all()
     assert not model.drift(new)["drifted"] and model.unusual_columns(new.assign(size=99))[0] == ["size"]
     assert model.swap(notes[["size", "note"]][:300], y[:300], guide="fvvc").score(new, y[300:]) > 0.8

@@ -4,7 +4,9 @@ import math
 from numbers import Real
 
 import numpy as np
+import scipy
 
+from pyro_vbc.analysis.risk import CONFIDENCE
 from pyro_vbc.errors import InputError, warn
 
 
@@ -50,24 +52,19 @@ def class_floors(
     return np.array(floors), [c for c in range(classes) if c not in own]
 
 
-def alarm_level(held_out: np.ndarray, rate: float) -> tuple[float, float]:
-    """The score above which an input is flagged, and the share of familiar inputs expected above it.
+def alarm_level(held_out: np.ndarray, rate: float) -> float:
+    """The score above which an input is flagged.
 
-    That share is at most `rate`, unless the rows are too few: n rows cannot promise less than 1/(n+1).
+    With 90% confidence, at most the share `rate` of familiar inputs lies above it. If the rows are too few
+    to show that, it is their highest score.
     """
     if not len(held_out):
-        return math.inf, 0.0
-    above = min(max(math.floor((len(held_out) + 1) * rate + 1e-9), 1), len(held_out))
-    return float(np.sort(held_out)[-above]), above / (len(held_out) + 1)
+        return math.inf
+    # The k-th highest score is too low only if fewer than k rows are among the true top share.
+    above = int(scipy.stats.binom.ppf(1 - CONFIDENCE, len(held_out), rate))
+    return float(np.sort(held_out)[-max(above, 1)])
 
 
-def class_alarm_level(
-    scores: np.ndarray, labels: np.ndarray, classes: int, rate: float
-) -> tuple[float, list[int]]:
-    """The lowest level that keeps the rate within each class, and the classes with too few rows for that.
-
-    A class needs enough rows for one to lie above its level, or a single outlier would silence the flag.
-    """
-    own, pool = by_class(scores, labels, classes, needed := math.ceil(2 / rate - 1 - 1e-9))
-    parts = [scores, *own.values()] + [pool] * (len(pool) >= needed)
-    return max(alarm_level(part, rate)[0] for part in parts), [c for c in range(classes) if c not in own]
+def stated_alarm_rate(rows: int, rate: float) -> float:
+    """The share of familiar inputs that the flag marks at most. n rows cannot promise less than 1/(n+1)."""
+    return max(rate, 1 / (rows + 1)) if rows else 0.0

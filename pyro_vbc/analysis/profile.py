@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_vbc.data.columns.category import NEW_CATEGORY
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.table_schema import TableSchema
@@ -15,7 +16,7 @@ _QUANTILES = (RARE, *(step / 10 for step in range(1, 10)), 1 - RARE)
 
 
 class Profile(SizedByData):
-    """It is empty for images, for very wide tables, and in runs of formats 1 and 2."""
+    """It is empty for images, for very wide tables, and in runs of format 1."""
 
     marks: Tensor
     """[fields, 11]: a number's quantiles, or a category's commonest codes."""
@@ -40,7 +41,7 @@ class Profile(SizedByData):
         """From encoded rows [N, fields]."""
         if not self.names:
             return
-        sample = sample[:, : len(self.names)]
+        sample = torch.from_numpy(self._cells(sample.numpy()))
         marks = np.full((len(self.names), len(_QUANTILES)), -1, np.float32)
         for own, column, is_number in zip(marks, sample.numpy().T, self.is_number, strict=True):
             if len(present := column[~np.isnan(column)]) and is_number:
@@ -64,10 +65,19 @@ class Profile(SizedByData):
         self.rows.fill_(len(sample))
 
     def shares_in(self, rows: Rows) -> np.ndarray:
-        return np.sum([self._hits(batch.numpy()).sum(0) for batch in rows.batches(1024)], 0) / len(rows)
+        return self.counts_in(rows) / len(rows)
+
+    def counts_in(self, rows: Rows) -> np.ndarray:
+        """[fields, 12], the numbers of rows behind `shares`."""
+        return np.sum([self._hits(batch.numpy()).sum(0) for batch in rows.batches(1024)], 0)
+
+    def _cells(self, x: np.ndarray) -> np.ndarray:
+        """The fields of encoded rows. A new category counts as empty."""
+        cells = x[:, : len(self.names)]
+        return np.where(~self.is_number & (cells == NEW_CATEGORY), np.float32("nan"), cells)
 
     def _hits(self, x: np.ndarray) -> np.ndarray:
-        cells, marks = x[:, : len(self.names), None], self.marks.cpu().numpy()
+        cells, marks = self._cells(x)[..., None], self.marks.cpu().numpy()
         return np.concatenate(
             [np.where(self.is_number[:, None], cells <= marks, cells == marks), np.isnan(cells)], -1
         )
@@ -77,7 +87,7 @@ class Profile(SizedByData):
         if not len(self.marks):
             return [[] for _ in x]
         cells, marks, shares = (
-            x[:, : len(self.names)].numpy(),
+            self._cells(x.numpy()),
             self.marks.cpu().numpy(),
             self.shares.cpu().numpy(),
         )

@@ -1,12 +1,14 @@
 """A bound on the error among accepted rows, after "Learn then Test: Calibrating Predictive Algorithms to
 Achieve Risk Control"."""
 
+import itertools
 import math
 
 import numpy as np
 import scipy
 
 CONFIDENCE = 0.9
+_LEVELS = 100
 
 
 def p_value(total_loss: float, rows: int, max_error: float, binary: bool) -> float:
@@ -22,25 +24,46 @@ def p_value(total_loss: float, rows: int, max_error: float, binary: bool) -> flo
     return tail if binary else min(math.e * tail, math.exp(-rows * divergence))
 
 
-def highest_level(
-    levels: np.ndarray, doubt: np.ndarray, loss: np.ndarray, max_error: float, binary: bool
-) -> float:
-    """The highest of the `levels` up to which rows keep their mean loss within `max_error`, or -inf.
+def highest_level(doubt: np.ndarray, loss: np.ndarray, max_error: float, binary: bool) -> float:
+    """The highest level such that rows with less doubt keep their mean loss within `max_error`.
 
-    The levels take in equal shares of the rows and were fixed before these rows were seen. They are tested
-    in rising order. The 10% chance of being wrong is divided among a few starting levels, each with twice
-    the rows of the one before. A level that holds passes its part on, so one early mistake ends nothing.
+    It is inf if all rows do, and -inf if no level can be shown to. The levels are tested in rising order,
+    and a level that fails ends the run of tests. The 10% chance of being wrong is divided among a few
+    starting levels, so one early mistake does not end all. A level that holds passes its part on.
     """
-    chance, order, last = 1 - CONFIDENCE, doubt.argsort(), len(levels) - 1
-    fewest = 2 * math.log(chance) / math.log1p(-max_error)
-    first = max(1.0, len(levels) * fewest / max(len(doubt), 1))
-    starts = {min(math.ceil(first * 2**step) - 1, last) for step in range(len(levels).bit_length() + 1)}
-    totals, found, allowed = np.append(0, loss[order].cumsum(dtype=float)), -math.inf, 0.0
-    for number, level in enumerate(levels.tolist()):
-        rows = int(np.count_nonzero(doubt <= level))
-        allowed += chance / len(starts) * (number in starts)
-        if allowed and p_value(totals[rows], rows, max_error, binary) <= allowed:
-            found = level
+    order = doubt.argsort()
+    doubt = doubt[order]
+    total_loss = np.append(0, loss[order].cumsum(dtype=float))
+    starts = starting_counts(len(doubt), max_error)
+    counts = np.union1d(starts, np.linspace(0, len(doubt), _LEVELS + 1).astype(int))
+    found, chance = -math.inf, 0.0
+    for count in counts.astype(int).tolist():
+        if count in starts:
+            chance += (1 - CONFIDENCE) / len(starts)
+        # Rows of equal doubt are accepted together.
+        rows = int(doubt.searchsorted(doubt[count - 1], "right")) if count else 0
+        if chance and p_value(total_loss[rows], rows, max_error, binary) <= chance:
+            found = float(doubt[rows]) if rows < len(doubt) else math.inf
         else:
-            allowed = 0.0
+            chance = 0.0
     return found
+
+
+def starting_counts(rows: int, max_error: float) -> list[int]:
+    """How many of the most confident rows each starting level takes.
+
+    The first takes the fewest rows that can pass its test, which they do only without a mistake. Each
+    later one takes twice as many. There are as many starts as the rows have room for.
+    """
+    counts: list[int] = []
+    for number in itertools.count(1):
+        fewest = rows_without_mistake(max_error, (1 - CONFIDENCE) / number)
+        if fewest * 2 ** (number - 1) > rows:
+            break
+        counts = [fewest * 2**step for step in range(number)]
+    return counts
+
+
+def rows_without_mistake(max_error: float, chance: float = 1 - CONFIDENCE) -> int:
+    """How many rows must all be right before an error rate of `max_error` has only this chance."""
+    return math.ceil(math.log(chance) / math.log1p(-max_error))

@@ -117,7 +117,7 @@ class Predict(_RunOnData):
     coverage: float = 0.9
     """How often the prediction set should hold the truth, within each class."""
     max_error: float | None = None
-    """Add a column `accept` that marks rows to automate, with at most this error rate among them."""
+    """Mark the rows to automate, with at most this error rate among them, and give the others a reason."""
     costs: Path | None = None
     """Choose the cheapest label, by a table with a row for each true class and a column for each answer."""
     keep: Columns = ()
@@ -156,6 +156,8 @@ class Calibrate(_RunOnData):
     """Labelled rows that the run was not trained on."""
     out: Path
     """The folder of the new run."""
+    false_alarm_rate: float | None = None
+    """Share of familiar inputs that the OOD flag may mark. By default the run's own."""
     target: Columns = ()
     """A table's label columns, if they are not the ones in training."""
 

@@ -1,11 +1,9 @@
 """pyro-vbc calibrate"""
 
-from dataclasses import replace
-
 from pyro_vbc.cli.arguments import Calibrate, flat
 from pyro_vbc.cli.paths import reading_of
 from pyro_vbc.errors import InputError, warn
-from pyro_vbc.evaluation.origin import Origin, reading_for, test_examples
+from pyro_vbc.evaluation.origin import reading_for, test_examples, with_groups
 from pyro_vbc.recalibrating import recalibrate
 from pyro_vbc.store import folder as store
 
@@ -14,13 +12,11 @@ def run(args: Calibrate) -> None:
     old = store.load(args.run, args.device, guide=args.guide, prior=args.prior)
     if store.is_taken(args.out) or (args.out / store.CHECKPOINT).exists():
         raise InputError(f"{args.out} already holds a run: choose another --out")
-    reading, origin = reading_for(old, reading_of(args, flat(args.target))), Origin.of(old)
-    if origin and "group" in origin.extras:
-        reading = replace(reading, extras={"group": origin.extras["group"]})
+    reading = with_groups(old, reading_for(old, reading_of(args, flat(args.target))))
     examples, own = test_examples(old, args.data, reading)
     if own:
         warn(f"only the run's test rows of {args.data} are used, so measure the new run on other rows")
-    new = recalibrate(old, examples)
+    new = recalibrate(old, examples, args.false_alarm_rate)
     store.save(new, args.out)
     before, after = (float(one.network.likelihood.temperature) for one in (old, new))
     moved = not new.network.likelihood.offset.equal(old.network.likelihood.offset)

@@ -19,7 +19,8 @@ from pyro_vbc.data.rows import spaced
 from pyro_vbc.errors import InputError, warn
 from pyro_vbc.evaluation import draws, measure, shift
 from pyro_vbc.evaluation.drift import drift
-from pyro_vbc.evaluation.origin import Origin, reading_for, short_name, test_examples
+from pyro_vbc.evaluation.fresh import fresh_rows
+from pyro_vbc.evaluation.origin import Origin, reading_for, shown_name, test_examples, with_groups
 from pyro_vbc.files import InUse, locked, to_json, write_whole
 from pyro_vbc.store import folder as store
 
@@ -35,10 +36,14 @@ def run(args: Evaluate) -> None:
     if args.netcdf:
         own_data = (origin.data, origin.test_data) if origin else ()
         check_output(args.netcdf, args.data, *own_data, *flat(args.ood), args.guide, args.prior)
-    examples, own = test_examples(fitted, args.data, replace(reading, may_lack_labels=not args.target))
+    examples, own = test_examples(
+        fitted, args.data, replace(with_groups(fitted, reading), may_lack_labels=not args.target)
+    )
     if lacks_label(examples).all():
         return _check_drift(fitted, examples, args)
-    findings = results.Findings(args.data or short_name(origin.data if origin else "data"))
+    if not (own and origin and origin.held_out_digest):  # the split kept copies of training rows out
+        examples = fresh_rows([fitted], examples)
+    findings = results.Findings(shown_name(args.data or (origin.data if origin else "data")))
     findings.add_unfamiliar(fitted, list(flat(args.ood)), reading)
     findings.evaluation = evaluation = measure.evaluate(fitted, examples)
     if args.corruptions_dir:
@@ -68,7 +73,7 @@ def _check_drift(fitted: Classifier, examples: Examples, args: Evaluate) -> None
         raise InputError(f"{examples.name} has no labels, which --ood, --corruptions and --netcdf need")
     hint = " If a column holds them, name it with --target." * isinstance(examples.inputs, Table)
     print(f"Found no labels in {examples.name}, so this is a drift check.{hint}", file=sys.stderr)
-    found = drift(fitted, fitted.schema.encode(examples.inputs))
+    found = drift(fitted, fitted.schema.encode(examples.inputs), examples.extras.get("group"))
     print(
         to_json({"test": {}, "ood": {}, "drift": found}) if args.json else results.drift_text(found) + "\n",
         end="",

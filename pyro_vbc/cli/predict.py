@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any, TextIO
 
 import numpy as np
+import pandas as pd
 
 from pyro_vbc.analysis.profile import MAX_FIELDS
 from pyro_vbc.classifier import Classifier
@@ -19,13 +20,16 @@ from pyro_vbc.cli.paths import check_output, reading_of
 from pyro_vbc.data.cells import as_text
 from pyro_vbc.data.readers import sources
 from pyro_vbc.data.readers.costs import read_costs
+from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Missing, warn_of
+from pyro_vbc.deciding import Evidence, Verdicts, decide, gather_evidence, warn_if_nothing_can_be_accepted
 from pyro_vbc.errors import InputError, listing
-from pyro_vbc.evaluation.origin import Origin, reading_for
+from pyro_vbc.evaluation.drift import DriftCheck
+from pyro_vbc.evaluation.origin import Origin, reading_for, with_groups
 from pyro_vbc.files import replacing
-from pyro_vbc.prediction import Prediction
 from pyro_vbc.report.numbers import percent
 from pyro_vbc.store import folder as store
+from pyro_vbc.tasks.base import Task
 
 
 def run(args: Predict) -> None:
@@ -37,9 +41,11 @@ def run(args: Predict) -> None:
     if args.unusual_columns and not len(fitted.profile.marks):
         raise InputError(
             f"--unusual-columns needs a table of at most {MAX_FIELDS:,} columns; "
-            "a run of format 1 or 2 needs pyro-vbc calibrate first"
+            "a run of format 1 needs pyro-vbc calibrate first"
         )
     costs = read_costs(args.costs, fitted.task.names, args.decimal) if args.costs else None
+    if args.max_error is not None:
+        warn_if_nothing_can_be_accepted(fitted, args.max_error, args.coverage)
     with ExitStack() as stack:
         file: TextIO = sys.stdout
         if args.out:
@@ -76,53 +82,76 @@ def _write(
 ) -> tuple[Counter[str], Counter[str]]:
     """Returns how many rows were written, flagged and accepted, and how often each column was unusual."""
     writer, missing = csv.writer(file, lineterminator="\n"), Missing()
-    counts, unusual = Counter[str](), Counter[str]()
+    counts, unusual, drift_check = Counter[str](), Counter[str](), DriftCheck(fitted)
     reading = replace(reading_for(fitted, reading_of(args)), keep=tuple(dict.fromkeys(flat(args.keep))))
+    reading = with_groups(fitted, reading)
     reading = origin.again(args.input, reading) if (origin := Origin.of(fitted)) else reading
+    # Without --max-error the CSV has no column that depends on the bound.
+    max_error = 0.02 if args.max_error is None else args.max_error
     for examples in sources.stream_for_prediction(args.input, reading):
         if reading.keep and examples.kept is None:
             raise InputError(f"--keep names columns, and {args.input} is no table")
-        rows = fitted.schema.encode(examples.inputs, missing)
-        for where, prediction in fitted.predictions(rows, coverage=args.coverage, max_error=args.max_error):
-            columns: dict[str, Any] = {"id": [as_cell(str(name)) for name in examples.ids[where]]}
-            columns |= _answers(prediction, costs)
-            flagged, odd = np.flatnonzero(columns["ood"]), dict[int, list[str]]()
-            if len(flagged) and len(fitted.profile.marks):
-                found = fitted.profile.unusual(rows.take(flagged + where.start))
-                odd = dict(zip(flagged.tolist(), found, strict=True))
-            if args.unusual_columns:
-                columns["unusual_columns"] = [
-                    as_cell("|".join(odd.get(row, ()))) for row in range(len(prediction))
-                ]
-            for name, cells in () if examples.kept is None else examples.kept.iloc[where].items():
-                header = as_cell(f"input_{name}" if name in columns else name)
-                columns[header] = [as_cell(as_text(cell)) for cell in cells]
+        rows, groups = fitted.schema.encode(examples.inputs, missing), examples.extras.get("group")
+        for where, evidence in gather_evidence(fitted, rows, args.coverage):
+            batch = rows.subset(np.arange(where.start, where.stop))
+            verdicts = decide(fitted, evidence, max_error, costs)
+            odd = _unusual_in_flagged(fitted, batch, evidence.ood)
+            kept = None if examples.kept is None else examples.kept.iloc[where]
+            columns = {"id": [as_cell(str(name)) for name in examples.ids[where]]}
+            columns = _columns(columns | _answers(fitted.task, evidence, verdicts), verdicts, odd, kept, args)
             if not counts:
                 writer.writerow(columns)
             writer.writerows(zip(*columns.values(), strict=True))
-            accepted = sum(columns["accept"]) if args.max_error else 0
-            counts.update(rows=len(prediction), ood=len(flagged), accept=accepted)
-            unusual.update(name for names in odd.values() for name in names)
+            counts.update(rows=len(batch), ood=int(evidence.ood.sum()), accept=int(verdicts.accept.sum()))
+            unusual.update(name for names in odd for name in names)
+            drift_check.add(
+                batch, evidence.decisions, evidence.ood_score, None if groups is None else groups[where]
+            )
     warn_of(missing)
+    drift_check.warn_if_drifted()
     return counts, unusual
 
 
-def _answers(prediction: Prediction, costs: np.ndarray | None) -> dict[str, Any]:
-    task, names = prediction.task, ("probs", "decisions", "sets", "ood_score", "ood")
-    probs, likeliest, sets, score, flagged = (getattr(prediction, name).cpu().numpy() for name in names)
-    decisions = likeliest if costs is None else (probs @ costs).argmin(1)
-    columns = {
-        "label": map(as_cell, task.texts(decisions)),
-        "confidence": _numbers(task.confidence(probs, decisions)),
-        "set": map(as_cell, task.joined(sets)),
-        "ood_score": _numbers(score),
-        "ood": flagged.astype(int).tolist(),
-        **{f"p_{name}": _numbers(own) for name, own in zip(task.names, probs.T, strict=True)},
+def _unusual_in_flagged(fitted: Classifier, rows: Rows, is_flagged: np.ndarray) -> list[list[str]]:
+    """The unusual columns of each row. A row that is not flagged has none."""
+    names: list[list[str]] = [[] for _ in is_flagged]
+    flagged = np.flatnonzero(is_flagged)
+    if len(flagged) and len(fitted.profile.marks):
+        for row, found in zip(flagged, fitted.profile.unusual(rows.take(flagged)), strict=True):
+            names[row] = found
+    return names
+
+
+def _answers(task: Task, evidence: Evidence, verdicts: Verdicts) -> dict[str, Any]:
+    """The columns that every CSV has."""
+    return {
+        "label": map(as_cell, task.texts(verdicts.decisions)),
+        "confidence": _numbers(verdicts.confidence),
+        "set": map(as_cell, task.joined(evidence.sets)),
+        "ood_score": _numbers(evidence.ood_score),
+        "ood": evidence.ood.astype(int).tolist(),
+        **{f"p_{name}": _numbers(probs) for name, probs in zip(task.names, evidence.probs.T, strict=True)},
     }
-    if prediction.max_error is not None:
-        # The bound is for the likeliest label, so a row whose cheapest label is another goes to a person.
-        agreed = (decisions == likeliest).reshape(len(probs), -1).all(1)
-        columns["accept"] = (prediction.accepted.cpu().numpy() & agreed).astype(int).tolist()
+
+
+def _columns(
+    answers: dict[str, Any],
+    verdicts: Verdicts,
+    unusual: list[list[str]],
+    kept: pd.DataFrame | None,
+    args: Predict,
+) -> dict[str, Any]:
+    """The answers, followed by the columns that the flags ask for."""
+    columns = dict(answers)
+    if args.max_error is not None:
+        columns["accept"] = verdicts.accept.astype(int).tolist()
+    if args.unusual_columns:
+        columns["unusual_columns"] = [as_cell("|".join(names)) for names in unusual]
+    for name, cells in () if kept is None else kept.items():
+        header = as_cell(f"input_{name}" if name in columns else name)
+        columns[header] = [as_cell(as_text(cell)) for cell in cells]
+    if args.max_error is not None:
+        columns["accept_reason" if "reason" in columns else "reason"] = verdicts.reason
     return columns
 
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from pyro_vbc.analysis.leaks import leak_warning
 from pyro_vbc.classifier import Classifier
 from pyro_vbc.data.examples import Examples, Reading
 from pyro_vbc.data.readers import sources
 from pyro_vbc.evaluation import measure
-from pyro_vbc.evaluation.origin import short_name
+from pyro_vbc.evaluation.origin import short_name, shown_name
 from pyro_vbc.files import to_json, write_whole
 from pyro_vbc.report import cases, page, sections
 from pyro_vbc.report.numbers import fraction, percent
@@ -35,7 +36,7 @@ class Findings:
         short = [short_name(name) for name in names]
         for source, name in zip(names, short, strict=True):
             examples = sources.read_for_testing(source, replace(reading, labelled=False))
-            self.unfamiliar[name if short.count(name) == 1 else source] = measure.predict(
+            self.unfamiliar[name if short.count(name) == 1 else shown_name(source)] = measure.predict(
                 classifier, classifier.schema.encode(pick(examples).inputs)
             )
 
@@ -66,7 +67,9 @@ def record(classifier: Classifier, folder: Path, findings: Findings, own: bool) 
         new["labels"] = cases.doubtful_labels(classifier, findings.trained_on)
     if findings.shift:
         new["shift"] = sections.of_shift(findings.shift)
-    page.extend(folder, new, sections.of_training(classifier), chapter="" if own else findings.name)
+    leaks = classifier.record.get("leaks")
+    alert = leak_warning(leaks) if leaks else ""
+    page.extend(folder, new, sections.of_training(classifier), "" if own else findings.name, alert)
     return figures
 
 

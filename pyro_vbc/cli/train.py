@@ -23,11 +23,13 @@ from pyro_vbc.devices import pick_device
 from pyro_vbc.encoders.photos import BACKBONE
 from pyro_vbc.errors import InputError, warn
 from pyro_vbc.evaluation import measure
+from pyro_vbc.evaluation.fresh import fresh_rows
 from pyro_vbc.evaluation.origin import Origin, absolute, reading_for, short_name, split_off_test
 from pyro_vbc.files import InUse, locked, to_json
 from pyro_vbc.fit import fit
 from pyro_vbc.parts import config_from
 from pyro_vbc.store import folder as store
+from pyro_vbc.store import private_paths
 from pyro_vbc.training import distributed
 
 
@@ -62,7 +64,7 @@ def _say(line: str) -> None:
 
 
 def _check_same_run(args: Train, folder: Path) -> None:
-    saved = store.read_json(folder, store.CONFIG)
+    saved = private_paths.restored(store.read_json(folder, store.CONFIG))
     origin = saved.get("training", {}).get("origin", {})
     had = saved.get("config", {}) | {"data": origin.get("data"), "columns": origin.get("extras", {})}
     asked = json.loads(to_json(config_from(asdict(args)).to_json()))
@@ -191,7 +193,9 @@ def _train(args: Train, folder: Path) -> None:
 
     def prepare(classifier: Classifier) -> None:
         """A fault in the test rows must show before training."""
+        nonlocal test
         if test is not None:
+            test = fresh_rows([classifier], test) if held_out is None else test
             classifier.task.encode(test)
             test_rows.append(classifier.schema.encode(test.inputs, check_first=True))
         if args.overwrite and distributed.rank() == 0:
@@ -205,14 +209,13 @@ def _train(args: Train, folder: Path) -> None:
             )
 
     log = _say if distributed.rank() == 0 else None
-    fitted = fit(train, config, checkpoint, log, prepare, calibration)
+    fitted = fit(train, config, checkpoint, log, prepare, calibration, test=None if held_out is None else test)
     if fitted is None:
         return
     if held_out is not None:
         fitted.split["test"] = held_out
-        origin = replace(
-            origin, held_out_digest=test_rows[0].digest(fitted.task.encode(test)) if test else ""
-        )
+        digest = fitted.schema.digest(test_rows[0], fitted.task.encode(test)) if test else ""
+        origin = replace(origin, held_out_digest=digest)
     origin.attach(fitted)
     store.save(fitted, folder, overwrite=True)
     from pyro_vbc.cli import results  # its plots are slow to import, and a refusal should not wait for them

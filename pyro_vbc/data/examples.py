@@ -42,8 +42,6 @@ class Table:
     """The columns that the user or the file says are "numeric", "categorical", "text" or an "index"."""
     date_order: str = ""
     """"day-first", "month-first" or "year-first", if the user has said which."""
-    exact: bool = False
-    """Whether a category must be spelt as in training."""
     layout: dict[str, Any] = field(default_factory=dict)
     """What was found out about the file. See `Reading.trained`."""
     parsed: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_BATCH_VALUES = 1 << 22
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -58,6 +60,18 @@ class Rows:
         for batch in self.subset(chosen).batches(1024):
             digest.update(batch.contiguous().numpy().tobytes())
         return digest.hexdigest()
+
+    def hashes(self) -> np.ndarray:
+        """[N] int64, equal where rows are. A row cannot be read back from its hash."""
+        digests = []
+        for batch in self.in_batches():
+            values = batch.contiguous().numpy() + 0  # this makes -0.0 equal to 0.0
+            digests += [hashlib.sha256(row).digest()[:8] for row in values]
+        return np.frombuffer(b"".join(digests), "<i8").astype(np.int64)
+
+    def in_batches(self) -> Iterator[Tensor]:
+        """All rows in order, a few megabytes at a time."""
+        return self.batches(max(1, min(2048, _BATCH_VALUES // self.row_values)))
 
 
 def spaced(indices: np.ndarray, most: int) -> np.ndarray:

@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import Any, ClassVar, Self
 
+from torch import Tensor
+
 from pyro_vbc.data.examples import Inputs
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.errors import listing, warn
@@ -26,6 +28,10 @@ class Schema:
         With `check_first` every file is decoded now, so that a broken one is named before training.
         """
         raise NotImplementedError
+
+    def digest(self, rows: Rows, y: Tensor) -> str:
+        """The hash by which a run knows a whole set of encoded rows and their labels again."""
+        return rows.digest(y)
 
     def summary(self) -> list[str]:
         """How the inputs are read, as lines for the user."""

@@ -7,13 +7,15 @@ from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
+from torch import Tensor
 
 from pyro_vbc.data.cells import alike_names, name_key
 from pyro_vbc.data.columns import column_from_json, detect_column
 from pyro_vbc.data.columns.base import Column
-from pyro_vbc.data.columns.category import Category
+from pyro_vbc.data.columns.category import NEW_CATEGORY, Category
+from pyro_vbc.data.columns.date import CalendarPart
 from pyro_vbc.data.columns.ngrams import Ngrams
-from pyro_vbc.data.columns.number import COUNTS_UP, Number, check_finite, offset_of
+from pyro_vbc.data.columns.number import Number, check_finite, offset_of
 from pyro_vbc.data.columns.text import Text
 from pyro_vbc.data.examples import DatasetItems, ImageFiles, Inputs, Table
 from pyro_vbc.data.naming import check_width, with_kinds
@@ -63,11 +65,6 @@ class TableSchema(Schema):
         if not any(column.learnt for column in columns):
             found = "; ".join(f"{c.name!r} is {c.note}" for c in columns[:8]) or "it has none"
             raise InputError(f"{table.name} has no column to learn from: {found}")
-        if running := [column.name for column in columns if column.note == COUNTS_UP]:
-            warn(
-                f"the columns {listing(running)} count up with the rows, and are learnt from as numbers: "
-                "if one is an ID, leave it out with --ignore, and otherwise name it with --numeric"
-            )
         for column in columns:
             if isinstance(column, Category) and (alike := alike_names(column.levels)):
                 warn(
@@ -109,11 +106,23 @@ class TableSchema(Schema):
         """What is taken off each field."""
         return np.array([getattr(field, "offset", 0.0) for field in self.fields] + [0.0] * self.slots)
 
+    @cached_property
+    def date_bounds(self) -> dict[int, list[float]]:
+        """The places of the calendar parts that are held within their training range, with that range."""
+        parts = {place: field for place, field in enumerate(self.fields) if isinstance(field, CalendarPart)}
+        return {place: part.bounds for place, part in parts.items() if part.bounds}
+
+    @cached_property
+    def field_columns(self) -> list[str]:
+        """The name of the table's column behind each field."""
+        owners = {field.name: column.name for column in self.used for field in column.fields}
+        return [owners[field.name] for field in self.fields]
+
     @property
     def slots(self) -> int:
         return sum(column.slots for column in self.texts)
 
-    @property
+    @cached_property
     def layout(self) -> tuple[int, list[int], list[int]]:
         """How many numbers a row has, which of them had gaps in training, and each category's size."""
         numbers = [field for field in self.fields if isinstance(field, Number)]
@@ -145,6 +154,19 @@ class TableSchema(Schema):
             dense = inputs.toarray() if isinstance(inputs, sparse.csr_array) else inputs
             return self._table(Table.of_matrix(dense), missing)
         return self._matrix(inputs, missing)
+
+    def without_new_categories(self, batch: np.ndarray) -> np.ndarray:
+        """Encoded rows with NaN in place of each new category, which is how the network reads one."""
+        numbers, _, levels = self.layout
+        if not levels:
+            return batch
+        batch = batch.copy()
+        codes = batch[:, numbers : numbers + len(levels)]
+        codes[codes == NEW_CATEGORY] = np.nan
+        return batch
+
+    def digest(self, rows: Rows, y: Tensor) -> str:
+        return Rows(len(rows), lambda some: self.without_new_categories(rows.fetch(some))).digest(y)
 
     def summary(self) -> list[str]:
         groups: dict[str, list[str]] = {}
@@ -190,20 +212,16 @@ class TableSchema(Schema):
             and (few := self._cell_by_cell(table, names, missing)) is not None
         ):
             return Rows.of(few)
-        present = [name for name in names if name is not None]
-        table = replace(table, frame=table.frame[present], trained=self.decimal)
-        if len(present) == len(used) and all(type(column) is Number for column in used):
+        table = replace(table, frame=table.frame[names], trained=self.decimal)
+        if all(type(column) is Number for column in used):
             if table.is_sparse:
                 return self._matrix(table.sparse_values(), missing)
             if table.is_matrix:
                 return self._matrix(table.frame.to_numpy(float, na_value=np.nan), missing)
         pairs = list(zip(used, names, strict=True))
-        table = with_shown_mark(table, [n for c, n in pairs if isinstance(c, Number) and n is not None])
+        table = with_shown_mark(table, [n for c, n in pairs if isinstance(c, Number)])
         encoded = np.full((len(table), len(self.fields)), np.nan, np.float32)
         for column, name in pairs:
-            if name is None:
-                missing["empty", column.name] += len(table)
-                continue
             for field, values in zip(column.fields, column.encode(table, name, missing), strict=True):
                 encoded[:, self._places[field.name]] = values
         if not self.texts:
@@ -218,7 +236,7 @@ class TableSchema(Schema):
         given = dict(zip(table.column_names, cells.tolist(), strict=True))
         fields: list[Any] = [None] * len(self.fields)
         for column, name in zip(self.used, names, strict=True):
-            if name is None or None in (values := list(map(column.encode_cell, given[name]))):
+            if None in (values := list(map(column.encode_cell, given[name]))):
                 return None
             fields[self._places[column.name]] = values
         encoded = np.array(fields, np.float32)
@@ -227,7 +245,7 @@ class TableSchema(Schema):
         return encoded.T.copy()
 
     def match(self, table: Table) -> list[Any]:
-        """The table's name for each used column. It is None for one that may be absent, and is."""
+        """The table's name for each used column."""
         given, trained = table.column_names, {column.name for column in self.columns}
         if trained.issubset(given):
             return [column.name for column in self.used]
@@ -246,9 +264,7 @@ class TableSchema(Schema):
             near = loose.get(name_key(column.name))
             # A name that is another trained column's own must not stand in for this one.
             names.append(column.name if column.name in exact else None if near in trained else near)
-        pairs = zip(self.used, names, strict=True)
-        some = any(name is not None for name in names)
-        if missing := [c.name for c, name in pairs if name is None and not (some and c.may_be_absent)]:
+        if missing := [column.name for column, name in zip(self.used, names, strict=True) if name is None]:
             raise InputError(f"{table.name} lacks the columns {listing(missing)}; it has {listing(given)}")
         return names
 

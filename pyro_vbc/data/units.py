@@ -22,13 +22,17 @@ _COUNTED_COLUMNS = 64
 
 
 def with_units(examples: Examples, least: int = 3) -> Examples:
-    """The examples with each row's "unit" among their extras. A unit's time is its last row's."""
+    """The examples with each row's "unit" among their extras, and whether it is "common".
+
+    A common row is one that new rows will repeat by chance. A unit's time is its last row's.
+    """
     if "unit" in examples.extras:
         return examples
     extras, rows = dict(examples.extras), np.arange(len(examples))
-    originals = (
-        rows if isinstance(examples.inputs, DatasetItems) else _originals(examples.inputs, examples.name)
-    )
+    if isinstance(examples.inputs, DatasetItems):
+        originals, extras["common"] = rows, np.zeros(len(rows), bool)
+    else:
+        originals, extras["common"] = _originals(examples.inputs, examples.name)
     partners = np.concatenate([originals, _first_alike(extras.get("group", rows))])
     links = sparse.coo_array((np.ones(len(partners)), (np.tile(rows, 2), partners)), (len(rows), len(rows)))
     units, extras["unit"] = sparse.csgraph.connected_components(links, directed=False)
@@ -74,8 +78,8 @@ def _first_alike(values: np.ndarray) -> np.ndarray:
     return first[which]
 
 
-def _originals(inputs: Inputs, name: str) -> np.ndarray:
-    """For each row, the position of the row that it copies, or else its own.
+def _originals(inputs: Inputs, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, the position of the row that it copies or else its own, and whether it is common.
 
     A row that chance alone would repeat, or that fills a twentieth of the data, is no copy. It will come
     again among new rows, so holding all of it out would measure a task that nobody has.
@@ -87,7 +91,7 @@ def _originals(inputs: Inputs, name: str) -> np.ndarray:
     if times.max() > 1 and not isinstance(cells, ImageFiles) and np.prod(cells.shape[1:]) <= _COUNTED_COLUMNS:
         columns = (cells.toarray() if sparse.issparse(cells) else cells).reshape(len(rows), -1).T
         shares = (np.bincount(alike)[alike] / len(rows) for alike in map(_first_alike, columns))
-        by_chance = (times > 1) & (sum(map(np.log, shares)) + np.log(len(rows)) > -1e-9)
+        by_chance = sum(map(np.log, shares)) + np.log(len(rows)) > -1e-9
         if by_chance.any():
             common |= by_chance & ~_has_text(inputs)
     if repeats := int((first != rows).sum()):
@@ -97,7 +101,7 @@ def _originals(inputs: Inputs, name: str) -> np.ndarray:
             + f"{repeats - usual:,} stay with their duplicates in every split"
             + f", and {usual:,} are so common that they are split like any others" * bool(usual)
         )
-    return np.where(common, rows, first)
+    return np.where(common, rows, first), common
 
 
 def _has_text(inputs: Any) -> np.ndarray:

@@ -78,6 +78,15 @@ class Encoder(nn.Module):
         features, low_level = (torch.cat(p, -2) if len(p) > 1 else p[0] for p in zip(*views, strict=True))
         return features[None] if self.members == 1 else features, low_level
 
+    @property
+    def reads_dates(self) -> bool:
+        return bool(getattr(self.preprocessing, "date_columns", ()))
+
+    def without_dates(self, prepared: Tensor) -> Tensor:
+        """The stem's output with 0, which is the middle of the training rows, for each part of a date."""
+        columns = torch.tensor(self.preprocessing.date_columns, device=prepared.device)
+        return prepared.index_fill(1, columns, 0.0)
+
     def views(self, prepared: Tensor) -> tuple[Tensor, Tensor]:
         """The stem's output -> features as from `forward`, and the first member's low-level ones [B, E]."""
         if isinstance(self.body, Members):

@@ -109,7 +109,7 @@ class EncoderKind:
         if isinstance(schema, ImageSchema):
             return ImageStem((schema.channels, schema.height, schema.width), standardize)
         assert isinstance(schema, TableSchema)
-        return TableStem(*schema.layout, standardize)
+        return TableStem(*schema.layout, standardize, schema.date_bounds)
 
     def backbone(self, download: bool) -> nn.Module | None:
         """The pretrained network."""

@@ -26,7 +26,7 @@ def with_lookup(encoder: Encoder) -> Encoder:
     stem: Any = encoder.stem
     layers: list[Any] = list(encoder.body.children())
     usual = [Embeddings, *[HiddenLayer] * max(1, len(layers) - 2), MemberLinear]
-    if type(stem) is not RobustStem or list(map(type, layers)) != usual or not layers[0].cells:
+    if type(stem) is not RobustStem or list(map(type, layers)) != usual:
         return encoder
     entries = stem.numbers * (layers[0].cells + 2) + sum(stem.levels)
     bias = layers[1].linear.bias
@@ -78,7 +78,7 @@ class Lookup(Encoder):
         cell = np.minimum(np.trunc(position), self.cells - 1)
         above, first = position - cell, np.zeros((len(batch), self.numbers + 1), np.float32)
         places = np.concatenate([cell, cell, codes, first], 1)
-        own = [above, 1 - above, codes == codes, clipped(numbers, centre, gain), first[:, :1] + 1]
+        own = [above, 1 - above, codes >= 0, clipped(numbers, centre, gain), first[:, :1] + 1]
         shares = np.concatenate(own, 1)
         return np.fmax(places, 0).astype(np.int32), np.where(shares == shares, shares, 0)
 

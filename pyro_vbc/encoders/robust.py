@@ -1,11 +1,14 @@
 """Fixed inputs for a table that no outlier or sentinel can move."""
 
 import math
+from collections.abc import Iterable
 from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from pyro_vbc.neighbours import ranked
 
 KNOTS = 64
 ONE_HOT = 64
@@ -36,8 +39,12 @@ class RobustStem(nn.Module):
     code: Tensor
     coded: Tensor
 
-    def __init__(self, numbers: int, flagged: list[int], levels: list[int]) -> None:
+    def __init__(
+        self, numbers: int, flagged: list[int], levels: list[int], dates: Iterable[int] = ()
+    ) -> None:
+        """`dates` are the places of the numbers that are parts of a date."""
         super().__init__()
+        self.date_columns = [place + start for place in dates for start in (0, numbers)]
         columns = list(enumerate(levels, numbers))
         flags = [(column, -1) for column in flagged]
         flags += [(column, code) for column, count in columns if count <= ONE_HOT for code in range(count)]
@@ -74,7 +81,9 @@ class RobustStem(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         numbers = x[:, : self.numbers]
-        both = torch.cat([self._ranked(numbers), clipped(numbers, self.centre, self.gain)], 1)
+        both = torch.cat(
+            [ranked(numbers, self.knots, self.ranks), clipped(numbers, self.centre, self.gain)], 1
+        )
         both = torch.where(numbers.isnan().repeat(1, 2), 0.0, both)
         return torch.cat([both, self._flags(x) - self.rates, (x[:, self.coded] + 1).nan_to_num(0.0)], 1)
 
@@ -88,15 +97,3 @@ class RobustStem(nn.Module):
     def _flags(self, x: Tensor) -> Tensor:
         cells = x[:, self.owner]
         return ((cells.isnan() & (self.code < 0)) | ((cells == self.code) & (self.code >= 0))).float()
-
-    def _ranked(self, numbers: Tensor) -> Tensor:
-        """Linear between the knots, and level beyond them."""
-        values = numbers.T.contiguous()
-        if torch.compiler.is_compiling():  # ONNX has no binary search
-            above = (self.knots[:, None] < values[..., None]).sum(-1)
-        else:
-            above = torch.searchsorted(self.knots, values)
-        above = above.clamp(1, KNOTS - 1)
-        ends = above - 1, above
-        low, high, first, last = (t.gather(1, at) for t in (self.knots, self.ranks) for at in ends)
-        return (first + (last - first) * ((values - low) / (high - low).clamp(min=1e-30)).clamp(0, 1)).T

@@ -1,5 +1,7 @@
 """Fixed preprocessing. It lives in the network, so a saved or exported model needs none outside."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 
@@ -19,8 +21,17 @@ class TableStem(nn.Module):
     owner: Tensor
     code: Tensor
 
-    def __init__(self, numbers: int, flagged: list[int], levels: list[int], standardize: bool = True) -> None:
+    def __init__(
+        self,
+        numbers: int,
+        flagged: list[int],
+        levels: list[int],
+        standardize: bool = True,
+        dates: Iterable[int] = (),
+    ) -> None:
+        """`dates` are the places of the numbers that are parts of a date."""
         super().__init__()
+        self.date_columns = list(dates)
         self.numbers, self.standardize = numbers, standardize
         self.shape = (numbers + len(flagged) + sum(levels),)
         self.register_buffer("centre", torch.zeros(numbers))

@@ -40,10 +40,10 @@ class Tabular(EncoderKind):
 
     def preprocessing(self, schema: Schema, own: dict[str, Any] | None, standardize: bool) -> nn.Module:
         assert isinstance(schema, TableSchema)
-        return RobustStem(*schema.layout)
+        return RobustStem(*schema.layout, schema.date_bounds)
 
     def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:
-        settings = {"values": 4, "cells": 0} | plan.architecture  # format 2 had these, and did not save them
+        settings = plan.architecture
         inputs = Embeddings(preprocessing, settings["values"], settings["cells"], settings["input_dropout"])
         return layers_on(inputs, plan)
 
@@ -69,7 +69,7 @@ class Embeddings(nn.Module):
     starts: Tensor
 
     def __init__(self, stem: RobustStem, values: int, cells: int, dropout: float) -> None:
-        """Each number's ramps are mixed into this many `values`, on a grid of `cells` or, with 0, on none."""
+        """Each number's ramps are mixed into this many `values`, on a grid of `cells`."""
         super().__init__()
         self.cells = cells
         self.numbers, self.dense = stem.numbers, stem.shape[0] - len(stem.large)
@@ -103,11 +103,9 @@ class Embeddings(nn.Module):
 
         The ramps are computed on a grid of ranks and interpolated, at a fraction of the cost of every row's.
         """
-        at = torch.linspace(-SPAN / 2, SPAN / 2, self.cells + 1, device=ranks.device) if self.cells else ranks
+        at = torch.linspace(-SPAN / 2, SPAN / 2, self.cells + 1, device=ranks.device)
         ramps = nn.functional.hardtanh(torch.addcmul(-self.place * self.slope, self.slope, at))
         mixed = (self.mix @ ramps + self.mix_bias).relu()
-        if not self.cells:
-            return mixed
         position = (ranks / SPAN + 0.5) * self.cells
         cell = position.floor().clamp(0, self.cells - 1)
         index = cell.long().expand(*mixed.shape[:-1], -1)

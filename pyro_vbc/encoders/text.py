@@ -58,7 +58,9 @@ class TextStem(nn.Module):
 
     def __init__(self, schema: TableSchema) -> None:
         super().__init__()
-        self.table, self.fields = RobustStem(*schema.layout), len(schema.fields)
+        self.table = RobustStem(*schema.layout, schema.date_bounds)
+        self.date_columns = self.table.date_columns
+        self.fields = len(schema.fields)
         self.slots = [column.slots for column in schema.texts]
         self.sizes = [getattr(column, "size", 0) for column in schema.texts]
         self.shape = (self.table.shape[0] + sum(self.slots),)

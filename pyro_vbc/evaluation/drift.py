@@ -1,11 +1,11 @@
 """Whether a batch of unlabelled rows has moved from the rows that the classifier knows."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
 import torch
 from scipy.special import ndtri
-from sklearn.isotonic import IsotonicRegression
 
 from pyro_vbc.classifier import Classifier
 from pyro_vbc.data.rows import Rows
@@ -13,58 +13,135 @@ from pyro_vbc.errors import listing, warn
 
 EFFECT = 0.25
 """A share has moved if Cohen's h surely exceeds this, as from 50% to 62%, or from 2% to 7%."""
+UNFAMILIAR_EFFECT = 0.1
+"""The same for the share of rows with a high OOD score, as from 5% to 7.4%, or from 1% to 2.2%."""
+SCORE_TAILS = (0.2, 0.05, 0.01)
+"""High means within one of these top shares of the familiar rows' scores."""
 SHOWN_COLUMNS = 5
+_CHANCE = 0.01
+"""How often each of the three checks may raise an alarm by chance."""
 
 
-def drift(classifier: Classifier, rows: Rows) -> dict[str, Any]:
-    task, steps, profile = classifier.task, classifier.steps, classifier.profile
-    decisions, doubt, flags = classifier.outputs(rows, "decisions", "doubt", "ood", predictive=True)
-    shares, flagged = task.indicators(torch.from_numpy(decisions)).numpy().mean(0), float(flags.mean())
-    familiar, reasons, columns = len(steps.ood.familiar_scores), [], {}
-    usually_flagged = float((steps.ood.familiar_scores > steps.ood.threshold).sum() / max(familiar, 1))
-    if flagged > usually_flagged and _moved(flagged, usually_flagged, len(rows), familiar)[1]:
-        reasons.append("more rows are flagged as unfamiliar")
-    if steps.shares.counts.numel():
-        usual = steps.shares.counts[0].cpu().numpy() / familiar
-        if (moved := _moved(shares, usual, len(rows), familiar)[1]).any():
-            names = listing(np.array(task.names)[moved], 5)
-            reasons.append(f"the shares of the predicted {task.noun} {names} have moved")
-    else:
-        warn("this run holds no reference rows, so only the flagged share is checked: recalibrate it")
-    if len(profile.marks):
-        sizes, moved = _moved(
-            profile.shares_in(rows), profile.shares.cpu().numpy(), len(rows), int(profile.rows)
-        )
-        moved[profile.is_calendar] = False
-        order = [j for j in np.argsort(-sizes.max(1), kind="stable") if not profile.is_calendar[j]]
-        columns = {profile.names[j]: float(sizes[j].max()) for j in order[:SHOWN_COLUMNS]}
-        if moved.any():
-            reasons.append(
-                f"the columns {listing((profile.names[j] for j in order if moved[j].any()), 5)} have moved"
-            )
+def drift(classifier: Classifier, rows: Rows, groups: np.ndarray | None = None) -> dict[str, Any]:
+    """The figures that docs/decisions.md lists. Rows of one of the `groups` count as one observation."""
+    names = ("decisions", "ood_score", "ood", "doubt")
+    decisions, scores, flags, doubt = classifier.outputs(rows, *names, predictive=True)
+    check = DriftCheck(classifier)
+    check.add(rows, decisions, scores, groups)
+    if not classifier.steps.shares.counts.numel():
+        warn("this run holds no reference rows, so only its OOD score is checked: recalibrate it")
+    reasons = check.reasons()
     return {
         "drifted": bool(reasons),
-        "flagged": flagged,
+        "flagged": float(flags.mean()),
         "expected_accuracy": 1 - _expected_error(classifier, doubt),
-        "class_shares": dict(zip(task.classes, shares.tolist(), strict=True)),
-        "columns": columns,
+        "class_shares": dict(zip(classifier.task.classes, check.class_shares.tolist(), strict=True)),
+        "columns": dict(list(check.column_effects()[0].items())[:SHOWN_COLUMNS]),
         "reasons": reasons,
         "rows": len(rows),
     }
 
 
-def _moved(now: Any, usual: Any, rows: int, usual_rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Cohen's h between shares, and where it exceeds EFFECT by more than chance gives any of them."""
-    sizes = 2 * np.abs(np.arcsin(np.sqrt(now)) - np.arcsin(np.sqrt(np.minimum(usual, 1))))
-    chance = ndtri(1 - 0.01 / sizes.size) * np.sqrt(1 / rows + 1 / max(usual_rows, 1))
-    return sizes, sizes > EFFECT + chance
+class DriftCheck:
+    """Counts what a batch holds, a piece at a time, and compares the counts with the familiar rows'."""
+
+    def __init__(self, classifier: Classifier) -> None:
+        self.classifier = classifier
+        self.rows = 0
+        self.group_sizes = Counter[Any]()
+        self.scores: list[np.ndarray] = []
+        self.class_counts = np.zeros(len(classifier.task.classes))
+        self.column_counts = np.zeros(classifier.profile.shares.shape)
+
+    def add(self, rows: Rows, decisions: np.ndarray, scores: np.ndarray, groups: Any = None) -> None:
+        """Takes in encoded rows, with their predicted labels and OOD scores."""
+        self.rows += len(rows)
+        self.scores.append(scores)
+        self.class_counts += self.classifier.task.indicators(torch.from_numpy(decisions)).numpy().sum(0)
+        if self.column_counts.size:
+            self.column_counts += self.classifier.profile.counts_in(rows)
+        if groups is not None:
+            self.group_sizes.update(groups.tolist())
+
+    @property
+    def class_shares(self) -> np.ndarray:
+        return self.class_counts / self.rows
+
+    def reasons(self) -> list[str]:
+        """What has moved, in words. The list is empty if nothing has."""
+        task, reasons = self.classifier.task, []
+        if self._has_more_unfamiliar_rows():
+            reasons.append("more rows are unfamiliar than usual")
+        if classes := self._moved_classes():
+            reasons.append(f"the shares of the predicted {task.noun} {listing(classes, 5)} have moved")
+        if columns := self.column_effects()[1]:
+            reasons.append(f"the columns {listing(columns, 5)} have moved")
+        return reasons
+
+    def warn_if_drifted(self) -> None:
+        if reasons := self.reasons():
+            warn(
+                f"these {self.rows:,} rows have drifted, so the error bound and the sets may not hold for "
+                f"them: {'; '.join(reasons)}"
+            )
+
+    def column_effects(self) -> tuple[dict[str, float], list[str]]:
+        """Each column's effect size, largest first, and the columns that have moved. Dates are left out."""
+        profile = self.classifier.profile
+        if not self.column_counts.size:
+            return {}, []
+        usual = profile.shares.cpu().numpy()
+        effects = np.abs(_cohens_h(self.column_counts / self.rows, usual)).max(1)
+        limit = EFFECT + self._by_chance(int(profile.rows), usual.size)
+        order = [j for j in np.argsort(-effects, kind="stable") if not profile.is_calendar[j]]
+        by_name = {profile.names[j]: float(effects[j]) for j in order}
+        return by_name, [name for name, effect in by_name.items() if effect > limit]
+
+    def _has_more_unfamiliar_rows(self) -> bool:
+        familiar = self.classifier.steps.ood.familiar_scores.cpu().numpy()
+        if not len(familiar):
+            return False
+        levels = np.quantile(familiar, 1 - np.array(SCORE_TAILS))
+        now = (np.concatenate(self.scores)[:, None] > levels).mean(0)
+        limit = UNFAMILIAR_EFFECT + self._by_chance(len(familiar), len(SCORE_TAILS))
+        return bool((_cohens_h(now, np.array(SCORE_TAILS)) > limit).any())
+
+    def _moved_classes(self) -> list[str]:
+        steps = self.classifier.steps
+        if not steps.shares.counts.numel():
+            return []
+        familiar_rows = len(steps.ood.familiar_scores)
+        usual = steps.shares.counts[0].cpu().numpy() / familiar_rows
+        limit = EFFECT + self._by_chance(familiar_rows, len(usual))
+        moved = np.abs(_cohens_h(self.class_shares, usual)) > limit
+        return np.array(self.classifier.task.names)[moved].tolist()
+
+    def _by_chance(self, usual_rows: int, comparisons: int) -> float:
+        """The largest Cohen's h that chance gives any of the comparisons with so many familiar rows."""
+        steps = self.classifier.steps
+        # The rows of a group may be all alike, so only one of them is taken to be independent.
+        groups, familiar_rows = len(steps.shares.errors), len(steps.ood.familiar_scores)
+        independent = groups / familiar_rows if groups and self.classifier.record.get("grouped") else 1.0
+        if self.group_sizes:
+            variance = sum(size**2 for size in self.group_sizes.values()) / self.rows**2
+        else:  # if training had groups, these rows are taken to have groups of the same size
+            variance = 1 / max(self.rows * independent, 1)
+        variance += 1 / max(usual_rows * independent, 1)
+        return float(ndtri(1 - _CHANCE / comparisons) * np.sqrt(variance))
+
+
+def _cohens_h(now: np.ndarray, usual: np.ndarray) -> np.ndarray:
+    """The change in a share, on a scale where its standard error is 1/√rows."""
+    return 2 * (np.arcsin(np.sqrt(now)) - np.arcsin(np.sqrt(np.minimum(usual, 1))))
 
 
 def _expected_error(classifier: Classifier, doubt: np.ndarray) -> float:
     """The mean doubt. Where weights have skewed the probabilities, the conformal rows say what it means."""
-    config, accept = classifier.config, classifier.steps.accept
+    config, familiar = classifier.config, classifier.steps.shares
     skewed = config.class_weight is not None or len(classifier.sample_weight) or not config.calibrate
-    if skewed and len(accept.errors):
-        meaning = IsotonicRegression(out_of_bounds="clip").fit(accept.doubts.cpu(), accept.errors.cpu())
+    if skewed and len(familiar.errors):
+        from sklearn.isotonic import IsotonicRegression  # slow to import, and `predict` never needs it
+
+        meaning = IsotonicRegression(out_of_bounds="clip").fit(familiar.doubts.cpu(), familiar.errors.cpu())
         doubt = meaning.predict(doubt)
     return float(doubt.mean(dtype=float))

@@ -14,6 +14,7 @@ from pyro_vbc.classifier import Classifier
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.labels import labelled_only
 from pyro_vbc.data.rows import Rows
+from pyro_vbc.deciding import Evidence, Verdicts, decide
 from pyro_vbc.errors import DataWarning, warn
 from pyro_vbc.evaluation.classes import class_figures
 from pyro_vbc.posthoc.ood import PARTS
@@ -35,6 +36,8 @@ class Evaluation:
     loss: np.ndarray
     figures: dict[str, float]
     classes: dict[str, dict[str, Any]]
+    verdicts: dict[float, Verdicts]
+    """For each of MAX_ERRORS. A run without an error bound has none."""
 
 
 def predict(classifier: Classifier, rows: Rows, y: Tensor | None = None) -> Outputs:
@@ -60,7 +63,8 @@ def evaluate(classifier: Classifier, examples: Examples, rows: Rows | None = Non
     examples, task = labelled_only(examples), classifier.task
     labels = task.encode(examples)
     rows, y = rows or classifier.schema.encode(examples.inputs), labels.numpy()
-    if (renewed := classifier.record.get("recalibrated")) and renewed["digest"] == rows.digest(labels):
+    renewed = classifier.record.get("recalibrated")
+    if renewed and renewed["digest"] == classifier.schema.digest(rows, labels):
         warn("the run was recalibrated on these very rows, so the figures are too optimistic")
     found = predict(classifier, rows, labels)
     confidence, loss = task.confidence(found.probs, found.decisions), task.loss(found.decisions, y)
@@ -93,15 +97,26 @@ def evaluate(classifier: Classifier, examples: Examples, rows: Rows | None = Non
         marks[f"coverage_{coverage * 100:.0f}"] = sets
         figures[f"coverage_{coverage * 100:.0f}"] = float((sets | ~truth).all(1).mean())
         figures[f"set_size_{coverage * 100:.0f}"] = float(sets.sum(1).mean())
-    errors = task.error(decisions, labels).numpy()
-    for bound in MAX_ERRORS if len(steps.accept.levels) else ():
-        accepted, at = found.doubt <= steps.accept.level(task, bound), f"at_{100 * bound:.0f}pct"
+    losses = task.bounded_loss(decisions, labels).numpy()
+    verdicts = _verdicts(classifier, rows, found, marks["coverage_90"]) if len(steps.accept.losses) else {}
+    for bound, verdict in verdicts.items():
+        accepted, at = verdict.accept, f"at_{100 * bound:.0f}pct"
         figures[f"accepted_{at}"] = float(accepted.mean())
-        figures[f"accepted_error_{at}"] = float(errors[accepted].sum() / max(accepted.sum(), 1))
+        figures[f"accepted_error_{at}"] = float(losses[accepted].sum() / max(accepted.sum(), 1))
         marks[f"accepted_and_missed_{at}"] = accepted[:, None] & ~chosen
     known = np.broadcast_to(~np.isnan(y.reshape(len(y), -1)), truth.shape)
     classes = class_figures(task.names, truth, known, chosen, found.probs, marks)
-    return Evaluation(examples, rows, y, found, confidence, loss, figures | {"rows": len(y)}, classes)
+    return Evaluation(
+        examples, rows, y, found, confidence, loss, figures | {"rows": len(y)}, classes, verdicts
+    )
+
+
+def _verdicts(classifier: Classifier, rows: Rows, found: Outputs, sets: np.ndarray) -> dict[float, Verdicts]:
+    """What `decide` answers at each of MAX_ERRORS. `sets` are those at its default coverage."""
+    faults = classifier.cell_limits.faults(rows)
+    evidence = Evidence(found.probs, found.decisions, sets, 0.9, found.ood_score, found.ood, faults)
+    with warnings.catch_warnings(action="ignore", category=DataWarning):
+        return {bound: decide(classifier, evidence, bound) for bound in MAX_ERRORS}
 
 
 def detection_figures(familiar: Outputs, unfamiliar: Outputs) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from pyro_vbc.data.table_schema import TableSchema
 from pyro_vbc.data.units import with_units
 from pyro_vbc.errors import InputError, warn
 from pyro_vbc.store import format1
+from pyro_vbc.store.private_paths import is_hidden
 from pyro_vbc.tasks import task_of
 from pyro_vbc.training.split import hold_out
 
@@ -33,6 +34,12 @@ def short_name(source: str) -> str:
     if path.name in ("train", "test", "val") and path.parent.name:
         path = path.parent
     return path.name if path.is_dir() else path.name.split(".")[0] or "data"
+
+
+def shown_name(source: str) -> str:
+    """How a report names data: as the user did, but of an absolute path only the last two parts."""
+    path = Path(source).expanduser()
+    return Path(*path.relative_to(path.anchor).parts[-2:]).as_posix() if path.is_absolute() else source
 
 
 @dataclass(frozen=True)
@@ -114,6 +121,14 @@ def reading_for(classifier: Classifier, given: Reading) -> Reading:
     )
 
 
+def with_groups(classifier: Classifier, reading: Reading) -> Reading:
+    """The reading with the run's group column, which a new file may lack."""
+    origin = Origin.of(classifier)
+    if origin is None or "group" not in origin.extras:
+        return reading
+    return replace(reading, extras={"group": origin.extras["group"]})
+
+
 def test_examples(classifier: Classifier, data: str | None, reading: Reading) -> tuple[Examples, bool]:
     """The rows to evaluate on, and whether they are the run's own test rows."""
     origin = Origin.of(classifier)
@@ -122,6 +137,11 @@ def test_examples(classifier: Classifier, data: str | None, reading: Reading) ->
             raise InputError("this run does not record any test rows: name labelled data with --data")
         return sources.read_for_testing(data, reading), False
     source = absolute(data) if data else origin.test_data or origin.data
+    if is_hidden(source):
+        raise InputError(
+            f"a run holds no paths, and where {Path(source).name} lies is known only to the user who "
+            "trained it: name labelled data with --data"
+        )
     if reading.sheet and reading.sheet != origin.layout.get("sheet"):  # other rows of the same workbook
         return sources.read_for_testing(source, reading), False
     reading = origin.again(source, replace(reading, decimal=reading.decimal or origin.decimal))
@@ -148,12 +168,9 @@ def _held_out(classifier: Classifier, origin: Origin, whole: Examples) -> Exampl
     schema = classifier.schema
     try:
         test = whole[positions]
-        choices, labels = [test.inputs], classifier.task.encode(test)
         if isinstance(test.inputs, Table) and isinstance(schema, TableSchema):
-            # Up to format 3, a category in another spelling counted as empty.
-            choices = [replace(test.inputs, shown=schema.decimal, exact=exact) for exact in (False, True)]
-        digests = (schema.encode(own, Missing()).digest(labels) for own in choices)
-        same = (own for own, digest in zip(choices, digests, strict=True) if digest == origin.held_out_digest)
-        return next((replace(test, inputs=own) for own in same), None)
+            test = replace(test, inputs=replace(test.inputs, shown=schema.decimal))
+        digest = schema.digest(schema.encode(test.inputs, Missing()), classifier.task.encode(test))
+        return test if digest == origin.held_out_digest else None
     except (IndexError, InputError):
         return None

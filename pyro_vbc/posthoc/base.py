@@ -20,12 +20,18 @@ class Step(SizedByData):
     outputs: tuple[str, ...] = ()
     """The attributes that it adds to a `Prediction`."""
     tasks: tuple[str, ...] = ("multiclass", "multilabel")
+    joins_folds = False
+    """Whether an ensemble uses `take_from_folds` in place of observing all training rows itself."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
 
     def observe(self, train: Prediction, config: Config) -> None:
         """Learns from training rows. Each fold has its own copy of the step, which sees that fold's."""
+
+    def take_from_folds(self, folds: list[Any]) -> None:
+        """Takes over what the folds' copies of it have observed. There is one for each member, in order."""
+        raise NotImplementedError
 
     def fit(self, validation: list[Prediction], config: Config) -> dict[str, Any] | None:
         """Learns or chooses on validation rows. What it returns goes into the run's training record."""

@@ -18,7 +18,7 @@ class Sets(Step):
     conformity: Tensor
     """[n], each conformal row's."""
     class_scores: Tensor
-    """[m], the probability of each of their true labels. Runs of formats 1 and 2 have none."""
+    """[m], the probability of each of their true labels. Runs of format 1 have none."""
     labels: Tensor
     """[m], those labels."""
 

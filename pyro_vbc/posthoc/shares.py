@@ -1,4 +1,4 @@
-"""How often each class is predicted among familiar rows, for the drift check."""
+"""What the drift check compares a new batch with, taken from the conformal rows."""
 
 import torch
 from torch import Tensor
@@ -13,14 +13,25 @@ class Shares(Step):
     name = "shares"
 
     counts: Tensor
-    """[1, C], over the conformal rows. Runs of formats 1 and 2 have [0, 0]."""
+    """[1, C], how often each class is predicted. It is empty in runs of format 1."""
+    doubts: Tensor
+    errors: Tensor
+    """[n] each, for one row of each group: the share of wrong labels that was expected, and the true one."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.register_buffer("counts", torch.zeros(0, 0))
+        self.register_buffer("doubts", torch.zeros(0))
+        self.register_buffer("errors", torch.zeros(0))
 
     def keeps(self, conformal: Prediction) -> dict[str, Tensor]:
-        return {"counts": conformal.task.indicators(conformal.decisions).float().sum(0, keepdim=True)}
+        task, decisions = conformal.task, conformal.decisions
+        rows = slice(None) if conformal.leads is None else conformal.leads
+        return {
+            "counts": task.indicators(decisions).float().sum(0, keepdim=True),
+            "doubts": conformal.doubt[rows],
+            "errors": task.error(decisions, conformal.labels)[rows],
+        }
 
     def conform(self, task: Task, config: Config) -> None:
         self.counts = self.counts.sum(0, keepdim=True)

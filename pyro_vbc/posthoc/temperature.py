@@ -11,6 +11,7 @@ from torch import Tensor
 from pyro_vbc.config import Config
 from pyro_vbc.data.rows import spaced
 from pyro_vbc.distributions import diagonal_gaussian, log_mean
+from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.posthoc.base import Step
 from pyro_vbc.prediction import Prediction
 
@@ -23,26 +24,54 @@ _MOST_LOGITS = 1 << 25
 
 
 class Temperature(Step):
-    """It multiplies the factors that the network has, so that the Pyro model is calibrated too."""
+    """It multiplies the factors that the network has, so that the Pyro model is calibrated too.
+
+    An ensemble's average is less confident than its members. So with folds there are two fits: one for the
+    single members, whose predictions calibrate the later steps, and one for the average, which predicts.
+    """
 
     name = "temperature"
 
     def fit(self, validation: list[Prediction], config: Config) -> None:
         if not config.calibrate:
             return
-        network, task = validation[0].network, validation[0].task
-        total_nll, count, informative = validation_nll(validation)
-        found = fit_factors(total_nll, count, informative)
-        network.likelihood.temperature *= found[0] * (
-            1 - task.defaults["sharpening"] * (1 - 1 / len(validation))
-        )
-        network.spread *= found[1] if count > 1 else 1.0
+        first = validation[0]
+        if first.ensemble is not None:
+            _apply(fit_factors(*validation_nll(validation, of_average=True)), first.ensemble.network)
+        _apply(fit_factors(*validation_nll(validation)), first.network)
 
 
-def validation_nll(validation: list[Prediction]) -> tuple[Callable[..., Tensor], int, bool]:
+def _apply(factors: list[float], network: VariationalClassifier) -> None:
+    network.likelihood.temperature *= factors[0]
+    if len(factors) > 1:
+        network.spread *= factors[1]
+
+
+def member_offsets(fold: Prediction, count: int) -> Tensor:
+    """[count, B, k]: where members that had not trained on these rows would put z, from this member's z.
+
+    Only one member left each row out. The others trained on it, so their mean says nothing about new rows,
+    but their deviations from that mean show how far members lie apart. The held-out member deviates from
+    the average by as much as any other does. So the variance counts twice.
+    """
+    assert fold.ensemble is not None
+    means = fold.ensemble.member_embeddings
+    others = means[torch.arange(len(means)) != fold.member_index]
+    deviations = others - others.mean(0)
+    # The deviations of n values from their own mean have (n - 1) / n of the variance.
+    unbiased = len(others) / max(len(others) - 1, 1)
+    about_average = (len(means) - 1) / len(means)
+    picked = (torch.arange(count) + fold.member_index) % len(others)
+    return deviations[picked] * math.sqrt(2 * unbiased * about_average)
+
+
+def validation_nll(
+    validation: list[Prediction], of_average: bool = False
+) -> tuple[Callable[..., Tensor], int, bool]:
     """The rows' total NLL as a function of the factors and of an offset [C] to the calibrated logits.
 
     With it come the number of factors, and whether some rows are right and some wrong.
+    `of_average` estimates the NLL of all members' average from folds of single members.
     """
     network, task = validation[0].network, validation[0].task
     likelihood, pairs = network.likelihood, 2 * network.members
@@ -55,9 +84,13 @@ def validation_nll(validation: list[Prediction]) -> tuple[Callable[..., Tensor],
         noise = fold.noise.roll(draws // 2 * 2 * number, 0)[: -(-draws // pairs) * pairs]
         most = _MOST_LOGITS // (len(noise) * len(task.classes) * len(validation))
         for chunk in fold[spaced(np.arange(len(fold)), most)].chunks(len(noise)):
-            logits = likelihood.logits(chunk.draws(noise), chunk.labels).unflatten(0, (network.members, -1))
+            z = chunk.draws(noise)
+            logits = likelihood.logits(z, chunk.labels).unflatten(0, (network.members, -1))
             centre = likelihood.logits(chunk.q.mean, chunk.labels)[:, None] if free else logits
-            kept.append((centre, logits - centre, chunk.labels, chunk.weights))
+            deviation = logits - centre
+            if of_average:
+                centre = likelihood.logits(z + member_offsets(chunk, len(z)), chunk.labels) - deviation
+            kept.append((centre, deviation, chunk.labels, chunk.weights))
             hits.append(task.hits(logits.mean((0, 1)), chunk.labels))
 
     def total_nll(factors: Tensor, offset: Tensor | None = None) -> Tensor:

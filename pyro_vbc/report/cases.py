@@ -17,6 +17,7 @@ from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.table_schema import TableSchema
 from pyro_vbc.errors import DataWarning
 from pyro_vbc.evaluation.measure import Evaluation
+from pyro_vbc.evaluation.origin import shown_name
 from pyro_vbc.report import page
 from pyro_vbc.report.numbers import percent
 
@@ -87,7 +88,7 @@ def _shown(
             "png": _thumbnail(examples.inputs, values, i, classifier.schema),
             "lines": [
                 *(f"{fact}: {own[i]}" for fact, own in facts.items()),
-                f"row {name}" if name.isdigit() else name,
+                f"row {name}" if name.isdigit() else shown_name(name),
             ],
         }
         for i, name in enumerate(ids)
@@ -100,30 +101,23 @@ def _cut(text: str, length: int = 40) -> str:
 
 
 def _cells(schema: TableSchema, values: np.ndarray, inputs: Inputs) -> tuple[list[str], list[list[str]]]:
-    if schema.texts and isinstance(inputs, Table):
-        pairs = [
-            (column, name)
-            for column, name in zip(schema.used, schema.match(inputs), strict=True)
-            if name is not None
-        ]
-        shown = sorted(pairs, key=lambda pair: not pair[0].slots)[: _COLUMNS // 2]
-        cells = [
-            [_cut(as_text(cell), 200 if c.slots else 40) for cell in inputs.frame[name]] for c, name in shown
-        ]
-        return [_cut(c.name, 16) for c, _ in shown], [list(row) for row in zip(*cells, strict=True)]
-    if values.shape[1] > _COLUMNS and np.count_nonzero(values) < 0.2 * values.size:
+    """The first few columns, texts first. One that is not learnt from may be private, and is left out."""
+    if not schema.texts and values.shape[1] > _COLUMNS and np.count_nonzero(values) < 0.2 * values.size:
         present = [[schema.fields[j].name for j in np.flatnonzero(row)[:_COLUMNS]] for row in values]
         return ["first features that are not 0"], [[_cut(", ".join(names), 90)] for names in present]
-    if isinstance(inputs, Table):
-        frame = inputs.frame.iloc[:, :_COLUMNS]
-        rows = [
-            [f"{c:.5g}" if isinstance(c, float) else _cut(as_text(c)) for c in row]
-            for row in frame.to_numpy(object)
-        ]
-        return [_cut(name, 16) for name in frame], rows
-    return [column.name for column in schema.fields[:_COLUMNS]], [
-        [f"{v:.4g}" for v in row[:_COLUMNS]] for row in values
-    ]
+    if not isinstance(inputs, Table):
+        header = [column.name for column in schema.fields[:_COLUMNS]]
+        return header, [[f"{value:.4g}" for value in row[:_COLUMNS]] for row in values]
+    learnt = sorted(zip(schema.used, schema.match(inputs), strict=True), key=lambda pair: not pair[0].slots)
+    shown = learnt[: _COLUMNS // 2 if schema.texts else _COLUMNS]
+    cells = [[_cell(cell, bool(column.slots)) for cell in inputs.frame[name]] for column, name in shown]
+    return [_cut(column.name, 16) for column, _ in shown], [list(row) for row in zip(*cells, strict=True)]
+
+
+def _cell(value: object, is_text: bool) -> str:
+    if isinstance(value, float) and not np.isnan(value):
+        return f"{value:.5g}"
+    return _cut(as_text(value), 200 if is_text else 40)
 
 
 def _thumbnail(inputs: Inputs, values: Tensor, row: int, schema: Schema) -> str:

@@ -9,7 +9,7 @@ from pyro_vbc.report.numbers import percent
 from pyro_vbc.report.page import Element, figure, table, text
 
 TRUTH, CALIBRATED, RISK = "all true labels", "every label", "1 − F1"
-ERROR, CLASS = "share of wrong labels", "label"
+ERROR, CLASS = "mean of 1 − Jaccard", "label"
 MAPPED = "label (the rarest listed one of each row)"
 ENTROPY_NOTE = "For label sets it includes earlier layers' draws, and is summed over the labels."
 

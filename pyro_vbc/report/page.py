@@ -50,15 +50,20 @@ def encoded(buffer: io.BytesIO) -> str:
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def extend(folder: Path, sections: dict[str, Section], training: Section, chapter: str = "") -> None:
-    """Adds sections, or replaces those of the same key. A `chapter` holds other data than the run's own."""
+def extend(
+    folder: Path, sections: dict[str, Section], training: Section, chapter: str = "", alert: str = ""
+) -> None:
+    """Adds sections, or replaces those of the same key. A `chapter` holds other data than the run's own.
+
+    An `alert` stands above everything else.
+    """
     saved = store.read_json(folder, store.REPORT_DATA) if (folder / store.REPORT_DATA).exists() else {"": {}}
     saved.setdefault(chapter, {}).update({key: asdict(section) for key, section in sections.items()})
     environment = Environment(
         loader=PackageLoader("pyro_vbc.report", ""), autoescape=True, undefined=StrictUndefined
     )
     html = environment.get_template("report.html").render(
-        name=folder.resolve().name, chapters=saved, training=training
+        name=folder.resolve().name, chapters=saved, training=training, alert=alert
     )
     write_whole(folder / store.REPORT_DATA, to_json(saved).encode())
     write_whole(folder / store.REPORT, html.encode(errors="backslashreplace"))

@@ -1,12 +1,12 @@
 """The plain sentences and the table of classes with which the report opens."""
 
-import math
+from collections import Counter
 from types import ModuleType
 
 from pyro_vbc.analysis import plots
 from pyro_vbc.analysis.conformal import rows_needed
 from pyro_vbc.classifier import Classifier
-from pyro_vbc.errors import listing
+from pyro_vbc.deciding import REASONS, Gate
 from pyro_vbc.evaluation.measure import COVERAGES, MAX_ERRORS, Evaluation
 from pyro_vbc.report.numbers import percent
 from pyro_vbc.report.page import Element, figure, table, text
@@ -47,11 +47,12 @@ def _missed(evaluation: Evaluation) -> str:
 
 def _automation(classifier: Classifier, evaluation: Evaluation, wording: ModuleType) -> list[Element]:
     f, rows = evaluation.figures, []
-    if "accepted_at_1pct" not in f:
+    if not evaluation.verdicts:
         return [text("This run can promise no error rate until it is recalibrated on new rows.")]
     for bound in MAX_ERRORS:
         at = f"at_{100 * bound:.0f}pct"
-        if classifier.steps.accept.level(classifier.task, bound) == -math.inf:
+        verdicts = evaluation.verdicts[bound]
+        if not verdicts.accept.any() and (verdicts.failed_gate == Gate.HAS_BOUND).any():
             rows.append([f"{bound:.0%}", "none can be promised", "–", "–"])
             continue
         worst = "none"
@@ -75,11 +76,29 @@ def _automation(classifier: Classifier, evaluation: Evaluation, wording: ModuleT
     return [
         table(header, rows, "What can be automated"),
         text(
-            f"Each promise was set on {len(classifier.steps.accept.errors):,} other rows,",
+            f"Each promise was set on {len(classifier.steps.accept.losses):,} other rows,",
             "with 90% confidence.",
             f"It is a mean over the automated rows, so a rare {wording.CLASS} can fare far worse.",
         ),
+        _refusals(evaluation),
     ]
+
+
+def _refusals(evaluation: Evaluation) -> Element:
+    counts = {
+        bound: Counter(verdicts.failed_gate.tolist()) for bound, verdicts in evaluation.verdicts.items()
+    }
+    rows = [
+        [REASONS[gate], *(f"{by_gate[gate]:,}" for by_gate in counts.values())]
+        for gate in Gate
+        if any(by_gate[gate] for by_gate in counts.values())
+    ]
+    header = ["first reason", *(f"test rows at {bound:.0%}" for bound in counts)]
+    return (
+        table(header, rows, "Why the other rows go to a person")
+        if rows
+        else text("No test row needs a person.")
+    )
 
 
 def _each_class(classifier: Classifier, evaluation: Evaluation) -> Element:
@@ -112,17 +131,12 @@ def _sets(classifier: Classifier, evaluation: Evaluation, wording: ModuleType) -
 
 
 def _flag(classifier: Classifier, evaluation: Evaluation) -> list[str]:
-    f, ood, task = evaluation.figures, classifier.steps.ood, classifier.task
-    if not len(ood.familiar_scores):
+    f = evaluation.figures
+    if not len(classifier.steps.ood.familiar_scores):
         return ["Without conformal rows the OOD flag is never raised."]
-    by_class = bool(ood.strata.any())
-    pooled = [task.names[c] for c in ood.level(task, classifier.config)[1]] if by_class else []
-    scope = "each class's familiar rows" if by_class and len(pooled) < len(task.names) else "familiar rows"
     return [
-        f"The OOD flag is set to mark at most {percent(f['stated_false_alarm_rate'])} of {scope}, and marks "
-        f"{percent(f['false_alarm_rate'])} of the test rows.",
-        f"The classes {listing(pooled, 5)} have too few conformal rows for a rate of their own."
-        * bool(pooled),
+        f"The OOD flag is set to mark at most {percent(f['stated_false_alarm_rate'])} of familiar rows,",
+        f"and marks {percent(f['false_alarm_rate'])} of the test rows.",
     ]
 
 

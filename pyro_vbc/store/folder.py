@@ -23,11 +23,12 @@ from pyro_vbc.errors import InputError, is_out_of_memory
 from pyro_vbc.files import locked, to_json, write_whole
 from pyro_vbc.parts import check_same_parts, fingerprints, passed_again
 from pyro_vbc.plan import Plan
-from pyro_vbc.store import format1
+from pyro_vbc.store import format1, format6, private_paths
 from pyro_vbc.tasks import task_from_json
 from pyro_vbc.training.checkpoint import copied_state, under, write_tensors
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
+RELEASED_FORMATS = (1, 6)
 CONFIG, SCHEMA, WEIGHTS = "config.json", "schema.json", "weights.safetensors"
 METRICS, REPORT, REPORT_DATA = "metrics.json", "report.html", "report.json"
 CHECKPOINT = "checkpoint.safetensors"
@@ -36,6 +37,8 @@ _SAVING, _SAVED = ".saving", ".saved"
 _OPTIONAL = (
     "steps.",
     "profile.",
+    "cell_limits.",
+    "row_hashes",
     "sample_weight",
     "label_quality",
     "network.likelihood.offset",
@@ -96,7 +99,7 @@ def _write(classifier: Classifier, folder: Path) -> None:
         "training": classifier.record,
     }
     write_whole(folder / SCHEMA, schema)
-    write_whole(folder / CONFIG, to_json(config).encode())
+    write_whole(folder / CONFIG, to_json(private_paths.hidden(config)).encode())
 
 
 def load(folder: Path, device: str = "auto", **own_parts: Any) -> Classifier:
@@ -107,6 +110,7 @@ def load(folder: Path, device: str = "auto", **own_parts: Any) -> Classifier:
         schema = read_json(folder, SCHEMA)
         if is_old:
             saved, schema = format1.migrate_json(saved, schema)
+        saved = private_paths.restored(saved)
         for name, checksum in saved["sha256"].items():
             if _checksum(files[name]) != checksum:
                 raise InputError(f"{folder / name} is cut short, damaged or edited: copy the run again")
@@ -116,8 +120,10 @@ def load(folder: Path, device: str = "auto", **own_parts: Any) -> Classifier:
         tensors = safetensors.torch.load(files[WEIGHTS])
         if is_old:
             tensors = format1.migrate_weights(tensors, classifier)
+        if saved["format_version"] < 7:
+            tensors = format6.migrate_weights(tensors, classifier)
         classifier.split = {name: rows.long().numpy() for name, rows in under("split.", tensors).items()}
-        # What a run from before a post-hoc step or from before format 3 lacks keeps its starting value.
+        # What an earlier format lacks keeps its starting value.
         state = {
             name: t for name, t in classifier.state_dict().items() if name.startswith(_OPTIONAL)
         } | tensors
@@ -179,6 +185,8 @@ def _read_config(folder: Path) -> dict[str, Any]:
             f"{folder} has the newer format {version}, and this release reads up to "
             f"{FORMAT_VERSION}: upgrade pyro-vbc"
         )
+    if version not in (*RELEASED_FORMATS, FORMAT_VERSION):
+        raise InputError(f"{folder} has format {version}, which no release wrote: train it again")
     return saved
 
 

@@ -4,6 +4,7 @@ They saved no row numbers, so the rules that drew their rows are kept here. Thos
 """
 
 import hashlib
+import math
 import re
 from typing import Any
 
@@ -12,7 +13,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_vbc.analysis.conformal import alarm_level
 from pyro_vbc.classifier import Classifier
 from pyro_vbc.data.examples import Examples, Table
 from pyro_vbc.encoders.base import Layers
@@ -29,7 +29,7 @@ _OLD_NAMES = {
 
 
 def migrate_json(saved: Json, schema: Json) -> tuple[Json, Json]:
-    """The contents of config.json and schema.json as format 2 has them. Only the weights have a checksum."""
+    """The contents of config.json and schema.json as format 6 has them. Only the weights have a checksum."""
     training, plan = dict(saved["training"]), dict(saved["blueprint"])
     architecture = {name: plan.pop(name) for name in ("hidden", "dropout", "input_dropout")}
     plan |= training.pop("recipe") | {"architecture": architecture, "preprocessing": saved["preprocessing"]}
@@ -49,12 +49,18 @@ def migrate_json(saved: Json, schema: Json) -> tuple[Json, Json]:
 
 def migrate_weights(old: dict[str, Tensor], classifier: Classifier) -> dict[str, Tensor]:
     """The tensors under the names that the classifier uses."""
-    level = alarm_level(old["familiar_scores"].numpy(), classifier.config.false_alarm_rate)[0]
+    level = _alarm_level(old["familiar_scores"].numpy(), classifier.config.false_alarm_rate)
     old = _joined_chain(old, classifier.plan.layers) | {"network.spread": torch.ones(())}
     names = {_old_name(classifier, name): name for name in classifier.state_dict()}
     return {names.get(name, name): tensor for name, tensor in old.items()} | {
         "steps.ood.threshold": torch.tensor(level)
     }
+
+
+def _alarm_level(scores: np.ndarray, rate: float) -> float:
+    """Format 1 took the flag's threshold from the conformal rows' scores by this rule, at each load."""
+    above = min(max(math.floor((len(scores) + 1) * rate + 1e-9), 1), len(scores))
+    return float(np.sort(scores)[-above]) if len(scores) else math.inf
 
 
 def _joined_chain(old: dict[str, Tensor], layers: list[list[int]]) -> dict[str, Tensor]:

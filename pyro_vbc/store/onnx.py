@@ -38,9 +38,13 @@ class _Graph(nn.Module):
         self.classifier.network.encoder = folded(self.classifier.network.encoder)
         self.white = (classifier.schema.white or 1.0) if isinstance(classifier.schema, ImageSchema) else None
         self.offsets = _offsets(classifier)
+        self.bounds = _date_bounds(classifier)
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         x = x if self.offsets is None else (x - self.offsets).float()
+        if self.bounds is not None:
+            low, high = self.bounds
+            x = torch.where(x < low, low, torch.where(x > high, high, x))  # NaN must stay NaN
         prediction = self.classifier(x if self.white is None else x / self.white, coverage=self.coverage)
         return tuple(getattr(prediction, name) for name in self.outputs.values())
 
@@ -49,6 +53,17 @@ def _offsets(classifier: Classifier) -> Tensor | None:
     """Where a column has one, float32 cannot hold its raw values, so the graph takes float64."""
     schema = classifier.schema
     return torch.tensor(schema.offsets) if isinstance(schema, TableSchema) and schema.offsets.any() else None
+
+
+def _date_bounds(classifier: Classifier) -> Tensor | None:
+    """[2, inputs]: the range within which the schema holds each calendar part. Other inputs have none."""
+    schema = classifier.schema
+    if not isinstance(schema, TableSchema) or not schema.date_bounds:
+        return None
+    bounds = torch.tensor([[-torch.inf], [torch.inf]]).repeat(1, len(schema.offsets))
+    for place, ends in schema.date_bounds.items():
+        bounds[:, place] = torch.tensor(ends)
+    return bounds
 
 
 def _expected_input(classifier: Classifier) -> tuple[dict[str, Any], Tensor]:

@@ -33,11 +33,7 @@ class Task:
     headline: ClassVar[tuple[str, ...]]
     """The figures that say how often it is right."""
     defaults: ClassVar[dict[str, Any]]
-    """The objective's. `kl_share` is the KL weight times k, and `signed` says that z needs both signs.
-
-    A mixture is softer than the single members whose folds fit its temperature. `sharpening` is the share by
-    which that of many members is lowered to make up for it.
-    """
+    """The objective's. `kl_share` is the KL weight times k, and `signed` says that z needs both signs."""
 
     classes: list[Any]
     dtype: str
@@ -85,6 +81,10 @@ class Task:
         names = np.array([name.replace("|", "\\|") for name in self.names], dtype=object)
         return ["|".join(names[row]) for row in chosen]
 
+    def listed(self, chosen: np.ndarray) -> list[list[Any]]:
+        """Booleans [N, C] -> a list of each row's classes."""
+        return [self.array[row].tolist() for row in chosen]
+
     def given_weights(self, setting: Any) -> Tensor:
         """A dict from class to weight -> [C]."""
         if not isinstance(setting, dict) or not all(0 <= weight < np.inf for weight in setting.values()):
@@ -125,6 +125,10 @@ class Task:
         """Decisions as `predict` returns them."""
         raise NotImplementedError
 
+    def values(self, decisions: np.ndarray) -> Any:
+        """Decisions as a column of a DataFrame."""
+        return self.decode(decisions)
+
     def texts(self, decisions: np.ndarray) -> list[str]:
         """Decisions as the CSV holds them."""
         raise NotImplementedError
@@ -135,6 +139,11 @@ class Task:
         return ()
 
     # Training.
+
+    @property
+    def folds_can_conform(self) -> bool:
+        """Whether a member predicts its own fold as it would new rows."""
+        return True
 
     def strata(self, y: Tensor) -> Tensor:
         """[N] groups that a split keeps in proportion, and that each get a mean in the OOD distances."""
@@ -194,8 +203,16 @@ class Task:
         wrong = (decisions != y).float().masked_fill(y.isnan(), torch.nan)
         return wrong.view(len(y), -1).nanmean(1)
 
+    def bounded_loss(self, decisions: Tensor, y: Tensor) -> Tensor:
+        """[B], from 0 to 1. Its mean over the accepted rows is what `max_error` bounds."""
+        return self.error(decisions, y)
+
+    def expected_loss(self, probs: Tensor, decisions: Tensor) -> Tensor:
+        """[B], what the probabilities expect `bounded_loss` to be. It ranks the rows for automation."""
+        return self.doubt(probs, decisions)[:, 0]
+
     def confidence(self, probs: np.ndarray, decisions: np.ndarray) -> np.ndarray:
-        """[N], which ranks the rows for automation."""
+        """[N], how sure it is of each decision, as the user sees it."""
         raise NotImplementedError
 
     # Metrics.

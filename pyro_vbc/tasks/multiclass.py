@@ -25,13 +25,7 @@ RISKS = (0.01, 0.05)
 class Multiclass(Task):
     name, noun, nll, headline = "multiclass", "classes", "nll", ("accuracy",)
     exclusive = True
-    defaults = {
-        "kl_share": 1.0,
-        "prior_scale": 6.0,
-        "num_particles": 10,
-        "signed": False,
-        "sharpening": 0.075,
-    }
+    defaults = {"kl_share": 1.0, "prior_scale": 6.0, "num_particles": 10, "signed": False}
 
     @classmethod
     def _classes_in(cls, examples: Examples) -> np.ndarray:

@@ -23,6 +23,8 @@ from pyro_vbc.tasks.base import Task
 
 MAX_DEFAULT_LAYERS = 16
 """Up to here each label has its own layer. Prediction walks the layers one after the other."""
+MOST_LABELS_FOR_FOLDS = 16
+"""With more labels, conformal rows are set aside. With fewer, the chain is too small to memorise rows."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Multilabel(Task):
     name, noun, nll, exclusive = "multilabel", "labels", "joint_nll", False
     headline = ("p_at_1", "p_at_5", "micro_f1", "macro_f1")
     # With many labels the head costs more than the encoder, and it runs once for each particle.
-    defaults = {"kl_share": 0.5, "prior_scale": 12.0, "num_particles": 2, "signed": True, "sharpening": 0.0}
+    defaults = {"kl_share": 0.5, "prior_scale": 12.0, "num_particles": 2, "signed": True}
 
     @classmethod
     def _classes_in(cls, examples: Examples) -> np.ndarray:
@@ -93,12 +95,20 @@ class Multilabel(Task):
     def decode(self, decisions: np.ndarray) -> np.ndarray:
         return decisions.astype(int)
 
+    def values(self, decisions: np.ndarray) -> Any:
+        return self.listed(decisions)
+
     def texts(self, decisions: np.ndarray) -> list[str]:
         return self.joined(decisions)
 
     @property
     def target_columns(self) -> tuple[str, ...]:
         return () if self.array.dtype.kind == "i" else tuple(self.names)
+
+    @property
+    def folds_can_conform(self) -> bool:
+        """All members share the chain, which so learns each fold's rare labels from the other members."""
+        return len(self.classes) <= MOST_LABELS_FOR_FOLDS
 
     def strata(self, y: Tensor) -> Tensor:
         return y.new_zeros(len(y), dtype=torch.long)
@@ -155,6 +165,19 @@ class Multilabel(Task):
 
     def doubt(self, probs: Tensor, labels: Tensor) -> Tensor:
         return (probs - labels.float()).abs().nan_to_num()
+
+    def bounded_loss(self, decisions: Tensor, y: Tensor) -> Tensor:
+        """One minus the Jaccard index of the known labels. Giving no label costs 1 if the row has any."""
+        chosen, true = decisions & ~y.isnan(), y == 1
+        return (chosen ^ true).sum(1) / (chosen | true).sum(1).clamp(min=1)
+
+    def expected_loss(self, probs: Tensor, decisions: Tensor) -> Tensor:
+        """The expected number of wrong labels, over the expected size of the union of both sets."""
+        missed = probs.masked_fill(decisions, 0).sum(1)
+        false = (1 - probs).masked_fill(~decisions, 0).sum(1)
+        chosen = decisions.sum(1)
+        has_a_label = 1 - (1 - probs).prod(1)
+        return torch.where(chosen > 0, (missed + false) / (chosen + missed).clamp(min=1), has_a_label)
 
     def confidence(self, probs: np.ndarray, decisions: np.ndarray) -> np.ndarray:
         """The mean probability of the chosen labels; with none chosen, the probability that all are off."""

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from pyro_vbc.errors import InputError
 from pyro_vbc.files import replacing, write_whole
 
+FORMAT = 6
+"""The run format in which a checkpoint's own contents last changed."""
 _MOST_BYTES = 1 << 27
 """Larger tensors go straight to their file: as bytes, they would need twice their own memory again."""
 _OTHER = {"data": "other data", "split": "other groups, times, weights or calibration rows"}
@@ -42,11 +44,9 @@ class Checkpoint:
     path: Path
     identity: dict[str, Any]
     """The settings and a digest of the data. A checkpoint continues only the fit that wrote it."""
-    oldest: int
-    """The lowest "format" in an identity that this fit can continue."""
 
     def save(self, tensors: dict[str, Tensor], history: list[dict[str, float]]) -> None:
-        notes = {"identity": json.dumps(self.identity), "history": json.dumps(history)}
+        notes = {"identity": json.dumps(self.identity | {"format": FORMAT}), "history": json.dumps(history)}
         write_tensors(self.path, tensors, notes)
 
     def load(self) -> tuple[dict[str, Tensor], list[dict[str, float]]] | None:
@@ -59,7 +59,7 @@ class Checkpoint:
             tensors = safetensors.torch.load(self.path.read_bytes())
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{self.path} is damaged ({error}): start again with --overwrite") from error
-        if not self.oldest <= saved.pop("format", 0) <= self.identity["format"]:
+        if saved.pop("format", 0) != FORMAT:
             raise InputError(
                 f"{self.path.parent} was started by an earlier release: finish it with that one, "
                 "or start again with --overwrite"

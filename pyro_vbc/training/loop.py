@@ -152,9 +152,7 @@ def _snapshot(learner: Trainable, best: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _restore(tensors: dict[str, Tensor], learner: Trainable) -> dict[str, Tensor]:
-    # What an earlier release did not save is fitted after training, and keeps its starting value.
-    start, best = copied_state(learner.network), under("best.", tensors)
-    learner.network.load_state_dict(start | under("now.", tensors))
+    learner.network.load_state_dict(under("now.", tensors))
     parameters = [parameter for group in learner.optimizer.param_groups for parameter in group["params"]]
     for number, parameter in enumerate(parameters):
         for name, value in under(f"optimizer.{number}.", tensors).items():
@@ -163,4 +161,4 @@ def _restore(tensors: dict[str, Tensor], learner: Trainable) -> dict[str, Tensor
                 parameter if value.shape == parameter.shape else value, device=parameter.device
             )
             learner.optimizer.state[parameter][name] = like.copy_(value)
-    return best and start | best
+    return under("best.", tensors)

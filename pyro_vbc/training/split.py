@@ -45,6 +45,7 @@ def split_rows(
     several: bool,
     seed: int,
     extras: Extras = _NONE,
+    folds_can_conform: bool = True,
 ) -> dict[str, np.ndarray]:
     """The positions of each kind of row. `several` members get folds, and need no others.
 
@@ -53,13 +54,14 @@ def split_rows(
     rng, rows = np.random.default_rng(seed), np.arange(len(strata))
     folds = several and val_size is None and len(rows) >= 4 and "time" not in extras
 
-    def count(size: float | None, least: int = 0) -> int:
+    def count(size: float | None, from_folds: bool, least: int = 0) -> int:
         if size is None:
-            return 0 if folds else max(min(len(rows) // 10, max(500, len(rows) // 20), 3000), least)
+            return 0 if from_folds else max(min(len(rows) // 10, max(500, len(rows) // 20), 3000), least)
         return int(size) if size >= 1 else round(size * len(rows))
 
+    validating = count(val_size, folds)
     # Nine rows are the fewest that give 90% sets.
-    validating, conforming = count(val_size), count(conformal_size, 9 * (len(rows) >= 45))
+    conforming = count(conformal_size, folds and folds_can_conform, least=9 if len(rows) >= 45 else 0)
     if validating + conforming > len(rows) - 2:
         raise InputError(f"val_size and conformal_size leave too few of the {len(rows)} rows to train on")
     # The conformal rows ignore the classes: sparing the rare ones would make them easier than new rows.

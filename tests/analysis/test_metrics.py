@@ -13,7 +13,7 @@ from pyro_vbc import DataWarning, InputError
 from pyro_vbc.analysis import calibration, conformal, geometry, metrics
 from pyro_vbc.config import Config
 from pyro_vbc.mahalanobis import Mahalanobis
-from pyro_vbc.posthoc.ood import Detector
+from pyro_vbc.posthoc.ood import Detector, part_quantiles
 from pyro_vbc.posthoc.temperature import fit_factors
 
 
@@ -122,9 +122,13 @@ def test_conformal_levels_hold_exactly_when_each_row_is_left_out(rng, rows, cove
         [s >= conformal.probability_floor(np.delete(scores, i), coverage) for i, s in enumerate(scores)]
     )
     assert coverage - 1e-9 <= covered < coverage + 1 / (rows + 1)
-    levels = [conformal.alarm_level(np.delete(scores, i), 1 - coverage) for i in range(rows + 1)]
-    assert np.mean(scores > [level for level, _ in levels]) == pytest.approx(levels[0][1])
-    assert levels[0][1] <= 1 - coverage + 1e-9
+
+
+@pytest.mark.parametrize(("rows", "rate"), [(45, 0.05), (143, 0.05), (2000, 0.05), (300, 0.2)])
+def test_the_flag_keeps_its_rate_in_nine_calibrations_of_ten(rng, rows, rate):
+    """A uniform score exceeds the level t in the share 1 - t of the rows."""
+    rates = np.array([1 - conformal.alarm_level(rng.random(rows), rate) for _ in range(2000)])
+    assert 0.05 < (rates > rate).mean() < 0.115
 
 
 def test_too_few_conformal_rows_are_said():
@@ -145,10 +149,10 @@ def test_mahalanobis_equals_scipys(rng):
 
 def test_surprise_is_minus_log_of_the_p_value_and_keeps_rising():
     detector = Detector(Config())
-    detector.fit_surprise(torch.empty(50_000, 4).exponential_())
-    parts = torch.tensor([[1.0, 2, 0, 0], [1, 2, 9, 0], [1, 2, 9, 30]])
-    expected = torch.tensor([1.5, 1.5 + 9 - 2.3, 1.5 + 39 - 4.6])
-    torch.testing.assert_close(detector.score(parts), expected, rtol=0.05, atol=0)
+    detector.quantiles = part_quantiles(torch.empty(50_000, 5).exponential_())
+    parts = torch.tensor([[1.0, 2, 0, 4, 0], [1, 2, 9, 0, 1], [1, 2, 9, 30, 0]])
+    expected = torch.tensor([3.5, 7, 21])
+    torch.testing.assert_close(detector.total_surprise(parts), expected, rtol=0.05, atol=0)
 
 
 def test_class_angles_worked_case():

@@ -113,15 +113,15 @@ def test_a_table_from_training_to_the_report(cli, refused, harvest, monkeypatch)
 
 
 def test_photos_keep_their_classes_and_names(cli, refused, write_folder, pictures, no_report):
-    write_folder("set/train")
-    write_folder("set/test", "ac")
+    write_folder("set/train", rows=slice(60))
+    write_folder("set/test", "ac", slice(60, None))
     cli("train", "--data", "set", "--epochs", "8", "--out", "run")
     own = Path("run/metrics.json").read_text()
-    assert json.loads(own)["test"] | {"accuracy": 1.0, "rows": 60} == json.loads(own)["test"]
+    assert json.loads(own)["test"] | {"accuracy": 1.0, "rows": 20} == json.loads(own)["test"]
     rows = rows_of(cli("predict", "run", "set/test").out)
     assert [(row["id"], row["label"]) for row in (rows[0], rows[-1])] == [
         ("a/000.png", "a"),
-        ("c/089.png", "c"),
+        ("c/029.png", "c"),
     ]
     assert rows_of(cli("predict", "run", "set/test/c/002.png").out)[0]["id"] == "002.png"
     Path("set/list.csv").write_text("file\ntrain/b/001.png\n")

@@ -123,5 +123,5 @@ def test_weekends_are_learnt_and_new_dates_are_no_drift():
     new = pd.DataFrame({"when": pd.date_range("2023-05-01", periods=280, freq="3h"), "size": x["size"][:280]})
     assert model.score(new, new.when.dt.day_of_week > 4) > 0.95
     assert not model.drift(new)["drifted"]
-    with pytest.warns(DataWarning, match="280 empty cells"):
-        assert len(model.predict(new[["size"]])) == 280
+    with pytest.raises(InputError, match="lacks the columns 'when'"):
+        model.predict(new[["size"]])

@@ -128,7 +128,8 @@ def test_a_file_without_a_header_loses_no_row(cli, refused, harvest, no_report, 
     assert len(VBClassifier.load("run").label_quality_) == 90
     assert "of 90 rows" in (bare := cli("predict", "run", "new.csv")).err
     assert cli("predict", "run", "t.csv", "--no-header").out == bare.out
-    assert "90 test rows" in cli("evaluate", "run", "--data", Path("t.csv").rename("other.csv")).out
+    table.assign(width=table.width + 0.001).to_csv("other.csv", index=False, header=False)
+    assert "90 test rows" in cli("evaluate", "run", "--data", "other.csv").out
 
 
 def test_rows_without_a_header_for_a_run_on_a_matrix(cli, refused, fitted, blobs, no_report):

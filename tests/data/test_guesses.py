@@ -148,12 +148,24 @@ def test_intervals_are_classes(blobs):
         ("customer_id", RNG.permutation(100) * 7, False),
         ("Sample", np.arange(1001, 1101), False),
         ("price index", RNG.permutation(100) + 60, True),
-        ("dose", np.arange(10, 110), True),
+        ("ticket", np.arange(1001, 1101), False),
+        ("invoice", RNG.integers(1, 40, 100).cumsum()[::-1], False),
+        ("order_number", RNG.permutation(100) * 9, False),
+        ("customer_id", np.arange(100) // 2 + 5000, False),
+        ("PatientID", [f"P{i}" for i in RNG.permutation(100) // 4], False),
+        ("shop_id", RNG.integers(12, size=100), True),
+        ("pipe_id", RNG.normal(size=100), True),
+        ("age", np.sort(RNG.integers(18, 90, 100)), True),
         ("paid", RNG.permutation(100), True),
     ],
 )
 def test_an_index_is_ignored_and_a_measurement_is_not(name, cells, learnt):
     assert bool(schema_of(**{name: cells, "a": RNG.normal(size=100)}).columns[0].fields) == learnt
+
+
+def test_a_running_number_is_an_id_in_any_order_and_a_count_is_not():
+    columns = schema_of(ticket=RNG.permutation(800)[:500], page_number=RNG.integers(40, size=500)).columns
+    assert [column.learnt for column in columns] == [False, True]
 
 
 def test_a_stored_pandas_index_is_ignored(harvest):
@@ -173,7 +185,7 @@ def test_flags_overrule_each_guess_and_are_saved(cli, refused, harvest, no_repor
     said = cli(*train, "--numeric", "count", "row", "--categorical", "zone", "grade", "--text", "region").err
     assert "4 categories: 'zone'" in said and "word and character n-grams: 'region'" in said
     model = VBClassifier.load("run", "cpu")
-    row = pd.DataFrame([{"width": 1, "weight": 2, "count": "<5", "zone": 3, "row": 7}])
+    row = pd.DataFrame([{"width": 1, "weight": 2, "count": "<5", "zone": 3, "row": 7, "region": ""}])
     np.testing.assert_array_equal(values(model._classifier.schema, row)[:, :5], [[1, 2, np.nan, 7, 3]])
     assert model.numeric == ("count", "row") and "18 test rows" in cli("evaluate", "run").out
 
@@ -192,7 +204,7 @@ def test_another_spelling_is_the_same_category_where_only_one_fits():
     new = pd.DataFrame({"wine": ["red  wine", "rosé", "Rosé"], "sold": [1, 0, None]})
     with pytest.warns(DataWarning, match=r"1 empty cells and 1 cells .* \(in 'sold'; in 'wine'\)"):
         found = schema.encode(as_inputs(new)).take(slice(None))
-    np.testing.assert_array_equal(found, [[1, 1], [np.nan, 0], [2, np.nan]])
+    np.testing.assert_array_equal(found, [[1, 1], [-1, 0], [2, np.nan]])
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def test_repeated_rows_do_not_fool_the_promises():
     model = VBClassifier(members=4, epochs=12).fit(x[:200].repeat(5, 0), y[:200].repeat(5))
     assert model.predict_set(x[200:])[np.arange(1500), y[200:]].mean() > 0.85
     assert (model.ood_score(x[200:]) > model.ood_threshold_).mean() < 0.08
-    assert len(model._classifier.steps.accept.errors) == 200
+    assert len(model._classifier.steps.accept.losses) == 200
 
 
 def test_groups_reach_the_folds_of_a_fit(blobs):

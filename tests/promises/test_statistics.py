@@ -17,15 +17,12 @@ def test_each_class_is_covered_when_each_row_is_left_out(seed):
     rng = np.random.default_rng(seed)
     labels = np.repeat([0, 1, 2], [200, 45, 60])
     scores = rng.random(len(labels)) ** np.array([0.1, 5, 1])[labels]
-    covered, flagged = np.zeros((2, len(labels)), bool)
+    covered = np.zeros(len(labels), bool)
     for i, (score, label) in enumerate(zip(scores, labels, strict=True)):
         rest = np.delete(scores, i), np.delete(labels, i), 3
         covered[i] = score >= conformal.class_floors(*rest, 0.9, 1.0)[0][label]
-        flagged[i] = score > conformal.class_alarm_level(*rest, 0.05)[0]
     for label, rows in enumerate(np.bincount(labels)):
         assert covered[labels == label].sum() == math.ceil(0.9 * rows - 1e-9)
-        assert flagged[labels == label].sum() <= 0.05 * rows
-    assert flagged.any()
 
 
 def test_small_classes_share_a_floor_and_a_small_pool_keeps_all_its_rows():
@@ -44,22 +41,38 @@ def test_the_p_value_is_the_exact_binomial_test():
 
 
 @pytest.mark.parametrize("binary", [True, False])
-def test_the_bound_breaks_in_at_most_a_tenth_of_calibrations_and_is_not_idle(binary):
+@pytest.mark.parametrize("rows", [300, 3000])
+def test_the_bound_breaks_in_at_most_a_tenth_of_calibrations_and_is_not_idle(binary, rows):
     """A row of doubt d errs at the rate d / 4, so the rows up to a level t err at t / 8."""
-    rng, levels, found = np.random.default_rng(0), np.arange(1, 101) / 100, []
+    rng, found = np.random.default_rng(0), []
     for _ in range(400):
-        doubt, labels = rng.random(3000), 1 if binary else 4
-        found.append(
-            risk.highest_level(levels, doubt, rng.binomial(labels, doubt / 4) / labels, 0.05, binary)
-        )
-    assert np.mean(np.array(found) / 8 > 0.05) <= 0.1 and np.median(found) > 0.2
+        doubt, labels = rng.random(rows), 1 if binary else 4
+        found.append(risk.highest_level(doubt, rng.binomial(labels, doubt / 4) / labels, 0.05, binary))
+    assert np.mean(np.array(found) / 8 > 0.05) <= 0.1
+    assert rows < 3000 or np.median(found) > 0.2
+
+
+@pytest.mark.parametrize("rows", [60, 200, 2000])
+def test_rows_that_all_err_too_often_are_accepted_in_at_most_a_tenth_of_calibrations(rows):
+    rng = np.random.default_rng(0)
+    found = [risk.highest_level(rng.random(rows), rng.random(rows) < 0.051, 0.05, True) for _ in range(2000)]
+    assert np.mean(np.array(found) > -math.inf) <= 0.11
 
 
 def test_nothing_is_accepted_on_too_few_rows_and_everything_on_enough():
-    levels = np.arange(1, 101) / 100
     # 0.95^45 is the first power below 0.1.
-    found = [risk.highest_level(levels, np.linspace(0, 1, n), np.zeros(n), 0.05, True) for n in (0, 44, 45)]
-    assert found == [-math.inf, -math.inf, 1.0]
+    found = [risk.highest_level(np.linspace(0, 1, n), np.zeros(n), 0.05, True) for n in (0, 44, 45)]
+    assert found == [-math.inf, -math.inf, math.inf]
+
+
+def test_a_small_calibration_set_accepts_its_confident_rows():
+    doubt = np.arange(229.0)
+    assert 210 <= risk.highest_level(doubt, doubt >= 218, 0.02, True) <= 219
+
+
+def test_rows_of_equal_doubt_are_accepted_or_refused_together():
+    doubt, wrong = np.repeat([0.01, 0.02], 200), np.arange(400) >= 360
+    assert risk.highest_level(doubt, wrong, 0.05, True) == 0.02
 
 
 def test_each_classs_figures_equal_scikit_learns():

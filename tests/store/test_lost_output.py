@@ -91,6 +91,6 @@ def test_no_output_replaces_an_input_or_a_file_of_the_run(refused, pair, blobs, 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
 def test_draws_on_a_full_disk_are_one_line(cli, pair, blobs):
     pair[0].save("run")
-    np.savez("in.npz", x=blobs.x[:30], y=blobs.y[:30])
+    np.savez("in.npz", x=blobs.x_test[:30], y=blobs.y_test[:30])
     said = cli("evaluate", "run", "--data", "in.npz", "--netcdf", "/dev/full", status=1).err.splitlines()
     assert said[-1] == f"error: [Errno {errno.ENOSPC}] {os.strerror(errno.ENOSPC)}"

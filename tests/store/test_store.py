@@ -13,7 +13,7 @@ import safetensors.torch
 from pyro_vbc import InputError, VBClassifier
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.store import format1
-from pyro_vbc.store.folder import FORMAT_VERSION
+from pyro_vbc.store.folder import RELEASED_FORMATS
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 OWN = runpy.run_path(str(FIXTURES / "own_parts.py"))
@@ -25,7 +25,15 @@ SAVED = sorted(path.relative_to(FIXTURES).as_posix() for path in FIXTURES.glob("
 
 
 def test_every_format_has_fixtures():
-    assert {name.split("/")[0] for name in SAVED} == {f"format-{i + 1}" for i in range(FORMAT_VERSION)}
+    assert {name.split("/")[0] for name in SAVED} == {f"format-{version}" for version in RELEASED_FORMATS}
+
+
+def passes_the_gates(answers, accepted_before):
+    """Format 6 had no gates. Its bound for label sets was on another loss, and no longer holds."""
+    if isinstance(answers.label[0], list):
+        return [False] * len(answers)
+    alone = [classes == [label] for classes, label in zip(answers.set, answers.label, strict=True)]
+    return (np.array(accepted_before) & ~answers.ood.to_numpy() & alone).tolist()
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -45,7 +53,8 @@ def test_a_run_of_every_released_format_gives_its_old_answers(name, saved_again)
     assert model.predict(x).tolist() == expected["labels"]
     assert model.predict_set(x, 0.8).tolist() == expected["sets"]
     if "accepted" in expected:
-        assert model.accept(x, 0.4).tolist() == expected["accepted"]
+        answers = model.decide(x, 0.4)
+        assert answers.accept.tolist() == passes_the_gates(answers, expected["accepted"])
         assert np.nan_to_num(model.label_quality_[:20], nan=-1).tolist() == expected["label_quality"]
 
 
@@ -55,6 +64,10 @@ def test_a_run_of_the_command_line_finds_its_own_test_rows(cli, no_report, name,
     config = Path(shutil.copytree(FIXTURES / name, "run"), "config.json")
     config.write_text(config.read_text().replace('"/data/', f'"{config.parent.resolve().as_posix()}/'))
     expected = json.loads(Path("run/metrics.json").read_text())["test"]
+    # These state the promises, which docs/changelog.md says have changed.
+    expected = {
+        name: value for name, value in expected.items() if not name.startswith(("accepted", "stated"))
+    }
     if saved_again:
         VBClassifier.load("run", "cpu").save("run", overwrite=True)
     found = json.loads(cli("evaluate", "run", "--json", "--device", "cpu").out)["test"]
@@ -91,6 +104,7 @@ def test_a_run_that_is_cut_short_says_so(fitted, name):
     ("old", "new", "message"),
     [
         ('"format_version": 1', '"format_version": 99', "newer format 99"),
+        ('"format_version": 1', '"format_version": 4', "format 4, which no release wrote"),
         ('"guide": "lvvc"', '"guide": "os.system"', "there is no guide"),
         ('"hidden": ', '"hidden": 1', "do not fit each other"),
     ],

@@ -100,24 +100,15 @@ def test_resume_after_kill_9(cli, pictures):
     assert_resumes_exactly(cli, train)
 
 
-@pytest.mark.parametrize("epochs", [3, 8])
-def test_an_earlier_releases_checkpoint_continues_unless_its_recipe_is_gone(
-    cli, pictures, monkeypatch, epochs
-):
-    np.savez("data.npz", x=pictures[0], y=pictures[1])
-    train = ["train", "--data", "data.npz", "--epochs", epochs, "--device", "cpu"]
+def test_a_checkpoint_of_another_format_is_refused(cli, train, monkeypatch):
     with monkeypatch.context() as patch:
         after_a_checkpoint(patch, lambda: float("nan"))
         cli(*train, "--out", "run", status=1)
     with safe_open(CHECKPOINT, "pt") as file:
         notes = file.metadata()
-    identity = {k: v for k, v in json.loads(notes["identity"]).items() if "mix" not in k} | {"format": 3}
-    tensors = {name: t for name, t in load(CHECKPOINT.read_bytes()).items() if ".stretch." not in name}
-    save_file(tensors, CHECKPOINT, notes | {"identity": json.dumps(identity)})
-    if epochs < 8:
-        assert_resumes_exactly(cli, train)
-    else:  # from 8 epochs, images are now mixed
-        assert "earlier release" in cli(*train, "--out", "run", "--resume", status=2).err
+    identity = json.loads(notes["identity"]) | {"format": 1}
+    save_file(load(CHECKPOINT.read_bytes()), CHECKPOINT, notes | {"identity": json.dumps(identity)})
+    assert "earlier release" in cli(*train, "--out", "run", "--resume", status=2).err
 
 
 def test_divergence_keeps_the_last_good_checkpoint(cli, train, monkeypatch):

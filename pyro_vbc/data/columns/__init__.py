@@ -5,7 +5,7 @@ from typing import Any
 from pyro_vbc.data.columns.base import Column, Ignored
 from pyro_vbc.data.columns.category import Category
 from pyro_vbc.data.columns.date import Date
-from pyro_vbc.data.columns.index import is_row_index
+from pyro_vbc.data.columns.index import is_named_id, is_row_index
 from pyro_vbc.data.columns.ngrams import Ngrams
 from pyro_vbc.data.columns.number import Number
 from pyro_vbc.data.columns.text import UNREAD, Text
@@ -25,7 +25,7 @@ def detect_column(table: Table, name: str) -> Column:
             return Category.stated(table, name)
         case "text":
             return Text(name, UNREAD)
-    if is_row_index(table, name):
+    if is_row_index(table, name) or is_named_id(table, name):
         return Ignored(name, "an ID")
     return next(column for kind in KINDS if (column := kind.detect(table, name)) is not None)
 

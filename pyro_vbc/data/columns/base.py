@@ -28,11 +28,6 @@ class Column:
         return self
 
     @property
-    def may_be_absent(self) -> bool:
-        """Whether a table at prediction may lack it. It then counts as empty."""
-        return False
-
-    @property
     def left_out_by_guess(self) -> bool:
         return not self.learnt and self.note not in ("constant", "empty")
 

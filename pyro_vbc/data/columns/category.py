@@ -13,6 +13,9 @@ from pyro_vbc.data.columns.base import Column, Ignored
 from pyro_vbc.data.examples import Table
 from pyro_vbc.data.schema import Missing
 
+NEW_CATEGORY = -1
+"""The code of a category that was not learnt. The network reads it as it reads an empty cell."""
+
 
 @dataclass(frozen=True)
 class Category(Column):
@@ -71,12 +74,13 @@ class Category(Column):
     def encode(self, table: Table, name: Any, missing: Missing) -> list[np.ndarray]:
         codes, texts = distinct_texts(table.frame[name])
         each = np.array([self._codes.get(text, np.nan) for text in texts], float)
-        for unseen in () if table.exact else np.flatnonzero(np.isnan(each)):
+        for unseen in np.flatnonzero(np.isnan(each)):
             each[unseen] = self._loose_codes.get(loose_text(texts[unseen]), np.nan)
+        is_filled = np.array([bool(text) and text not in ERROR_CELLS for text in texts], bool)
+        each[np.isnan(each) & is_filled] = NEW_CATEGORY
         values = each[codes]
-        empty = int((np.isnan(each) & [not text or text in ERROR_CELLS for text in texts])[codes].sum())
-        missing["empty", self.name] += empty
-        missing["unseen", self.name] += int(np.isnan(values).sum()) - empty
+        missing["empty", self.name] += int(np.isnan(values).sum())
+        missing["unseen", self.name] += int((values == NEW_CATEGORY).sum())
         return [values]
 
     def encode_cell(self, cell: Any) -> float | None:

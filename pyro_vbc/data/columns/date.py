@@ -37,16 +37,24 @@ class CalendarPart(Number):
 
     kind = "calendar"
 
+    bounds: list[float] = field(default_factory=list)
+    """Its lowest and highest value in training, if it is held between them."""
+
 
 @dataclass(frozen=True)
 class Date(Column):
     kind = "date"
 
     parts: list[str] = field(default_factory=list)
-    """Those of PARTS that varied in training. Up to format 4 there are none, and the column is ignored."""
+    """Those of PARTS that varied in training."""
     order: str = ""
     """A key of _ORDERS, if the user gave one or the training cells needed one."""
     has_gaps: bool = False
+    bounds: dict[str, list[float]] = field(default_factory=dict)
+    """The training range of each part but the hour. A later date takes the nearest value in it.
+
+    Otherwise the mere passing of time would move every new row away from the training rows.
+    """
 
     @classmethod
     def detect(cls, table: Table, name: str) -> Column | None:
@@ -61,24 +69,31 @@ class Date(Column):
     def fitted(self, table: Table) -> Column:
         moments, unread, order = _moments(table, self.name, table.date_order)
         if unread.sum() > moments.notna().sum() / 10:
-            return Date(self.name, f"dates such as {table.frame[self.name].iloc[unread.argmax()]!r}, unread")
-        parts = [part for part in PARTS if _part(moments, part).nunique() > 1]
-        return Date(self.name, "" if parts else "constant", parts, order, bool(moments.isna().any()))
-
-    @property
-    def may_be_absent(self) -> bool:
-        return True
+            return Date(self.name, "dates in a form that cannot be read")
+        values = {part: _part(moments, part) for part in PARTS}
+        parts = [part for part in PARTS if values[part].nunique() > 1]
+        bounds = {
+            part: [float(values[part].min()), float(values[part].max())] for part in parts if part != "hour"
+        }
+        return Date(self.name, "" if parts else "constant", parts, order, bool(moments.isna().any()), bounds)
 
     @property
     def fields(self) -> list[Column]:
         gaps = [self.has_gaps] + [False] * len(PARTS)  # one flag serves all parts
         each = zip(self.parts, gaps, strict=False)
-        return [CalendarPart(f"{self.name} ({part})", has_gaps=flagged) for part, flagged in each]
+        return [
+            CalendarPart(f"{self.name} ({part})", has_gaps=flagged, bounds=self.bounds.get(part, []))
+            for part, flagged in each
+        ]
 
     def encode(self, table: Table, name: Any, missing: Missing) -> list[np.ndarray]:
         moments = _moments(table, name, self.order)[0]
         missing["empty", self.name] += int(moments.isna().sum())
-        return [_part(moments, part).to_numpy(float) for part in self.parts]
+        unbounded = (-np.inf, np.inf)
+        return [
+            _part(moments, part).to_numpy(float).clip(*self.bounds.get(part, unbounded))
+            for part in self.parts
+        ]
 
     def describe(self) -> str:
         if not self.parts:

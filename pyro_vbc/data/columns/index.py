@@ -11,11 +11,13 @@ from pyro_vbc.data.numbers import readings
 _WRITTEN = re.compile(r"row[._ ]?names?|__index_level_\d+__|\.\.\.1|unnamed: 0(\.\d+)+|unnamed:? [01]", re.I)
 """The names that R, pandas and our own readers give to a table's index."""
 _COUNTER = re.compile(r"(row[\W_]?)?(index|idx)|row|level_\d|unnamed:? \d+", re.I)
-_THING = re.compile(
-    r"#|(sample|case|obs(ervation)?|subject|patient|participant|record|serial|entry|item)?[\W_]?(num(ber)?|#)?",
-    re.I,
-)
 _ID = re.compile(r"(?i:(^|[\W_])(id|uid|key|no|nr)\.?$|^id[\W_])|[a-z]I[Dd]$")
+"""These names mean an ID if no value repeats."""
+_SURE_ID = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|guid)$|^id[\W_]|[\W_](key|no|nr)\.?$)|[a-z]I[Dd]$")
+"""These mean one even if values repeat, as a customer's does over their orders."""
+_NUMBERED = re.compile(r"(?i:(^|[\W_])(num|number)|#)$|[a-z]Num(ber)?$")
+"""These also name counts, such as a page number."""
+_FEW_VALUES = 20
 
 
 def is_row_index(table: Table, name: str) -> bool:
@@ -29,16 +31,43 @@ def is_row_index(table: Table, name: str) -> bool:
     return not (cells.point[np.isfinite(cells.point)] % 1).any()
 
 
-def numbers_the_rows(table: Table, name: str, values: np.ndarray) -> bool | None:
-    """Whether these whole numbers are an ID. None means that they count up, and nothing else says so."""
+def is_named_id(table: Table, name: str) -> bool:
+    """Whether the name says that it is an ID, and its values are too many to recur among new rows.
+
+    A shop's ID with a dozen values is a category like any other.
+    """
+    is_sure = bool(_SURE_ID.search(name))
+    if not is_sure and not _NUMBERED.search(name):
+        return False
+    cells = readings(table, name)
+    if not cells.text.any() and (cells.point[np.isfinite(cells.point)] % 1).any():  # measurements
+        return False
+    codes, texts = distinct_texts(table.frame[name])
+    if len(texts) <= _FEW_VALUES:
+        return False
+    comes_in_runs = np.count_nonzero(np.diff(codes)) + 1 == len(texts)
+    rows_a_value = len(table) / len(texts)
+    if is_sure:
+        return comes_in_runs or rows_a_value <= 50
+    return comes_in_runs or rows_a_value <= 5
+
+
+def numbers_the_rows(name: str, values: np.ndarray) -> bool:
+    """Whether these whole numbers, in the order of the rows, are an ID or a row counter."""
     distinct = np.unique(values)
+    is_unique = len(distinct) == len(values)
+    if is_unique and (_ID.search(name) or _COUNTER.fullmatch(name)):
+        return True
     # Held-out rows leave holes in a running number, so it need not be quite consecutive.
-    dense, unique = np.ptp(distinct) < 1.6 * len(distinct), len(distinct) == len(values)
-    from_start = 0 <= distinct[0] <= 5
-    if unique and (_ID.search(name) or _COUNTER.fullmatch(name)):
+    is_dense = np.ptp(distinct) < 1.6 * len(distinct)
+    starts_low = 0 <= distinct[0] <= 5
+    if _COUNTER.fullmatch(name) and is_dense and starts_low and len(distinct) >= max(30, len(values) / 20):
         return True
-    if _COUNTER.fullmatch(name) and dense and from_start and len(distinct) >= max(30, len(values) / 20):
+    if not is_unique or len(values) < 30:
+        return False
+    steps = np.diff(values)
+    if (steps > 0).all() or (steps < 0).all():
         return True
-    if unique and dense and len(values) >= 30 and (np.diff(values) > 0).all():
-        return bool(_THING.fullmatch(name) or (from_start and name == table.frame.columns[0])) or None
-    return False
+    # Measurements that lay this close together would often be equal. These were handed out, one to a row.
+    expected_ties = len(values) / (3 * np.median(np.diff(distinct)))
+    return len(values) >= 150 and bool(expected_ties >= 15)

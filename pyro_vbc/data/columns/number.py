@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,6 @@ from pyro_vbc.errors import InputError
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _PLAIN = {int, float, np.int32, np.int64, np.float32, np.float64}
 _BOUND = re.compile(r"[<>≤≥]=?\s*-?[\d.,]+")
-COUNTS_UP = ", counts up with the rows"
 _SECONDS, _LENIENT = ", in seconds", ", with other text as empty"
 
 
@@ -49,8 +48,7 @@ class Number(Column):
         column, present = cls._of(name, values, _SECONDS * (dtype.kind == "m")), values[np.isfinite(values)]
         if not column.fields or column.note or len(present) < 10 or (present % 1).any():
             return column
-        is_id = numbers_the_rows(table, name, present)
-        return Ignored(name, "an ID") if is_id else replace(column, note=COUNTS_UP * (is_id is None))
+        return Ignored(name, "an ID") if numbers_the_rows(name, present) else column
 
     @classmethod
     def stated(cls, table: Table, name: str) -> Column:
@@ -70,11 +68,6 @@ class Number(Column):
             return Ignored(name, "constant")
         largest = float(np.abs(present[np.isfinite(present)]).max(initial=0))
         return cls(name, note, gaps, offset_of(present), largest)
-
-    @property
-    def may_be_absent(self) -> bool:
-        """Earlier releases ignored such columns, so programs may leave them out."""
-        return self.note in (COUNTS_UP, _SECONDS)
 
     @property
     def fields(self) -> list[Column]:

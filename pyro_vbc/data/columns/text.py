@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -41,14 +42,15 @@ class Text(Column):
             return None
         return cls(name, UNREAD)
 
-    @property
-    def may_be_absent(self) -> bool:
-        return True
-
     def encode_slots(self, table: Table, name: Any) -> sparse.csr_array:
-        """[N, slots]. An empty text is an ordinary one. Without a `name`, all are empty."""
-        codes, texts = (np.zeros(len(table), int), [""]) if name is None else cell_texts(table, name)
+        """[N, slots]. An empty text is an ordinary one."""
+        codes, texts = cell_texts(table, name)
         return sparse.csr_array(sparse.vstack([self.filled(part) for part in in_parts(texts)], "csr"))[codes]
+
+    @cached_property
+    def blank(self) -> np.ndarray:
+        """[1, slots], what an empty cell is encoded as."""
+        return self.filled([""]).toarray()
 
     def filled(self, texts: list[str]) -> sparse.csr_array:
         """[len(texts), slots]."""

@@ -1,0 +1,82 @@
+"""Keeps absolute paths out of a saved run, since they show the names of users and of their projects.
+
+In config.json, a key such as <3f2a9c1b07de44a1> stands for the folder of each path. The folder's own name
+goes into the user's cache. So the run still finds its data wherever the run is moved, but only for that user.
+"""
+
+import copy
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pyro_vbc.data.readers.named import cache_folder
+from pyro_vbc.files import write_whole
+
+Json = dict[str, Any]
+
+_PLACES = (
+    ("config", "encoder"),
+    ("config", "text_encoder"),
+    ("config", "partition"),
+    ("plan", "encoder"),
+    ("training", "origin", "data"),
+    ("training", "origin", "test_data"),
+    ("training", "origin", "layout", "image_folder"),
+    ("training", "origin", "layout", "test_image_folder"),
+)
+"""The entries of config.json that may hold a path."""
+_MODEL_PREFIX = re.compile(r"(?:text:)?(?:hf:|timm:(?:local-dir:)?)?")
+_HIDDEN = re.compile(r"<([0-9a-f]{16})>/(.*)", re.DOTALL)
+
+
+def hidden(saved: Json) -> Json:
+    """The contents of config.json, with a key in place of each absolute folder."""
+    return _with_paths(saved, _hide)
+
+
+def restored(saved: Json) -> Json:
+    """The reverse, for the keys that this user's cache knows."""
+    return _with_paths(saved, _restore)
+
+
+def is_hidden(path: str) -> bool:
+    return bool(_HIDDEN.fullmatch(path))
+
+
+def _with_paths(saved: Json, change: Callable[[str], str]) -> Json:
+    saved = copy.deepcopy(saved)
+    for *parents, name in _PLACES:
+        entry = saved
+        for parent in parents:
+            entry = entry.get(parent) or {}
+        if isinstance(value := entry.get(name), str):
+            path = _MODEL_PREFIX.sub("", value, count=1)
+            entry[name] = value.removesuffix(path) + change(path)
+    return saved
+
+
+def _note(key: str) -> Path:
+    return cache_folder() / "folders" / key
+
+
+def _hide(text: str) -> str:
+    path = Path(text)
+    if not path.is_absolute():
+        return text
+    folder = bytes(path.parent)
+    key = hashlib.sha256(folder).hexdigest()[:16]
+    with suppress(OSError):  # without the note, `evaluate` asks for the data
+        _note(key).parent.mkdir(parents=True, exist_ok=True)
+        write_whole(_note(key), folder)
+    return f"<{key}>/{path.name}"
+
+
+def _restore(text: str) -> str:
+    found = _HIDDEN.fullmatch(text)
+    if not found or not _note(found[1]).is_file():
+        return text
+    return str(Path(os.fsdecode(_note(found[1]).read_bytes()), found[2]))
