@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import tyro
-from scipy import stats
 from sklearn.model_selection import train_test_split
 from table_benchmark import lightgbm, means, ours, run_missing, split
 
@@ -18,28 +17,15 @@ from pyro_vbc import VBClassifier
 
 RESULTS = Path(__file__).parent / "results" / "promises.json"
 LOPSIDED = ("mammography", "page_blocks", "telco_churn")
-MAX_ERROR = 0.05
 Figures = dict[str, float]
-
-
-def flagged(model: VBClassifier, x: Any) -> np.ndarray:
-    return model.ood_score(x) > model.ood_threshold_
 
 
 def on_table(path: Path, seed: int) -> Figures:
     x_train, x, y_train, y = split(path, seed, for_trees=False)
     model = ours()(x_train, y_train, seed)
-    accepted, wrong = model.accept(x, MAX_ERROR), model.predict(x) != y
-    rows, errors = int(accepted.sum()), int(wrong[accepted].sum())
-    found = {"accepted": accepted.mean(), "accepted_error": errors / max(rows, 1)}
-    # Broken means more errors than the bound would give in 95% of such test sets.
-    found["kept"] = stats.binom.sf(errors - 1, rows, MAX_ERROR) > 0.05
-    sets, flags = model.predict_set(x), flagged(model, x)
-    for c in np.flatnonzero(np.bincount(y_train) >= 40):
-        found |= {f"coverage {c}": sets[y == c, c].mean(), f"flagged {c}": flags[y == c].mean()}
-    numbers = list(x.select_dtypes("number"))
+    sets, wrong = model.predict_set(x), model.predict(x) != y
+    found = {f"coverage {c}": sets[y == c, c].mean() for c in np.flatnonzero(np.bincount(y_train) >= 40)}
     found["set_size"] = sets.sum(1).mean()
-    found["wrong_unit"] = flagged(model, x.assign(**{name: 1000 * x[name] for name in numbers})).mean()
     if path.stem in LOPSIDED:
         found["crepes_set_size"] = crepes_set_size(path, seed)
     if path.stem == "telco_churn":
@@ -69,7 +55,6 @@ def repeated_rows(data: Path, seed: int) -> Figures:
     model = ours()(x_train.iloc[rows], y_train[rows], seed)
     return {
         "coverage": model.predict_set(x)[np.arange(len(y)), y].mean(),
-        "false_alarms": flagged(model, x).mean(),
     }
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from baselines import comparison
 from baselines.comparison import markdown_table as markdown
 from baselines.figures import Found, figure2, figure3, figure4
@@ -100,7 +101,6 @@ def each_table() -> str:
         "CatBoost's NLL": ("catboost", "nll"),
         "Our NLL": ("ours", "nll"),
         "Coverage of 90% sets": ("ours", "coverage_90"),
-        "False alarms, stated 0.05": ("ours", "false_alarms"),
         "Epistemic, a tenth of the rows": ("tenth", "epistemic"),
         "Epistemic, all rows": ("ours", "epistemic"),
         "Shuffled, by epistemic": ("ours", "auroc_epistemic"),
@@ -119,19 +119,98 @@ def each_table() -> str:
     return markdown(["Table", *columns], body)
 
 
+def safety() -> dict[str, str]:
+    runs = read("safety")
+    each = means(runs)
+
+    def percents(*shares: float) -> Row:
+        return [f"{100 * share:.1f}" if share == share else "" for share in shares]
+
+    def flagged(one: pd.Series) -> Row:
+        return percents(one["false_alarms"], one.filter(like="flagged ").max())
+
+    cases = {
+        "`segment`, without `foliage`": ("unseen", "segment"),
+        "`steel_plates`, without its two rarest classes": ("unseen", "steel_plates"),
+        "`page_blocks`, without its two rarest classes": ("unseen", "page_blocks"),
+        "`mammography`, with shuffled columns": ("table", "mammography"),
+        "CLINC150 as embeddings, and its out-of-scope queries": ("clinc", "embeddings"),
+        "The same as text, with `text_encoder`": ("clinc", "text"),
+    }
+    unseen = [
+        [title, *percents(one["caught"]), *flagged(one), *percents(*one[["unseen_accepted", "accepted"]])]
+        for title, key in cases.items()
+        for one in [each.loc[key]]
+    ]
+    tables = [
+        [
+            f"`{name}`",
+            *flagged(one),
+            *percents(*one[["accepted", "accepted_error"]]),
+            f"{5 * one['kept']:.0f}",
+        ]
+        for name, one in each.loc["table"].iterrows()
+    ]
+    broken = [
+        [f"`{name}`", *percents(*each.loc[("table", name), ["blank", "times_100", "emptied", "shuffled"]])]
+        for name in ("segment", "adult")
+    ]
+    alarms = ["False alarms", "In the worst class"]
+    return {
+        "safety-unseen": markdown(
+            ["Case", "Unseen rows flagged", *alarms, "Unseen rows accepted", "Familiar rows accepted"], unseen
+        ),
+        "safety-broken": markdown(
+            ["Accepted", "Blank rows", "Numbers × 100", "One number column emptied", "Shuffled columns"],
+            broken,
+        ),
+        "safety-tables": markdown(
+            ["Table", *alarms, "Accepted", "Their errors", "Splits of 5 within the bound"], tables
+        ),
+        "safety-cases": markdown(["Case", "Result"], safety_cases(runs)),
+    }
+
+
+def safety_cases(runs: dict[str, Any]) -> list[Row]:
+    each = means(runs)
+    command = pd.DataFrame([run for key, run in runs.items() if key.startswith("case/main-command/")])
+    confidence = "accuracy {accuracy:.1%} at a mean confidence of {confidence:.1%}"
+    label_sets = "90% sets cover {coverage:.1%}; false alarms {false_alarms:.1%}"
+    drift = "drifted in {tenth_new_drifted:.0%} of splits, and without them in {drifted:.0%}"
+    grouped = (
+        "{drifted_of_20:.1f} of 20 batches drifted, and {moved_drifted_of_20:.1f} when every column is moved"
+    )
+    return [
+        [
+            "The README's first command, 10 seeds",
+            f"false alarms {command.false_alarms.mean():.1%}, and {command.false_alarms.max():.1%} at worst; "
+            f"{(command.accepted > 0.5).sum()} seeds accept over half of the rows at 2%",
+        ],
+        [
+            "Cancers in `mammography`",
+            f"{each.loc[('table', 'mammography'), 'missed 1']:.1%} are accepted as healthy",
+        ],
+        [
+            "CLINC150, five labels a class, as embeddings",
+            confidence.format(**each.loc["few-labels", "embeddings"]),
+        ],
+        ["The same as text", confidence.format(**each.loc["few-labels", "text"])],
+        [
+            "1,000 CLINC150 queries, a tenth of them out of scope",
+            drift.format(**each.loc["clinc", "embeddings"]),
+        ],
+        ["Simulated batches of 20 groups of 50 rows", grouped.format(**each.loc["case", "grouped"])],
+        ["Bibtex, one seed", label_sets.format(**each.loc["sets", "bibtex"])],
+        ["Delicious, one seed", label_sets.format(**each.loc["sets", "delicious"])],
+    ]
+
+
 def promises() -> str:
     body = []
     for name, one in means(read("promises")).loc["table"].iterrows():
-        worst = one.filter(like="coverage ").min(), one.filter(like="flagged ").max()
-        shares = [
-            f"{100 * value:.1f}" for value in (*worst, *one[["wrong_unit", "accepted", "accepted_error"]])
-        ]
         sizes = [f"{value:.3f}" if value == value else "" for value in one[["set_size", "crepes_set_size"]]]
-        body.append([f"`{name}`", shares[0], *sizes, *shares[1:], f"{10 * one['kept']:.0f}"])
-    head = ["Table", "Coverage, worst class", "Set size", "crepes' set size", "Flagged, worst class"]
-    return markdown(
-        [*head, "Flagged in the wrong unit", "Accepted", "Their errors", "Splits within the bound"], body
-    )
+        body.append([f"`{name}`", f"{100 * one.filter(like='coverage ').min():.1f}", *sizes])
+    return markdown(["Table", "Coverage, worst class", "Set size", "crepes' set size"], body)
 
 
 def promise_cases() -> str:
@@ -140,7 +219,7 @@ def promise_cases() -> str:
     body = [
         [
             "`credit_g` with each training row five times, on fresh rows",
-            "coverage {coverage:.1%}, false alarms {false_alarms:.1%}".format(**case.loc["repeated"]),
+            "coverage {coverage:.1%}".format(**case.loc["repeated"]),
         ]
     ]
     for name, title in (
@@ -342,6 +421,7 @@ def tables() -> dict[str, str]:
         "many-classes": many_classes(),
         **speed(),
         "scaling": scaling(),
+        **safety(),
         "promises": promises(),
         "promise-cases": promise_cases(),
     }

@@ -104,7 +104,6 @@ def measure(method: str, path: Path, seed: int) -> dict[str, float]:
             ]
     if method == "ours":
         found["coverage_90"] = model.predict_set(x_test)[np.arange(len(y_test)), y_test].mean()
-        found["false_alarms"] = (model.ood_score(x_test) > model.ood_threshold_).mean()
     return found
 
 

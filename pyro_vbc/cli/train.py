@@ -209,7 +209,9 @@ def _train(args: Train, folder: Path) -> None:
             )
 
     log = _say if distributed.rank() == 0 else None
-    fitted = fit(train, config, checkpoint, log, prepare, calibration, test=None if held_out is None else test)
+    fitted = fit(
+        train, config, checkpoint, log, prepare, calibration, test=None if held_out is None else test
+    )
     if fitted is None:
         return
     if held_out is not None:

@@ -83,16 +83,25 @@ class Detector(Step):
     def fit(self, validation: list[Prediction], config: Config) -> None:
         undated = [fold.undated for fold in validation]
         # Each fold's rows are measured from the training rows of that fold.
-        parts = torch.cat([fold.steps[self.name].parts(fold) for fold in undated])  # type: ignore[operator]
-        self.quantiles = part_quantiles(parts)
-        if validation[0].task.exclusive:
-            labels = torch.cat([fold.labels for fold in validation])
-            likeness = torch.cat([_likeness(fold) for fold in undated])
-            surprise = self.total_surprise(parts)
-            self.class_levels = _class_levels(surprise, likeness, labels, config.false_alarm_rate)
+        detectors: list[Any] = [fold.steps[self.name] for fold in validation]
+        parts = torch.cat([detector.parts(fold) for detector, fold in zip(detectors, undated, strict=True)])
+        quantiles = part_quantiles(parts)
         for step in self.with_copies(validation):
-            step.quantiles = self.quantiles
-            step.class_levels = self.class_levels
+            step.quantiles = quantiles
+        if not validation[0].task.exclusive:
+            return
+        surprise, rate = self.total_surprise(parts), config.false_alarm_rate
+        likeness = torch.cat([_likeness(fold) for fold in undated])
+        labels = torch.cat([fold.labels for fold in validation])
+        self.class_levels = _class_levels(surprise, likeness, labels, rate)
+        if len(validation) == 1:
+            detectors[0].class_levels = self.class_levels
+            return
+        # The folds' scores will set the threshold. Levels that were fitted to a fold would flatter it.
+        fold_of_row = torch.cat([torch.full_like(fold.labels, i) for i, fold in enumerate(validation)])
+        for number, detector in enumerate(detectors):
+            others = fold_of_row != number
+            detector.class_levels = _class_levels(surprise[others], likeness[others], labels[others], rate)
 
     def keeps(self, conformal: Prediction) -> dict[str, Tensor]:
         return {"familiar_scores": conformal.ood_score}

@@ -21,6 +21,11 @@ _KEPT_LOGITS = 1 << 19
 """The search keeps about this many logits, by using fewer draws."""
 _MOST_LOGITS = 1 << 25
 """Beyond this many, with 8 draws, it uses fewer rows."""
+_AVERAGE_DRAWS, _MOST_CLASSES_FOR_MORE_DRAWS = 32, 500
+"""The members' offsets are wide, so few draws would often miss the true class and make T too high."""
+_CONFIDENCE_SHARE = 2 / 3
+"""This share of the average's loss scores only whether its top class is right. By the NLL alone, the average
+of members that disagree stays underconfident. It was chosen on validation rows."""
 
 
 class Temperature(Step):
@@ -51,18 +56,16 @@ def member_offsets(fold: Prediction, count: int) -> Tensor:
     """[count, B, k]: where members that had not trained on these rows would put z, from this member's z.
 
     Only one member left each row out. The others trained on it, so their mean says nothing about new rows,
-    but their deviations from that mean show how far members lie apart. The held-out member deviates from
-    the average by as much as any other does. So the variance counts twice.
+    but their differences show how far members lie apart. Each offset is the difference of another pair.
     """
     assert fold.ensemble is not None
     means = fold.ensemble.member_embeddings
     others = means[torch.arange(len(means)) != fold.member_index]
-    deviations = others - others.mean(0)
-    # The deviations of n values from their own mean have (n - 1) / n of the variance.
-    unbiased = len(others) / max(len(others) - 1, 1)
-    about_average = (len(means) - 1) / len(means)
-    picked = (torch.arange(count) + fold.member_index) % len(others)
-    return deviations[picked] * math.sqrt(2 * unbiased * about_average)
+    number = torch.arange(count)
+    first = number % len(others)
+    step = 1 + (number // len(others) + fold.member_index) % max(len(others) - 1, 1)
+    # In the average of M members, a member is its own partner once, with no difference.
+    return (others[first] - others[(first + step) % len(others)]) * math.sqrt(1 - 1 / len(means))
 
 
 def validation_nll(
@@ -71,18 +74,21 @@ def validation_nll(
     """The rows' total NLL as a function of the factors and of an offset [C] to the calibrated logits.
 
     With it come the number of factors, and whether some rows are right and some wrong.
-    `of_average` estimates the NLL of all members' average from folds of single members.
+    `of_average` estimates the loss of all members' average from folds of single members.
     """
     network, task = validation[0].network, validation[0].task
-    likelihood, pairs = network.likelihood, 2 * network.members
-    draws = max(8, _KEPT_LOGITS // (sum(map(len, validation)) * len(task.classes)))
+    likelihood, pairs, classes = network.likelihood, 2 * network.members, len(task.classes)
+    draws = max(8, _KEPT_LOGITS // (sum(map(len, validation)) * classes))
+    if of_average and classes <= _MOST_CLASSES_FOR_MORE_DRAWS:
+        draws = max(draws, _AVERAGE_DRAWS)
     keeps_spread = any(getattr(module, "keeps_spread", False) for module in network.q.modules())
     free = diagonal_gaussian(validation[0].q) is not None and not keeps_spread
+    scores_confidence = of_average and task.exclusive and classes > 2
     kept, hits = [], []
     for number, fold in enumerate(validation):
         # Each fold takes other draws, so that the chance of a few does not pass for their spread.
         noise = fold.noise.roll(draws // 2 * 2 * number, 0)[: -(-draws // pairs) * pairs]
-        most = _MOST_LOGITS // (len(noise) * len(task.classes) * len(validation))
+        most = _MOST_LOGITS // (len(noise) * classes * len(validation))
         for chunk in fold[spaced(np.arange(len(fold)), most)].chunks(len(noise)):
             z = chunk.draws(noise)
             logits = likelihood.logits(z, chunk.labels).unflatten(0, (network.members, -1))
@@ -90,16 +96,22 @@ def validation_nll(
             deviation = logits - centre
             if of_average:
                 centre = likelihood.logits(z + member_offsets(chunk, len(z)), chunk.labels) - deviation
-            kept.append((centre, deviation, chunk.labels, chunk.weights))
-            hits.append(task.hits(logits.mean((0, 1)), chunk.labels))
+            mean_logits = logits.mean((0, 1))
+            kept.append((centre, deviation, chunk.labels, mean_logits.argmax(-1), chunk.weights))
+            hits.append(task.hits(mean_logits, chunk.labels))
 
     def total_nll(factors: Tensor, offset: Tensor | None = None) -> Tensor:
         temperature, spread = factors if free else (factors[0], 1.0)
         total = torch.zeros((), dtype=torch.float64, device=likelihood.temperature.device)
-        for centre, deviation, y, weights in kept:
+        for centre, deviation, y, top_class, weights in kept:
             logits = (centre + spread * deviation) / (temperature * likelihood.temperature)
-            logits = logits if offset is None else logits + offset.to(logits.device)
-            total = total - log_mean(likelihood.log_prob(logits.flatten(0, 1), y)) @ weights
+            logits = (logits if offset is None else logits + offset.to(logits.device)).flatten(0, 1)
+            losses = -log_mean(likelihood.log_prob(logits, y))
+            if scores_confidence:
+                confidence = log_mean(likelihood.log_prob(logits, top_class)).exp().clamp(max=1 - 1e-6)
+                of_confidence = torch.where(top_class == y, losses, -(-confidence).log1p())
+                losses = torch.lerp(losses, of_confidence, _CONFIDENCE_SHARE)
+            total = total + losses @ weights
         return total
 
     outcomes = torch.cat(hits)
