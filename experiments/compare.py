@@ -6,7 +6,7 @@ import tyro
 from baselines.comparison import Comparison, compare, markdown
 
 from pyro_vbc.cli import guarded
-from pyro_vbc.files import to_json
+from pyro_vbc.utils.files import to_json
 
 
 def main(asked: Comparison) -> None:

@@ -15,7 +15,7 @@ from baselines.figures import figure2, figure3, figure4
 from pyro_vbc.cli import guarded
 from pyro_vbc.data.readers.named import cache_folder
 from pyro_vbc.errors import InputError
-from pyro_vbc.files import to_json, write_whole
+from pyro_vbc.utils.files import to_json, write_whole
 
 Preset = Literal["table1", "figure2", "figure3", "figure4"]
 

@@ -11,9 +11,10 @@ import pandas as pd
 from baselines import comparison
 from baselines.comparison import markdown_table as markdown
 from baselines.figures import Found, figure2, figure3, figure4
-from benchmark import ONE_ROW_CALLS
-from study import Study
-from table_benchmark import means, summary
+from benchmarks.speed import ONE_ROW_CALLS
+from runner import means
+from studies.images import Study
+from studies.tables import summary
 
 ROOT = Path(__file__).resolve().parents[1]
 PAPER = {

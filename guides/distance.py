@@ -1,12 +1,11 @@
 """LVVC whose spread grows away from the training embeddings, where LVVC's own shrinks."""
 
-from typing import Any
-
 import torch
 from pyro_vbc.guides.lvvc import LVVC
 from torch import Tensor
 
-from pyro_vbc.mahalanobis import Mahalanobis, SizedByData
+from pyro_vbc.inference.mahalanobis import Mahalanobis
+from pyro_vbc.inference.sized import SizedByData
 
 # Chosen on validation rows and the spare corruptions. Steeper growth costs likelihood on familiar rows.
 FAMILIAR_SHARE = 0.95
@@ -32,10 +31,6 @@ class DistanceAware(LVVC, SizedByData):
         self.distance = Mahalanobis(dim, 1)
         self.register_buffer("radius", torch.tensor(torch.finfo().max))
         self.register_buffer("power", torch.tensor(POWER))
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *more: Any) -> None:
-        state.setdefault(prefix + "power", torch.full_like(self.power, POWER))  # as before format 6
-        super()._load_from_state_dict(state, prefix, *more)
 
     def observe(self, features: Tensor, y: Tensor) -> None:
         groups = y if y.ndim == 1 else y.new_zeros(len(y), dtype=torch.long)  # label sets share one mean

@@ -3,8 +3,8 @@
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyro_vbc.distributions import DiagonalNormal
-from pyro_vbc.interfaces import Guide
+from pyro_vbc.inference.base import Guide
+from pyro_vbc.inference.distributions import DiagonalNormal
 
 
 class FVVC(Guide):

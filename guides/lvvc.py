@@ -5,8 +5,8 @@ import math
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from pyro_vbc.distributions import DiagonalNormal, softplus
-from pyro_vbc.interfaces import Guide
+from pyro_vbc.inference.base import Guide
+from pyro_vbc.inference.distributions import DiagonalNormal
 
 MIN_SCALE = 1e-4
 
@@ -28,7 +28,7 @@ class LVVC(Guide):
 
     def moments(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """μ and σ, each [B, k]."""
-        return self.loc(features), softplus(self.scale(features)) + MIN_SCALE
+        return self.loc(features), nn.functional.softplus(self.scale(features)) + MIN_SCALE
 
     def forward(self, features: Tensor) -> Distribution:
         return DiagonalNormal(*self.moments(features), checked=True)

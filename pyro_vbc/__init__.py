@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pyro_vbc.comparing import compare
-    from pyro_vbc.contract import check_part
+    from pyro_vbc.comparison import compare
     from pyro_vbc.errors import DataWarning, InputError, TrainingDiverged
     from pyro_vbc.estimator import VBClassifier
     from pyro_vbc.evaluation.draws import Draws
-    from pyro_vbc.interfaces import Guide, Prior
+    from pyro_vbc.inference.base import Guide, Prior
+    from pyro_vbc.plugins.checks import check_part
 
 __version__ = "0.1.0"
 
@@ -21,8 +21,8 @@ if not (_here / "guides").is_dir() and (_here.parent / "guides").is_dir():
     __path__.append(str(_here.parent))
 
 # Resolved on first use, so that `pyro-vbc --help` does not import torch.
-_HOMES = {"VBClassifier": "estimator", "compare": "comparing", "check_part": "contract"}
-_HOMES |= {"Guide": "interfaces", "Prior": "interfaces", "Draws": "evaluation.draws"}
+_HOMES = {"VBClassifier": "estimator", "compare": "comparison", "check_part": "plugins.checks"}
+_HOMES |= {"Guide": "inference.base", "Prior": "inference.base", "Draws": "evaluation.draws"}
 _HOMES |= dict.fromkeys(["DataWarning", "InputError", "TrainingDiverged"], "errors")
 __all__ = sorted(_HOMES)
 

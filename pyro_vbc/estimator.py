@@ -17,24 +17,24 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from pyro_vbc import planning, swap
-from pyro_vbc.classifier import Classifier
-from pyro_vbc.config import LARGEST, Config, Options
 from pyro_vbc.data.examples import Examples, on_host
 from pyro_vbc.data.readers.extras import from_arguments
 from pyro_vbc.data.readers.memory import as_examples, as_inputs, as_labels
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.data.table_schema import TableSchema
-from pyro_vbc.deciding import as_frame, decide, gather_evidence, warn_if_nothing_can_be_accepted
-from pyro_vbc.devices import in_float32
+from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import InputError, listing, warn
 from pyro_vbc.evaluation import draws
 from pyro_vbc.evaluation.drift import DriftCheck, drift
-from pyro_vbc.fit import fit
+from pyro_vbc.fit import defaults, swap
+from pyro_vbc.fit.fit import fit
+from pyro_vbc.fit.recalibrate import recalibrate
 from pyro_vbc.model import VariationalClassifier
-from pyro_vbc.parts import config_from
-from pyro_vbc.recalibrating import recalibrate
+from pyro_vbc.plugins.custom import config_from
+from pyro_vbc.predictor.decide import as_frame, decide, gather_evidence, warn_if_nothing_can_be_accepted
+from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.settings.config import LARGEST, Config, Options
 from pyro_vbc.store import folder
+from pyro_vbc.utils.devices import in_float32
 
 
 @dataclass(eq=False, repr=False)
@@ -80,7 +80,6 @@ class VBClassifier(
         config, examples = self._config(), as_examples(X, y)
         examples = replace(examples, extras=from_arguments(len(examples), sample_weight, groups))
         fitted = fit(examples, config, log=log, callbacks=self._callbacks())
-        assert fitted is not None
         columns = fitted.schema.columns if isinstance(fitted.schema, TableSchema) else []
         if unused := [column.name for column in columns if column.left_out_by_guess]:
             warn(
@@ -101,10 +100,16 @@ class VBClassifier(
         new = type(self)(**self._fitted_with | changes)
         examples = self._examples(X, y)
         swapped = swap.swap(
-            self._classifier, examples, new._config(), set(changes), self._features, new._callbacks()
+            self._predictor,
+            examples,
+            new._config(),
+            set(changes),
+            self._features,
+            folder.split_of,
+            new._callbacks(),
         )
         new._adopt(swapped)._features = self._features
-        new._fitted_with |= {name: self._fitted_with[name] for name in planning.RECIPE}
+        new._fitted_with |= {name: self._fitted_with[name] for name in defaults.RECIPE}
         return new
 
     @in_float32()
@@ -115,12 +120,12 @@ class VBClassifier(
         examples = replace(examples, extras=from_arguments(len(examples), None, groups))
         # Of the settings that may have been changed since the fit, only this one needs no training.
         settings = self._fitted_with | {"false_alarm_rate": self.false_alarm_rate}
-        return type(self)(**settings)._adopt(recalibrate(self._classifier, examples, self.false_alarm_rate))
+        return type(self)(**settings)._adopt(recalibrate(self._predictor, examples, self.false_alarm_rate))
 
     def predict(self, X: Any, known: Any = None) -> np.ndarray:
         """Classes [N], or 0/1 decisions [N, C]. For `known`, see `predict_proba`."""
         decisions = self._output(X, "decisions", known)
-        return self._classifier.task.decode(decisions)
+        return self._predictor.task.decode(decisions)
 
     def predict_proba(self, X: Any, known: Any = None) -> np.ndarray:
         """Calibrated probabilities [N, C].
@@ -138,7 +143,7 @@ class VBClassifier(
         """The accuracy. For label sets, it is the share of rows whose whole set is right."""
         check_is_fitted(self)
         sample_weight = on_host(sample_weight)
-        if self._classifier.task.exclusive:
+        if self._predictor.task.is_multiclass:
             return super().score(X, as_labels(y)[0], sample_weight)
         truth = self._labels(X, y).numpy()
         right = ((truth == self.predict(X)) | np.isnan(truth)).all(1)
@@ -157,7 +162,7 @@ class VBClassifier(
     def sample(self, X: Any, num_samples: int = 128, random_state: Any = None) -> draws.Draws:
         """Posterior-predictive draws through `Predictive`. Without `random_state`, each call differs."""
         rows = self._rows(X)
-        return draws.sample(self._classifier, rows, _count(num_samples), _seed(random_state))
+        return draws.sample(self._predictor, rows, _count(num_samples), _seed(random_state))
 
     def ood_score(self, X: Any) -> np.ndarray:
         """[N]; higher is less familiar. A score above `ood_threshold_` is flagged."""
@@ -191,7 +196,7 @@ class VBClassifier(
             `ood`, `accept` and `reason`. The reason is empty for an accepted row.
         """
         rows = self._rows(X)
-        fitted, check, parts = self._classifier, DriftCheck(self._classifier), []
+        fitted, check, parts = self._predictor, DriftCheck(self._predictor), []
         warn_if_nothing_can_be_accepted(fitted, max_error, coverage)
         for where, evidence in gather_evidence(fitted, rows, coverage):
             check.add(rows.subset(np.arange(where.start, where.stop)), evidence.decisions, evidence.ood_score)
@@ -211,19 +216,19 @@ class VBClassifier(
         Rows of one of the `groups`, such as a customer's, count as one observation.
         """
         rows = self._rows(X)
-        return drift(self._classifier, rows, from_arguments(len(rows), None, groups).get("group"))
+        return drift(self._predictor, rows, from_arguments(len(rows), None, groups).get("group"))
 
     @in_float32()
     def unusual_columns(self, X: Any) -> list[list[str]]:
         """For each row of a table, up to three columns whose value is rare, the most extreme first."""
         rows = self._rows(X)
-        return [names for batch in rows.batches(1024) for names in self._classifier.profile.unusual(batch)]
+        return [names for batch in rows.batches(1024) for names in self._predictor.profile.unusual(batch)]
 
     @in_float32()
     def uncertainty(self, X: Any) -> pd.DataFrame:
         """The entropy in nats: "total", and its parts "aleatoric" and "epistemic" (between members)."""
         rows = self._rows(X)
-        total, epistemic = self._classifier.outputs(rows, "entropy", "epistemic")
+        total, epistemic = self._predictor.outputs(rows, "entropy", "epistemic")
         parts = {"total": total, "aleatoric": total - epistemic, "epistemic": epistemic}
         return pd.DataFrame(parts, index=X.index if isinstance(X, pd.DataFrame | pd.Series) else None)
 
@@ -237,14 +242,14 @@ class VBClassifier(
         """
         rows, labels = self._rows(X), None if y is None else self._labels(X, y)
         return draws.inference_data(
-            self._classifier, rows, labels, _count(num_samples), _seed(random_state), by_member=by_member
+            self._predictor, rows, labels, _count(num_samples), _seed(random_state), by_member=by_member
         )
 
     @in_float32()
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the run folder that the command line reads."""
         check_is_fitted(self)
-        folder.save(self._classifier, Path(path).expanduser(), overwrite)
+        folder.save(self._predictor, Path(path).expanduser(), overwrite)
 
     @classmethod
     @in_float32()
@@ -266,20 +271,20 @@ class VBClassifier(
     @property
     def module_(self) -> VariationalClassifier:
         """The plain `nn.Module` with `.model` and `.guide`, for your own `SVI`, `Predictive` or `poutine`."""
-        return self._classifier.network
+        return self._predictor.network
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the weights on the CPU, so that it opens where there is no GPU."""
         state = dict(super().__getstate__())
-        if (fitted := state.get("_classifier")) is not None and fitted.device.type != "cpu":
-            state |= {"_classifier": copy.deepcopy(fitted).cpu(), "_was_on": fitted.device}
+        if (fitted := state.get("_predictor")) is not None and fitted.device.type != "cpu":
+            state |= {"_predictor": copy.deepcopy(fitted).cpu(), "_was_on": fitted.device}
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         device = state.pop("_was_on", None)
         super().__setstate__(state)
         if device is not None and torch.cuda.is_available():
-            self._classifier.to(device if device.index < torch.cuda.device_count() else "cuda:0")
+            self._predictor.to(device if device.index < torch.cuda.device_count() else "cuda:0")
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -298,8 +303,8 @@ class VBClassifier(
             raise InputError(f"callbacks must be a list of functions that take a dict, not {given!r}")
         return listed
 
-    def _adopt(self, fitted: Classifier) -> Self:
-        self._classifier, inputs, config = fitted, fitted.schema, fitted.config
+    def _adopt(self, fitted: Predictor) -> Self:
+        self._predictor, inputs, config = fitted, fitted.schema, fitted.config
         # The config has classes in place of their files, which may since have changed.
         own = {"guide": config.guide, "prior": config.prior, "random_state": config.seed}
         self._fitted_with = self.get_params(deep=False) | own
@@ -307,12 +312,11 @@ class VBClassifier(
         self.classes_ = fitted.task.array
         self.temperature_ = float(fitted.network.likelihood.temperature)
         self.ood_threshold_ = float(fitted.steps.ood.threshold)
-        self.label_quality_ = np.full(
-            fitted.record.get("source_rows") or sum(fitted.record["rows"].values()), np.nan
-        )
-        if len(quality := fitted.label_quality.cpu().numpy()):
-            self.label_quality_[fitted.split.get("source", slice(None))] = quality
-        self.history_ = fitted.record["history"]
+        self.label_quality_ = np.full(fitted.record.source_rows or fitted.record.rows.total, np.nan)
+        if len(fitted.label_quality):
+            places = slice(None) if fitted.split.source is None else fitted.split.source
+            self.label_quality_[places] = fitted.label_quality.cpu().numpy()
+        self.history_ = fitted.record.history
         self._n_features_out = fitted.plan.dim
         for stale in ("n_features_in_", "feature_names_in_", "layers_"):
             if hasattr(self, stale):
@@ -326,21 +330,21 @@ class VBClassifier(
         return self
 
     def _rows(self, X: Any) -> Rows:
-        if not hasattr(self, "_classifier"):  # the check is slow beside the prediction of one row
+        if not hasattr(self, "_predictor"):  # the check is slow beside the prediction of one row
             check_is_fitted(self)
-        return self._classifier.schema.encode(as_inputs(X, self._classifier.schema.only_text))
+        return self._predictor.schema.encode(as_inputs(X, self._predictor.schema.only_text))
 
     def _examples(self, X: Any, y: Any, name: str = "the data") -> Examples:
-        return as_examples(X, y, name, self._classifier.task.names, self._classifier.schema.only_text)
+        return as_examples(X, y, name, self._predictor.task.names, self._predictor.schema.only_text)
 
     def _labels(self, X: Any, y: Any) -> Tensor:
-        return self._classifier.task.encode(self._examples(X, y, "y"))
+        return self._predictor.task.encode(self._examples(X, y, "y"))
 
     @in_float32()
     def _output(self, X: Any, name: str, known: Any = None, **options: Any) -> np.ndarray:
         rows = self._rows(X)
-        known = None if known is None else self._classifier.task.encode_known(known, len(rows))
-        return self._classifier.outputs(rows, name, known=known, **options)[0]
+        known = None if known is None else self._predictor.task.encode_known(known, len(rows))
+        return self._predictor.outputs(rows, name, known=known, **options)[0]
 
 
 def _seed(random_state: Any) -> int:

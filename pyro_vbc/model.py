@@ -1,131 +1,95 @@
 """The Variational Bayes Classifier as a Pyro model and guide.
 
     model   z ~ p(z|y)    y ~ p(y|x,z)
-    guide   z ~ q(z|x) = (1/M) Σ_m q_m(z|x)
+    guide   z ~ q(z|x)
 
 y stands on both sides of p(z|y) p(y|x,z), so the product is a training objective and not a normalised
 joint. Prediction is p(y|x) = E_q[p(y|x,z)] and takes no label.
 
-The paper has one member, M = 1. Several members share the prior and the likelihood, and so one latent space.
-Each trains on its own rows, in a plate outside the data plate.
+Training and prediction run these same two functions. An ensemble's members share the prior and the
+likelihood, and so one latent space. Training puts them in a plate around the model.
 """
 
-from contextlib import nullcontext
 from typing import Any
 
 import pyro
-import torch
 from pyro import poutine
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributions import Distribution
 
-from pyro_vbc.distributions import DiagonalNormal, MemberMixture, diagonal_gaussian, stack
-from pyro_vbc.encoders.base import Encoder
-from pyro_vbc.interfaces import Likelihood, Prior
-from pyro_vbc.members import is_batchable, member
-from pyro_vbc.stretch import Stretch
+from pyro_vbc.inference.base import Likelihood, Prior
+from pyro_vbc.inference.encoder import Encoder, Roles
+from pyro_vbc.inference.ensemble import member
+from pyro_vbc.inference.posterior import AmortizedPosterior
+from pyro_vbc.settings.plan import Role
 
 
-class VariationalClassifier(nn.Module):
-    """Plain modules own every parameter. Nothing enters Pyro's global parameter store.
-
-    With `encoded`, x is the encoder's output: [B, k], or [M, B, k] with labels [M, B] for several members.
-    """
-
-    spread: Tensor
-    """A factor on the standard deviation of a diagonal Gaussian q. It is fitted with the temperature."""
+class VariationalClassifier(AmortizedPosterior):
+    """The model and its guide. Plain modules own every parameter, and none enters Pyro's global store."""
 
     def __init__(
         self, encoder: Encoder, q: Any, prior: Prior, likelihood: Likelihood, kl_weight: float = 1.0
     ) -> None:
-        super().__init__()
-        self.encoder, self.q, self.prior, self.likelihood = encoder, q, prior, likelihood
-        self.kl_weight, self.members = kl_weight, encoder.members
-        self.register_buffer("spread", torch.ones(()))
-        self.stretch = Stretch()
+        super().__init__(encoder, q, has_label_plates=likelihood.plate_nesting > 0)
+        self.prior = prior
+        self.likelihood = likelihood
+        self.kl_weight = kl_weight
 
-    def model(self, x: Tensor, y: Tensor | None = None, encoded: bool = False) -> None:
-        """p(z|y) p(y|x,z). Without labels, z comes from the marginal p(z)."""
-        if y is None:
-            p_z = self.prior.marginal(self.likelihood.frequencies)
-        else:
-            y = self._per_row(y)
-            p_z = self._prior(self.likelihood.complete(y, lambda: self.posterior(x, encoded).mean), encoded)
-        with self._member_plate(x, encoded), self._data_plate(x, encoded):
-            with self._kl_weighted():
+    def model(self, x: Tensor, y: Tensor | None = None) -> None:
+        """p(z|y) p(y|x,z), for encoded rows x [B, ...] and their labels y.
+
+        Without labels, z comes from the marginal p(z), and y is drawn.
+        """
+        y = None if y is None else self.on_data_axis(y)
+        p_z = self.prior_given(x, y)
+        with self.data_plate(x):
+            with self.kl_weighted():
                 z = pyro.sample("z", p_z)
-            if encoded and y is not None:
-                self.likelihood.observe(z, y)
-            else:
-                self.likelihood(z, y)
+            self.likelihood.sample(z, y)
 
-    def guide(self, x: Tensor, y: Tensor | None = None, encoded: bool = False) -> None:
-        """q(z|x). y is taken only because SVI calls model and guide alike."""
-        q_z = self.posterior(x, encoded)
-        with self._member_plate(x, encoded), self._data_plate(x, encoded), self._kl_weighted():
+    def guide(self, x: Tensor, y: Tensor | None = None) -> None:
+        """q(z|x). It takes y only because SVI calls the model and the guide alike."""
+        q_z = self.posterior(x)
+        with self.data_plate(x), self.kl_weighted():
             pyro.sample("z", q_z)
 
-    def posterior(self, x: Tensor, encoded: bool = False) -> Distribution:
-        """q(z|x), with batch shape [B], or [B, 1] where label plates nest inside the data plate.
+    def prior_given(self, x: Tensor, y: Tensor | None) -> Distribution:
+        """p(z|y), or p(z) without labels. In a label set, an unknown label counts as its probability."""
+        if y is None:
+            return self.prior.marginal(self.likelihood.frequencies)
+        return self.class_prior(self.likelihood.complete(y, lambda: self.posterior(x).mean))
 
-        For encoded x of several members, it is each member's q_m(z|x) along a first axis.
-        """
-        if encoded or self.training or not self.stretch.is_on:
-            q = self._calibrated(self.q(self._per_row(x if encoded else self.encoder(x))))
-        else:
-            prepared = self.encoder.stem(x)
-            features, early = self.encoder.views(prepared)
-            if self.encoder.reads_dates:
-                _, early = self.encoder.views(self.encoder.without_dates(prepared))
-            q = self._calibrated(self.q(self._per_row(features)), self._per_row(self.stretch(early)))
-        return q if encoded or self.members == 1 else MemberMixture(q)
+    def class_prior(self, y: Tensor) -> Distribution:
+        return self.prior(y)
 
-    def member_posteriors(self, features: Tensor, early: Tensor) -> Distribution:
-        """Features [M, B, k] and low-level ones [B, E] -> each member's q(z|x), with batch shape [M, B]."""
-        q = self.q(features) if self.members > 1 else stack([self.q(features[0])])
-        return self._calibrated(q, self.stretch(early) if self.stretch.is_on else 1.0)
+    def count_rows(self, x: Tensor) -> int:
+        return x.shape[0]
 
-    def member(self, index: int) -> "VariationalClassifier":
-        """One of several members as a network of its own, which shares their weights."""
-        own = VariationalClassifier(
-            self.encoder.member(index), member(self.q, index), self.prior, self.likelihood
-        )
-        own.spread, own.stretch = self.spread, self.stretch
-        return own.eval()
+    def data_plate(self, x: Tensor) -> pyro.plate:
+        return pyro.plate("data", self.count_rows(x), dim=-1 - self.likelihood.plate_nesting, device=x.device)
 
-    @property
-    def distance_guides(self) -> list[Any]:
-        return [module for module in self.q.modules() if getattr(module, "distance_aware", False)]
+    def kl_weighted(self) -> Any:
+        # Pyro refuses a scale of 0.
+        return poutine.scale(scale=self.kl_weight) if self.kl_weight else poutine.mask(mask=False)
 
     @property
     def max_plate_nesting(self) -> int:
-        return (self.members > 1) + 1 + self.likelihood.plate_nesting
+        """In training: the members, the rows and the labels."""
+        member_plates = 1 if self.members > 1 else 0
+        return member_plates + 1 + self.likelihood.plate_nesting
 
-    def _member_plate(self, x: Tensor, encoded: bool) -> Any:
-        if not encoded or self.members == 1:
-            return nullcontext()
-        return pyro.plate("members", self.members, dim=-self.max_plate_nesting, device=x.device)
+    def parameter_roles(self) -> Roles:
+        return {
+            Role.GUIDE: self.q.parameters(),
+            Role.PRIOR: self.prior.parameters(),
+            Role.HEAD: self.likelihood.parameters(),
+        }
 
-    def _data_plate(self, x: Tensor, encoded: bool) -> Any:
-        return pyro.plate(
-            "data", x.shape[-2 if encoded else 0], dim=-1 - self.likelihood.plate_nesting, device=x.device
+    def member(self, index: int) -> "VariationalClassifier":
+        """One member of an ensemble as a network of its own, which shares the ensemble's weights."""
+        single = VariationalClassifier(
+            self.encoder.member(index), member(self.q, index), self.prior, self.likelihood
         )
-
-    def _prior(self, y: Tensor, encoded: bool) -> Distribution:
-        """A prior with a `forward` of the user's own never sees the member axis."""
-        plain = type(self.prior).forward is Prior.forward or is_batchable(self.prior)
-        at_once = plain or not encoded or self.members == 1
-        return self.prior(y) if at_once else stack([self.prior(own) for own in y])
-
-    def _calibrated(self, q: Distribution, stretch: Tensor | float = 1.0) -> Distribution:
-        if self.training or (gaussian := diagonal_gaussian(q)) is None:
-            return q
-        return DiagonalNormal(gaussian[0], gaussian[1] * (self.spread * stretch), checked=True)
-
-    def _per_row(self, tensor: Tensor) -> Tensor:
-        """[B, n] -> [B, 1, n] under nested plates, which puts the rows on the data plate's axis."""
-        return tensor.unsqueeze(-2) if self.likelihood.plate_nesting else tensor
-
-    def _kl_weighted(self) -> Any:
-        # Pyro refuses a scale of 0.
-        return poutine.scale(scale=self.kl_weight) if self.kl_weight else poutine.mask(mask=False)
+        single.spread = self.spread
+        single.stretch = self.stretch
+        return single.eval()

@@ -15,12 +15,13 @@ import torchvision
 from PIL import Image
 from torch import nn
 
-from pyro_vbc import VBClassifier, registry
+from pyro_vbc import VBClassifier
 from pyro_vbc.cli import main
-from pyro_vbc.encoders.base import Encoder
+from pyro_vbc.inference.encoder import Encoder
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.likelihoods.chain import LabelChain
 from pyro_vbc.model import VariationalClassifier
+from pyro_vbc.plugins import registry
 
 # The tests' tensors are tiny, so more threads would only wait for each other.
 torch.set_num_threads(1)

@@ -21,7 +21,7 @@ from torch import nn
 from pyro_vbc import DataWarning, Guide, InputError, VBClassifier
 from pyro_vbc.data.readers.memory import as_examples
 from pyro_vbc.evaluation.measure import evaluate
-from pyro_vbc.prediction import through_predictive
+from pyro_vbc.predictor.prediction import through_predictive
 
 QUICK = {"epochs": 4, "val_size": 0.15}
 EXCEPTIONS = {
@@ -55,7 +55,7 @@ def test_probabilities_equal_predictives_for_the_same_noise(blobs, guide, member
     features = model.module_.encoder(torch.from_numpy(x)).detach()
     q, noise = (
         model.module_.q(features).base_dist,
-        model._classifier.noise.view(members, -1, 1, features.shape[-1]),
+        model._predictor.noise.view(members, -1, 1, features.shape[-1]),
     )
     z = q.loc.view(members, 1, 40, -1) + model.module_.spread * q.scale.reshape(members, 1, 40, -1) * noise
     logits, _ = through_predictive(model.module_, z.flatten(0, 1), 0)
@@ -94,7 +94,7 @@ def test_arviz_gets_the_models_own_draws_and_likelihood(request, model, data):
 def test_no_label_reaches_a_prediction(fitted, blobs):
     x, y = blobs.x_test[:50], blobs.y_test[:50]
     true, false = (
-        evaluate(fitted._classifier, as_examples(x, labels)).prediction for labels in (y, (y + 1) % 3)
+        evaluate(fitted._predictor, as_examples(x, labels)).prediction for labels in (y, (y + 1) % 3)
     )
     np.testing.assert_array_equal(true.probs, false.probs)
     np.testing.assert_array_equal(true.scores["default"], false.scores["default"])
@@ -104,7 +104,7 @@ def test_no_label_reaches_a_prediction(fitted, blobs):
 
 def test_figures_equal_independent_ones_and_the_guarantees_hold(fitted, blobs):
     x, y = blobs.x_test, blobs.y_test
-    evaluation, probs = evaluate(fitted._classifier, as_examples(x, y)), fitted.predict_proba(x).astype(float)
+    evaluation, probs = evaluate(fitted._predictor, as_examples(x, y)), fitted.predict_proba(x).astype(float)
     f, scores = evaluation.figures, evaluation.prediction.scores
     assert f["accuracy"] == pytest.approx(top_k_accuracy_score(y, probs, k=1)) and f["accuracy"] > 0.74
     assert f["nll"] == pytest.approx(log_loss(y, probs / probs.sum(1, keepdims=True)), rel=1e-4)
@@ -112,7 +112,7 @@ def test_figures_equal_independent_ones_and_the_guarantees_hold(fitted, blobs):
     assert f["ece"] < 0.06
     with torch.no_grad():
         net = fitted.module_
-        logits = net.likelihood.head(fitted._classifier(torch.from_numpy(x)).draws()) / fitted.temperature_
+        logits = net.likelihood.head(fitted._predictor(torch.from_numpy(x)).draws()) / fitted.temperature_
     assert f["expected_entropy"] == pytest.approx(stats.entropy(logits.softmax(-1), axis=-1).mean(), rel=1e-4)
     np.testing.assert_allclose(scores["energy"], -logits.logsumexp(-1).mean(0), atol=1e-4)
     for coverage in (0.8, 0.95):
@@ -126,7 +126,7 @@ def test_figures_equal_independent_ones_and_the_guarantees_hold(fitted, blobs):
 def test_conformal_rows_shape_nothing_but_their_own_scores(blobs):
     x, y = blobs.x[:200].copy(), blobs.y[:200]
     first = VBClassifier(epochs=2, conformal_size=20, device="cpu").fit(x, y)
-    x[first._classifier.split["conformal"]] += 5
+    x[first._predictor.split.conformal] += 5
     second = VBClassifier(epochs=2, conformal_size=20, device="cpu").fit(x, y)
     np.testing.assert_array_equal(first.predict_proba(x), second.predict_proba(x))
     np.testing.assert_array_equal(first.ood_score(x), second.ood_score(x))
@@ -181,7 +181,7 @@ def test_sparse_features_stay_sparse_until_the_batch(monkeypatch):
     x = sparse.hstack([sparse.random(6000, 299, 0.01, random_state=0), y[:, None]], format="csr")
     dense, sizes = sparse.csr_array.toarray, []
     monkeypatch.setattr(sparse.csr_array, "toarray", lambda part: sizes.append(part.shape[0]) or dense(part))
-    monkeypatch.setattr("pyro_vbc.preparing._SAMPLE_VALUES", 30_000)
+    monkeypatch.setattr("pyro_vbc.fit.prepare._SAMPLE_VALUES", 30_000)
     assert VBClassifier(epochs=2).fit(x, y).score(x, y) > 0.95
     assert max(sizes) <= 2048 and len(sizes) > 70
 

@@ -8,8 +8,8 @@ from pyro.distributions.testing.fakes import NonreparameterizedNormal
 from pyro.infer import SVI, Predictive, Trace_ELBO
 from torch.distributions import Categorical, Independent, MixtureSameFamily, Normal
 
-from pyro_vbc.distributions import DiagonalNormal
-from pyro_vbc.objectives import make_elbo
+from pyro_vbc.inference.distributions import DiagonalNormal
+from pyro_vbc.inference.elbo import make_elbo
 from pyro_vbc.training.svi import OneOptimizer, SVIStep
 
 

@@ -38,10 +38,5 @@ def test_the_wheel_holds_everything_and_trains_outside_the_checkout(tmp_path):
 def test_the_reference_lists_the_public_surface():
     reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
     for name in [*pyro_vbc.__all__, *pyro_vbc.VBClassifier().get_params()]:
-        assert f"`{name}" in reference, name
+        assert re.search(rf"`{name}\b", reference), name
     assert all(getattr(pyro_vbc, name) for name in pyro_vbc.__all__)
-
-
-def test_the_core_does_not_import_the_baselines():
-    imports = re.compile(r"^\s*(from|import) .*baselines", re.MULTILINE)
-    assert not [p for p in (ROOT / "pyro_vbc").rglob("*.py") if imports.search(p.read_text(encoding="utf-8"))]

@@ -38,15 +38,13 @@ def flags(settings):
             yield from (f"--{flag}", *(value if isinstance(value, tuple) else [value]))
 
 
-def test_this_file_uses_every_name_on_the_page():
-    section = REFERENCE[: REFERENCE.index("## Extras")]
-    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", section, re.MULTILINE))
-    section = section.replace("--seed", "")  # `flags` spells it
-    names = re.findall(r"`(?:VBClassifier\.)?(\w+)", first_cells) + re.findall(
-        r"--[a-z][a-z-]*|\b[a-z_]+_(?=`)", section
-    )
-    source = Path(__file__).read_text("utf-8")
-    assert [name for name in names if name not in source and not name.startswith("check_")] == []
+def test_the_page_lists_exactly_the_estimators_own_methods():
+    section = REFERENCE[REFERENCE.index("## `VBClassifier`") : REFERENCE.index("A fitted classifier has")]
+    listed = re.findall(r"^\| `(?:VBClassifier\.)?(\w+)\(", section, re.MULTILINE)
+    methods = [
+        name for name in vars(VBClassifier) if name[0] != "_" and callable(getattr(VBClassifier, name))
+    ]
+    assert set(listed) == {name for name in methods if not name.startswith("set_")} - {"score"}
 
 
 def test_every_setting_is_an_argument_and_a_flag(cli, pictures, no_report, capsys):

@@ -10,20 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from speed.timing import clock_for
+from benchmarks.timing import clock_for
 
 from baselines.methods import find_method, fit_method, has_latent
-from pyro_vbc.analysis import geometry
-from pyro_vbc.classifier import Classifier
-from pyro_vbc.cli.results import Findings
-from pyro_vbc.config import Config, Options, checked_config
-from pyro_vbc.data.examples import Examples, Reading
+from pyro_vbc.data.examples import Examples, ReadOptions
 from pyro_vbc.data.readers import sources
 from pyro_vbc.data.schema import Missing
 from pyro_vbc.errors import InputError, listing
-from pyro_vbc.evaluation import measure, shift
-from pyro_vbc.evaluation.origin import absolute, reading_for, short_name, split_off_test
-from pyro_vbc.files import to_json, write_whole
+from pyro_vbc.evaluation import geometry, measure, shift
+from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.report.results import Findings
+from pyro_vbc.settings.config import Config, Options, checked_config
+from pyro_vbc.store.provenance import absolute, reading_for, short_name, split_off_test
+from pyro_vbc.utils.files import to_json, write_whole
 
 CURVE_SHARES = np.linspace(0, 1, 101)
 _ANGLE_ROWS, _ANGLE_CLASSES = 2000, 20
@@ -76,7 +75,7 @@ def _sample(examples: Examples, most: int | None) -> Examples:
     return examples[np.sort(np.random.default_rng(0).permutation(len(examples))[:most])] if most else examples
 
 
-def _prediction_cost(run: Classifier, test: Examples) -> float:
+def _prediction_cost(run: Predictor, test: Examples) -> float:
     """Microseconds a row for the probabilities, at the best of three tries."""
     rows = run.schema.encode(_sample(test, _TIMED_ROWS).inputs, Missing())
     timer = timeit.Timer(lambda: run.outputs(rows, "probs"), timer=clock_for(run.device.type))
@@ -95,7 +94,7 @@ class _Bench:
     def data(self) -> tuple[Examples, Examples]:
         if self.parts is None:
             target = (self.asked.target,) if self.asked.target else ()
-            train, test = sources.read_for_training(self.asked.data, Reading(target))
+            train, test = sources.read_for_training(self.asked.data, ReadOptions(target))
             if test is None:
                 train, test, _ = split_off_test(train, 0.2, seed=0)
             assert test is not None
@@ -113,9 +112,9 @@ class _Bench:
             )
         return np.isin(names, self.asked.hold_out)
 
-    def measure(self, method: str, run: Classifier) -> dict[str, Any]:
+    def measure(self, method: str, run: Predictor) -> dict[str, Any]:
         asked, evaluation = self.asked, measure.evaluate(run, self.data()[1])
-        findings, reading = Findings(asked.data, evaluation), reading_for(run, Reading())
+        findings, reading = Findings(asked.data, evaluation), reading_for(run, ReadOptions())
         findings.add_unfamiliar(run, list(asked.ood), reading, lambda rows: _sample(rows, asked.test_rows))
         if self.held_out:
             findings.unfamiliar["held-out"] = measure.predict(run, run.schema.encode(self.held_out.inputs))

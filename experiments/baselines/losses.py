@@ -17,9 +17,9 @@ class OtherLoss(CategoricalLikelihood):
         """Features [B, k] and classes [B] -> each row's loss [B]."""
         return cross_entropy(self.head(z), y, reduction="none")
 
-    def forward(self, z: Tensor, y: Tensor | None = None) -> None:
+    def sample(self, z: Tensor, y: Tensor | None = None) -> None:
         if y is None:
-            super().forward(z)
+            super().sample(z)
         else:
             pyro.factor("loss", -self.loss(z, y))
 

@@ -11,18 +11,18 @@ from torch import Tensor
 
 from baselines import losses, sampling
 from baselines.point import PointGuide
-from pyro_vbc import registry
-from pyro_vbc.calibrating import calibrate
-from pyro_vbc.classifier import Classifier
-from pyro_vbc.config import Config
 from pyro_vbc.data.examples import Examples
-from pyro_vbc.data.rows import Rows, spaced
-from pyro_vbc.devices import derived_seed, pick_device, seeded
+from pyro_vbc.data.rows import Rows, subsample_evenly
 from pyro_vbc.errors import InputError, listing
-from pyro_vbc.fit import train
-from pyro_vbc.members import joined
+from pyro_vbc.fit.calibrate import calibrate
+from pyro_vbc.fit.fit import train
+from pyro_vbc.fit.prepare import prepare
+from pyro_vbc.inference.ensemble import joined
 from pyro_vbc.model import VariationalClassifier
-from pyro_vbc.preparing import prepare
+from pyro_vbc.plugins import registry
+from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.settings.config import Config
+from pyro_vbc.utils.devices import derived_seed, pick_device, seeded
 
 Adapt = Callable[[VariationalClassifier, int], None]
 _PLAIN = {
@@ -94,7 +94,6 @@ METHODS = {
     "distance": Method({"guide": "lvvc"}, trained_as="lvvc", then_guide="distance"),
     "members": Method({"guide": "lvvc", "members": 5}),
 }
-METHODS["best"] = METHODS["distance"]  # its name in the first release
 
 
 def find_method(name: str) -> Method:
@@ -109,7 +108,7 @@ def has_latent(name: str) -> bool:
 
 def fit_method(
     name: str, examples: Examples, config: Config, folder: Path, ensemble_size: int = 5
-) -> Classifier:
+) -> Predictor:
     """Each network's checkpoint stays in `folder`, so a finished one is only read, and never trained again.
 
     All methods of one seed share the split. An ensemble's first member is that seed's `ce` network.
@@ -118,7 +117,7 @@ def fit_method(
     config = replace(config, **method.settings)
     if method.adapt or method.sampler:  # these change or wrap one plain network
         config = replace(config, members=1)
-    fitted: list[Classifier] = []
+    fitted: list[Predictor] = []
     if examples.labels is not None and examples.labels.ndim == 2:
         raise InputError(
             "these methods predict one class a row: for label sets use experiments/multilabel.py"
@@ -128,12 +127,12 @@ def fit_method(
         seed = derived_seed(config.seed, member) if member else config.seed
         path = folder / f"{method.trained_as or name}-{config.seed}-{member}.safetensors"
         with seeded(seed, device):
-            classifier, rows, y = prepare(examples, config)
-            classifier.config = replace(config, seed=seed)
+            predictor, rows, y = prepare(examples, config)
+            predictor.config = replace(config, seed=seed)
             if method.adapt:
-                method.adapt(classifier.network, len(classifier.split["train"]))
-            train(classifier.to(device), rows, y, path, progress=True)
-            fitted.append(classifier)
+                method.adapt(predictor.network, len(predictor.split.train))
+            train(predictor.to(device), rows, y, path, progress=True)
+            fitted.append(predictor)
     with seeded(config.seed, device):
         first, *others = fitted
         first.config = replace(config, calibrate=config.calibrate and method.calibrate)
@@ -148,28 +147,28 @@ def fit_method(
         return calibrate(first, rows, y)
 
 
-def _change_guide(classifier: Classifier, name: str) -> None:
+def _change_guide(predictor: Predictor, name: str) -> None:
     guide = (
-        joined(partial(registry.find("guide", name), classifier.plan.dim), classifier.plan.members)
-        .to(classifier.device)
+        joined(partial(registry.find("guide", name), predictor.plan.dim), predictor.plan.members)
+        .to(predictor.device)
         .eval()
     )
-    guide.load_state_dict(classifier.network.q.state_dict(), strict=False)
-    classifier.network.q, classifier.config = guide, replace(classifier.config, guide=name)
+    guide.load_state_dict(predictor.network.q.state_dict(), strict=False)
+    predictor.network.q, predictor.config = guide, replace(predictor.config, guide=name)
 
 
 def _add_sampler(
-    first: Classifier, others: list[Classifier], method: Method, draws: int, rows: Rows, y: Tensor
+    first: Predictor, others: list[Predictor], method: Method, draws: int, rows: Rows, y: Tensor
 ) -> None:
     assert method.sampler is not None
     networks, split, embedded = [one.network for one in (first, *others)], first.split, []
     if method.sampler is sampling.laplace:
         # Without validation rows, the prior is picked on the training rows.
-        parts = split["train"], split["validation"] if len(split["validation"]) else split["train"]
+        parts = split.train, split.validation if len(split.validation) else split.train
         embedded = [
             (first.encoded(rows.subset(part)).features[0], y[part].to(first.device)) for part in parts
         ]
     first.network = sampling.dressed(networks, method.sampler(networks, draws, *embedded))
     first.plan = replace(first.plan, dim=first.network.prior.dim)
     first.noise = first.noise.new_zeros(draws, first.plan.dim)
-    first.split = split | {"train": spaced(split["train"], method.reference_rows or len(y))}
+    first.split = replace(split, train=subsample_evenly(split.train, method.reference_rows or len(y)))

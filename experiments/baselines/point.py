@@ -6,7 +6,7 @@ from pyro import distributions as dist
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyro_vbc.interfaces import Guide
+from pyro_vbc.inference.base import Guide
 
 
 class PointGuide(Guide):

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from baselines.losses import OtherLoss
-from pyro_vbc.devices import seeded
-from pyro_vbc.encoders.base import Encoder
 from pyro_vbc.errors import import_extra
-from pyro_vbc.interfaces import Guide
+from pyro_vbc.inference.base import Guide
+from pyro_vbc.inference.encoder import Encoder
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.priors.orthogonal import OrthogonalPrior
+from pyro_vbc.utils.devices import seeded
 
 DROPOUT = 0.5
 Sampler = Callable[[Tensor, Tensor], Tensor]

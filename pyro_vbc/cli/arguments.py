@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from tyro import conf
 
-from pyro_vbc.config import Options
+from pyro_vbc.settings.config import Options
 
 Names = conf.UseAppendAction[tuple[tuple[str, ...], ...]]
 """Both `--flag a b` and `--flag a --flag b`."""

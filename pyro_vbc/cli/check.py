@@ -1,7 +1,7 @@
 """pyro-vbc check"""
 
 from pyro_vbc.cli.arguments import Check
-from pyro_vbc.contract import check_part
+from pyro_vbc.plugins.checks import check_part
 
 
 def run(args: Check) -> None:

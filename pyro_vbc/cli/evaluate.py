@@ -9,20 +9,20 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from pyro_vbc.classifier import Classifier
-from pyro_vbc.cli import results
 from pyro_vbc.cli.arguments import Evaluate, flat
 from pyro_vbc.cli.paths import check_output, reading_of
 from pyro_vbc.data.examples import Examples, Table
 from pyro_vbc.data.labels import lacks_label
-from pyro_vbc.data.rows import spaced
+from pyro_vbc.data.rows import subsample_evenly
 from pyro_vbc.errors import InputError, warn
 from pyro_vbc.evaluation import draws, measure, shift
 from pyro_vbc.evaluation.drift import drift
-from pyro_vbc.evaluation.fresh import fresh_rows
-from pyro_vbc.evaluation.origin import Origin, reading_for, shown_name, test_examples, with_groups
-from pyro_vbc.files import InUse, locked, to_json, write_whole
+from pyro_vbc.fit.fresh_rows import fresh_rows
+from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.report import results
 from pyro_vbc.store import folder as store
+from pyro_vbc.store.provenance import Origin, reading_for, shown_name, test_examples, with_groups
+from pyro_vbc.utils.files import InUse, locked, to_json, write_whole
 
 NETCDF_ROWS = 1000
 _NETCDF_VALUES = 100_000_000
@@ -68,7 +68,7 @@ def run(args: Evaluate) -> None:
         print(f"Extended {args.run / store.REPORT}", file=sys.stderr)
 
 
-def _check_drift(fitted: Classifier, examples: Examples, args: Evaluate) -> None:
+def _check_drift(fitted: Predictor, examples: Examples, args: Evaluate) -> None:
     if args.ood or args.corruptions or args.corruptions_dir or args.netcdf:
         raise InputError(f"{examples.name} has no labels, which --ood, --corruptions and --netcdf need")
     hint = " If a column holds them, name it with --target." * isinstance(examples.inputs, Table)
@@ -80,9 +80,11 @@ def _check_drift(fitted: Classifier, examples: Examples, args: Evaluate) -> None
     )
 
 
-def _save_netcdf(fitted: Classifier, evaluation: measure.Evaluation, path: Path) -> None:
+def _save_netcdf(fitted: Predictor, evaluation: measure.Evaluation, path: Path) -> None:
     draws_a_row = fitted.config.num_draws * (fitted.plan.dim + len(fitted.task.classes))
-    chosen = spaced(np.arange(len(evaluation.y)), min(NETCDF_ROWS, _NETCDF_VALUES // draws_a_row + 1))
+    chosen = subsample_evenly(
+        np.arange(len(evaluation.y)), min(NETCDF_ROWS, _NETCDF_VALUES // draws_a_row + 1)
+    )
     rows, y = evaluation.rows.subset(chosen), torch.from_numpy(evaluation.y[chosen])
     data = draws.inference_data(fitted, rows, y, fitted.config.num_draws, fitted.config.seed, chosen)
     tree = data.to_datatree() if hasattr(data, "to_datatree") else data

@@ -4,16 +4,16 @@ import os
 from pathlib import Path
 
 from pyro_vbc.cli.arguments import FileFlags
-from pyro_vbc.data import pictures
-from pyro_vbc.data.examples import Reading
+from pyro_vbc.data.examples import ReadOptions
+from pyro_vbc.data.images import decode
 from pyro_vbc.errors import InputError
 from pyro_vbc.store import folder as store
 
 
-def reading_of(args: FileFlags, target: tuple[str, ...] = ()) -> Reading:
+def reading_of(args: FileFlags, target: tuple[str, ...] = ()) -> ReadOptions:
     if args.header and args.no_header:
         raise InputError("give either --header or --no-header")
-    return Reading(
+    return ReadOptions(
         target,
         decimal=args.decimal,
         sheet=args.sheet,
@@ -33,7 +33,7 @@ def check_output(path: Path, *inputs: str | Path | None) -> None:
         )
     if real.name.lower() in (*store.FILES, store.CHECKPOINT) and (real.parent / store.WEIGHTS).exists():
         raise InputError(f"{path} is a file of the run {real.parent}: choose another file")
-    is_data = real.suffix.lower() in (*pictures.SUFFIXES, ".arff", ".xml") or "-ubyte" in real.name
+    is_data = real.suffix.lower() in (*decode.SUFFIXES, ".arff", ".xml") or "-ubyte" in real.name
     for source in (os.path.expanduser(own) for own in inputs if own and path.is_file()):
         inside = is_data and real.is_relative_to(Path(source).resolve())
         if inside or (os.path.exists(source) and path.samefile(source)):

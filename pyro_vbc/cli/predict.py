@@ -13,23 +13,29 @@ from typing import Any, TextIO
 import numpy as np
 import pandas as pd
 
-from pyro_vbc.analysis.profile import MAX_FIELDS
-from pyro_vbc.classifier import Classifier
 from pyro_vbc.cli.arguments import Predict, flat
 from pyro_vbc.cli.paths import check_output, reading_of
-from pyro_vbc.data.cells import as_text
 from pyro_vbc.data.readers import sources
 from pyro_vbc.data.readers.costs import read_costs
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Missing, warn_of
-from pyro_vbc.deciding import Evidence, Verdicts, decide, gather_evidence, warn_if_nothing_can_be_accepted
+from pyro_vbc.data.tables.cells import as_text
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.evaluation.drift import DriftCheck
-from pyro_vbc.evaluation.origin import Origin, reading_for, with_groups
-from pyro_vbc.files import replacing
-from pyro_vbc.report.numbers import percent
+from pyro_vbc.predictor.column_profile import MAX_FIELDS
+from pyro_vbc.predictor.decide import (
+    Evidence,
+    Verdicts,
+    decide,
+    gather_evidence,
+    warn_if_nothing_can_be_accepted,
+)
+from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.store import folder as store
+from pyro_vbc.store.provenance import Origin, reading_for, with_groups
 from pyro_vbc.tasks.base import Task
+from pyro_vbc.utils.files import replacing
+from pyro_vbc.utils.formatting import percent
 
 
 def run(args: Predict) -> None:
@@ -41,7 +47,7 @@ def run(args: Predict) -> None:
     if args.unusual_columns and not len(fitted.profile.marks):
         raise InputError(
             f"--unusual-columns needs a table of at most {MAX_FIELDS:,} columns; "
-            "a run of format 1 needs pyro-vbc calibrate first"
+            "a run from an early release needs pyro-vbc calibrate first"
         )
     costs = read_costs(args.costs, fitted.task.names, args.decimal) if args.costs else None
     if args.max_error is not None:
@@ -78,7 +84,7 @@ def as_cell(text: str) -> str:
 
 
 def _write(
-    fitted: Classifier, args: Predict, costs: np.ndarray | None, file: TextIO
+    fitted: Predictor, args: Predict, costs: np.ndarray | None, file: TextIO
 ) -> tuple[Counter[str], Counter[str]]:
     """Returns how many rows were written, flagged and accepted, and how often each column was unusual."""
     writer, missing = csv.writer(file, lineterminator="\n"), Missing()
@@ -112,7 +118,7 @@ def _write(
     return counts, unusual
 
 
-def _unusual_in_flagged(fitted: Classifier, rows: Rows, is_flagged: np.ndarray) -> list[list[str]]:
+def _unusual_in_flagged(fitted: Predictor, rows: Rows, is_flagged: np.ndarray) -> list[list[str]]:
     """The unusual columns of each row. A row that is not flagged has none."""
     names: list[list[str]] = [[] for _ in is_flagged]
     flagged = np.flatnonzero(is_flagged)

@@ -10,27 +10,25 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from pyro_vbc.classifier import Classifier
 from pyro_vbc.cli.arguments import Train, flat
 from pyro_vbc.cli.paths import reading_of
-from pyro_vbc.config import Config
-from pyro_vbc.data.examples import Examples, ImageFiles, Reading, column_names
-from pyro_vbc.data.labels import labelled_only
-from pyro_vbc.data.naming import as_stated
+from pyro_vbc.data.examples import Examples, ImageFiles, ReadOptions, column_names
+from pyro_vbc.data.labels import drop_unlabelled
 from pyro_vbc.data.readers import sources
-from pyro_vbc.data.rows import Rows
-from pyro_vbc.devices import pick_device
-from pyro_vbc.encoders.photos import BACKBONE
+from pyro_vbc.data.tables.overrides import apply_column_overrides
 from pyro_vbc.errors import InputError, warn
 from pyro_vbc.evaluation import measure
-from pyro_vbc.evaluation.fresh import fresh_rows
-from pyro_vbc.evaluation.origin import Origin, absolute, reading_for, short_name, split_off_test
-from pyro_vbc.files import InUse, locked, to_json
-from pyro_vbc.fit import fit
-from pyro_vbc.parts import config_from
+from pyro_vbc.fit.fit import begin, finish, outside_rows
+from pyro_vbc.fit.fresh_rows import fresh_rows
+from pyro_vbc.fit.photo_backbone import BACKBONE
+from pyro_vbc.plugins.custom import config_from
+from pyro_vbc.settings.config import Config
 from pyro_vbc.store import folder as store
 from pyro_vbc.store import private_paths
+from pyro_vbc.store.provenance import Origin, absolute, reading_for, short_name, split_off_test
 from pyro_vbc.training import distributed
+from pyro_vbc.utils.devices import pick_device
+from pyro_vbc.utils.files import InUse, locked, to_json
 
 
 def run(args: Train) -> None:
@@ -132,7 +130,7 @@ def _read(
         extras=_extras(args),
     )
     train, test = sources.read_for_training(args.data, reading)
-    train, tags = as_stated(train, config), args.tags or ("|" if train.tagged else None)
+    train, tags = apply_column_overrides(train, config), args.tags or ("|" if train.tagged else None)
     files = absolute(args.data), args.test_data and absolute(args.test_data)
     origin = Origin(*files, args.test_size, reading.target, tags, reading.ignore, args.decimal)
     origin = replace(origin, extras=reading.extras, layout=train.layout)
@@ -157,7 +155,7 @@ def _read(
                 "--calibration-data must be rows of their own: not --data or --test-data, "
                 "and with no --conformal-size"
             )
-        calibration = labelled_only(_read_beside(train, args.calibration_data, reading))
+        calibration = drop_unlabelled(_read_beside(train, args.calibration_data, reading))
     if args.test_data:
         test = _read_beside(train, args.test_data, reading)
         origin = replace(
@@ -165,10 +163,10 @@ def _read(
         )
     if test is None or (test.labels is None and not args.test_data):
         return *split_off_test(train, args.test_size, args.seed), calibration, origin
-    return train, labelled_only(test), None, calibration, origin
+    return train, drop_unlabelled(test), None, calibration, origin
 
 
-def _read_beside(train: Examples, source: str, reading: Reading) -> Examples:
+def _read_beside(train: Examples, source: str, reading: ReadOptions) -> Examples:
     """A second list of images may have a folder of its own, even one with the same file names."""
     if reading.image_folder is None or not isinstance(train.inputs, ImageFiles):
         return sources.read_for_testing(source, reading)
@@ -184,49 +182,53 @@ def _read_beside(train: Examples, source: str, reading: Reading) -> Examples:
     return found[0]
 
 
+def _prepare_checkpoint(args: Train, checkpoint: Path) -> None:
+    """Removes the checkpoint that --overwrite replaces, or says what --resume finds."""
+    if args.overwrite and distributed.rank() == 0:
+        checkpoint.unlink(missing_ok=True)
+    distributed.from_first_rank(None)  # no rank may read it before it is gone
+    if args.resume and checkpoint.exists():
+        _say(f"resuming {checkpoint.parent}")
+    elif args.resume:
+        _say(f"{checkpoint.parent} has no checkpoint: starting afresh")
+
+
 def _train(args: Train, folder: Path) -> None:
     config, checkpoint = config_from(asdict(args)), folder / store.CHECKPOINT
     train, test, held_out, calibration, origin = _read(args, config)
-    test_rows: list[Rows] = []
     if "image_column" in train.layout and isinstance(train.inputs, ImageFiles):
         _say(f"pictures: those that {train.layout['image_column']!r} gives, such as {train.inputs.paths[0]}")
-
-    def prepare(classifier: Classifier) -> None:
-        """A fault in the test rows must show before training."""
-        nonlocal test
-        if test is not None:
-            test = fresh_rows([classifier], test) if held_out is None else test
-            classifier.task.encode(test)
-            test_rows.append(classifier.schema.encode(test.inputs, check_first=True))
-        if args.overwrite and distributed.rank() == 0:
-            checkpoint.unlink(missing_ok=True)
-        distributed.from_first_rank(None)
-        if args.resume:
-            _say(
-                f"resuming {folder}"
-                if checkpoint.exists()
-                else f"{folder} has no checkpoint: starting afresh"
-            )
-
     log = _say if distributed.rank() == 0 else None
-    fitted = fit(
-        train, config, checkpoint, log, prepare, calibration, test=None if held_out is None else test
-    )
+    prepared = begin(train, config, progress=log is not None, own_conformal=calibration is None)
+
+    # A fault in the calibration rows or the test rows must show before training.
+    predictor, outside, test_rows = prepared.predictor, None, None
+    if calibration is not None:
+        outside = outside_rows(predictor, calibration, None if held_out is None else test)
+    if test is not None:
+        test = fresh_rows([predictor], test) if held_out is None else test
+        test_labels = predictor.task.encode(test)
+        test_rows = predictor.schema.encode(test.inputs, check_first=True)
+    _prepare_checkpoint(args, checkpoint)
+
+    fitted = finish(prepared, checkpoint, outside, log)
     if fitted is None:
         return
     if held_out is not None:
-        fitted.split["test"] = held_out
-        digest = fitted.schema.digest(test_rows[0], fitted.task.encode(test)) if test else ""
+        fitted.split = replace(fitted.split, test=held_out)
+        digest = "" if test_rows is None else fitted.schema.digest(test_rows, test_labels)
         origin = replace(origin, held_out_digest=digest)
-    origin.attach(fitted)
+    fitted.record = replace(fitted.record, origin=asdict(origin))
     store.save(fitted, folder, overwrite=True)
-    from pyro_vbc.cli import results  # its plots are slow to import, and a refusal should not wait for them
+    from pyro_vbc.report import (
+        results,  # its plots are slow to import, and a refusal should not wait for them
+    )
 
     findings = results.Findings(short_name(args.test_data or args.data), trained_on=train)
     if test is not None:
-        findings.evaluation = measure.evaluate(fitted, test, test_rows[0])
+        findings.evaluation = measure.evaluate(fitted, test, test_rows)
         if origin.data == "digits":
-            findings.add_unfamiliar(fitted, ["photo-patches"], reading_for(fitted, Reading()))
+            findings.add_unfamiliar(fitted, ["photo-patches"], reading_for(fitted, ReadOptions()))
     figures = results.record(fitted, folder, findings, own=True)
     # Last of all: while the checkpoint is there, --resume finishes whatever is missing.
     checkpoint.unlink(missing_ok=True)

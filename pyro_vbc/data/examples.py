@@ -12,7 +12,7 @@ from PIL import Image
 from scipy import sparse
 from torch import Tensor
 
-from pyro_vbc.data.pictures import Embedded, Scale, as_shown
+from pyro_vbc.data.images.decode import Embedded, Scale, as_shown
 
 UNKNOWN = -1
 """A label that a row of a 0/1 label matrix does not state."""
@@ -43,7 +43,7 @@ class Table:
     date_order: str = ""
     """"day-first", "month-first" or "year-first", if the user has said which."""
     layout: dict[str, Any] = field(default_factory=dict)
-    """What was found out about the file. See `Reading.trained`."""
+    """What was found out about the file. See `ReadOptions.trained`."""
     parsed: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
     """The columns that were last parsed as numbers."""
 
@@ -173,7 +173,7 @@ class Examples:
     """Where the rows stood among the `total` that were read."""
     total: int = 0
     layout: dict[str, Any] = field(default_factory=dict)
-    """What was found out about the file. See `Reading.trained`."""
+    """What was found out about the file. See `ReadOptions.trained`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "total", self.total or len(self))
@@ -192,7 +192,7 @@ class Examples:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """What the user says about how to read a file."""
 
     target: tuple[str, ...] = ()

@@ -6,8 +6,8 @@ from collections.abc import Collection
 import numpy as np
 import pandas as pd
 
-from pyro_vbc.data.cells import ERROR_CELLS, alike_names, distinct_texts
 from pyro_vbc.data.examples import UNKNOWN, Examples, Table
+from pyro_vbc.data.tables.cells import ERROR_CELLS, alike_names, distinct_texts
 from pyro_vbc.errors import InputError, listing, warn
 
 _TRUTH = {"1": 1, "true": 1, "yes": 1, "y": 1, "x": 1, "0": 0, "false": 0, "no": 0, "n": 0}
@@ -26,7 +26,7 @@ def lacks_label(examples: Examples) -> np.ndarray:
     return (texts == "")[codes]
 
 
-def labelled_only(examples: Examples) -> Examples:
+def drop_unlabelled(examples: Examples) -> Examples:
     """Without the rows that have no label, which a warning counts."""
     if examples.labels is None:
         raise InputError(

@@ -55,7 +55,7 @@ class Rows:
 
     def digest(self, y: Tensor, most_values: int = 20_000_000) -> str:
         """A hash of all labels and of evenly spaced rows. It does not depend on how a file spelt them."""
-        chosen = spaced(np.arange(len(self)), max(64, most_values // self.row_values))
+        chosen = subsample_evenly(np.arange(len(self)), max(64, most_values // self.row_values))
         digest = hashlib.sha256(y.numpy().tobytes() + str(len(self)).encode())
         for batch in self.subset(chosen).batches(1024):
             digest.update(batch.contiguous().numpy().tobytes())
@@ -74,7 +74,7 @@ class Rows:
         return self.batches(max(1, min(2048, _BATCH_VALUES // self.row_values)))
 
 
-def spaced(indices: np.ndarray, most: int) -> np.ndarray:
+def subsample_evenly(indices: np.ndarray, most: int) -> np.ndarray:
     """At most this many of the indices, evenly spaced."""
     return indices if len(indices) <= most else indices[np.linspace(0, len(indices) - 1, most).astype(int)]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from pyro_vbc.data.cells import ERROR_CELLS, as_text
 from pyro_vbc.data.examples import UNKNOWN, Examples
 from pyro_vbc.data.labels import NO_LABEL
 from pyro_vbc.data.limits import MAX_CLASSES
+from pyro_vbc.data.tables.cells import ERROR_CELLS, as_text
 from pyro_vbc.errors import InputError, listing, warn
 
 LISTS = (list, tuple, set, frozenset, np.ndarray)

@@ -2,22 +2,22 @@
 
 from typing import Any
 
-from pyro_vbc.encoders.cifar_resnet import CifarResNet
-from pyro_vbc.encoders.cnn import CNN
-from pyro_vbc.encoders.fast_cnn import FastCNN, WideFastCNN
+from pyro_vbc.encoders.custom import OwnModule
 from pyro_vbc.encoders.frozen import Frozen
-from pyro_vbc.encoders.huggingface import HuggingFace
-from pyro_vbc.encoders.kind import EncoderKind, Facts, holds
+from pyro_vbc.encoders.images.cifar_resnet import CifarResNet
+from pyro_vbc.encoders.images.cnn import CNN
+from pyro_vbc.encoders.images.fast_cnn import FastCNN, WideFastCNN
+from pyro_vbc.encoders.images.huggingface import HuggingFace
+from pyro_vbc.encoders.images.resnet34 import ResNet34
+from pyro_vbc.encoders.images.timm import Timm
 from pyro_vbc.encoders.mlp import MLP
-from pyro_vbc.encoders.own import OwnModule
-from pyro_vbc.encoders.resnet34 import ResNet34
-from pyro_vbc.encoders.sentences import Sentences
-from pyro_vbc.encoders.tabular import Tabular
-from pyro_vbc.encoders.text import TextTable
-from pyro_vbc.encoders.timm import Timm
+from pyro_vbc.encoders.spec import DatasetStats, EncoderSpec, holds
+from pyro_vbc.encoders.tables.ngrams import TextTable
+from pyro_vbc.encoders.tables.sentences import Sentences
+from pyro_vbc.encoders.tables.tabular import Tabular
 from pyro_vbc.errors import InputError, listing
 
-KINDS: list[type[EncoderKind]] = [
+KINDS: list[type[EncoderSpec]] = [
     MLP,
     Tabular,
     TextTable,
@@ -33,9 +33,9 @@ KINDS: list[type[EncoderKind]] = [
 """`auto` takes the last of these whose `auto` condition holds."""
 
 
-def find(setting: Any, frozen: bool) -> EncoderKind:
+def find(setting: Any, frozen: bool) -> EncoderSpec:
     """`setting` is an encoder's name, or the user's module."""
-    kind: type[EncoderKind] | None = OwnModule
+    kind: type[EncoderSpec] | None = OwnModule
     if isinstance(setting, str):
         by_name = {name: one for one in KINDS for name in one.names}
         family, colon, _ = setting.partition(":")
@@ -49,11 +49,11 @@ def find(setting: Any, frozen: bool) -> EncoderKind:
     return Frozen(kind(setting)) if frozen else kind(setting)
 
 
-def choose(setting: Any, frozen: bool, facts: Facts) -> EncoderKind:
-    """`find`, after `auto` has been settled from the facts. The encoder must accept such data."""
+def choose(setting: Any, frozen: bool, stats: DatasetStats) -> EncoderSpec:
+    """`find`, after `auto` has been chosen for the data. The encoder must accept such data."""
     if setting == "auto":
-        setting = [kind for kind in KINDS if kind.auto is not None and holds(kind.auto, facts)][-1].names[0]
-    kind, have = find(setting, frozen), "images" if facts["images"] else "a table"
+        setting = [kind for kind in KINDS if kind.auto is not None and holds(kind.auto, stats)][-1].names[0]
+    kind, have = find(setting, frozen), "images" if stats.images else "a table"
     if have not in kind.accepts:
         raise InputError(f"the encoder {setting!r} needs {kind.accepts[0]}, and the data is {have}: use auto")
     return kind

@@ -4,14 +4,14 @@ from typing import Any
 
 from torch import nn
 
-from pyro_vbc.data.pictures import Framing
+from pyro_vbc.data.images.decode import Framing
 from pyro_vbc.data.schema import Schema
-from pyro_vbc.encoders.base import Layers
 from pyro_vbc.encoders.headless import Headless
-from pyro_vbc.encoders.kind import MANY, EncoderKind
 from pyro_vbc.encoders.mlp import MLP
+from pyro_vbc.encoders.spec import MANY, EncoderSpec
 from pyro_vbc.encoders.stems import TableStem
-from pyro_vbc.plan import Plan
+from pyro_vbc.inference.encoder import Layers
+from pyro_vbc.settings.plan import Plan
 
 
 class Frozen(MLP):
@@ -24,7 +24,7 @@ class Frozen(MLP):
         ({"rows": (0, 20_000), "width": (256, MANY)}, {"dropout": 0.5, "input_dropout": 0.5}),
     )
 
-    def __init__(self, pretrained: EncoderKind) -> None:
+    def __init__(self, pretrained: EncoderSpec) -> None:
         super().__init__(pretrained.setting)
         self.inner, self.accepts = pretrained, pretrained.accepts
 

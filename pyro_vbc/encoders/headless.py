@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pyro_vbc.utils.devices import is_exporting
+
 
 class _Reached(Exception):
     pass
@@ -17,7 +19,7 @@ class _Stop(nn.Module):
         self.traced: list[Tensor] = []
 
     def forward(self, features: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling():
+        if not is_exporting():
             raise _Reached(features)
         # The exporter cannot follow an exception. It drops what comes after as unused.
         self.traced.append(features)

@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import nn
 
-from pyro_vbc.encoders.base import MAX_EARLY_FEATURES, Layers
-from pyro_vbc.encoders.kind import MANY, SMALL_BATCH, ByRows, Defaults, EncoderKind
-from pyro_vbc.plan import Plan
+from pyro_vbc.encoders.spec import MANY, SMALL_BATCH, ByRows, Defaults, EncoderSpec
+from pyro_vbc.inference.encoder import MAX_LOW_LEVEL_FEATURES, Layers
+from pyro_vbc.settings.plan import Plan
 
 MAX_WEIGHTS = 1 << 24
 """The hidden layer narrows, down to 64 units, so that very wide rows do not need more weights than this."""
 
 
-class MLP(EncoderKind):
+class MLP(EncoderSpec):
     names = ("mlp",)
     accepts: tuple[str, ...] = ("a table", "images")
     auto = {"images": False}
@@ -44,6 +44,6 @@ class MLP(EncoderKind):
             output=nn.Linear(hidden, plan.dim),
             last_activation=nn.ReLU() if plan.last_relu else nn.Identity(),
         )
-        body.early = ("activation",) if shape[0] == width > MAX_EARLY_FEATURES else ()
+        body.low_level_layers = ("activation",) if shape[0] == width > MAX_LOW_LEVEL_FEATURES else ()
         body.batchable = True
         return body

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from pyro_vbc.utils.devices import is_exporting
+
 CLIP = 10.0
 """Standardised numbers are cut off here, so that one wild cell cannot swamp a batch."""
 
@@ -132,7 +134,7 @@ class ImageStem(nn.Module):
             top, left = round((height - crop) / 2), round((width - crop) / 2)
             x = x[:, :, top : top + crop, left : left + crop]
         mean, std = self.mean, self.std
-        if not torch.compiler.is_compiling():
+        if not is_exporting():
             # Whole images vectorise; broadcasting over three adjacent channels takes four times as long.
             whole = (value.expand(1, -1, *x.shape[2:]) for value in (mean, std))
             mean, std = (value.contiguous(memory_format=torch.channels_last) for value in whole)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from scipy.special import ndtri
 
-from pyro_vbc.classifier import Classifier
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.errors import listing, warn
+from pyro_vbc.predictor.predictor import Predictor
 
 EFFECT = 0.25
 """A share has moved if Cohen's h surely exceeds this, as from 50% to 62%, or from 2% to 7%."""
@@ -22,20 +22,20 @@ _CHANCE = 0.01
 """How often each of the three checks may raise an alarm by chance."""
 
 
-def drift(classifier: Classifier, rows: Rows, groups: np.ndarray | None = None) -> dict[str, Any]:
+def drift(predictor: Predictor, rows: Rows, groups: np.ndarray | None = None) -> dict[str, Any]:
     """The figures that docs/decisions.md lists. Rows of one of the `groups` count as one observation."""
-    names = ("decisions", "ood_score", "ood", "doubt")
-    decisions, scores, flags, doubt = classifier.outputs(rows, *names, predictive=True)
-    check = DriftCheck(classifier)
+    names = ("decisions", "ood_score", "ood", "expected_error")
+    decisions, scores, flags, expected_error = predictor.outputs(rows, *names, predictive=True)
+    check = DriftCheck(predictor)
     check.add(rows, decisions, scores, groups)
-    if not classifier.steps.shares.counts.numel():
+    if not predictor.steps.drift.counts.numel():
         warn("this run holds no reference rows, so only its OOD score is checked: recalibrate it")
     reasons = check.reasons()
     return {
         "drifted": bool(reasons),
         "flagged": float(flags.mean()),
-        "expected_accuracy": 1 - _expected_error(classifier, doubt),
-        "class_shares": dict(zip(classifier.task.classes, check.class_shares.tolist(), strict=True)),
+        "expected_accuracy": 1 - _expected_error(predictor, expected_error),
+        "class_shares": dict(zip(predictor.task.classes, check.class_shares.tolist(), strict=True)),
         "columns": dict(list(check.column_effects()[0].items())[:SHOWN_COLUMNS]),
         "reasons": reasons,
         "rows": len(rows),
@@ -45,21 +45,21 @@ def drift(classifier: Classifier, rows: Rows, groups: np.ndarray | None = None) 
 class DriftCheck:
     """Counts what a batch holds, a piece at a time, and compares the counts with the familiar rows'."""
 
-    def __init__(self, classifier: Classifier) -> None:
-        self.classifier = classifier
+    def __init__(self, predictor: Predictor) -> None:
+        self.predictor = predictor
         self.rows = 0
         self.group_sizes = Counter[Any]()
         self.scores: list[np.ndarray] = []
-        self.class_counts = np.zeros(len(classifier.task.classes))
-        self.column_counts = np.zeros(classifier.profile.shares.shape)
+        self.class_counts = np.zeros(len(predictor.task.classes))
+        self.column_counts = np.zeros(predictor.profile.shares.shape)
 
     def add(self, rows: Rows, decisions: np.ndarray, scores: np.ndarray, groups: Any = None) -> None:
         """Takes in encoded rows, with their predicted labels and OOD scores."""
         self.rows += len(rows)
         self.scores.append(scores)
-        self.class_counts += self.classifier.task.indicators(torch.from_numpy(decisions)).numpy().sum(0)
+        self.class_counts += self.predictor.task.indicators(torch.from_numpy(decisions)).numpy().sum(0)
         if self.column_counts.size:
-            self.column_counts += self.classifier.profile.counts_in(rows)
+            self.column_counts += self.predictor.profile.counts_in(rows)
         if groups is not None:
             self.group_sizes.update(groups.tolist())
 
@@ -69,7 +69,7 @@ class DriftCheck:
 
     def reasons(self) -> list[str]:
         """What has moved, in words. The list is empty if nothing has."""
-        task, reasons = self.classifier.task, []
+        task, reasons = self.predictor.task, []
         if self._has_more_unfamiliar_rows():
             reasons.append("more rows are unfamiliar than usual")
         if classes := self._moved_classes():
@@ -87,7 +87,7 @@ class DriftCheck:
 
     def column_effects(self) -> tuple[dict[str, float], list[str]]:
         """Each column's effect size, largest first, and the columns that have moved. Dates are left out."""
-        profile = self.classifier.profile
+        profile = self.predictor.profile
         if not self.column_counts.size:
             return {}, []
         usual = profile.shares.cpu().numpy()
@@ -98,7 +98,7 @@ class DriftCheck:
         return by_name, [name for name, effect in by_name.items() if effect > limit]
 
     def _has_more_unfamiliar_rows(self) -> bool:
-        familiar = self.classifier.steps.ood.familiar_scores.cpu().numpy()
+        familiar = self.predictor.steps.ood.familiar_scores.cpu().numpy()
         if not len(familiar):
             return False
         levels = np.quantile(familiar, 1 - np.array(SCORE_TAILS))
@@ -107,21 +107,21 @@ class DriftCheck:
         return bool((_cohens_h(now, np.array(SCORE_TAILS)) > limit).any())
 
     def _moved_classes(self) -> list[str]:
-        steps = self.classifier.steps
-        if not steps.shares.counts.numel():
+        steps = self.predictor.steps
+        if not steps.drift.counts.numel():
             return []
         familiar_rows = len(steps.ood.familiar_scores)
-        usual = steps.shares.counts[0].cpu().numpy() / familiar_rows
+        usual = steps.drift.counts[0].cpu().numpy() / familiar_rows
         limit = EFFECT + self._by_chance(familiar_rows, len(usual))
         moved = np.abs(_cohens_h(self.class_shares, usual)) > limit
-        return np.array(self.classifier.task.names)[moved].tolist()
+        return np.array(self.predictor.task.names)[moved].tolist()
 
     def _by_chance(self, usual_rows: int, comparisons: int) -> float:
         """The largest Cohen's h that chance gives any of the comparisons with so many familiar rows."""
-        steps = self.classifier.steps
+        steps = self.predictor.steps
         # The rows of a group may be all alike, so only one of them is taken to be independent.
-        groups, familiar_rows = len(steps.shares.errors), len(steps.ood.familiar_scores)
-        independent = groups / familiar_rows if groups and self.classifier.record.get("grouped") else 1.0
+        groups, familiar_rows = len(steps.drift.errors), len(steps.ood.familiar_scores)
+        independent = groups / familiar_rows if groups and self.predictor.record.grouped else 1.0
         if self.group_sizes:
             variance = sum(size**2 for size in self.group_sizes.values()) / self.rows**2
         else:  # if training had groups, these rows are taken to have groups of the same size
@@ -135,13 +135,15 @@ def _cohens_h(now: np.ndarray, usual: np.ndarray) -> np.ndarray:
     return 2 * (np.arcsin(np.sqrt(now)) - np.arcsin(np.sqrt(np.minimum(usual, 1))))
 
 
-def _expected_error(classifier: Classifier, doubt: np.ndarray) -> float:
+def _expected_error(predictor: Predictor, expected_error: np.ndarray) -> float:
     """The mean doubt. Where weights have skewed the probabilities, the conformal rows say what it means."""
-    config, familiar = classifier.config, classifier.steps.shares
-    skewed = config.class_weight is not None or len(classifier.sample_weight) or not config.calibrate
+    config, familiar = predictor.config, predictor.steps.drift
+    skewed = config.class_weight is not None or len(predictor.sample_weight) or not config.calibrate
     if skewed and len(familiar.errors):
         from sklearn.isotonic import IsotonicRegression  # slow to import, and `predict` never needs it
 
-        meaning = IsotonicRegression(out_of_bounds="clip").fit(familiar.doubts.cpu(), familiar.errors.cpu())
-        doubt = meaning.predict(doubt)
-    return float(doubt.mean(dtype=float))
+        meaning = IsotonicRegression(out_of_bounds="clip").fit(
+            familiar.expected_errors.cpu(), familiar.errors.cpu()
+        )
+        expected_error = meaning.predict(expected_error)
+    return float(expected_error.mean(dtype=float))

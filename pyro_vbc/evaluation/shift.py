@@ -7,34 +7,34 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from pyro_vbc.analysis import calibration
-from pyro_vbc.classifier import Classifier
-from pyro_vbc.data import corruptions
-from pyro_vbc.data.image_schema import ImageSchema
+from pyro_vbc.data.images.schema import ImageSchema
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.encoders.stems import to_unit
 from pyro_vbc.errors import InputError
+from pyro_vbc.evaluation import corruptions
 from pyro_vbc.evaluation.measure import Evaluation
+from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.stats import calibration
 
 GENERATED_ROWS = 500
 GENERATED = "generated at ImageNet-C strength"
 Cases = Iterable[tuple[str, int, Rows, np.ndarray]]
 
 
-def _check_pixels(classifier: Classifier) -> None:
-    inputs = classifier.schema
+def _check_pixels(predictor: Predictor) -> None:
+    inputs = predictor.schema
     if not isinstance(inputs, ImageSchema) or inputs.white is None or inputs.channels not in (1, 3):
         raise InputError(
             "corruptions apply to grey or colour images, and this run was not trained on such pixels"
         )
 
 
-def generated(classifier: Classifier, evaluation: Evaluation, most: int | None) -> dict[str, Any]:
-    return measure(classifier, generated_cases(classifier, evaluation, most), GENERATED)
+def generated(predictor: Predictor, evaluation: Evaluation, most: int | None) -> dict[str, Any]:
+    return measure(predictor, generated_cases(predictor, evaluation, most), GENERATED)
 
 
-def generated_cases(classifier: Classifier, evaluation: Evaluation, most: int | None) -> Cases:
-    _check_pixels(classifier)
+def generated_cases(predictor: Predictor, evaluation: Evaluation, most: int | None) -> Cases:
+    _check_pixels(predictor)
     chosen = np.sort(np.random.default_rng(0).permutation(len(evaluation.y))[: most or GENERATED_ROWS])
     clean = to_unit(evaluation.rows.take(chosen)).permute(0, 2, 3, 1).numpy()
     # Some sets use only part of the range, as the digits' 0 to 16 do. The corruptions assume all of it.
@@ -46,9 +46,9 @@ def generated_cases(classifier: Classifier, evaluation: Evaluation, most: int | 
             yield kind, level, Rows.of(images), evaluation.y[chosen]
 
 
-def official(classifier: Classifier, folder: Path, most: int | None) -> dict[str, Any]:
-    _check_pixels(classifier)
-    names, classes = classifier.task.names, len(classifier.task.names)
+def official(predictor: Predictor, folder: Path, most: int | None) -> dict[str, Any]:
+    _check_pixels(predictor)
+    names, classes = predictor.task.names, len(predictor.task.names)
     # CIFAR numbers its classes in the alphabetical order of their names. Folders named 0 to 99 sort as text.
     position = (
         np.argsort([int(name) for name in names]) if all(map(str.isdecimal, names)) else np.arange(classes)
@@ -56,21 +56,21 @@ def official(classifier: Classifier, folder: Path, most: int | None) -> dict[str
 
     def cases() -> Iterator[tuple[str, int, Rows, np.ndarray]]:
         for kind, level, images, y in corruptions.official_files(folder):
-            if classifier.plan.layers or y.max() + 1 != classes:
+            if predictor.plan.layers or y.max() + 1 != classes:
                 raise InputError(f"{folder} has {y.max() + 1} classes, and the run has {classes}")
-            yield kind, level, classifier.schema.encode(np.array(images[:most])), position[y[:most]]
+            yield kind, level, predictor.schema.encode(np.array(images[:most])), position[y[:most]]
 
-    return measure(classifier, cases(), f"read from {folder.resolve().name}")
+    return measure(predictor, cases(), f"read from {folder.resolve().name}")
 
 
-def measure(classifier: Classifier, cases: Cases, source: str) -> dict[str, Any]:
+def measure(predictor: Predictor, cases: Cases, source: str) -> dict[str, Any]:
     each: dict[str, dict[str, list[float]]] = {}
     count = 0
     total = len(corruptions.KINDS) * len(corruptions.LEVELS)
     for kind, _, rows, y in tqdm(cases, "corruptions", total, disable=None, leave=False):
-        probs, decisions, flagged = classifier.outputs(rows, "probs", "decisions", "ood", predictive=True)
-        figures = classifier.task.decision_metrics(decisions, y)
-        figures["ece"] = calibration.ece(*classifier.task.calibration_pairs(probs, y))
+        probs, decisions, flagged = predictor.outputs(rows, "probs", "decisions", "ood", predictive=True)
+        figures = predictor.task.decision_metrics(decisions, y)
+        figures["ece"] = calibration.ece(*predictor.task.calibration_pairs(probs, y))
         figures["flagged"], count = float(flagged.mean()), len(y)
         for name, value in figures.items():
             each.setdefault(kind, {}).setdefault(name, []).append(value)

@@ -1,14 +1,11 @@
 """One class a row."""
 
-from contextlib import nullcontext
-
-import pyro
 import torch
 from pyro import distributions as dist
-from pyro import poutine
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
-from pyro_vbc.interfaces import Likelihood
+from pyro_vbc.inference.base import Likelihood
 
 _MAX_TABLE = 1 << 21
 """Entries of the noise-times-weights table beyond which scaling the noise for each row takes less memory."""
@@ -19,33 +16,24 @@ _FEW_DRAWS = 32
 class CategoricalLikelihood(Likelihood):
     """y ~ Categorical(softmax(head(z) / T)). Labels are class indices [B]."""
 
-    plate_nesting = 0
-
     def __init__(self, dim: int, num_classes: int) -> None:
-        super().__init__(num_classes)
+        super().__init__(dim, num_classes)
         self.head = nn.Linear(dim, num_classes)
 
-    def forward(self, z: Tensor, y: Tensor | None = None) -> None:
-        logits = self.logits(z) / self.temperature
-        if y is None:
-            pyro.deterministic("logits", logits, event_dim=1)
-        weights = None if y is None or self.class_weight is None else self.class_weight[y]
-        with nullcontext() if weights is None else poutine.scale(scale=weights):
-            pyro.sample("y", dist.Categorical(logits=logits), obs=y)
+    def forward(self, z: Tensor) -> Distribution:
+        return dist.Categorical(logits=self.head(z))
 
     def start_from(self, y: Tensor, class_weight: Tensor | None = None) -> None:
+        """The head's bias starts at the log of the base rates."""
+        super().start_from(y, class_weight)
         counts = torch.bincount(y, minlength=self.num_classes) + 1.0
-        self.frequencies.copy_(counts / counts.sum())
-        self.class_weight = class_weight
         rates = counts if class_weight is None else counts * class_weight
         self.head.bias.data.copy_(rates.log() - rates.log().mean())
 
+    # The rest are faster ways to what the base class computes.
+
     def logits(self, z: Tensor, y: Tensor | None = None) -> Tensor:
         return self.head(z) + self.offset
-
-    def log_prob(self, logits: Tensor, y: Tensor) -> Tensor:
-        chosen = logits.gather(-1, y.expand(logits.shape[:-1]).unsqueeze(-1)).squeeze(-1)
-        return chosen - logits.logsumexp(-1)
 
     def probs(self, z: Tensor) -> Tensor:
         bias = (self.head.bias + self.offset) / self.temperature
@@ -83,6 +71,3 @@ class CategoricalLikelihood(Likelihood):
         spread = torch.bmm(table.flatten(1, 2), scale).unflatten(1, table.shape[1:3])
         probs = (spread + centre.unsqueeze(2)).softmax(1)
         return probs.sum(0).sum(1) / (len(noise) * noise.shape[1])  # both axes at once take 20 times as long
-
-    def sampled_labels(self, sites: dict[str, Tensor]) -> Tensor:
-        return sites["y"]

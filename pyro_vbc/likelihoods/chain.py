@@ -6,6 +6,7 @@ Labels are floats [B, C] in the user's order, with NaN for unknown. Only this fi
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from itertools import accumulate, pairwise
 
 import pyro
@@ -13,8 +14,10 @@ import torch
 from pyro import distributions as dist
 from pyro import poutine
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
-from pyro_vbc.interfaces import Likelihood
+from pyro_vbc.inference.base import Likelihood
+from pyro_vbc.settings.plan import Role
 
 Feed = Callable[[int, slice, Tensor], Tensor]
 """(layer number, its place in the chain's order, its logits) -> the values that later layers read."""
@@ -32,7 +35,7 @@ class LabelChain(Likelihood):
 
     def __init__(self, dim: int, layers: list[list[int]], soft: bool, num_draws: int) -> None:
         order = torch.tensor([label for layer in layers for label in layer])
-        super().__init__(len(order))
+        super().__init__(dim, len(order))
         self.soft = soft
         self.spans = [slice(*ends) for ends in pairwise([0, *accumulate(map(len, layers))])]
         self.head = nn.Linear(dim, len(order))
@@ -47,33 +50,45 @@ class LabelChain(Likelihood):
         strata = torch.rand(num_draws, self.spans[-1].start).argsort(0)
         self.register_buffer("noise", torch.logit((strata + torch.rand(strata.shape)) / num_draws, 1e-6))
 
-    def forward(self, z: Tensor, y: Tensor | None = None) -> None:
-        """z is [S, B, 1, k] and y is [B, 1, C]: the axis of size 1 is the label plates'."""
-        given = None if y is None else y.squeeze(-2)[..., self.order]
+    def parameter_roles(self) -> dict[Role, list[Tensor]]:
+        return {Role.LABEL_LINKS: [self.links]}
 
-        def site(number: int, span: slice, logits: Tensor) -> Tensor:
-            labels = self._site(f"_{number}", logits, None if given is None else given[..., span], span)
-            return self._fed(logits, labels if given is None else given[..., span])
+    def forward(self, z: Tensor, y: Tensor | None = None) -> Distribution:
+        """Each label's Bernoulli, given z and the earlier layers' labels in y [..., C]."""
+        return dist.Bernoulli(logits=self.logits(z, y))
 
-        logits = self._walk(z.squeeze(-2), site, self.temperature)
+    def sample(self, z: Tensor, y: Tensor | None = None) -> None:
+        """One site for each layer, in a label plate of its own.
+
+        z is [S, B, 1, k] and y is [B, 1, C]: the axis of size 1 is the label plates'.
+        """
+        z = z.squeeze(-2)
         if y is None:
-            pyro.deterministic("logits", self._in_user_order(logits).unsqueeze(-2), event_dim=1)
 
-    def observe(self, z: Tensor, y: Tensor) -> None:
-        """All layers in one site and one plate, so that a step costs the same however many there are."""
+            def draw(number: int, span: slice, logits: Tensor) -> Tensor:
+                return self._fed(logits, self._layer_site(number, logits))
+
+            layers = self._walk(z, draw, self.temperature)
+            pyro.deterministic("logits", self._in_user_order(layers).unsqueeze(-2), event_dim=1)
+            return
+        # No layer waits for a draw from the one before, so all logits can be computed at once.
         given = y.squeeze(-2)[..., self.order]
-        self._site("", self._chain_logits(z.squeeze(-2), given) / self.temperature, given, slice(None))
+        sizes = [span.stop - span.start for span in self.spans]
+        logits = (self._chain_logits(z, given) / self.temperature).split(sizes, -1)
+        for number, labels in enumerate(given.split(sizes, -1)):
+            self._layer_site(number, logits[number], labels)
 
-    def _site(self, suffix: str, logits: Tensor, given: Tensor | None, span: slice) -> Tensor:
-        # Filled before masking: a masked NaN leaves the loss finite and the gradients NaN.
-        observed, known = (None, None) if given is None else (given.nan_to_num(), ~given.isnan())
-        weight = 1.0 if observed is None or self.class_weight is None else self._weights(observed, span)
-        with (
-            pyro.plate(f"labels{suffix}", logits.shape[-1], dim=-1, device=logits.device),
-            poutine.mask(mask=True if given is None or not self._has_unknown(given) else known),
-            poutine.scale(scale=weight),
-        ):
-            return pyro.sample(f"y{suffix}", dist.Bernoulli(logits=logits), obs=observed)
+    def _layer_site(self, number: int, logits: Tensor, given: Tensor | None = None) -> Tensor:
+        with ExitStack() as handlers:
+            handlers.enter_context(
+                pyro.plate(f"labels_{number}", logits.shape[-1], dim=-1, device=logits.device)
+            )
+            if given is not None and self._has_unknown(given):
+                handlers.enter_context(poutine.mask(mask=~given.isnan()))
+                given = given.nan_to_num()  # a masked NaN leaves the loss finite and the gradients NaN
+            if given is not None and self.class_weight is not None:
+                handlers.enter_context(poutine.scale(scale=self._weights(given, self.spans[number])))
+            return pyro.sample(f"y_{number}", dist.Bernoulli(logits=logits), obs=given)
 
     def _chain_logits(self, z: Tensor, given: Tensor) -> Tensor:
         """The logits that score the given labels, in the chain's order and before the temperature."""
@@ -128,7 +143,7 @@ class LabelChain(Likelihood):
         )
 
     def _has_unknown(self, labels: Tensor) -> bool:
-        return bool(labels.isnan().any()) if self.unknowns is None else self.unknowns
+        return bool(labels.isnan().any()) if self.has_unknowns is None else self.has_unknowns
 
     def _weights(self, observed: Tensor, span: slice) -> Tensor:
         assert self.class_weight is not None
@@ -148,7 +163,8 @@ class LabelChain(Likelihood):
         with torch.no_grad():
             return torch.where(y.isnan(), self.logits(embedding(), y).sigmoid(), y)
 
-    def logits(self, z: Tensor, y: Tensor) -> Tensor:
+    def logits(self, z: Tensor, y: Tensor | None = None) -> Tensor:
+        assert y is not None, "a later layer's logits depend on the earlier labels"
         return self._chain_logits(z, y[..., self.order]).index_select(-1, self.inverse)
 
     def log_prob(self, logits: Tensor, y: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from pyro_vbc.interfaces import Prior
+from pyro_vbc.inference.base import Prior
 
 
 class FreePrior(Prior):

@@ -5,7 +5,7 @@ from pyro import distributions as dist
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from pyro_vbc.distributions import ClassMixture
+from pyro_vbc.inference.distributions import ClassMixture
 from pyro_vbc.priors._directions import spread_directions
 from pyro_vbc.priors.orthogonal import OrthogonalPrior
 

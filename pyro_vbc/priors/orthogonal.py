@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from pyro_vbc.interfaces import Prior
+from pyro_vbc.inference.base import Prior
 from pyro_vbc.priors._directions import spread_directions
 
 

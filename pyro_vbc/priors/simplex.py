@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_vbc.errors import InputError
-from pyro_vbc.interfaces import Prior
+from pyro_vbc.inference.base import Prior
 from pyro_vbc.priors._directions import spread_directions
 
 

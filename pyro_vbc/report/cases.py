@@ -7,53 +7,53 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from pyro_vbc.classifier import Classifier
-from pyro_vbc.data.cells import as_text
 from pyro_vbc.data.examples import Examples, ImageFiles, Inputs, Table
-from pyro_vbc.data.image_schema import ImageSchema
-from pyro_vbc.data.pictures import open_picture
+from pyro_vbc.data.images.decode import open_picture
+from pyro_vbc.data.images.schema import ImageSchema
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Schema
-from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.data.tables.cells import as_text
+from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import DataWarning
 from pyro_vbc.evaluation.measure import Evaluation
-from pyro_vbc.evaluation.origin import shown_name
+from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.report import page
-from pyro_vbc.report.numbers import percent
+from pyro_vbc.store.provenance import shown_name
+from pyro_vbc.utils.formatting import percent
 
 SHOWN = 12
 _COLUMNS = 6
 
 
-def cases(classifier: Classifier, evaluation: Evaluation, order: np.ndarray, caption: str) -> page.Element:
+def cases(predictor: Predictor, evaluation: Evaluation, order: np.ndarray, caption: str) -> page.Element:
     """The first test rows of `order`."""
     chosen = order[:SHOWN]
     facts = {
-        "true": _labels(classifier, evaluation.y[chosen]),
-        "predicted": _labels(classifier, evaluation.prediction.decisions[chosen]),
+        "true": _labels(predictor, evaluation.y[chosen]),
+        "predicted": _labels(predictor, evaluation.prediction.decisions[chosen]),
         "confidence": [percent(float(value)) for value in evaluation.confidence[chosen]],
     }
-    if evaluation.prediction.ood[chosen].all() and len(classifier.profile.marks):
-        unusual = classifier.profile.unusual(evaluation.rows.take(chosen))
+    if evaluation.prediction.ood[chosen].all() and len(predictor.profile.marks):
+        unusual = predictor.profile.unusual(evaluation.rows.take(chosen))
         facts["unusual columns"] = [", ".join(names) or "none on its own" for names in unusual]
-    return _shown(classifier, evaluation.examples[chosen], evaluation.rows.subset(chosen), facts, caption)
+    return _shown(predictor, evaluation.examples[chosen], evaluation.rows.subset(chosen), facts, caption)
 
 
-def doubtful_labels(classifier: Classifier, examples: Examples) -> page.Section:
+def doubtful_labels(predictor: Predictor, examples: Examples) -> page.Section:
     """`examples` are the labelled ones that the classifier was fitted on."""
-    quality = classifier.label_quality.cpu().numpy()
+    quality = predictor.label_quality.cpu().numpy()
     rated, worst = int(np.isfinite(quality).sum()), quality.argsort(kind="stable")[:SHOWN]
     if not len(worst := worst[quality[worst] < 0.5]):
         return page.Section(
             "Labels to check", [page.text(f"None of the {rated:,} labels that could be rated looks wrong.")]
         )
-    places = classifier.split.get("source", np.arange(len(quality)))[worst]
+    places = worst if predictor.split.source is None else predictor.split.source[worst]
     some = examples[examples.positions.searchsorted(places)]
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # training has warned of these rows
-        rows = classifier.schema.encode(some.inputs)
+        rows = predictor.schema.encode(some.inputs)
     facts = {
-        "labelled": _labels(classifier, classifier.task.encode(some).numpy()),
-        "predicted": _labels(classifier, classifier.outputs(rows, "decisions")[0]),
+        "labelled": _labels(predictor, predictor.task.encode(some).numpy()),
+        "predicted": _labels(predictor, predictor.outputs(rows, "decisions")[0]),
         "probability of the label": [percent(float(value)) for value in quality[worst]],
     }
     about = page.text(
@@ -61,12 +61,12 @@ def doubtful_labels(classifier: Classifier, examples: Examples) -> page.Section:
         "These labels are the least probable. They may be wrong, or the rows may only be hard.",
     )
     return page.Section(
-        "Labels to check", [about, _shown(classifier, some, rows, facts, "Likely wrong labels")]
+        "Labels to check", [about, _shown(predictor, some, rows, facts, "Likely wrong labels")]
     )
 
 
-def _labels(classifier: Classifier, values: np.ndarray) -> list[str]:
-    names = np.array(classifier.task.names, dtype=object)
+def _labels(predictor: Predictor, values: np.ndarray) -> list[str]:
+    names = np.array(predictor.task.names, dtype=object)
     if values.ndim == 1:
         return [_cut(name) for name in names[values]]
     each = (names[row == 1] for row in values)
@@ -76,16 +76,16 @@ def _labels(classifier: Classifier, values: np.ndarray) -> list[str]:
 
 
 def _shown(
-    classifier: Classifier, examples: Examples, rows: Rows, facts: dict[str, list[str]], caption: str
+    predictor: Predictor, examples: Examples, rows: Rows, facts: dict[str, list[str]], caption: str
 ) -> page.Element:
     ids, values = [str(name) for name in examples.ids], rows.take(slice(None))
-    if isinstance(classifier.schema, TableSchema):
-        header, cells = _cells(classifier.schema, values.numpy(), examples.inputs)
+    if isinstance(predictor.schema, TableSchema):
+        header, cells = _cells(predictor.schema, values.numpy(), examples.inputs)
         lines = [[*own, *row] for *own, row in zip(ids, *facts.values(), cells, strict=True)]
         return page.table(["row", *facts, *header], lines, caption)
     cards = [
         {
-            "png": _thumbnail(examples.inputs, values, i, classifier.schema),
+            "png": _thumbnail(examples.inputs, values, i, predictor.schema),
             "lines": [
                 *(f"{fact}: {own[i]}" for fact, own in facts.items()),
                 f"row {name}" if name.isdigit() else shown_name(name),

@@ -4,20 +4,20 @@ from collections import Counter
 
 import numpy as np
 
-from pyro_vbc.analysis import plots
-from pyro_vbc.classifier import Classifier
 from pyro_vbc.evaluation.measure import Evaluation
-from pyro_vbc.report.numbers import percent
+from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.report import plots
 from pyro_vbc.report.page import Element, figure, table
+from pyro_vbc.utils.formatting import percent
 
 TRUTH, CALIBRATED, RISK, MAPPED = "the true class", "the top class", "error rate", "class"
 ERROR, CLASS, ENTROPY_NOTE = "error rate", "class", ""
 MATRIX_CLASSES = 20
 
 
-def headline(classifier: Classifier, evaluation: Evaluation, rows: str) -> tuple[str, str]:
+def headline(predictor: Predictor, evaluation: Evaluation, rows: str) -> tuple[str, str]:
     """Sentences on how often it is right, and on its calibration."""
-    f, commonest = evaluation.figures, classifier.task.names[np.bincount(evaluation.y).argmax()]
+    f, commonest = evaluation.figures, predictor.task.names[np.bincount(evaluation.y).argmax()]
     accuracy = (
         f"The model is right on {percent(f['accuracy'])} of {rows}. Always guessing the commonest class, "
         f"{commonest!r}, is right on {percent(f['majority_accuracy'])}."
@@ -33,8 +33,8 @@ def map_order(commonest: np.ndarray) -> np.ndarray:
     return np.sort(commonest)
 
 
-def errors(classifier: Classifier, evaluation: Evaluation) -> list[Element]:
-    y, guess, names = evaluation.y, evaluation.prediction.decisions, classifier.task.names
+def errors(predictor: Predictor, evaluation: Evaluation) -> list[Element]:
+    y, guess, names = evaluation.y, evaluation.prediction.decisions, predictor.task.names
     wrong = y != guess
     mistakes = Counter(zip(y[wrong].tolist(), guess[wrong].tolist(), strict=True))
     shown, caption = list(range(len(names))), "Test rows by true and predicted class."

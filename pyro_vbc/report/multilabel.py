@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from pyro_vbc.analysis import plots
-from pyro_vbc.classifier import Classifier
 from pyro_vbc.evaluation.measure import Evaluation
-from pyro_vbc.report.numbers import percent
+from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.report import plots
 from pyro_vbc.report.page import Element, figure, table, text
+from pyro_vbc.utils.formatting import percent
 
 TRUTH, CALIBRATED, RISK = "all true labels", "every label", "1 − F1"
 ERROR, CLASS = "mean of 1 − Jaccard", "label"
@@ -14,13 +14,13 @@ MAPPED = "label (the rarest listed one of each row)"
 ENTROPY_NOTE = "For label sets it includes earlier layers' draws, and is summed over the labels."
 
 
-def headline(classifier: Classifier, evaluation: Evaluation, rows: str) -> tuple[str, str]:
+def headline(predictor: Predictor, evaluation: Evaluation, rows: str) -> tuple[str, str]:
     """Sentences on how often it is right, and on its calibration."""
     f, shares = evaluation.figures, (evaluation.y == 1).mean(0)
     accuracy = (
         f"On {rows}, the likeliest label is right {percent(f['p_at_1'])} of the time, and micro-F1 is "
         f"{percent(f['micro_f1'])}. Always guessing the commonest label, "
-        f"{classifier.task.names[shares.argmax()]!r}, is right on {percent(shares.max())}. Giving no label "
+        f"{predictor.task.names[shares.argmax()]!r}, is right on {percent(shares.max())}. Giving no label "
         f"at all gets {percent(shares.mean())} of the labels wrong, and the model "
         f"{percent(f['hamming_loss'])}."
     )
@@ -35,7 +35,7 @@ def map_order(commonest: np.ndarray) -> np.ndarray:
     return commonest[::-1]
 
 
-def errors(classifier: Classifier, evaluation: Evaluation) -> list[Element]:
+def errors(predictor: Predictor, evaluation: Evaluation) -> list[Element]:
     y, on, f = evaluation.y, evaluation.prediction.decisions, evaluation.figures
     found, missed, false = (on & (y == 1)).sum(0), (~on & (y == 1)).sum(0), (on & (y == 0)).sum(0)
     f1, rows = 2 * found / (2 * found + missed + false).clip(1), found + missed
@@ -44,8 +44,7 @@ def errors(classifier: Classifier, evaluation: Evaluation) -> list[Element]:
     }
     titles |= {"hamming_loss": "Hamming loss", "subset_accuracy": "subset accuracy"}
     common = [
-        [classifier.task.names[j], found[j], missed[j], false[j], float(f1[j])]
-        for j in np.argsort(-rows)[:15]
+        [predictor.task.names[j], found[j], missed[j], false[j], float(f1[j])] for j in np.argsort(-rows)[:15]
     ]
     blocks = [
         table(list(titles.values()), [[f[name] for name in titles]]),

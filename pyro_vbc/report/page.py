@@ -11,9 +11,9 @@ import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
-from pyro_vbc.files import to_json, write_whole
-from pyro_vbc.report.numbers import fraction
 from pyro_vbc.store import folder as store
+from pyro_vbc.utils.files import to_json, write_whole
+from pyro_vbc.utils.formatting import fraction
 
 Element = dict[str, Any]
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyro_vbc.analysis import geometry, plots
-from pyro_vbc.classifier import Classifier
+from pyro_vbc.evaluation import geometry
 from pyro_vbc.evaluation.measure import Evaluation, Outputs
-from pyro_vbc.report import multiclass, multilabel
+from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.report import multiclass, multilabel, plots
 from pyro_vbc.report.cases import cases
-from pyro_vbc.report.numbers import percent
 from pyro_vbc.report.page import Element, Section, figure, table, text
 from pyro_vbc.report.summary import curves, summary
+from pyro_vbc.utils.formatting import percent
 
 WORDING = {"multiclass": multiclass, "multilabel": multilabel}
 """What each task's report says in its own way."""
@@ -21,33 +21,33 @@ MAP_CLASSES = 10
 MAP_ROWS = 1000
 
 
-def of_evaluation(classifier: Classifier, evaluation: Evaluation) -> dict[str, Section]:
-    wording, loss = WORDING[classifier.task.name], evaluation.loss
+def of_evaluation(predictor: Predictor, evaluation: Evaluation) -> dict[str, Section]:
+    wording, loss = WORDING[predictor.task.name], evaluation.loss
     sure_first = np.argsort(-evaluation.confidence, kind="stable")
     wrong = sure_first[loss[sure_first] > 0.5]
-    look = [cases(classifier, evaluation, sure_first[::-1], "Most uncertain")]
+    look = [cases(predictor, evaluation, sure_first[::-1], "Most uncertain")]
     look += [
-        cases(classifier, evaluation, wrong, "Most confidently wrong")
+        cases(predictor, evaluation, wrong, "Most confidently wrong")
         if len(wrong)
         else text("No test row is wrong.")
     ]
-    if classifier.plan.members > 1:
+    if predictor.plan.members > 1:
         disputed = np.argsort(-evaluation.prediction.epistemic, kind="stable")
-        look.append(cases(classifier, evaluation, disputed, "Where the members disagree most"))
+        look.append(cases(predictor, evaluation, disputed, "Where the members disagree most"))
     if flagged := int(evaluation.prediction.ood.sum()):
         strangest = np.argsort(-evaluation.prediction.ood_score, kind="stable")[:flagged]
-        look.append(cases(classifier, evaluation, strangest, "Flagged as unfamiliar"))
+        look.append(cases(predictor, evaluation, strangest, "Flagged as unfamiliar"))
     return {
-        "summary": Section("In short", summary(classifier, evaluation, wording)),
+        "summary": Section("In short", summary(predictor, evaluation, wording)),
         "curves": Section("ROC and precision–recall curves", curves(evaluation)),
-        "calibration": Section("Calibration", _calibration(classifier, evaluation, wording)),
-        "errors": Section("Errors", wording.errors(classifier, evaluation)),
+        "calibration": Section("Calibration", _calibration(predictor, evaluation, wording)),
+        "errors": Section("Errors", wording.errors(predictor, evaluation)),
         "cases": Section("Rows to look at", look),
-        "embedding": Section("Embedding space", _embedding(classifier, evaluation, wording)),
+        "embedding": Section("Embedding space", _embedding(predictor, evaluation, wording)),
     }
 
 
-def _calibration(classifier: Classifier, evaluation: Evaluation, wording: ModuleType) -> list[Element]:
+def _calibration(predictor: Predictor, evaluation: Evaluation, wording: ModuleType) -> list[Element]:
     f, prediction, y = evaluation.figures, evaluation.prediction, evaluation.y
     titles = {
         "nll": "NLL",
@@ -56,10 +56,8 @@ def _calibration(classifier: Classifier, evaluation: Evaluation, wording: Module
         "ece": "ECE, 15 equal-width bins",
         "ece_equal_mass": "ECE, 15 equal-mass bins",
     }
-    pairs = [
-        classifier.task.calibration_pairs(probs, y) for probs in (prediction.probs, prediction.raw_probs)
-    ]
-    parts, explanation = _entropy_parts(classifier.plan.members, evaluation, wording)
+    pairs = [predictor.task.calibration_pairs(probs, y) for probs in (prediction.probs, prediction.raw_probs)]
+    parts, explanation = _entropy_parts(predictor.plan.members, evaluation, wording)
     return [
         table(
             ["", f"calibrated (T = {f['temperature']:.2f}, spread × {f['spread']:.2f})", "raw"],
@@ -98,9 +96,9 @@ def _entropy_parts(
     ]
 
 
-def _embedding(classifier: Classifier, evaluation: Evaluation, wording: ModuleType) -> list[Element]:
-    names, rng = classifier.task.names, np.random.default_rng(0)
-    y = classifier.task.indicators(torch.from_numpy(evaluation.y)).numpy()
+def _embedding(predictor: Predictor, evaluation: Evaluation, wording: ModuleType) -> list[Element]:
+    names, rng = predictor.task.names, np.random.default_rng(0)
+    y = predictor.task.indicators(torch.from_numpy(evaluation.y)).numpy()
     common = np.argsort(-y.sum(0), kind="stable")
 
     def sample(classes: np.ndarray, only_theirs: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -132,7 +130,7 @@ def _embedding(classifier: Classifier, evaluation: Evaluation, wording: ModuleTy
 
 
 def of_unfamiliar(
-    classifier: Classifier, name: str, familiar: Outputs, unfamiliar: Outputs, f: dict[str, Any]
+    predictor: Predictor, name: str, familiar: Outputs, unfamiliar: Outputs, f: dict[str, Any]
 ) -> Section:
     scores = [
         [score.replace("_", " "), each["auroc"], each["aupr"], each["fpr95"]]
@@ -150,7 +148,7 @@ def of_unfamiliar(
                 else "",
             ),
             figure(
-                plots.detection(familiar.scores, unfamiliar.scores, float(classifier.steps.ood.threshold)),
+                plots.detection(familiar.scores, unfamiliar.scores, float(predictor.steps.ood.threshold)),
                 "The further the two colours lie apart, the better.",
             ),
             table(["score", "AUROC", "AUPR", "FPR at 95% TPR"], scores),
@@ -184,28 +182,26 @@ def of_shift(shift: dict[str, Any]) -> Section:
     )
 
 
-def of_training(classifier: Classifier) -> Section:
-    config, plan, training = classifier.config, classifier.plan, classifier.record
+def of_training(predictor: Predictor) -> Section:
+    config, plan, training = predictor.config, predictor.plan, predictor.record
     objective = f"{config.objective}, KL weight {plan.kl_weight:.3g}, {plan.num_particles} particles"
     recipe = f"{plan.epochs} epochs of {plan.optimizer}, batch {plan.batch_size}, augmentation {plan.augment}"
     settings = [
-        ["model", classifier.describe_model()],
+        ["model", predictor.describe_model()],
         ["objective", f"{objective}, {config.num_draws} draws"],
         ["training", f"{recipe}, seed {config.seed}"],
-        ["rows", classifier.describe_rows()],
-        *(["input", line] for line in classifier.schema.summary()),
+        ["rows", predictor.record.describe_rows()],
+        *(["input", line] for line in predictor.schema.summary()),
     ]
-    if plan.layers:
+    if plan.layers and training.threshold:
         sizes = " + ".join(str(len(layer)) for layer in plan.layers)
         settings.append(
-            ["labels", f"{config.chain} chain of {sizes}, {training['threshold']['kind']} thresholds"]
+            ["labels", f"{config.chain} chain of {sizes}, {training.threshold['kind']} thresholds"]
         )
-    settings += [
-        [f"{role} column", name] for role, name in training.get("origin", {}).get("extras", {}).items()
-    ]
-    if "recalibrated" in training:
-        settings.append(["recalibrated", f"on {training['recalibrated']['rows']:,} new rows"])
-    drawn = plots.training_curves(training["history"], training["kept_epoch"])
+    settings += [[f"{role} column", name] for role, name in (training.origin or {}).get("extras", {}).items()]
+    if training.recalibrated:
+        settings.append(["recalibrated", f"on {training.recalibrated.rows:,} new rows"])
+    drawn = plots.training_curves(training.history, training.kept_epoch)
     return Section(
         "Training",
         [

@@ -3,27 +3,27 @@
 from collections import Counter
 from types import ModuleType
 
-from pyro_vbc.analysis import plots
-from pyro_vbc.analysis.conformal import rows_needed
-from pyro_vbc.classifier import Classifier
-from pyro_vbc.deciding import REASONS, Gate
 from pyro_vbc.evaluation.measure import COVERAGES, MAX_ERRORS, Evaluation
-from pyro_vbc.report.numbers import percent
+from pyro_vbc.predictor.decide import REASONS, Gate
+from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.report import plots
 from pyro_vbc.report.page import Element, figure, table, text
+from pyro_vbc.stats.conformal import rows_needed
+from pyro_vbc.utils.formatting import percent
 
 LISTED, DRAWN = 20, 10
 
 
-def summary(classifier: Classifier, evaluation: Evaluation, wording: ModuleType) -> list[Element]:
+def summary(predictor: Predictor, evaluation: Evaluation, wording: ModuleType) -> list[Element]:
     f = evaluation.figures
-    accuracy, gap = wording.headline(classifier, evaluation, f"{f['rows']:,.0f} test rows")
+    accuracy, gap = wording.headline(predictor, evaluation, f"{f['rows']:,.0f} test rows")
     few = "With so few test rows, all of these figures are rough." if f["rows"] < 200 else ""
     return [
         text(accuracy, _missed(evaluation), few),
-        *_automation(classifier, evaluation, wording),
-        _each_class(classifier, evaluation),
-        text(gap, *_sets(classifier, evaluation, wording)),
-        text(*_flag(classifier, evaluation)),
+        *_automation(predictor, evaluation, wording),
+        _each_class(predictor, evaluation),
+        text(gap, *_sets(predictor, evaluation, wording)),
+        text(*_flag(predictor, evaluation)),
     ]
 
 
@@ -45,7 +45,7 @@ def _missed(evaluation: Evaluation) -> str:
     return f"It misses {'; '.join(parts)}." if parts else ""
 
 
-def _automation(classifier: Classifier, evaluation: Evaluation, wording: ModuleType) -> list[Element]:
+def _automation(predictor: Predictor, evaluation: Evaluation, wording: ModuleType) -> list[Element]:
     f, rows = evaluation.figures, []
     if not evaluation.verdicts:
         return [text("This run can promise no error rate until it is recalibrated on new rows.")]
@@ -76,7 +76,7 @@ def _automation(classifier: Classifier, evaluation: Evaluation, wording: ModuleT
     return [
         table(header, rows, "What can be automated"),
         text(
-            f"Each promise was set on {len(classifier.steps.accept.losses):,} other rows,",
+            f"Each promise was set on {len(predictor.steps.accept.losses):,} other rows,",
             "with 90% confidence.",
             f"It is a mean over the automated rows, so a rare {wording.CLASS} can fare far worse.",
         ),
@@ -101,8 +101,8 @@ def _refusals(evaluation: Evaluation) -> Element:
     )
 
 
-def _each_class(classifier: Classifier, evaluation: Evaluation) -> Element:
-    names, noun = worst_first(evaluation), classifier.task.noun
+def _each_class(predictor: Predictor, evaluation: Evaluation) -> Element:
+    names, noun = worst_first(evaluation), predictor.task.noun
     shares = ("recall", "precision", "coverage_90", "flagged")
     rows = [
         [name, f"{own['rows']:,}", f"{own['missed']:,}", *(percent(own[share]) for share in shares)]
@@ -113,15 +113,15 @@ def _each_class(classifier: Classifier, evaluation: Evaluation) -> Element:
     return table(header, rows, f"The {noun}, worst first{part}")
 
 
-def _sets(classifier: Classifier, evaluation: Evaluation, wording: ModuleType) -> list[str]:
-    f, sets, sentences = evaluation.figures, classifier.steps.sets, []
+def _sets(predictor: Predictor, evaluation: Evaluation, wording: ModuleType) -> list[str]:
+    f, sets, sentences = evaluation.figures, predictor.steps.sets, []
     for coverage in COVERAGES:
         if (held := len(sets.conformity)) < rows_needed(coverage):
             sentences.append(
                 f"The {held} conformal rows are too few for {coverage:.0%} sets, so those hold every class."
             )
             continue
-        caveat, level = sets.floors(classifier.task, coverage)[1], f"{coverage * 100:.0f}"
+        caveat, level = sets.floors(predictor.task, coverage)[1], f"{coverage * 100:.0f}"
         sentences += [
             f"Prediction sets for {coverage:.0%} hold {wording.TRUTH} in {percent(f[f'coverage_{level}'])} "
             f"of rows, with {f[f'set_size_{level}']:.2f} labels on average.",
@@ -130,9 +130,9 @@ def _sets(classifier: Classifier, evaluation: Evaluation, wording: ModuleType) -
     return sentences
 
 
-def _flag(classifier: Classifier, evaluation: Evaluation) -> list[str]:
+def _flag(predictor: Predictor, evaluation: Evaluation) -> list[str]:
     f = evaluation.figures
-    if not len(classifier.steps.ood.familiar_scores):
+    if not len(predictor.steps.ood.familiar_scores):
         return ["Without conformal rows the OOD flag is never raised."]
     return [
         f"The OOD flag is set to mark at most {percent(f['stated_false_alarm_rate'])} of familiar rows,",

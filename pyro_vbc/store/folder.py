@@ -12,45 +12,36 @@ import safetensors.torch
 import torch
 
 from pyro_vbc import __version__, encoders
-from pyro_vbc.building import build_network
-from pyro_vbc.classifier import Classifier
-from pyro_vbc.config import CUSTOM, checked_config
-from pyro_vbc.data.image_schema import ImageSchema
+from pyro_vbc.data.images.schema import ImageSchema
 from pyro_vbc.data.schema import Schema
-from pyro_vbc.data.table_schema import TableSchema
-from pyro_vbc.devices import pick_device, seeded
+from pyro_vbc.data.splits import Split
+from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import InputError, is_out_of_memory
-from pyro_vbc.files import locked, to_json, write_whole
-from pyro_vbc.parts import check_same_parts, fingerprints, passed_again
-from pyro_vbc.plan import Plan
-from pyro_vbc.store import format1, format6, private_paths
+from pyro_vbc.plugins.custom import check_same_parts, fingerprints, passed_again
+from pyro_vbc.predictor.build import build_network
+from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.predictor.record import TrainingRecord
+from pyro_vbc.settings.config import CUSTOM, checked_config
+from pyro_vbc.settings.plan import Plan
+from pyro_vbc.store import format1, migrations, private_paths
 from pyro_vbc.tasks import task_from_json
-from pyro_vbc.training.checkpoint import copied_state, under, write_tensors
+from pyro_vbc.utils.devices import pick_device, seeded
+from pyro_vbc.utils.files import locked, to_json, write_whole
+from pyro_vbc.utils.tensor_files import copied_state, under, write_tensors
 
 FORMAT_VERSION = 7
-RELEASED_FORMATS = (1, 6)
 CONFIG, SCHEMA, WEIGHTS = "config.json", "schema.json", "weights.safetensors"
 METRICS, REPORT, REPORT_DATA = "metrics.json", "report.html", "report.json"
 CHECKPOINT = "checkpoint.safetensors"
 FILES = (CONFIG, SCHEMA, WEIGHTS, METRICS, REPORT, REPORT_DATA)
 _SAVING, _SAVED = ".saving", ".saved"
-_OPTIONAL = (
-    "steps.",
-    "profile.",
-    "cell_limits.",
-    "row_hashes",
-    "sample_weight",
-    "label_quality",
-    "network.likelihood.offset",
-    "network.stretch.",
-)
 
 
 def is_taken(folder: Path) -> bool:
     return any((folder / name).exists() for name in (*FILES, _SAVED))
 
 
-def save(classifier: Classifier, folder: Path, overwrite: bool = False) -> None:
+def save(predictor: Predictor, folder: Path, overwrite: bool = False) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and a run is a folder")
     with locked(folder):
@@ -60,7 +51,7 @@ def save(classifier: Classifier, folder: Path, overwrite: bool = False) -> None:
         shutil.rmtree(folder / _SAVING, ignore_errors=True)
         try:
             (folder / _SAVING).mkdir()
-            _write(classifier, folder / _SAVING)
+            _write(predictor, folder / _SAVING)
             # This one rename replaces the run: from here on, the files in that folder count.
             (folder / _SAVING).rename(folder / _SAVED)
         finally:
@@ -82,54 +73,49 @@ def finish_saving(folder: Path) -> None:
     shutil.rmtree(saved)
 
 
-def _write(classifier: Classifier, folder: Path) -> None:
+def _write(predictor: Predictor, folder: Path) -> None:
     split = {
-        f"split.{name}": torch.tensor(rows, dtype=torch.int32) for name, rows in classifier.split.items()
+        f"split.{name}": torch.tensor(rows, dtype=torch.int32)
+        for name, rows in predictor.split.arrays().items()
     }
-    write_tensors(folder / WEIGHTS, copied_state(classifier) | split)
-    inputs = {classifier.schema.kind: classifier.schema.to_json()}
-    schema = to_json(inputs | {"labels": classifier.task.to_json()}).encode()
+    write_tensors(folder / WEIGHTS, copied_state(predictor) | split)
+    inputs = {predictor.schema.kind: predictor.schema.to_json()}
+    schema = to_json(inputs | {"labels": predictor.task.to_json()}).encode()
     config = {
         "format_version": FORMAT_VERSION,
         "written_by": f"pyro-vbc {__version__}",
-        "config": classifier.config.to_json(),
-        "plan": asdict(classifier.plan),
+        "config": predictor.config.to_json(),
+        "plan": asdict(predictor.plan),
         "sha256": {WEIGHTS: _file_checksum(folder / WEIGHTS), SCHEMA: _checksum(schema)},
-        "own_parts": fingerprints(classifier.config, classifier.network, classifier.plan.dim),
-        "training": classifier.record,
+        "own_parts": fingerprints(predictor.config, predictor.network, predictor.plan.dim),
+        "training": predictor.record.to_json(),
     }
     write_whole(folder / SCHEMA, schema)
     write_whole(folder / CONFIG, to_json(private_paths.hidden(config)).encode())
 
 
-def load(folder: Path, device: str = "auto", **own_parts: Any) -> Classifier:
+def load(folder: Path, device: str = "auto", **own_parts: Any) -> Predictor:
     """`own_parts` are the guide, the prior or the encoder, where those were the user's own."""
     saved, target = _read_config(folder), pick_device(device)
-    files, is_old = {name: _read(folder, name) for name in (WEIGHTS, SCHEMA)}, saved["format_version"] == 1
+    version = saved["format_version"]
+    files = {name: _read(folder, name) for name in (WEIGHTS, SCHEMA)}
     try:
-        schema = read_json(folder, SCHEMA)
-        if is_old:
-            saved, schema = format1.migrate_json(saved, schema)
-        saved = private_paths.restored(saved)
+        saved, schema = migrations.upgrade_json(version, saved, read_json(folder, SCHEMA))
         for name, checksum in saved["sha256"].items():
             if _checksum(files[name]) != checksum:
                 raise InputError(f"{folder / name} is cut short, damaged or edited: copy the run again")
         # Building draws initial weights, which must not move the user's random state.
         with seeded(0, torch.device("cpu")):
-            classifier = _built(saved, schema, device, own_parts)
-        tensors = safetensors.torch.load(files[WEIGHTS])
-        if is_old:
-            tensors = format1.migrate_weights(tensors, classifier)
-        if saved["format_version"] < 7:
-            tensors = format6.migrate_weights(tensors, classifier)
-        classifier.split = {name: rows.long().numpy() for name, rows in under("split.", tensors).items()}
-        # What an earlier format lacks keeps its starting value.
-        state = {
-            name: t for name, t in classifier.state_dict().items() if name.startswith(_OPTIONAL)
-        } | tensors
-        classifier.load_state_dict({name: t for name, t in state.items() if not name.startswith("split.")})
+            predictor = _built(private_paths.restored(saved), schema, device, own_parts)
+        tensors = migrations.upgrade_tensors(version, safetensors.torch.load(files[WEIGHTS]), predictor)
+        predictor.split = Split(
+            **{name: rows.long().numpy() for name, rows in under("split.", tensors).items()}
+        )
+        # A post-hoc step that the run was saved without keeps its starting values.
+        state = predictor.steps.state_dict(prefix="steps.") | tensors
+        predictor.load_state_dict({name: t for name, t in state.items() if not name.startswith("split.")})
         check_same_parts(
-            fingerprints(classifier.config, classifier.network, classifier.plan.dim), saved["own_parts"]
+            fingerprints(predictor.config, predictor.network, predictor.plan.dim), saved["own_parts"]
         )
     except (KeyError, AttributeError, TypeError, RuntimeError) as error:
         if is_out_of_memory(error):
@@ -138,28 +124,34 @@ def load(folder: Path, device: str = "auto", **own_parts: Any) -> Classifier:
         raise InputError(
             f"the files in {folder} do not fit each other, or the parts passed in ({cause})"
         ) from error
-    return classifier.to(target).eval()
+    return predictor.to(target).eval()
+
+
+def split_of(predictor: Predictor, y: torch.Tensor) -> Split:
+    """The split of the rows that the predictor was fitted on, whose labels are y."""
+    return predictor.split if predictor.split.is_known else format1.split_of(predictor, y)
 
 
 def _built(
     saved: dict[str, Any], described: dict[str, Any], device: str, own_parts: dict[str, Any]
-) -> Classifier:
+) -> Predictor:
     plan, task = Plan(**saved["plan"]), task_from_json(described["labels"])
     layout: type[Schema] = ImageSchema if "images" in described else TableSchema
     schema = layout.from_json(described[layout.kind])
-    parts, weights = passed_again(saved["config"], own_parts), saved["training"]["class_weight"]
+    parts = passed_again(saved["config"], own_parts)
+    record = TrainingRecord.from_json(saved["training"])
     if saved["config"]["partition"].startswith(CUSTOM):
         parts["partition"] = [[task.classes[i] for i in layer] for layer in plan.layers]
-    weights = dict(zip(task.classes, weights, strict=True)) if isinstance(weights, list) else weights
+    weights: Any = record.class_weight
+    if isinstance(weights, list):
+        weights = dict(zip(task.classes, weights, strict=True))
     config = checked_config(saved["config"] | parts | {"device": device, "class_weight": weights})
     kind = encoders.find(parts.get("encoder", plan.encoder), plan.frozen)
     backbone = kind.rebuilt(plan)
     stem = kind.stem(plan, kind.preprocessing(schema, plan.preprocessing, config.standardize), backbone)
-    classifier = Classifier(
-        config, plan, schema, task, build_network(config, plan, task, kind, stem, backbone)
-    )
-    classifier.record = saved["training"]
-    return classifier
+    predictor = Predictor(config, plan, schema, task, build_network(config, plan, task, kind, stem, backbone))
+    predictor.record = record
+    return predictor
 
 
 def _checksum(data: bytes) -> str:
@@ -185,7 +177,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
             f"{folder} has the newer format {version}, and this release reads up to "
             f"{FORMAT_VERSION}: upgrade pyro-vbc"
         )
-    if version not in (*RELEASED_FORMATS, FORMAT_VERSION):
+    if version not in (*migrations.RELEASED_FORMATS, FORMAT_VERSION):
         raise InputError(f"{folder} has format {version}, which no release wrote: train it again")
     return saved
 

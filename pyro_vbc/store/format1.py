@@ -13,13 +13,18 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_vbc.classifier import Classifier
 from pyro_vbc.data.examples import Examples, Table
-from pyro_vbc.encoders.base import Layers
+from pyro_vbc.data.splits import Split, hold_out
+from pyro_vbc.inference.encoder import Layers
+from pyro_vbc.predictor.predictor import Predictor
 
 Json = dict[str, Any]
 
 _COLUMN_FIELDS = {"number": ("has_gaps",), "category": ("levels",), "ignored": ()}
+_ADDED_LATER = re.compile(
+    r"profile\.|sample_weight|label_quality|network\.(likelihood\.offset|stretch\.|q\.power)"
+)
+"""The tensors that format 1 lacks. They keep their starting values."""
 _OLD_NAMES = {
     r"steps\.sets\.conformity": "conformity",
     r"steps\.ood\.familiar_scores": "familiar_scores",
@@ -47,14 +52,14 @@ def migrate_json(saved: Json, schema: Json) -> tuple[Json, Json]:
     return {"own_parts": {}} | saved | new, schema
 
 
-def migrate_weights(old: dict[str, Tensor], classifier: Classifier) -> dict[str, Tensor]:
+def migrate_weights(old: dict[str, Tensor], predictor: Predictor) -> dict[str, Tensor]:
     """The tensors under the names that the classifier uses."""
-    level = _alarm_level(old["familiar_scores"].numpy(), classifier.config.false_alarm_rate)
-    old = _joined_chain(old, classifier.plan.layers) | {"network.spread": torch.ones(())}
-    names = {_old_name(classifier, name): name for name in classifier.state_dict()}
-    return {names.get(name, name): tensor for name, tensor in old.items()} | {
-        "steps.ood.threshold": torch.tensor(level)
-    }
+    level = _alarm_level(old["familiar_scores"].numpy(), predictor.config.false_alarm_rate)
+    old = _joined_chain(old, predictor.plan.layers) | {"network.spread": torch.ones(())}
+    names = {_old_name(predictor, name): name for name in predictor.state_dict()}
+    tensors = {name: start for name, start in predictor.state_dict().items() if _ADDED_LATER.match(name)}
+    tensors |= {names.get(name, name): tensor for name, tensor in old.items()}
+    return tensors | {"steps.ood.threshold": torch.tensor(level)}
 
 
 def _alarm_level(scores: np.ndarray, rate: float) -> float:
@@ -77,9 +82,9 @@ def _joined_chain(old: dict[str, Tensor], layers: list[list[int]]) -> dict[str, 
     return old | {f"{chain}.links": torch.cat([torch.zeros(0, width), *padded])}
 
 
-def _old_name(classifier: Classifier, name: str) -> str:
+def _old_name(predictor: Predictor, name: str) -> str:
     """Format 1 numbered the layers that now have names."""
-    parts, module = [], classifier
+    parts, module = [], predictor
     *path, last = name.split(".")
     for child in path:
         parts.append(str(list(module._modules).index(child)) if isinstance(module, Layers) else child)
@@ -90,11 +95,17 @@ def _old_name(classifier: Classifier, name: str) -> str:
     return name
 
 
-def split_of(classifier: Classifier, y: np.ndarray) -> dict[str, np.ndarray]:
-    """The split of the rows on which the classifier was fitted."""
-    config = classifier.config
-    cheap = config.freeze or classifier.schema.kind == "table"
-    return split_rows(y, config.val_size, config.conformal_size, cheap, config.seed)
+def split_of(predictor: Predictor, y: Tensor) -> Split:
+    """The split of the rows on which the predictor was fitted, with validation rows for a swap."""
+    config = predictor.config
+    cheap = config.freeze or predictor.schema.kind == "table"
+    split = Split(**split_rows(y.numpy(), config.val_size, config.conformal_size, cheap, config.seed))
+    if len(split.validation) or config.val_size is not None:
+        return split
+    # Format 1 cross-validated with encoders that are gone, and the kept one saw all but the conformal rows.
+    strata, rng = predictor.task.strata(y).numpy(), np.random.default_rng(config.seed)
+    conformal, validation = hold_out(split.conformal, strata, len(split.conformal) // 2, rng)
+    return Split(split.train, validation, conformal)
 
 
 def split_rows(

@@ -1,30 +1,44 @@
 """Gives runs of format 6 the gates that their stored state allows. Their other outputs stay as they were."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_vbc.analysis.cell_limits import CellLimits, Fault
-from pyro_vbc.classifier import Classifier
-from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.data.tables.schema import TableSchema
+from pyro_vbc.predictor.cell_limits import CellLimits, Fault
+from pyro_vbc.predictor.predictor import Predictor
 
 
-def migrate_weights(old: dict[str, Tensor], classifier: Classifier) -> dict[str, Tensor]:
+def migrate_json(saved: dict[str, Any], schema: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A run that began in format 1 does not name the CNN's stages that the OOD score reads. It read one."""
+    plan = saved["plan"]
+    if plan["encoder"] == "cnn":
+        plan = plan | {"architecture": {"early": ["stage2"]} | plan["architecture"]}
+    return saved | {"plan": plan}, schema
+
+
+def migrate_weights(old: dict[str, Tensor], predictor: Predictor) -> dict[str, Tensor]:
     """The tensors under the names that the classifier uses."""
-    tensors = dict(old)
+    tensors = (
+        predictor.cell_limits.state_dict(prefix="cell_limits.") | {"row_hashes": predictor.row_hashes} | old
+    )
+    if "split.leads" in tensors:
+        tensors["split.representatives"] = tensors.pop("split.leads")
     tensors |= _ood_score(tensors["steps.ood.quantiles"], tensors["steps.ood.surprises"])
     tensors.pop("steps.ood.strata", None)
     tensors.pop("steps.accept.levels", None)
     if "steps.accept.errors" in tensors:
-        tensors["steps.shares.doubts"] = tensors.pop("steps.accept.doubts")
-        tensors["steps.shares.errors"] = tensors.pop("steps.accept.errors")
+        tensors["steps.drift.counts"] = tensors.pop("steps.shares.counts")
+        tensors["steps.drift.expected_errors"] = tensors.pop("steps.accept.doubts")
+        tensors["steps.drift.errors"] = tensors.pop("steps.accept.errors")
         # For label sets these are shares of wrong labels, which say nothing of the Jaccard index.
-        if classifier.task.exclusive:
+        if predictor.task.is_multiclass:
             tensors |= _error_bound(tensors)
-    if isinstance(classifier.schema, TableSchema) and len(tensors.get("profile.marks", ())):
-        limits = _cell_limits(classifier.schema, tensors["profile.marks"], tensors["profile.shares"])
+    if isinstance(predictor.schema, TableSchema) and len(tensors.get("profile.marks", ())):
+        limits = _cell_limits(predictor.schema, tensors["profile.marks"], tensors["profile.shares"])
         tensors |= limits.state_dict(prefix="cell_limits.")
     return tensors
 
@@ -42,9 +56,9 @@ def _ood_score(quantiles: Tensor, surprises: Tensor) -> dict[str, Tensor]:
 
 def _error_bound(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """The conformal rows' sets were not saved. Where rows came in groups, neither were their OOD scores."""
-    errors, scores = tensors["steps.shares.errors"], tensors["steps.ood.familiar_scores"]
+    errors, scores = tensors["steps.drift.errors"], tensors["steps.ood.familiar_scores"]
     return {
-        "steps.accept.expected_losses": tensors["steps.shares.doubts"],
+        "steps.accept.expected_losses": tensors["steps.drift.expected_errors"],
         "steps.accept.losses": errors,
         "steps.accept.ood_scores": scores if len(scores) == len(errors) else torch.zeros_like(errors),
     }

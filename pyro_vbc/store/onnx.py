@@ -14,15 +14,15 @@ import pyro
 import torch
 from torch import Tensor, nn
 
-from pyro_vbc.analysis.conformal import rows_needed
-from pyro_vbc.classifier import Classifier
-from pyro_vbc.data.image_schema import ImageSchema
-from pyro_vbc.data.table_schema import TableSchema
-from pyro_vbc.devices import PYRO_LOCK
-from pyro_vbc.distributions import diagonal_gaussian
-from pyro_vbc.encoders.folding import folded
+from pyro_vbc.data.images.schema import ImageSchema
+from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import InputError, import_extra, warn
-from pyro_vbc.files import write_whole
+from pyro_vbc.inference.distributions import diagonal_gaussian
+from pyro_vbc.predictor.fast.batchnorm import folded
+from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.stats.conformal import rows_needed
+from pyro_vbc.utils.devices import PYRO_LOCK
+from pyro_vbc.utils.files import write_whole
 
 TOLERANCE = 1e-4
 _COVERAGES = (0.8, 0.9, 0.95, 0.99)
@@ -31,33 +31,33 @@ OUTPUTS = {"probabilities": "probs", "ood_score": "ood_score", "ood": "ood", "la
 
 
 class _Graph(nn.Module):
-    def __init__(self, classifier: Classifier, coverage: float | None) -> None:
+    def __init__(self, predictor: Predictor, coverage: float | None) -> None:
         super().__init__()
         self.coverage, self.outputs = coverage, OUTPUTS | ({} if coverage is None else {"set": "sets"})
-        self.classifier = copy.deepcopy(classifier).cpu().eval()
-        self.classifier.network.encoder = folded(self.classifier.network.encoder)
-        self.white = (classifier.schema.white or 1.0) if isinstance(classifier.schema, ImageSchema) else None
-        self.offsets = _offsets(classifier)
-        self.bounds = _date_bounds(classifier)
+        self.predictor = copy.deepcopy(predictor).cpu().eval()
+        self.predictor.network.encoder = folded(self.predictor.network.encoder)
+        self.white = (predictor.schema.white or 1.0) if isinstance(predictor.schema, ImageSchema) else None
+        self.offsets = _offsets(predictor)
+        self.bounds = _date_bounds(predictor)
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         x = x if self.offsets is None else (x - self.offsets).float()
         if self.bounds is not None:
             low, high = self.bounds
             x = torch.where(x < low, low, torch.where(x > high, high, x))  # NaN must stay NaN
-        prediction = self.classifier(x if self.white is None else x / self.white, coverage=self.coverage)
+        prediction = self.predictor(x if self.white is None else x / self.white, coverage=self.coverage)
         return tuple(getattr(prediction, name) for name in self.outputs.values())
 
 
-def _offsets(classifier: Classifier) -> Tensor | None:
+def _offsets(predictor: Predictor) -> Tensor | None:
     """Where a column has one, float32 cannot hold its raw values, so the graph takes float64."""
-    schema = classifier.schema
+    schema = predictor.schema
     return torch.tensor(schema.offsets) if isinstance(schema, TableSchema) and schema.offsets.any() else None
 
 
-def _date_bounds(classifier: Classifier) -> Tensor | None:
+def _date_bounds(predictor: Predictor) -> Tensor | None:
     """[2, inputs]: the range within which the schema holds each calendar part. Other inputs have none."""
-    schema = classifier.schema
+    schema = predictor.schema
     if not isinstance(schema, TableSchema) or not schema.date_bounds:
         return None
     bounds = torch.tensor([[-torch.inf], [torch.inf]]).repeat(1, len(schema.offsets))
@@ -66,9 +66,9 @@ def _date_bounds(classifier: Classifier) -> Tensor | None:
     return bounds
 
 
-def _expected_input(classifier: Classifier) -> tuple[dict[str, Any], Tensor]:
+def _expected_input(predictor: Predictor) -> tuple[dict[str, Any], Tensor]:
     """A description for the metadata, and five made-up rows."""
-    inputs, generator = classifier.schema, torch.Generator().manual_seed(0)
+    inputs, generator = predictor.schema, torch.Generator().manual_seed(0)
     if isinstance(inputs, ImageSchema):
         shape = [inputs.channels, inputs.height, inputs.width]
         pixels = f"from 0 to {inputs.white:g}" if inputs.white else "normalised as in training"
@@ -87,7 +87,7 @@ def _expected_input(classifier: Classifier) -> tuple[dict[str, Any], Tensor]:
             described["texts"] = [column.to_json() | {"slots": column.slots} for column in inputs.texts]
         example = torch.rand(5, *shape, generator=generator).round()
         example[:, len(inputs.fields) :] = 1  # a text has no gaps between its slots
-    example = example if (offsets := _offsets(classifier)) is None else example + offsets
+    example = example if (offsets := _offsets(predictor)) is None else example + offsets
     return {
         "name": "input",
         "dtype": example.numpy().dtype.name,
@@ -96,33 +96,33 @@ def _expected_input(classifier: Classifier) -> tuple[dict[str, Any], Tensor]:
     }, example
 
 
-def to_onnx(classifier: Classifier, path: Path, coverage: float | None = None) -> None:
+def to_onnx(predictor: Predictor, path: Path, coverage: float | None = None) -> None:
     """The file is written only if onnxruntime gives the same probabilities as the classifier.
 
     The sets are an output only with a `coverage`, because programs unpack the four others by position.
     """
     import_extra("onnxscript", "onnx", "export")
     onnx, runtime = (import_extra(name, "onnx", "export") for name in ("onnx", "onnxruntime"))
-    described, example = _expected_input(classifier)
-    sets, task, config = classifier.steps.sets, classifier.task, classifier.config
+    described, example = _expected_input(predictor)
+    sets, task, config = predictor.steps.sets, predictor.task, predictor.config
     if coverage is not None:
         if len(sets.conformity) < rows_needed(coverage):
             raise InputError(f"the run has too few conformal rows for sets of the coverage {coverage:g}")
         # The graph is traced with these floors, which are now kept.
         if caveat := sets.floors(task, coverage)[1]:
             warn(caveat)
-    graph = _Graph(classifier, coverage).requires_grad_(False)
-    if diagonal_gaussian(graph.classifier(example.float()).q) is None:
+    graph = _Graph(predictor, coverage).requires_grad_(False)
+    if diagonal_gaussian(graph.predictor(example.float()).q) is None:
         raise InputError(
             f"the guide {config.name_of('guide')!r} cannot be exported: only diagonal Gaussians can"
         )
-    model = _traced(graph, example[:3], classifier.plan.encoder)
+    model = _traced(graph, example[:3], predictor.plan.encoder)
     metadata = {
-        "classes": classifier.task.names,
-        "multilabel": classifier.task.name == "multilabel",
+        "classes": predictor.task.names,
+        "multilabel": predictor.task.name == "multilabel",
         "input": described,
-        "ood_threshold": level if np.isfinite(level := float(classifier.steps.ood.threshold)) else None,
-        "false_alarm_rate": classifier.steps.ood.stated_rate(config),
+        "ood_threshold": level if np.isfinite(level := float(predictor.steps.ood.threshold)) else None,
+        "false_alarm_rate": predictor.steps.ood.stated_rate(config),
         "set_floors": {
             c: sets.floors(task, c)[0] for c in _COVERAGES if len(sets.conformity) >= rows_needed(c)
         },
@@ -136,7 +136,7 @@ def to_onnx(classifier: Classifier, path: Path, coverage: float | None = None) -
     )
     if not (gap := np.abs(got[0] - graph(example)[0].numpy()).max()) <= TOLERANCE:
         raise InputError(
-            f"the encoder {classifier.plan.encoder!r} cannot be exported: ONNX's output is off by {gap:.2g}"
+            f"the encoder {predictor.plan.encoder!r} cannot be exported: ONNX's output is off by {gap:.2g}"
         )
     write_whole(path, data)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from pyro_vbc.data.readers.named import cache_folder
-from pyro_vbc.files import write_whole
+from pyro_vbc.utils.files import write_whole
 
 Json = dict[str, Any]
 

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_vbc.analysis import calibration
-from pyro_vbc.config import Config
-from pyro_vbc.data.cells import as_text, category_text
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.limits import MAX_CLASSES
+from pyro_vbc.data.tables.cells import as_text, category_text
 from pyro_vbc.errors import InputError, listing
-from pyro_vbc.interfaces import Likelihood
-from pyro_vbc.plan import Plan
+from pyro_vbc.inference.base import Likelihood
+from pyro_vbc.settings.config import Config
+from pyro_vbc.settings.plan import Plan
+from pyro_vbc.stats import calibration
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Task:
     name: ClassVar[str]
     noun: ClassVar[str]
     """What messages call its classes."""
-    exclusive: ClassVar[bool]
+    is_multiclass: ClassVar[bool]
     """Whether a row has exactly one class, so that its decision is wholly right or wholly wrong."""
     nll: ClassVar[str]
     """The name of its negative log-likelihood among the figures."""
@@ -194,7 +194,7 @@ class Task:
         """[B], the lowest probability that a prediction set must take in to hold the row's truth."""
         return torch.where(self.indicators(y), probs, 1).amin(1)
 
-    def doubt(self, probs: Tensor, labels: Tensor) -> Tensor:
+    def expected_error(self, probs: Tensor, labels: Tensor) -> Tensor:
         """[B, n], the probability that each of a row's n labels is wrong: one class, or C yes/no labels."""
         raise NotImplementedError
 
@@ -209,7 +209,7 @@ class Task:
 
     def expected_loss(self, probs: Tensor, decisions: Tensor) -> Tensor:
         """[B], what the probabilities expect `bounded_loss` to be. It ranks the rows for automation."""
-        return self.doubt(probs, decisions)[:, 0]
+        return self.expected_error(probs, decisions)[:, 0]
 
     def confidence(self, probs: np.ndarray, decisions: np.ndarray) -> np.ndarray:
         """[N], how sure it is of each decision, as the user sees it."""

@@ -8,14 +8,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_vbc.analysis import calibration
-from pyro_vbc.config import Config
-from pyro_vbc.data.cells import as_text, category_text, distinct_texts
 from pyro_vbc.data.examples import Examples
+from pyro_vbc.data.tables.cells import as_text, category_text, distinct_texts
 from pyro_vbc.errors import InputError, listing
-from pyro_vbc.interfaces import Likelihood
+from pyro_vbc.inference.base import Likelihood
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
-from pyro_vbc.plan import Plan
+from pyro_vbc.settings.config import Config
+from pyro_vbc.settings.plan import Plan
+from pyro_vbc.stats import calibration
 from pyro_vbc.tasks.base import Task
 
 RISKS = (0.01, 0.05)
@@ -24,7 +24,7 @@ RISKS = (0.01, 0.05)
 @dataclass(frozen=True)
 class Multiclass(Task):
     name, noun, nll, headline = "multiclass", "classes", "nll", ("accuracy",)
-    exclusive = True
+    is_multiclass = True
     defaults = {"kl_share": 1.0, "prior_scale": 6.0, "num_particles": 10, "signed": False}
 
     @classmethod
@@ -83,7 +83,7 @@ class Multiclass(Task):
     def hits(self, logits: Tensor, y: Tensor) -> Tensor:
         return logits.argmax(-1) == y
 
-    def doubt(self, probs: Tensor, labels: Tensor) -> Tensor:
+    def expected_error(self, probs: Tensor, labels: Tensor) -> Tensor:
         # A sum of the other classes keeps its precision where 1 - p would round to 0.
         return probs.masked_fill(self.indicators(labels), 0).sum(1, keepdim=True)
 

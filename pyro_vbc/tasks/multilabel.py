@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pyro_vbc.analysis import metrics
-from pyro_vbc.config import Config
-from pyro_vbc.data.cells import category_text, name_key
 from pyro_vbc.data.examples import UNKNOWN, Examples, on_host
 from pyro_vbc.data.readers.delimited import open_text
+from pyro_vbc.data.tables.cells import category_text, name_key
 from pyro_vbc.errors import InputError, listing, warn
-from pyro_vbc.interfaces import Likelihood
+from pyro_vbc.inference.base import Likelihood
 from pyro_vbc.likelihoods.chain import LabelChain
 from pyro_vbc.likelihoods.partition import layers_from, markov_blanket_order
-from pyro_vbc.plan import Plan
+from pyro_vbc.settings.config import Config
+from pyro_vbc.settings.plan import Plan, Role
+from pyro_vbc.stats import metrics
 from pyro_vbc.tasks.base import Task
 
 MAX_DEFAULT_LAYERS = 16
@@ -29,7 +29,7 @@ MOST_LABELS_FOR_FOLDS = 16
 
 @dataclass(frozen=True)
 class Multilabel(Task):
-    name, noun, nll, exclusive = "multilabel", "labels", "joint_nll", False
+    name, noun, nll, is_multiclass = "multilabel", "labels", "joint_nll", False
     headline = ("p_at_1", "p_at_5", "micro_f1", "macro_f1")
     # With many labels the head costs more than the encoder, and it runs once for each particle.
     defaults = {"kl_share": 0.5, "prior_scale": 12.0, "num_particles": 2, "signed": True}
@@ -144,7 +144,7 @@ class Multilabel(Task):
     def rates(self, learning_rate: float) -> dict[str, tuple[float, float]]:
         """The links start at zero. A few need large steps to reach several nats; many would overfit."""
         share = min(0.3, max(0.002, 10 / len(self.classes) ** 1.5)) / learning_rate
-        return {".links": (share, 1 / share)}
+        return {Role.LABEL_LINKS: (share, 1 / share)}
 
     def likelihood(self, plan: Plan, config: Config) -> Likelihood:
         return LabelChain(plan.dim, plan.layers, config.chain == "soft", plan.draws(config.num_draws))
@@ -163,7 +163,7 @@ class Multilabel(Task):
     def hits(self, logits: Tensor, y: Tensor) -> Tensor:
         return ((logits > 0) == y)[~y.isnan()]
 
-    def doubt(self, probs: Tensor, labels: Tensor) -> Tensor:
+    def expected_error(self, probs: Tensor, labels: Tensor) -> Tensor:
         return (probs - labels.float()).abs().nan_to_num()
 
     def bounded_loss(self, decisions: Tensor, y: Tensor) -> Tensor:

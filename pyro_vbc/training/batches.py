@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from pyro_vbc.data.rows import Rows, to_tensor
-from pyro_vbc.devices import to_device
-from pyro_vbc.plan import Plan
+from pyro_vbc.settings.plan import Plan
 from pyro_vbc.training import distributed
 from pyro_vbc.training.augment import augmented, blended
 from pyro_vbc.training.augmix import augmixed
+from pyro_vbc.utils.devices import to_device
 
 Batch = tuple[Tensor, Tensor, int, Tensor | None]
 """Prepared inputs, their labels, the number of rows of all ranks and members, and under mixup the part of
@@ -58,12 +58,12 @@ def batches(
         if kind != "none":
             turn = torch.from_numpy((shard + epoch) % 2 == 1)
             x = augmented(x, kind, plan.shift, to_device(turn, device) if plan.alternate_flips else None)
-        members, borrowed = (len(indices), -1) if len(indices) > 1 else (-1,), None
+        members, mixup_share = (len(indices), -1) if len(indices) > 1 else (-1,), None
         if plan.mixup:
-            x, borrowed = blended(x.unflatten(0, members), plan.mixup)
+            x, mixup_share = blended(x.unflatten(0, members), plan.mixup)
             x = x.flatten(0, -4)
         x, labels = x if rows.prepared else stem(x), to_device(y[shard], device)
-        yield x.unflatten(0, members), labels.unflatten(0, members), size * len(indices), borrowed
+        yield x.unflatten(0, members), labels.unflatten(0, members), size * len(indices), mixup_share
 
 
 def _repeated(rows: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:

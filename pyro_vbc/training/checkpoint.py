@@ -6,37 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pyro_vbc.errors import InputError
-from pyro_vbc.files import replacing, write_whole
+from pyro_vbc.utils.tensor_files import write_tensors
 
 FORMAT = 6
 """The run format in which a checkpoint's own contents last changed."""
-_MOST_BYTES = 1 << 27
-"""Larger tensors go straight to their file: as bytes, they would need twice their own memory again."""
 _OTHER = {"data": "other data", "split": "other groups, times, weights or calibration rows"}
-
-
-def copied_state(module: nn.Module) -> dict[str, Tensor]:
-    return {name: value.detach().cpu().contiguous().clone() for name, value in module.state_dict().items()}
-
-
-def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
-
-
-def write_tensors(path: Path, tensors: dict[str, Tensor], notes: dict[str, str] | None = None) -> None:
-    if sum(tensor.nbytes for tensor in tensors.values()) <= _MOST_BYTES:
-        return write_whole(path, safetensors.torch.save(tensors, notes))
-    with replacing(path) as scratch:
-        scratch.touch()
-        mode = scratch.stat().st_mode  # safetensors would make the file private
-        try:
-            safetensors.torch.save_file(tensors, scratch, notes)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"cannot write {path}: {error}") from error
-        scratch.chmod(mode)
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from pyro_vbc.devices import FASTEST_CONVOLUTIONS, derived_seed, seeded
 from pyro_vbc.errors import TrainingDiverged
-from pyro_vbc.plan import Plan
+from pyro_vbc.settings.plan import Plan
 from pyro_vbc.training import distributed
-from pyro_vbc.training.averaging import Average
 from pyro_vbc.training.batches import Batch
-from pyro_vbc.training.checkpoint import Checkpoint, copied_state, under
+from pyro_vbc.training.checkpoint import Checkpoint
+from pyro_vbc.training.ema import WeightAverage
+from pyro_vbc.utils.devices import FASTEST_CONVOLUTIONS, derived_seed, seeded
+from pyro_vbc.utils.tensor_files import copied_state, under
 
 History = list[dict[str, float]]
 Callback = Callable[[dict[str, float]], object]
@@ -27,7 +28,7 @@ class Trainable(Protocol):
     network: Any
     optimizer: torch.optim.Optimizer
 
-    def step(self, prepared: Tensor, y: Tensor, rows: int, borrowed: Tensor | None) -> float: ...
+    def step(self, prepared: Tensor, y: Tensor, rows: int, mixup_share: Tensor | None) -> float: ...
 
 
 def train(
@@ -46,7 +47,7 @@ def train(
     `validate` gives "val_nll" if there are rows for it. Each epoch's randomness comes from the seed and the
     epoch's number alone, so a checkpoint needs no generator state to resume exactly.
     """
-    network, average = learner.network, Average(learner.network, plan.averaged * plan.epochs * steps)
+    network, average = learner.network, WeightAverage(learner.network, plan.averaged * plan.epochs * steps)
     history: History = []
     best: dict[str, Tensor] = {}
     if checkpoint and (saved := checkpoint.load()):
@@ -107,7 +108,7 @@ def run_epoch(
     epoch: int,
     seed: int,
     bar: tqdm,
-    average: Average | None = None,
+    average: WeightAverage | None = None,
 ) -> float:
     device, total = next(learner.network.parameters()).device, 0.0
     with seeded(derived_seed(seed, distributed.rank()), device), FASTEST_CONVOLUTIONS:

@@ -11,10 +11,17 @@ from pyro import poutine
 from pyro.infer import SVI, Trace_ELBO
 from pyro.optim import PyroOptim
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
-from pyro_vbc.devices import PYRO_LOCK, autocast
+from pyro_vbc.inference.base import Prior
+from pyro_vbc.inference.distributions import stack
+from pyro_vbc.inference.ensemble import is_batchable
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.training import distributed
+from pyro_vbc.utils.devices import PYRO_LOCK, autocast
+
+Program = Callable[[Tensor, Tensor], None]
+"""A Pyro model or guide, called with x and y."""
 
 
 class OneOptimizer(PyroOptim):
@@ -26,6 +33,41 @@ class OneOptimizer(PyroOptim):
     def __call__(self, params: Any, *args: Any, **kwargs: Any) -> None:
         self.optimizer.step()
         self.optimizer.zero_grad()
+
+
+class OnFeatures(VariationalClassifier):
+    """The same model and guide, for x that has been through the encoder already.
+
+    Training runs the encoder itself, because it may be compiled or in bfloat16, and because each member has
+    a batch of its own. So x is [B, k], or [M, B, k] with labels [M, B, ...] under a plate of members.
+    """
+
+    def __init__(self, network: VariationalClassifier) -> None:
+        super().__init__(network.encoder, network.q, network.prior, network.likelihood, network.kl_weight)
+
+    def posterior(self, x: Tensor) -> Distribution:
+        return self.q(self.on_data_axis(x))
+
+    def count_rows(self, x: Tensor) -> int:
+        return x.shape[-2]
+
+    def class_prior(self, y: Tensor) -> Distribution:
+        takes_any_axes = type(self.prior).forward is Prior.forward or is_batchable(self.prior)
+        if self.members == 1 or takes_any_axes:
+            return self.prior(y)
+        # A prior with a `forward` of the user's own never sees the member axis.
+        return stack([self.prior(of_member) for of_member in y])
+
+    def for_each_member(self, program: Program) -> Program:
+        """The model or the guide, inside the plate of members."""
+        if self.members == 1:
+            return program
+
+        def in_plate(x: Tensor, y: Tensor) -> None:
+            with pyro.plate("members", self.members, dim=-self.max_plate_nesting, device=x.device):
+                program(x, y)
+
+        return in_plate
 
 
 class SVIStep(nn.Module):
@@ -46,39 +88,43 @@ class SVIStep(nn.Module):
         """`body` is a compiled view of the encoder's. `unknowns` says whether any label is NaN."""
         super().__init__()
         self.network, self.elbo, self.optimizer, self.in_bfloat16 = network, elbo, optimizer, bfloat16
+        on_features = OnFeatures(network)
+        self.model = on_features.for_each_member(on_features.model)
+        self.guide = on_features.for_each_member(on_features.guide)
         # Both are wrapped, or their parameters would be registered a second time.
         self.encode = partial(network.encoder.body if body is None else body)
         self.loss = partial(distributed.synchronised(self, has_unused=not network.kl_weight))
         # Given the ELBO object itself as the loss, SVI would ignore loss_and_grads.
-        self.svi = SVI(network.model, network.guide, OneOptimizer(optimizer), elbo.loss, self._loss_and_grads)
+        self.svi = SVI(self.model, self.guide, OneOptimizer(optimizer), elbo.loss, self._loss_and_grads)
         self.validate, self.unknowns = True, unknowns
 
-    def forward(self, prepared: Tensor, y: Tensor, borrowed: Tensor | None = None) -> Tensor:
+    def forward(self, prepared: Tensor, y: Tensor, mixup_share: Tensor | None = None) -> Tensor:
         """The stem's output and the labels -> the loss, summed over the rows."""
         with autocast(prepared.device, self.in_bfloat16):
             features = self.encode(prepared)
         # Half precision would stay half precision inside the distributions.
-        features, model, guide = features.float(), self.network.model, self.network.guide
-        if borrowed is not None:
+        features = features.float()
+        model, guide = self.model, self.guide
+        if mixup_share is not None:
             # A blended row counts once under each of its two labels, in proportion. Under a Gaussian prior
             # that is, up to a constant, the KL term toward the blend of the two means.
-            axis = borrowed.ndim - 1
+            axis = mixup_share.ndim - 1
             features, y = torch.cat([features, features], axis), torch.cat([y, y.roll(1, axis)], axis)
-            shares = torch.cat([1 - borrowed, borrowed], axis).clamp(min=1e-9)  # Pyro refuses a scale of 0
+            shares = torch.cat([1 - mixup_share, mixup_share], axis).clamp(
+                min=1e-9
+            )  # Pyro refuses a scale of 0
             shares = shares.view(*shares.shape, *[1] * self.network.likelihood.plate_nesting)
             model, guide = poutine.scale(model, shares), poutine.scale(guide, shares)
-        return self.elbo.differentiable_loss(model, guide, features, y, True)
+        return self.elbo.differentiable_loss(model, guide, features, y)
 
-    def step(self, prepared: Tensor, y: Tensor, rows: int, borrowed: Tensor | None = None) -> float:
+    def step(self, prepared: Tensor, y: Tensor, rows: int, mixup_share: Tensor | None = None) -> float:
         """Trains on one batch and returns its mean loss. `rows` counts the rows of all ranks."""
         # Validation reads from the device some 20 times a step. Shapes do not change, so once is enough.
         with PYRO_LOCK, pyro.validation_enabled(self.validate), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Encountered")  # the loop reports a NaN loss itself
-            self.validate, self.network.likelihood.unknowns = False, self.unknowns
-            try:
-                return float(self.svi.step(rows, prepared, y, borrowed))
-            finally:
-                self.network.likelihood.unknowns = None
+            self.validate = False
+            with self.network.likelihood.told_of_unknowns(self.unknowns):
+                return float(self.svi.step(rows, prepared, y, mixup_share))
 
     def _loss_and_grads(self, model: Any, guide: Any, rows: int, *batch: Tensor | None) -> Tensor:
         # Ranks average their gradients, so this gives the mean over all rows even when shards differ.

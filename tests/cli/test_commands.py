@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from pyro_vbc import VBClassifier
-from pyro_vbc.data.corruptions import KINDS, corrupted
+from pyro_vbc.evaluation.corruptions import KINDS, corrupted
 
 
 def rows_of(text):
@@ -155,7 +155,7 @@ def test_corruptions_official_and_generated(cli, pictures, monkeypatch):
     assert "Corrupted images" in Path("run/report.html").read_text()
 
     pytest.importorskip("imagecorruptions", exc_type=ImportError)
-    monkeypatch.setattr("pyro_vbc.data.corruptions.KINDS", ("contrast", "impulse_noise"))
+    monkeypatch.setattr("pyro_vbc.evaluation.corruptions.KINDS", ("contrast", "impulse_noise"))
     shift = json.loads(cli("evaluate", "run", "--corruptions", "--json").out)["shift"]
     assert list(shift["corruptions"]) == ["contrast", "impulse_noise"] and 0 < shift["ece"] < 1
 

@@ -12,10 +12,10 @@ from torch import nn
 from tqdm import tqdm
 
 from pyro_vbc import VBClassifier
-from pyro_vbc.config import Config
 from pyro_vbc.data.readers.memory import as_examples
-from pyro_vbc.fit import training_step
-from pyro_vbc.preparing import prepare
+from pyro_vbc.fit.fit import training_step
+from pyro_vbc.fit.prepare import prepare
+from pyro_vbc.settings.config import Config
 from pyro_vbc.training.loop import run_epoch
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -77,9 +77,9 @@ def test_a_run_trained_on_cuda_gives_the_same_on_a_cpu(data, kind, settings):
     ],
 )
 def test_a_step_waits_for_the_device_once(gpu, data, kind, settings):
-    classifier, rows, y = prepare(as_examples(*data[kind]), Config(batch_size=32, **settings))
-    step, batches, steps = training_step(classifier, rows, y)
-    epoch = (step, batches, steps, classifier.plan, 0, 0, tqdm(disable=True))
+    predictor, rows, y = prepare(as_examples(*data[kind]), Config(batch_size=32, **settings))
+    step, batches, steps = training_step(predictor, rows, y)
+    epoch = (step, batches, steps, predictor.plan, 0, 0, tqdm(disable=True))
     run_epoch(*epoch)  # Pyro validates the first step
     with gpu.counting() as waits:
         run_epoch(*epoch)
@@ -104,7 +104,7 @@ def test_a_pickle_opens_on_either_device(data):
     x, y = data["table"]
     model = VBClassifier(**QUICK).fit(x, y)
     pickled = pickle.dumps(model)
-    assert not any(t.is_cuda for t in model.__getstate__()["_classifier"].state_dict().values())
+    assert not any(t.is_cuda for t in model.__getstate__()["_predictor"].state_dict().values())
     assert model.module_.spread.is_cuda and pickle.loads(pickled).module_.spread.is_cuda
     with as_without_a_gpu():
         on_cpu = pickle.loads(pickled)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from pyro_vbc import DataWarning, InputError, VBClassifier
-from pyro_vbc.classifier import Classifier
-from pyro_vbc.devices import pick_device
+from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.utils.devices import pick_device
 
 
 @pytest.fixture
@@ -16,7 +16,9 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: counted)
         monkeypatch.setattr(torch.version, "cuda", cuda)
-        monkeypatch.setattr("pyro_vbc.devices._FIRST_GPU", tmp_path if device_file else tmp_path / "none")
+        monkeypatch.setattr(
+            "pyro_vbc.utils.devices._FIRST_GPU", tmp_path if device_file else tmp_path / "none"
+        )
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
     return set_up
@@ -48,7 +50,7 @@ def test_a_full_gpu_is_not_blamed_on_the_run(fitted, cli, monkeypatch, method):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB")
 
     fitted.save("run")
-    monkeypatch.setattr(Classifier, method, full)
+    monkeypatch.setattr(Predictor, method, full)
     with pytest.raises(torch.OutOfMemoryError):
         VBClassifier.load("run")
     message = cli("export", "run", "--onnx", "model.onnx", status=1).err

@@ -2,13 +2,13 @@ import json
 from functools import partial
 from pathlib import Path
 
-import benchmark
-import gpu as script
 import numpy as np
 import pytest
 import torch
+from benchmarks import gpu as script
+from benchmarks import speed as benchmark
 
-from pyro_vbc.config import Config
+from pyro_vbc.settings.config import Config
 
 
 def test_the_gpu_script_keeps_every_part_although_the_tests_failed(gpu, pictures, monkeypatch):
@@ -18,7 +18,7 @@ def test_the_gpu_script_keeps_every_part_although_the_tests_failed(gpu, pictures
     monkeypatch.setattr(script, "Config", partial(Config, epochs=2))
     monkeypatch.setattr(benchmark, "ON_DEVICE", ("train-mlp", "predict-mlp"))
     # The pretend GPU cannot mark the gradients that laplace-torch reads in its hooks.
-    monkeypatch.setattr("speed.prediction.find_spec", lambda _: None)
+    monkeypatch.setattr("benchmarks.prediction.find_spec", lambda _: None)
 
     with pytest.raises(SystemExit, match="the CUDA tests failed"):
         script.main("pictures.npz", scale=0.001, results=Path("gpu.json"))

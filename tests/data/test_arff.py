@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from pyro_vbc import InputError
-from pyro_vbc.data.examples import Reading
+from pyro_vbc.data.examples import ReadOptions
 from pyro_vbc.data.readers.sources import read_for_training
 from pyro_vbc.data.schema import Missing
-from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.data.tables.schema import TableSchema
 
 SPARSE = """% the first two attributes are labels
 @RELATION 'mail: -C 2'
@@ -34,7 +34,7 @@ DENSE = """@relation 'cars: -C -2'
 
 def read(text, name="set-train.arff"):
     Path(name).write_text(text)
-    examples = read_for_training(name, Reading())[0]
+    examples = read_for_training(name, ReadOptions())[0]
     rows = TableSchema.fit(examples.inputs).encode(examples.inputs, Missing())
     return examples, rows.take(slice(None)).numpy()
 

@@ -7,7 +7,7 @@ import pytest
 
 from pyro_vbc import DataWarning, InputError, VBClassifier
 from pyro_vbc.data.readers.memory import as_inputs
-from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.data.tables.schema import TableSchema
 
 RNG = np.random.default_rng(0)
 MOMENTS = [dt.datetime(2021, 1, 1) + dt.timedelta(minutes=int(m)) for m in RNG.integers(2_000_000, size=300)]
@@ -49,13 +49,18 @@ def test_only_the_parts_that_vary_are_inputs(form, parts):
 
 
 def test_an_ambiguous_order_is_refused_and_a_flag_settles_it(cli, refused, no_report):
-    early = [moment for moment in MOMENTS if moment.day <= 12]
-    frame = pd.DataFrame({"when": [m.strftime("%d/%m/%Y") for m in early], "y": [m.month > 6 for m in early]})
+    low_level_features = [moment for moment in MOMENTS if moment.day <= 12]
+    frame = pd.DataFrame(
+        {
+            "when": [m.strftime("%d/%m/%Y") for m in low_level_features],
+            "y": [m.month > 6 for m in low_level_features],
+        }
+    )
     frame.to_csv("t.csv", index=False)
     words = ["train", "--data", "t.csv", "--target", "y", "--members", 2, "--epochs", 1, "--out", "run"]
     assert "--date-order day-first" in refused(*words)
     assert "dates (day-first), as year, month, day, weekday" in cli(*words, "--date-order", "day-first").err
-    schema = VBClassifier.load("run")._classifier.schema
+    schema = VBClassifier.load("run")._predictor.schema
     assert encoded(schema, table(["03/04/2022"])).tolist() == [[2022, 4, 3, 6]]
     with pytest.raises(InputError, match=r"row 1, column 'when': '04/23/2022' is not day-first"):
         encoded(schema, table(["03/04/2022", "04/23/2022"]))

@@ -15,23 +15,23 @@ from pyarrow import parquet
 from sklearn.datasets import dump_svmlight_file
 
 from pyro_vbc import DataWarning, InputError, VBClassifier
-from pyro_vbc.data.examples import Reading
-from pyro_vbc.data.image_schema import ImageSchema
+from pyro_vbc.data.examples import ReadOptions
+from pyro_vbc.data.images.schema import ImageSchema
 from pyro_vbc.data.readers.sources import read_for_training
 from pyro_vbc.data.schema import Missing
-from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.data.tables.schema import TableSchema
 
 QUICK = ("--epochs", 1, "--members", 1)
 
 
 def read(name, *target, **reading):
-    examples = read_for_training(name, Reading(target, **reading))[0]
+    examples = read_for_training(name, ReadOptions(target, **reading))[0]
     rows = TableSchema.fit(examples.inputs).encode(examples.inputs, Missing())
     return examples, rows.take(slice(None)).numpy()
 
 
 def pixels(name, *target, **reading):
-    examples = read_for_training(name, Reading(target, **reading))[0]
+    examples = read_for_training(name, ReadOptions(target, **reading))[0]
     schema = ImageSchema.fit(examples.inputs, None, 64)
     return examples, schema, schema.encode(examples.inputs).fetch(slice(None))
 
@@ -351,4 +351,4 @@ def test_an_unlabelled_test_folder_leaves_the_testing_to_val(write_folder, pictu
     Path("set/test").mkdir()
     Image.fromarray(pictures[0][0]).save("set/test/1.png")
     with pytest.warns(DataWarning, match="test is not used"):
-        assert list(map(len, read_for_training("set", Reading()))) == [9, 6]
+        assert list(map(len, read_for_training("set", ReadOptions()))) == [9, 6]

@@ -7,9 +7,9 @@ import torchvision
 from PIL import Image
 
 from pyro_vbc import DataWarning, InputError, VBClassifier
-from pyro_vbc.data.examples import Reading
-from pyro_vbc.data.image_schema import ImageSchema
-from pyro_vbc.data.pictures import open_picture
+from pyro_vbc.data.examples import ReadOptions
+from pyro_vbc.data.images.decode import open_picture
+from pyro_vbc.data.images.schema import ImageSchema
 from pyro_vbc.data.readers.sources import read_for_training
 
 QUICK = {"epochs": 2}
@@ -33,7 +33,7 @@ def test_every_mode_reads_as_a_viewer_shows_it():
 
 
 def test_too_many_pixels_are_refused(monkeypatch):
-    monkeypatch.setattr("pyro_vbc.data.pictures.MAX_PIXELS", 99)
+    monkeypatch.setattr("pyro_vbc.data.images.decode.MAX_PIXELS", 99)
     Image.new("L", (10, 10)).save("big.png")
     with pytest.raises(InputError, match=r"big\.png has more than 99 pixels"):
         open_picture(Path("big.png"))
@@ -52,7 +52,7 @@ def test_litter_is_ignored_and_sizes_may_differ(write_folder):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text("junk")
     Image.new("L", (50, 31)).save(root / "a" / "0 wide.JPG")
-    examples = read_for_training(str(root), Reading())[0]
+    examples = read_for_training(str(root), ReadOptions())[0]
     assert len(examples) == 91 and set(examples.labels) == set("abc")
     schema = ImageSchema.fit(examples.inputs, None, 64)
     assert schema.encode(examples.inputs).take(slice(None)).shape == (91, 3, 16, 16)
@@ -60,7 +60,7 @@ def test_litter_is_ignored_and_sizes_may_differ(write_folder):
 
 @pytest.mark.parametrize("cache_bytes", [0, 1 << 30])
 def test_a_truncated_image_is_named_before_training(write_folder, refused, cache_bytes, monkeypatch):
-    monkeypatch.setattr("pyro_vbc.data.image_schema.CACHE_BYTES", cache_bytes)
+    monkeypatch.setattr("pyro_vbc.data.images.schema.CACHE_BYTES", cache_bytes)
     broken = write_folder("photos") / "b" / "040.png"
     broken.write_bytes(broken.read_bytes()[:200])
     assert "040.png is not a readable image" in refused("train", "--data", "photos")
@@ -71,7 +71,7 @@ def test_streaming_from_disk_trains_the_same_model(write_folder, monkeypatch):
     paths = sorted(write_folder("photos").glob("*/*"))
     y = [path.parent.name for path in paths]
     cached = VBClassifier(**QUICK).fit(paths, y).predict_proba(paths)
-    monkeypatch.setattr("pyro_vbc.data.image_schema.CACHE_BYTES", 0)
+    monkeypatch.setattr("pyro_vbc.data.images.schema.CACHE_BYTES", 0)
     np.testing.assert_array_equal(VBClassifier(**QUICK).fit(paths, y).predict_proba(paths), cached)
 
 
@@ -114,9 +114,9 @@ def test_an_odd_image_does_not_change_its_neighbours_answers(pictures):
 def test_parts_under_other_names_are_not_taken_for_classes(write_folder):
     for name in ("known/Training", "known/Testing", "odd/2023", "odd/2024"):
         write_folder(name, rows=slice(6))
-    assert [set(part.labels) for part in read_for_training("known", Reading())] == [set("abc")] * 2
+    assert [set(part.labels) for part in read_for_training("known", ReadOptions())] == [set("abc")] * 2
     with pytest.warns(DataWarning, match="each holds the same folders"):
-        read_for_training("odd", Reading())
+        read_for_training("odd", ReadOptions())
 
 
 def test_bad_image_arrays_are_refused(pictures):
@@ -163,20 +163,20 @@ def test_idx_and_npz_files(pictures, write_idx):
     write_idx(Path("idx"), x, y)
     np.savez("set.npz", X_train=x, y_train=y[:, None], X_test=x, y_test=y)
     for source in ("idx", "set.npz"):
-        for part in read_for_training(source, Reading()):
+        for part in read_for_training(source, ReadOptions()):
             np.testing.assert_array_equal(part.inputs, x)
             np.testing.assert_array_equal(part.labels, y)
     Path("idx/train-images-idx3-ubyte.gz").write_bytes(b"\x1f\x8b")
     np.savez("objects.npz", x=x, y=y.astype(object))
     for source, message in (("idx", "cut short"), ("objects.npz", "plain arrays")):
         with pytest.raises(InputError, match=message):
-            read_for_training(source, Reading())
+            read_for_training(source, ReadOptions())
 
 
 @pytest.mark.parametrize("name", ["mnist", "fashion-mnist", "cifar10", "cifar100", "svhn", "imagenet"])
 def test_named_sets_load_from_their_official_layouts(name, official):
     x, y = official(name)
-    _, test = read_for_training(name, Reading())
+    _, test = read_for_training(name, ReadOptions())
     rows = ImageSchema.fit(test.inputs, None, 64).encode(test.inputs)
     if name == "imagenet":
         assert list(test.labels) == list("aabbcc") and len(rows) == 6

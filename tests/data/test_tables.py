@@ -8,17 +8,19 @@ import pytest
 from scipy import sparse
 
 from pyro_vbc import DataWarning, InputError, VBClassifier
-from pyro_vbc.data.examples import Reading
-from pyro_vbc.data.labels import labelled_only
+from pyro_vbc.data.examples import ReadOptions
+from pyro_vbc.data.labels import drop_unlabelled
 from pyro_vbc.data.readers.delimited import open_text
 from pyro_vbc.data.readers.memory import as_inputs
 from pyro_vbc.data.readers.sources import read_for_training
-from pyro_vbc.data.table_schema import TableSchema
+from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.tasks import task_of
 
 
 def read(path, target="grade", **reading):
-    examples = labelled_only(read_for_training(str(path), Reading((target,) if target else (), **reading))[0])
+    examples = drop_unlabelled(
+        read_for_training(str(path), ReadOptions((target,) if target else (), **reading))[0]
+    )
     schema = SimpleNamespace(inputs=TableSchema.fit(examples.inputs), labels=task_of(examples))
     return (
         schema,
@@ -138,16 +140,16 @@ def test_ids_and_constants_are_not_learnt_and_dates_are_no_categories(harvest):
 
 def test_a_first_row_of_data_is_not_taken_for_the_header():
     with pytest.raises(InputError, match="add a header row"):
-        read_for_training(written("1.5,2\n3,4\n"), Reading(labelled=False))
+        read_for_training(written("1.5,2\n3,4\n"), ReadOptions(labelled=False))
 
 
 def test_a_few_rows_are_read_with_the_mark_seen_in_training():
     frame = pd.DataFrame({"a": ["1,25", "2,5", "1,250", "3"] * 5})
     model = VBClassifier(epochs=1).fit(frame, [0, 1] * 10)
     np.testing.assert_allclose(model.predict_proba(frame[2:3]), model.predict_proba(frame[:1]))
-    other = read_for_training(written("a,b\n1.250,x\n"), Reading(labelled=False))[0]
+    other = read_for_training(written("a,b\n1.250,x\n"), ReadOptions(labelled=False))[0]
     with pytest.raises(InputError, match=r"may be 1\.25 or 1250"):
-        model._classifier.schema.encode(other.inputs)
+        model._predictor.schema.encode(other.inputs)
 
 
 def test_a_workbooks_true_numbers_need_no_mark():
@@ -174,7 +176,7 @@ def test_bars_in_every_row_are_not_the_separator():
 
 
 def test_an_empty_cell_of_a_single_column_keeps_its_row():
-    assert len(read_for_training(written('a\n1\n""\n2\n'), Reading(labelled=False))[0]) == 3
+    assert len(read_for_training(written('a\n1\n""\n2\n'), ReadOptions(labelled=False))[0]) == 3
 
 
 def test_a_damaged_gzip_file_is_named(harvest):
@@ -230,13 +232,13 @@ def test_limits_are_refused_quickly():
 
 
 def test_label_columns_and_tags_give_the_same_matrix():
-    columns = read_for_training(written("x,a,b\n1,yes,0\n2,1,1\n3,0,0\n4,,1\n"), Reading(("a", "b")))[0]
+    columns = read_for_training(written("x,a,b\n1,yes,0\n2,1,1\n3,0,0\n4,,1\n"), ReadOptions(("a", "b")))[0]
     assert columns.labels.tolist() == [[1, 0], [1, 1], [0, 0], [-1, 1]]
     for text, separator in (("x,t\n1,a\n2,a|b\n3,\n", None), ('x,t\n1,a\n2,"b, a"\n3,\n', ",")):
-        tagged = read_for_training(written(text), Reading(("t",), separator))[0]
+        tagged = read_for_training(written(text), ReadOptions(("t",), separator))[0]
         assert (tagged.label_names, tagged.labels.tolist()) == (["a", "b"], columns.labels[:3].tolist())
     with pytest.raises(InputError, match="line 3, label 'b': '2' is not 0, 1 or empty"):
-        read_for_training(written("x,a,b\n1,1,0\n2,1,2\n"), Reading(("a", "b")))
+        read_for_training(written("x,a,b\n1,1,0\n2,1,2\n"), ReadOptions(("a", "b")))
 
 
 @pytest.mark.parametrize(

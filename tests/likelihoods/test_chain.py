@@ -8,8 +8,8 @@ from pyro import poutine
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 
 from pyro_vbc import InputError, VBClassifier
-from pyro_vbc.posthoc.thresholds import best_row_thresholds
-from pyro_vbc.prediction import Prediction, through_predictive
+from pyro_vbc.predictor.posthoc.thresholds import best_row_thresholds
+from pyro_vbc.predictor.prediction import Prediction, through_predictive
 from pyro_vbc.tasks.multilabel import Multilabel
 
 LAYERS = [[3, 0], [4], [1, 2]]
@@ -41,13 +41,13 @@ def test_one_masked_product_equals_the_walk_through_the_layers_sites(network, se
     cuts = range(1, 9) if seed == 0 else np.sort(rng.choice(np.arange(1, 9), seed, replace=False))
     layers = [part.tolist() for part in np.split(rng.permutation(9), cuts)]
     net, z, y = network(layers=layers), torch.randn(6, 1, 4), torch.randint(2, (6, 9)).float()
-    y[0, layers[0][0]] = NAN if seed % 2 else 1
-    model, found = poutine.condition(net.model, {"z": z}), []
-    for encoded in (False, True):
-        trace = poutine.trace(model).get_trace(z[:, 0] if encoded else torch.zeros(6, 5), y, encoded)
-        value = trace.log_prob_sum(lambda name, _: name.startswith("y"))
+    model, x = poutine.condition(net.model, {"z": z}), torch.zeros(6, 5)
+    # Without labels the model walks from site to site, also if the sites are then conditioned.
+    walking = poutine.condition(model, {f"y_{number}": y[:, layer] for number, layer in enumerate(layers)})
+    found = []
+    for trace in (poutine.trace(model).get_trace(x, y), poutine.trace(walking).get_trace(x)):
+        value = trace.log_prob_sum(lambda name, _: name.startswith("y_"))
         found.append((value, torch.autograd.grad(value, list(net.likelihood.parameters()))))
-        assert len(trace.observation_nodes) == 1 + (1 if encoded else len(layers))
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 

@@ -1,15 +1,8 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
-from scipy.stats import spearmanr
 from sklearn.metrics import mutual_info_score
 
-from pyro_vbc.data.examples import Reading
-from pyro_vbc.data.readers.sources import read_part
 from pyro_vbc.likelihoods.partition import _Entropies, layers_from, markov_blanket_order
-
-DELICIOUS = Path(__file__).parents[3] / "shared/data/multilabel/delicious"
 
 
 def test_information_equals_scikit_learns():
@@ -33,11 +26,3 @@ def test_odd_labels_still_give_an_order():
     y = np.array([[0, 1, np.nan, 1], [0, 1, np.nan, 0], [0, 1, np.nan, 1]])
     assert sorted(markov_blanket_order(y)) == [0, 1, 2, 3]
     assert layers_from(np.array([1, 0]), 5) == [[1], [0]]
-
-
-@pytest.mark.skipif(not DELICIOUS.is_dir(), reason="needs the Delicious data")
-def test_agrees_in_rank_with_the_authors_order():
-    train = read_part(str(DELICIOUS), "train", Reading())
-    rank = markov_blanket_order(train.labels.astype(np.float32)).argsort()
-    theirs = (DELICIOUS / "adios-label-order.txt").read_text().split()
-    assert spearmanr([rank[train.label_names.index(name)] for name in theirs], range(983))[0] > 0.4

@@ -51,5 +51,5 @@ def test_what_cannot_be_exported_is_named(blobs):
 
     model = VBClassifier(Wide, epochs=1, val_size=50).fit(blobs.x[:200], blobs.y[:200])
     with pytest.raises(InputError, match="'custom:Wide' cannot be exported"):
-        to_onnx(model._classifier, Path("model.onnx"))
+        to_onnx(model._predictor, Path("model.onnx"))
     assert not Path("model.onnx").exists()

@@ -13,7 +13,7 @@ import safetensors.torch
 from pyro_vbc import InputError, VBClassifier
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.store import format1
-from pyro_vbc.store.folder import RELEASED_FORMATS
+from pyro_vbc.store.migrations import RELEASED_FORMATS
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 OWN = runpy.run_path(str(FIXTURES / "own_parts.py"))
@@ -131,20 +131,20 @@ def test_a_run_keeps_its_rows_whatever_the_split_rule_becomes(cli, harvest, no_r
         "train", "--data", "t.csv", "--target", "grade", "--epochs", 2, "--conformal-size", 20, "--out", "run"
     )
     model = VBClassifier.load("run")
-    split, train = model._classifier.split, harvest.drop(index=model._classifier.split["test"])
-    assert sorted(np.concatenate([split[name] for name in ("train", "validation", "conformal")])) == list(
-        range(72)
-    )
-    labels = model.classes_[model._classifier.steps.sets.labels.cpu()]
-    assert labels.tolist() == train.grade.iloc[split["conformal"]].tolist()
+    split, train = model._predictor.split, harvest.drop(index=model._predictor.split.test)
+    assert sorted(
+        np.concatenate([getattr(split, name) for name in ("train", "validation", "conformal")])
+    ) == list(range(72))
+    labels = model.classes_[model._predictor.steps.sets.labels.cpu()]
+    assert labels.tolist() == train.grade.iloc[split.conformal].tolist()
 
-    for module in ("training.split", "evaluation.origin"):
+    for module in ("data.splits", "store.provenance"):
         monkeypatch.setattr(f"pyro_vbc.{module}.hold_out", lambda *_: pytest.fail("drew the rows again"))
     harvest.to_csv("t.csv", index=False, sep=";", decimal=",")  # the same rows, spelt in another way
     found = json.loads(cli("evaluate", "run", "--json").out)
     assert found["test"] == json.loads(Path("run/metrics.json").read_text())["test"]
     swapped = model.swap(train.drop(columns="grade"), train.grade, epochs=1)
-    assert swapped._classifier.split["train"].tolist() == split["train"].tolist()
+    assert swapped._predictor.split.train.tolist() == split.train.tolist()
 
 
 def test_a_swap_on_a_format_1_run_keeps_its_training_rows_out_of_validation():
@@ -157,10 +157,10 @@ def test_a_swap_on_a_format_1_run_keeps_its_training_rows_out_of_validation():
     table = table.drop(index=format1.test_rows(Examples(np.zeros(120)), y, 0.2, 0)[0])
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "these are not the rows")
-        swapped = model.swap(table.drop(columns="grade"), table.grade, epochs=1)._classifier
-    assert swapped.record["rows"] == {"train": 87, "val": 4, "conformal": 5}
+        swapped = model.swap(table.drop(columns="grade"), table.grade, epochs=1)._predictor
+    assert vars(swapped.record.rows) == {"train": 87, "val": 4, "conformal": 5}
     first = format1.split_rows(y[table.index], None, None, True, 0)
-    assert swapped.split["train"].tolist() == first["train"].tolist()
+    assert swapped.split.train.tolist() == first["train"].tolist()
 
 
 def test_weights_have_names(pictures):
@@ -172,7 +172,7 @@ def test_weights_have_names(pictures):
 
 def test_large_weights_are_written_as_small_ones_are(fitted, monkeypatch):
     fitted.save("small")
-    monkeypatch.setattr("pyro_vbc.training.checkpoint._MOST_BYTES", 0)
+    monkeypatch.setattr("pyro_vbc.utils.tensor_files._MOST_BYTES", 0)
     fitted.save("large")
     small, large = (Path(name, "weights.safetensors") for name in ("small", "large"))
     assert (large.read_bytes(), large.stat().st_mode) == (small.read_bytes(), small.stat().st_mode)

@@ -11,12 +11,12 @@ from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as reference
 
 from pyro_vbc import InputError, VBClassifier
-from pyro_vbc.config import Config
 from pyro_vbc.data.readers.memory import as_examples
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.distributions import DiagonalNormal
-from pyro_vbc.objectives import make_elbo
-from pyro_vbc.preparing import prepare
+from pyro_vbc.fit.prepare import prepare
+from pyro_vbc.inference.distributions import DiagonalNormal
+from pyro_vbc.inference.elbo import make_elbo
+from pyro_vbc.settings.config import Config
 from pyro_vbc.training.augment import blended
 from pyro_vbc.training.augmix import augmixed, moved, tone_tables
 from pyro_vbc.training.batches import batches

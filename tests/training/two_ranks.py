@@ -8,10 +8,10 @@ import torch
 from pyro import distributions as dist
 from pyro_vbc.guides.lvvc import LVVC
 
-from pyro_vbc.config import Config
 from pyro_vbc.data.readers.memory import as_examples
-from pyro_vbc.fit import train
-from pyro_vbc.preparing import prepare
+from pyro_vbc.fit.fit import train
+from pyro_vbc.fit.prepare import prepare
+from pyro_vbc.settings.config import Config
 from pyro_vbc.training import distributed
 
 
@@ -53,14 +53,14 @@ def parameters():
     found = {}
     for name, y in (("classes", x.argmax(1)), ("label sets", x > 0)):
         torch.manual_seed(0)
-        classifier, rows, labels = prepare(as_examples(x, y), config)
-        train(classifier, rows, labels)
-        found[name] = classifier.network.state_dict()
+        predictor, rows, labels = prepare(as_examples(x, y), config)
+        train(predictor, rows, labels)
+        found[name] = predictor.network.state_dict()
     # Without the KL term, the prior's parameters get no gradient.
     torch.manual_seed(0)
-    classifier, rows, labels = prepare(as_examples(x, x.argmax(1)), replace(config, kl_weight=0.0))
-    train(classifier, rows, labels)
-    found["no KL term"] = classifier.network.state_dict()
+    predictor, rows, labels = prepare(as_examples(x, x.argmax(1)), replace(config, kl_weight=0.0))
+    train(predictor, rows, labels)
+    found["no KL term"] = predictor.network.state_dict()
     # Members, with no noise in z, so that the ranks' own random numbers play no part.
     settings |= {
         "members": 3,
@@ -70,11 +70,11 @@ def parameters():
         "optimizer": "sgd",
     }
     torch.manual_seed(0)
-    classifier, rows, labels = prepare(
+    predictor, rows, labels = prepare(
         as_examples(x, x.argmax(1)), Config(guide=Point, device="cpu", **settings)
     )
-    train(classifier, rows, labels)
-    return found | {"members": classifier.network.state_dict()}
+    train(predictor, rows, labels)
+    return found | {"members": predictor.network.state_dict()}
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pyro_vbc.data.examples import Examples, Reading, Table
+from pyro_vbc.data.examples import Examples, ReadOptions, Table
 from pyro_vbc.data.readers.arff_syntax import Arff, Kind, parse
 from pyro_vbc.data.readers.delimited import open_text
 from pyro_vbc.data.readers.extras import from_column
@@ -19,7 +19,7 @@ from pyro_vbc.data.readers.table_examples import table_examples
 from pyro_vbc.errors import InputError, listing, warn
 
 
-def read_arff(path: Path, reading: Reading) -> Examples:
+def read_arff(path: Path, reading: ReadOptions) -> Examples:
     with open_text(path, reading) as file:
         parsed = parse(file, path)
     if not parsed.weights:

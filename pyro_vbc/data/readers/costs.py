@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from pyro_vbc.data.cells import category_text, name_key
-from pyro_vbc.data.examples import Reading
-from pyro_vbc.data.numbers import parse_numbers, with_shown_mark
+from pyro_vbc.data.examples import ReadOptions
 from pyro_vbc.data.readers.tables import read_table
+from pyro_vbc.data.tables.cells import category_text, name_key
+from pyro_vbc.data.tables.numbers import parse_numbers, with_shown_mark
 from pyro_vbc.errors import InputError, listing
 
 _LAYOUT = "its first column names the true class, and each further column is headed by an answer"
@@ -19,7 +19,7 @@ def read_costs(path: Path, classes: list[str], decimal: str | None) -> np.ndarra
 
     A right answer that the table leaves out costs 0.
     """
-    table = read_table(path, Reading(decimal=decimal, header=True))
+    table = read_table(path, ReadOptions(decimal=decimal, header=True))
     table = with_shown_mark(table, table.frame)
     exact = {category_text(name): i for i, name in enumerate(classes)}
     loose = {name_key(name): i for name, i in exact.items()}

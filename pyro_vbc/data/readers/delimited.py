@@ -16,9 +16,9 @@ from typing import IO, Any
 
 import charset_normalizer
 
-from pyro_vbc.data.cells import name_key
-from pyro_vbc.data.examples import Reading
+from pyro_vbc.data.examples import ReadOptions
 from pyro_vbc.data.limits import MAX_CELL_CHARACTERS
+from pyro_vbc.data.tables.cells import name_key
 from pyro_vbc.errors import InputError, warn
 
 _UNICODE = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
@@ -26,7 +26,7 @@ _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open
 _SEPARATORS = "\t;|,"  # on a tie the earlier wins: "1,5;2,5" has two cells
 _HEAD = 2_000_000
 """The characters from which the layout is told."""
-_PLAIN = Reading()
+_PLAIN = ReadOptions()
 
 
 def format_suffix(path: Path) -> str:
@@ -46,7 +46,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         raise InputError(f"{path} is cut short or is not a {path.suffix} file ({error})") from error
 
 
-def open_text(path: Path, reading: Reading = _PLAIN) -> IO[str]:
+def open_text(path: Path, reading: ReadOptions = _PLAIN) -> IO[str]:
     """An encoding that was named in training takes the place of Windows-1252 for later files."""
     opener = _OPENERS.get(path.suffix.lower(), open)
     named = reading.encoding or reading.trained.get("encoding")
@@ -141,7 +141,7 @@ def _has_row_names(lines: list[str], separator: str) -> bool:
     return rising or (quoted and not all(re.fullmatch(r'("[^"]*".?)*', line.strip()) for line in lines))
 
 
-def _without_notes(head: list[str], reading: Reading) -> list[str]:
+def _without_notes(head: list[str], reading: ReadOptions) -> list[str]:
     """What replaces the lines after a # above columns parted by blanks. NumPy's last one is the header."""
     notes = list(takewhile(re.compile(r"#+\s").match, head))
     body = [line for line in head[len(notes) :] if line.strip()]
@@ -154,7 +154,7 @@ def _without_notes(head: list[str], reading: Reading) -> list[str]:
     return [""] * (len(notes) - 1) + [names * is_header]
 
 
-def delimited_rows(path: Path, reading: Reading) -> tuple[Iterator[tuple[int, list[str]]], str]:
+def delimited_rows(path: Path, reading: ReadOptions) -> tuple[Iterator[tuple[int, list[str]]], str]:
     """Each row with the number of its line, and the separator."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     file = open_text(path, reading)

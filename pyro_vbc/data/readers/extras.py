@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyro_vbc.data.cells import as_text, distinct_texts
 from pyro_vbc.data.examples import Table, on_host
-from pyro_vbc.data.numbers import parse_numbers
+from pyro_vbc.data.tables.cells import as_text, distinct_texts
+from pyro_vbc.data.tables.numbers import parse_numbers
 from pyro_vbc.errors import InputError, warn
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pyro_vbc.data.cells import as_text
 from pyro_vbc.data.examples import Examples, ImageFiles
-from pyro_vbc.data.pictures import SUFFIXES, UNREADABLE_SUFFIXES
+from pyro_vbc.data.images.decode import SUFFIXES, UNREADABLE_SUFFIXES
+from pyro_vbc.data.tables.cells import as_text
 from pyro_vbc.errors import InputError, listing, warn
 
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}

@@ -6,9 +6,9 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-from pyro_vbc.data.cells import NO_NUMBER, as_text, name_key
-from pyro_vbc.data.examples import Reading
+from pyro_vbc.data.examples import ReadOptions
 from pyro_vbc.data.limits import MAX_COLUMNS
+from pyro_vbc.data.tables.cells import NO_NUMBER, as_text, name_key
 from pyro_vbc.errors import InputError, listing, warn
 
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
@@ -19,7 +19,7 @@ def filled(row: list[str]) -> int:
     return sum(1 for cell in row if cell.strip())
 
 
-def checked(path: Path, numbered: tuple[int, list[str]], reading: Reading) -> tuple[int, list[str]]:
+def checked(path: Path, numbered: tuple[int, list[str]], reading: ReadOptions) -> tuple[int, list[str]]:
     others = max(1, len(reading.target)) + len(reading.ignore) + len(reading.extras)
     if (width := len(numbered[1]) - others) > MAX_COLUMNS + 1000 * (not reading.for_training):
         raise InputError(f"{path} has {width:,} columns to learn from, and the limit is {MAX_COLUMNS:,}")
@@ -27,7 +27,7 @@ def checked(path: Path, numbered: tuple[int, list[str]], reading: Reading) -> tu
 
 
 def find(
-    path: Path, head: list[list[str]], reading: Reading, ragged: bool
+    path: Path, head: list[list[str]], reading: ReadOptions, ragged: bool
 ) -> tuple[int, list[str], list[str]]:
     """The position in `head` of the first row of data, the header's cells, and the columns' names."""
     widest, position = max(map(len, head)), _position(head, reading)
@@ -52,7 +52,7 @@ def find(
     return position + 1, cells, names
 
 
-def _position(head: list[list[str]], reading: Reading) -> int:
+def _position(head: list[list[str]], reading: ReadOptions) -> int:
     """The first row that is about as full as the rows below it, or the one with the columns sought."""
     wanted, counts = set(map(name_key, reading.sought)), list(map(filled, head))
     full = [i for i, count in enumerate(counts) if count > max(counts) / 2]
@@ -79,7 +79,7 @@ def _after_title(path: Path, head: list[list[str]]) -> int:
     return start
 
 
-def _by_position(path: Path, width: int, reading: Reading) -> list[str]:
+def _by_position(path: Path, width: int, reading: ReadOptions) -> list[str]:
     if reading.for_training or not (reading.inputs or reading.trained.get("header")):
         return [str(i + 1) for i in range(width)]
     whole = reading.trained.get("header", [])
@@ -93,7 +93,7 @@ def _by_position(path: Path, width: int, reading: Reading) -> list[str]:
     raise InputError(f"{path} has {width} columns and no header, and the model was trained on {widths}")
 
 
-def _is_data(first: list[str], below: list[list[str]], reading: Reading) -> bool:
+def _is_data(first: list[str], below: list[list[str]], reading: ReadOptions) -> bool:
     """Each column votes on whether the first cell is like those below it."""
     below = [row for row in below if len(row) >= len(first) and row[: len(first)] != first]
     first = [cell.strip() for cell in first]

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyro_vbc.data.cells import as_text, name_key
-from pyro_vbc.data.examples import Examples, ImageFiles, Reading, Table
-from pyro_vbc.data.pictures import SUFFIXES, Embedded, is_picture
+from pyro_vbc.data.examples import Examples, ImageFiles, ReadOptions, Table
+from pyro_vbc.data.images.decode import SUFFIXES, Embedded, is_picture
 from pyro_vbc.data.readers.folders import is_litter
-from pyro_vbc.data.rows import spaced
+from pyro_vbc.data.rows import subsample_evenly
+from pyro_vbc.data.tables.cells import as_text, name_key
 from pyro_vbc.errors import InputError, listing, warn
 
 _SEARCHED_COLUMNS = 100
@@ -23,7 +23,7 @@ Index = dict[str, list[Path]]
 """The files that each name may mean."""
 
 
-def image_list(table: Table, reading: Reading, folder: Path) -> Examples | None:
+def image_list(table: Table, reading: ReadOptions, folder: Path) -> Examples | None:
     """None if the table holds features. `folder` is the table's own."""
     if reading.expected:  # the model reads columns
         return None
@@ -54,14 +54,14 @@ def image_list(table: Table, reading: Reading, folder: Path) -> Examples | None:
     return None
 
 
-def _candidates(table: Table, reading: Reading) -> dict[str, list[Any]]:
+def _candidates(table: Table, reading: ReadOptions) -> dict[str, list[Any]]:
     """Some cells of the columns that may name images, with the one of training first."""
     kinds = table.frame.dtypes
     texts = [name for name, kind in kinds.items() if kind.kind in "OUS"]
     names = [*texts[:_SEARCHED_COLUMNS], *texts[_SEARCHED_COLUMNS:][-10:]]
     names += [name for name, kind in kinds.iloc[:3].items() if kind.kind in "iuf"]
     names.sort(key=lambda name: name_key(name) != name_key(reading.trained.get("image_column", "")))
-    some = table.frame.iloc[spaced(np.arange(len(table)), 12)]
+    some = table.frame.iloc[subsample_evenly(np.arange(len(table)), 12)]
     heads = {name: [cell for cell in some[name] if as_text(cell)] for name in names}
     return {name: head for name, head in heads.items() if head}
 
@@ -155,7 +155,7 @@ def _existing(table: Table, name: str, paths: list[Path]) -> list[Path]:
     return paths
 
 
-def _examples(table: Table, name: str, files: list[Any], reading: Reading) -> Examples:
+def _examples(table: Table, name: str, files: list[Any], reading: ReadOptions) -> Examples:
     if reading.for_training and (unused := [other for other in table.frame if other != name]):
         warn(
             f"the pictures of {name!r} are learnt from, and the columns {listing(unused)} are not; "

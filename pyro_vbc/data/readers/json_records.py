@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from pyro_vbc.data.cells import well_formed
-from pyro_vbc.data.examples import Reading, Table
+from pyro_vbc.data.examples import ReadOptions, Table
 from pyro_vbc.data.readers.delimited import open_text
+from pyro_vbc.data.tables.cells import well_formed
 from pyro_vbc.errors import InputError
 
 
-def json_table(path: Path, reading: Reading) -> Table:
+def json_table(path: Path, reading: ReadOptions) -> Table:
     """A key that a record lacks is an empty cell. A nested object's keys become columns such as "a.b"."""
     with open_text(path, reading) as file:
         text = file.read()

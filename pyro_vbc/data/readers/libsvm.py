@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
-from pyro_vbc.data.examples import Examples, Reading
-from pyro_vbc.data.naming import check_width
+from pyro_vbc.data.examples import Examples, ReadOptions
 from pyro_vbc.data.readers.delimited import format_suffix, open_bytes, open_text
+from pyro_vbc.data.tables.overrides import check_width
 from pyro_vbc.data.tags import with_tags
 from pyro_vbc.errors import InputError, warn
 
@@ -28,7 +28,7 @@ def is_libsvm(path: Path) -> bool:
     return all(_LINE.fullmatch(line.strip()) for line in lines) and any(b":" in line for line in lines)
 
 
-def read_libsvm(path: Path, reading: Reading) -> Examples:
+def read_libsvm(path: Path, reading: ReadOptions) -> Examples:
     from sklearn.datasets import load_svmlight_file
 
     with open_text(path, reading) as file:
@@ -55,7 +55,7 @@ def read_libsvm(path: Path, reading: Reading) -> Examples:
     return replace(examples, labels=flat.astype(int) if whole else flat)
 
 
-def _first_index(path: Path, x: sparse.csr_matrix, reading: Reading) -> int:
+def _first_index(path: Path, x: sparse.csr_matrix, reading: ReadOptions) -> int:
     """LIBSVM counts features from 1, and scikit-learn from 0."""
     if "first_index" in reading.trained:
         return reading.trained["first_index"]

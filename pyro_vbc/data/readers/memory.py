@@ -16,11 +16,11 @@ import torch
 from PIL import Image
 from scipy import sparse
 
-from pyro_vbc.data.cells import as_text, well_formed
-from pyro_vbc.data.columns.text import UNSPACED
 from pyro_vbc.data.examples import UNKNOWN, DatasetItems, Examples, ImageFiles, Inputs, Table, count, on_host
+from pyro_vbc.data.images.decode import SUFFIXES
 from pyro_vbc.data.labels import are_truths, label_matrix, without_error_cells
-from pyro_vbc.data.pictures import SUFFIXES
+from pyro_vbc.data.tables.cells import as_text, well_formed
+from pyro_vbc.data.tables.columns.text import UNSPACED
 from pyro_vbc.data.tags import LISTS, with_tags
 from pyro_vbc.errors import InputError, listing
 

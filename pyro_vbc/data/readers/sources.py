@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pyro_vbc.data import pictures
-from pyro_vbc.data.examples import Examples, ImageFiles, Reading
+from pyro_vbc.data.examples import Examples, ImageFiles, ReadOptions
+from pyro_vbc.data.images import decode
 from pyro_vbc.data.readers import arrays, folders, libsvm, named, tables
 from pyro_vbc.data.readers.arff import read_arff
 from pyro_vbc.data.readers.delimited import format_suffix
@@ -15,7 +15,7 @@ from pyro_vbc.data.readers.table_examples import table_examples
 from pyro_vbc.errors import InputError
 
 
-def read_part(source: str, part: str, reading: Reading) -> Examples | None:
+def read_part(source: str, part: str, reading: ReadOptions) -> Examples | None:
     """The "train" or the "test" part of a source. One that has no parts is all "train"."""
     path = Path(source).expanduser()
     if source in named.NAMES and not path.exists():
@@ -31,7 +31,7 @@ def read_part(source: str, part: str, reading: Reading) -> Examples | None:
         return None
     if suffix == ".arff":
         return read_arff(path, reading)
-    if suffix in pictures.SUFFIXES:
+    if suffix in decode.SUFFIXES:
         return Examples(ImageFiles([path]), ids=np.array([path.name], dtype=object), name=str(path))
     if _is_table(path):
         return table_examples(tables.read_table(path, reading), reading, path.parent)
@@ -42,11 +42,11 @@ def _is_table(path: Path) -> bool:
     """Any file is, unless its suffix or its first lines say otherwise."""
     if not path.is_file():
         raise InputError(f"cannot read {path}: it is neither a file nor a folder")
-    others = (".npz", ".npy", ".arff", *pictures.SUFFIXES)
+    others = (".npz", ".npy", ".arff", *decode.SUFFIXES)
     return format_suffix(path) not in others and not libsvm.is_libsvm(path)
 
 
-def _read_directory(path: Path, part: str, reading: Reading) -> Examples | None:
+def _read_directory(path: Path, part: str, reading: ReadOptions) -> Examples | None:
     if arrays.idx_files(path):
         return arrays.read_idx_folder(path, part)
     if found := sorted(p for p in path.glob(f"*{part}.arff") if not folders.is_litter(p.name)):
@@ -57,7 +57,7 @@ def _read_directory(path: Path, part: str, reading: Reading) -> Examples | None:
     return folders.read_folder(folder, reading.labelled, reading.may_lack_labels) if folder else None
 
 
-def read_for_training(source: str, reading: Reading) -> tuple[Examples, Examples | None]:
+def read_for_training(source: str, reading: ReadOptions) -> tuple[Examples, Examples | None]:
     """The training part and any test part. A source with only a test part is trained on as a whole."""
     train, test = read_part(source, "train", reading), read_part(source, "test", reading)
     train, test = (train, test) if train is not None else (_or_refuse(test, source), None)
@@ -66,13 +66,13 @@ def read_for_training(source: str, reading: Reading) -> tuple[Examples, Examples
     return train, test
 
 
-def read_for_testing(source: str, reading: Reading) -> Examples:
+def read_for_testing(source: str, reading: ReadOptions) -> Examples:
     """The test part, or everything if there is none."""
     test = read_part(source, "test", reading)
     return test if test is not None else _or_refuse(read_part(source, "train", reading), source)
 
 
-def stream_for_prediction(source: str, reading: Reading) -> Iterator[Examples]:
+def stream_for_prediction(source: str, reading: ReadOptions) -> Iterator[Examples]:
     """Unlabelled examples in input order. A table comes in pieces, so its size does not matter."""
     path, reading = Path(source).expanduser(), replace(reading, labelled=False, ignore=())
     if path.is_file() and _is_table(path):

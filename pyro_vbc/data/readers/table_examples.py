@@ -6,19 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
-from pyro_vbc.data.cells import distinct_texts, name_key
-from pyro_vbc.data.examples import Examples, Reading, Table
+from pyro_vbc.data.examples import Examples, ReadOptions, Table
 from pyro_vbc.data.labels import NO_LABEL, label_matrix, without_error_cells
 from pyro_vbc.data.limits import MAX_COLUMNS
-from pyro_vbc.data.naming import find_column
-from pyro_vbc.data.numbers import readings, with_shown_mark
 from pyro_vbc.data.readers.extras import from_column
 from pyro_vbc.data.readers.image_lists import image_list
+from pyro_vbc.data.tables.cells import distinct_texts, name_key
+from pyro_vbc.data.tables.numbers import readings, with_shown_mark
+from pyro_vbc.data.tables.overrides import find_column
 from pyro_vbc.data.tags import LISTS, separator_of, with_tags
 from pyro_vbc.errors import InputError, listing, warn
 
 
-def table_examples(table: Table, reading: Reading, folder: Path) -> Examples:
+def table_examples(table: Table, reading: ReadOptions, folder: Path) -> Examples:
     """`folder` is where relative image paths start."""
     present = {name_key(name) for name in table.frame}
     if reading.may_lack_labels and not any(name_key(name) in present for name in reading.target):
@@ -58,7 +58,7 @@ def table_examples(table: Table, reading: Reading, folder: Path) -> Examples:
     return _with_labels(examples, table, targets[0], reading)
 
 
-def _with_labels(examples: Examples, table: Table, target: str, reading: Reading) -> Examples:
+def _with_labels(examples: Examples, table: Table, target: str, reading: ReadOptions) -> Examples:
     """Whether the column holds tags, and what in it means no label, is guessed only in training."""
     cells = table.frame[target]
     if cells.dtype == object and any(isinstance(cell, LISTS) for cell in cells):

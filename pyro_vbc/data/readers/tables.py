@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyro_vbc.data.cells import NumberCell
-from pyro_vbc.data.examples import Reading, Table
+from pyro_vbc.data.examples import ReadOptions, Table
 from pyro_vbc.data.readers import header, workbooks
 from pyro_vbc.data.readers.delimited import delimited_rows, format_suffix
 from pyro_vbc.data.readers.header import filled
 from pyro_vbc.data.readers.json_records import json_table
 from pyro_vbc.data.readers.parquet import parquet_tables
+from pyro_vbc.data.tables.cells import NumberCell
 from pyro_vbc.errors import InputError, warn
 
 CELLS_A_PIECE = 1_000_000
@@ -30,7 +30,7 @@ _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe:?|gesamt\w*:?", re.IGNO
 NumberedRows = Iterator[tuple[int, list[str]]]
 
 
-def table_pieces(path: Path, reading: Reading) -> Iterator[Table]:
+def table_pieces(path: Path, reading: ReadOptions) -> Iterator[Table]:
     """The table's rows in order, in pieces of bounded size. A file of no other format is delimited text."""
     suffix = format_suffix(path)
     layout: dict[str, Any] = {"encoding": reading.encoding} if reading.encoding else {}
@@ -55,7 +55,7 @@ def table_pieces(path: Path, reading: Reading) -> Iterator[Table]:
         raise InputError(f"{path} has no rows of data")
 
 
-def read_table(path: Path, reading: Reading) -> Table:
+def read_table(path: Path, reading: ReadOptions) -> Table:
     first, *rest = table_pieces(path, reading)
     return replace(first, frame=pd.concat([piece.frame for piece in (first, *rest)])) if rest else first
 
@@ -68,7 +68,9 @@ def _column(cells: tuple[str, ...], index: pd.Index, typed: bool) -> Any:
     return pd.array(cells, dtype=_TEXT)
 
 
-def _frames(path: Path, rows: NumberedRows, reading: Reading, ragged: bool = False) -> Iterator[pd.DataFrame]:
+def _frames(
+    path: Path, rows: NumberedRows, reading: ReadOptions, ragged: bool = False
+) -> Iterator[pd.DataFrame]:
     head = [header.checked(path, row, reading) for row in islice(rows, 100)]
     if not any(filled(row) for _, row in head):
         return

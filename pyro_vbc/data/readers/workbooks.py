@@ -8,14 +8,14 @@ from typing import Any
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-from pyro_vbc.data.cells import NumberCell, as_text, name_key
-from pyro_vbc.data.examples import Reading
+from pyro_vbc.data.examples import ReadOptions
+from pyro_vbc.data.tables.cells import NumberCell, as_text, name_key
 from pyro_vbc.errors import InputError, listing, warn
 
 SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 
-def sheet_rows(path: Path, reading: Reading) -> tuple[Iterator[tuple[int, list[str]]], str]:
+def sheet_rows(path: Path, reading: ReadOptions) -> tuple[Iterator[tuple[int, list[str]]], str]:
     """Each row with its number, and the sheet's name."""
     try:
         with CalamineWorkbook.from_path(path) as book:
@@ -43,7 +43,7 @@ def _named(path: Path, book: Any, name: str) -> Any:
     return book.get_sheet_by_name(found[0])
 
 
-def _chosen(path: Path, book: Any, reading: Reading) -> Any:
+def _chosen(path: Path, book: Any, reading: ReadOptions) -> Any:
     """Of the sheets with most of the wanted names in one row, the first, unless it looks like notes."""
     wanted = set(map(name_key, reading.sought))
     fits = {}

@@ -1,0 +1,1 @@
+"""Time and memory. experiments/benchmark.py runs these."""

@@ -1,1 +1,0 @@
-"""The contenders and the stopwatch of benchmark.py."""

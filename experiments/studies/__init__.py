@@ -1,0 +1,1 @@
+"""The studies behind docs/results.md, one a file. experiments/study.py runs them."""

@@ -1,1 +1,0 @@
-"""Metrics, conformal quantiles and plots. This package sees only NumPy arrays."""

@@ -1,0 +1,43 @@
+"""Text as a pretrained model's tokens."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from pyro_vbc.data.tables.columns.text import Text
+
+
+@dataclass(frozen=True)
+class Tokens(Text):
+    """A row's slots are its tokens' ids plus 1, and then zeros."""
+
+    kind = "tokens"
+
+    length: int = 0
+    tokenizer: str = field(default="", repr=False)
+    """The model's tokenizer.json, so that the run needs no download."""
+
+    @property
+    def slots(self) -> int:
+        return self.length
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from tokenizers import Tokenizer
+
+        tokenizer = Tokenizer.from_str(self.tokenizer)
+        tokenizer.no_padding()
+        tokenizer.enable_truncation(self.length)
+        return tokenizer
+
+    def filled(self, texts: list[str]) -> sparse.csr_array:
+        ids = np.full((len(texts), self.length), -1, np.float32)
+        for row, tokens in zip(ids, self._tokenizer.encode_batch(texts), strict=True):
+            row[: len(tokens)] = tokens.ids
+        return sparse.csr_array(ids + 1)
+
+    def describe(self) -> str:
+        return f"text, as embeddings of up to {self.length} tokens"

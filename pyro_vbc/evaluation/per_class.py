@@ -1,0 +1,57 @@
+"""Figures and curves for each class on its own."""
+
+from typing import Any
+
+import numpy as np
+
+from pyro_vbc.data.rows import subsample_evenly
+
+CURVE_CLASSES, CURVE_POINTS = 100, 60
+"""Only the commonest classes get curves."""
+
+
+def class_figures(
+    names: list[str],
+    truth: np.ndarray,
+    known: np.ndarray,
+    chosen: np.ndarray,
+    probs: np.ndarray,
+    marks: dict[str, np.ndarray],
+) -> dict[str, dict[str, Any]]:
+    """`truth`, `known` and `chosen` are booleans [N, C]. A share of no rows is NaN.
+
+    For each of the `marks`, [N, C] or [N, 1], the result has the share of a class's rows that it marks.
+    """
+    rows, found = truth.sum(0), (truth & chosen).sum(0)
+    with np.errstate(invalid="ignore"):
+        columns = {
+            "rows": rows,
+            "missed": rows - found,
+            "precision": found / (chosen & known).sum(0),
+            "recall": found / rows,
+        }
+        columns |= {name: (truth & marked).sum(0) / rows for name, marked in marks.items()}
+    each = {
+        name: {figure: values[c].item() for figure, values in columns.items()} for c, name in enumerate(names)
+    }
+    for c in np.argsort(-rows, kind="stable")[:CURVE_CLASSES]:
+        if 0 < rows[c] < known[:, c].sum():
+            each[names[c]] |= _curves(truth[known[:, c], c], probs[known[:, c], c])
+    return each
+
+
+def _curves(truth: np.ndarray, score: np.ndarray) -> dict[str, Any]:
+    from sklearn.metrics import auc, precision_recall_curve, roc_curve
+
+    fpr, tpr, _ = roc_curve(truth, score)
+    precision, recall, _ = precision_recall_curve(truth, score, drop_intermediate=True)
+    return {
+        "roc_auc": float(auc(fpr, tpr)),
+        "average_precision": float(-np.diff(recall) @ precision[:-1]),
+        "roc": _thinned(false_positive_rate=fpr, true_positive_rate=tpr),
+        "precision_recall": _thinned(recall=recall[::-1], precision=precision[::-1]),
+    }
+
+
+def _thinned(**axes: np.ndarray) -> dict[str, list[float]]:
+    return {name: subsample_evenly(values, CURVE_POINTS).round(5).tolist() for name, values in axes.items()}

@@ -1,0 +1,91 @@
+"""Sets the promises' thresholds from the conformal rows, of which only a few scores each stay in memory."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_vbc.data.rows import Rows
+from pyro_vbc.fit.folds import Labelled
+from pyro_vbc.predictor.cell_limits import NO_FAULT
+from pyro_vbc.predictor.engine import Engine
+from pyro_vbc.predictor.prediction import Prediction
+from pyro_vbc.predictor.predictor import Predictor
+
+
+class OutsideRows(NamedTuple):
+    """Conformal rows that were not among the rows of the fit."""
+
+    rows: Rows
+    y: Tensor
+    is_representative: Tensor
+    """[N] booleans that mark one row of each group."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What is kept of a batch of held-out rows."""
+
+    of_steps: dict[str, dict[str, Tensor]]
+    """For each post-hoc step, its `scores_to_keep`."""
+    label_probability: Tensor
+    """[B], the probability of each row's label. Of a label set, that of its least probable yes or no."""
+    positions: np.ndarray | None = None
+    """[B], where the rows stand among those of the fit."""
+
+
+def score_held_out(
+    predictor: Predictor, engine: Engine, positions: np.ndarray, data: Labelled, conformal: bool = True
+) -> list[Scores]:
+    """Scores rows of the fit that `engine` did not train on. Unless they are `conformal`, only their labels."""
+    representatives = predictor.split.representatives
+    is_representative = np.isin(positions, positions if representatives is None else representatives)
+    encoded_rows = (data.rows.source or data.rows).subset(positions)
+    batches = data.predicted_by(
+        engine,
+        positions,
+        is_representative=torch.from_numpy(is_representative),
+        odd_cells=_odd_cells(predictor, encoded_rows),
+    )
+    return [_scores(predictor, batch, conformal, positions[where]) for where, batch in batches]
+
+
+def score_outside(predictor: Predictor, outside: OutsideRows) -> list[Scores]:
+    batches = predictor.predictions(
+        outside.rows,
+        y=outside.y,
+        is_representative=outside.is_representative,
+        odd_cells=_odd_cells(predictor, outside.rows),
+    )
+    return [_scores(predictor, batch, conformal=True) for _, batch in batches]
+
+
+def conformalize(predictor: Predictor, batches: list[Scores]) -> None:
+    """Hands each of the predictor's steps its scores of all conformal rows."""
+    for name, step in predictor.steps.items():
+        kept = [batch.of_steps[name] for batch in batches]
+        joined = {score: torch.cat([scores[score] for scores in kept]) for score in kept[0]} if kept else {}
+        step.take_scores(joined)
+        step.conformalize(predictor.task, predictor.config)
+
+
+def label_quality(batches: Iterable[Scores], rows: int, device: torch.device) -> Tensor:
+    """[rows], each label's probability where its row was held out, and NaN elsewhere."""
+    quality = torch.full((rows,), torch.nan, device=device)
+    for batch in batches:
+        quality[batch.positions] = batch.label_probability
+    return quality
+
+
+def _scores(
+    predictor: Predictor, batch: Prediction, conformal: bool, positions: np.ndarray | None = None
+) -> Scores:
+    of_steps = {name: step.scores_to_keep(batch) for name, step in predictor.steps.items() if conformal}
+    return Scores(of_steps, 1 - predictor.task.expected_error(batch.probs, batch.labels).amax(1), positions)
+
+
+def _odd_cells(predictor: Predictor, rows: Rows) -> Tensor:
+    return torch.from_numpy(predictor.cell_limits.faults(rows) != NO_FAULT)

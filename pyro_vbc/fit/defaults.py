@@ -1,0 +1,166 @@
+"""Makes the plan: the encoder's and the task's defaults for this data, overruled by the config."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_vbc.data.schema import Schema
+from pyro_vbc.data.tables.schema import TableSchema
+from pyro_vbc.encoders.spec import MANY, Condition, DatasetStats, EncoderSpec, holds, resolve_defaults
+from pyro_vbc.encoders.stems import is_mostly_zero
+from pyro_vbc.errors import InputError
+from pyro_vbc.inference.base import Prior
+from pyro_vbc.plugins.custom import build_part
+from pyro_vbc.settings.config import Config
+from pyro_vbc.settings.plan import Plan
+from pyro_vbc.tasks.base import Task
+from pyro_vbc.training.augment import mirror_is_harmless
+from pyro_vbc.utils.devices import has_bfloat16, pick_device, seeded
+
+RECIPE = ("epochs", "batch_size", "learning_rate", "weight_decay")
+_MOST_VALUES = 1 << 25
+"""By default, neither the members' guides nor a batch's logits hold more values than this."""
+_MOST_LOGITS = 1 << 16
+"""Nor do all members together give a row more logits than this, down to four members."""
+_MIXING = {"mixup": 0.5, "augmix": 1.0}
+"""Chosen on validation rows, clean and under the spare corruptions."""
+_MIXABLE: Condition = {"pixels": True, "multiclass": True, "side": (16, MANY)}
+_PLAN_FIELDS = {field.name for field in fields(Plan)}
+
+
+def describe(
+    config: Config, schema: Schema, task: Task, sample: Tensor, y: Tensor, rows: int
+) -> DatasetStats:
+    """The statistics of `rows` training rows, from a sample of them and its labels.
+
+    The backbone's width is added once the encoder is known.
+    """
+    stats = DatasetStats(
+        rows=rows, classes=len(task.classes), multiclass=task.is_multiclass, raw=not config.standardize
+    )
+    if isinstance(schema, TableSchema):
+        has_only_numbers = not schema.layout[2] and not schema.texts
+        mostly_zero = has_only_numbers and is_mostly_zero(sample)
+        return replace(stats, text=bool(schema.texts), columns=len(schema.fields), mostly_zero=mostly_zero)
+    channels = sample.shape[1]
+    are_glyphs = all(isinstance(name, str) and len(name) == 1 for name in task.classes)
+    return replace(
+        stats,
+        images=True,
+        channels=channels,
+        side=min(sample.shape[2:]),
+        pixels=sample.dtype == torch.uint8 or bool(sample.min() >= 0 and sample.max() <= 1),
+        may_mirror=channels == 3 and not are_glyphs and mirror_is_harmless(sample, task.indicators(y)),
+    )
+
+
+def make_plan(config: Config, kind: EncoderSpec, task: Task, stats: DatasetStats) -> Plan:
+    settings = resolve_defaults(kind.defaults, stats)
+    if config.optimizer not in ("auto", settings["optimizer"]):
+        rate, decay = (0.05, 5e-4) if config.optimizer == "sgd" else (2e-3, 0.05)
+        if (settings["optimizer"], config.optimizer) == (
+            "muon",
+            "adamw",
+        ):  # the other parameters have it already
+            rate, decay = settings["learning_rate"] / 2, settings["weight_decay"]
+        settings |= {"optimizer": config.optimizer, "learning_rate": rate, "weight_decay": decay}
+    settings["rates"] = settings.get("rates", {}) | task.rates(settings["learning_rate"])
+    settings |= _latent(config, kind, task, stats.width, settings.get("dim"))
+    room = min(max(2, _MOST_VALUES // settings["dim"] ** 2), max(4, _MOST_LOGITS // len(task.classes)))
+    members = config.members or min(settings.get("members", 1), room)
+    rows = max(16, _MOST_VALUES // (members * len(task.classes)))
+    settings |= {"members": members, "batch_size": min(settings["batch_size"], rows)}
+    settings |= given(config, *RECIPE, "dropout", "input_dropout")
+    settings |= {} if config.epochs is None else {"patience": 1.0}  # epochs that were asked for are all run
+    plan = Plan(
+        **{name: value for name, value in settings.items() if name in _PLAN_FIELDS},
+        architecture={name: value for name, value in settings.items() if name not in _PLAN_FIELDS},
+        encoder=kind.setting if isinstance(kind.setting, str) else config.name_of("encoder"),
+        preprocessing=kind.own_preprocessing(),
+        frozen=config.freeze,
+        lr_drops=config.lr_drops,
+    )
+    seen, device = plan.epochs * stats.rows, pick_device(config.device)
+    bfloat16 = has_bfloat16(device) and (device.type == "cuda" or seen >= kind.bfloat16_from)
+    return replace(
+        plan,
+        **objective(config, task, plan.dim, plan.architecture),
+        **_augmentation(config, kind, plan, stats),
+        compile=seen >= kind.compile_from if config.compile == "auto" else config.compile == "on",
+        bfloat16=bfloat16 if config.precision == "auto" else config.precision == "bfloat16",
+    )
+
+
+def given(config: Config, *names: str) -> dict[str, Any]:
+    """Those of the settings that the user has set."""
+    return {name: value for name in names if (value := getattr(config, name)) is not None}
+
+
+def objective(config: Config, task: Task, dim: int, architecture: dict[str, Any]) -> dict[str, Any]:
+    """The task's defaults, overruled by any "objective" of the encoder's, and then by the config."""
+    usual = task.defaults | architecture.get("objective", {})
+    defaults = {name: usual[name] for name in ("prior_scale", "num_particles")}
+    defaults["kl_weight"] = usual["kl_share"] / dim
+    return defaults | given(config, *defaults)
+
+
+def asked_dims(config: Config) -> set[int]:
+    sizes = (config.latent_dim, getattr(config.guide, "dim", None), getattr(config.prior, "dim", None))
+    return {size for size in sizes if isinstance(size, int)}
+
+
+def _latent(
+    config: Config, kind: EncoderSpec, task: Task, width: int, preferred: int | None
+) -> dict[str, Any]:
+    """The size of z, and how the encoder's features reach it."""
+    asked, classes = asked_dims(config), len(task.classes)
+    if len(asked) > 1:
+        raise InputError(f"latent_dim, the guide and the prior disagree on the size of z: {sorted(asked)}")
+    # The OOD score keeps each member's class means, so z narrows again where those would fill the memory.
+    usual = 64 if classes <= 64 else 512 if 512 < classes <= 10_000 else 256
+    usual = preferred if preferred and classes <= preferred else usual
+    dim = asked.pop() if asked else width if 0 < width <= kind.largest_latent else usual
+    # Features out of a ReLU cannot reach a mean with negative entries.
+    signed = task.defaults["signed"] or dim < classes or _has_signed_means(config.prior, task, dim)
+    projected = bool(width) and not config.freeze and (width != dim or (signed and not kind.signed))
+    return {"dim": dim, "width": width, "projected": projected, "last_relu": not signed}
+
+
+def _has_signed_means(setting: Any, task: Task, dim: int) -> bool:
+    with seeded(0, torch.device("cpu")):
+        prior = build_part("prior", setting, task.is_multiclass, len(task.classes), dim, 1.0, False)
+        return isinstance(prior, Prior) and bool((prior.directions() < 0).any())
+
+
+def _augmentation(config: Config, kind: EncoderSpec, plan: Plan, stats: DatasetStats) -> dict[str, Any]:
+    if not stats.images or plan.frozen:
+        if config.augment not in ("auto", "none"):
+            raise InputError("augment needs images and an encoder that is not frozen: leave it at auto")
+        if config.mixup or config.augmix:
+            raise InputError("mixup and augmix need images and an encoder that is not frozen: leave them out")
+        return {}
+    if config.augmix and not stats.pixels:
+        raise InputError("augmix changes tones, so it needs pixels and not normalised images: leave it out")
+    mixes = config.augment == "auto" and plan.epochs >= kind.mixing_from and holds(_MIXABLE, stats)
+    return _crops_and_flips(config, plan, stats) | (_MIXING if mixes else {}) | given(config, *_MIXING)
+
+
+def _crops_and_flips(config: Config, plan: Plan, stats: DatasetStats) -> dict[str, Any]:
+    side = stats.side
+    if config.augment != "auto":
+        return {"augment": config.augment, "shift": max(1, side // 8)}
+    if plan.augment != "auto" or side < 16:
+        return {"augment": plan.augment.replace("auto", "none")}
+    # A short run cannot use much variety: it underfits already.
+    if plan.epochs >= 20 and stats.channels == 3:
+        max_shift = side // 8
+    elif plan.epochs >= 10:
+        max_shift = side // 16
+    else:
+        max_shift = 0
+    changes = ["crop"] if max_shift else []
+    if stats.may_mirror:
+        changes.append("flip")
+    return {"augment": "-".join(changes) or "none", "shift": max_shift}

@@ -1,0 +1,146 @@
+"""From examples to a fitted classifier: prepare, train, calibrate. A swap reuses the last two."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_vbc.data.examples import Examples
+from pyro_vbc.data.groups import group_representatives
+from pyro_vbc.data.rows import Rows
+from pyro_vbc.errors import TrainingDiverged, listing
+from pyro_vbc.fit.calibrate import calibrate
+from pyro_vbc.fit.conformalize import OutsideRows
+from pyro_vbc.fit.folds import Labelled, folds_of, validation_scores
+from pyro_vbc.fit.fresh_rows import fresh_rows, without_test_rows
+from pyro_vbc.fit.prepare import Prepared, prepare
+from pyro_vbc.inference.elbo import make_elbo
+from pyro_vbc.predictor.engine import NotFinite
+from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.settings.config import Config
+from pyro_vbc.training import distributed, loop
+from pyro_vbc.training.batches import batches
+from pyro_vbc.training.checkpoint import Checkpoint
+from pyro_vbc.training.compiling import compiled
+from pyro_vbc.training.optimizers import make_optimizer
+from pyro_vbc.training.svi import SVIStep
+from pyro_vbc.utils.devices import pick_device, seeded
+
+Log = Callable[[str], None]
+
+
+def fit(
+    examples: Examples, config: Config, log: Log | None = None, callbacks: Sequence[loop.Callback] = ()
+) -> Predictor:
+    """Prepares, trains and calibrates a predictor."""
+    prepared = begin(examples, config, progress=log is not None)
+    fitted = finish(prepared, log=log, callbacks=callbacks)
+    assert fitted is not None
+    return fitted
+
+
+def begin(examples: Examples, config: Config, progress: bool = False, own_conformal: bool = True) -> Prepared:
+    """`prepare` under the config's seed. A caller may check more rows against the result before `finish`."""
+    with seeded(config.seed, pick_device(config.device)), torch.enable_grad():
+        return prepare(examples, config, progress, own_conformal)
+
+
+def outside_rows(predictor: Predictor, calibration: Examples, test: Examples | None = None) -> OutsideRows:
+    """Encodes labelled rows that serve as the conformal rows and as nothing else.
+
+    `test` are rows that were held out of the training data, and so must not calibrate either.
+    """
+    calibration = fresh_rows([predictor], calibration)
+    if test is not None:
+        calibration = without_test_rows(predictor.schema, calibration, test)
+    return OutsideRows(
+        predictor.schema.encode(calibration.inputs, check_first=True),
+        predictor.task.encode(calibration),
+        group_representatives(calibration, predictor.record.grouped),
+    )
+
+
+def finish(
+    prepared: Prepared,
+    checkpoint: Path | None = None,
+    outside: OutsideRows | None = None,
+    log: Log | None = None,
+    callbacks: Sequence[loop.Callback] = (),
+) -> Predictor | None:
+    """Trains and calibrates the prepared predictor. Under torchrun, only the first rank gets it back."""
+    predictor, rows, y = prepared
+    if outside is not None:
+        counts = replace(predictor.record.rows, conformal=len(outside.y))
+        predictor.record = replace(predictor.record, rows=counts)
+    if log:
+        log("\n".join(_summary(predictor)))
+    with seeded(predictor.config.seed, predictor.device), torch.enable_grad():
+        train(predictor, rows, y, checkpoint, log is not None, callbacks)
+        return None if distributed.rank() else calibrate(predictor, rows, y, outside)
+
+
+def _summary(predictor: Predictor) -> list[str]:
+    plan, task = predictor.plan, predictor.task
+    used = {plan.augment: plan.augment != "none", "AugMix": plan.augmix, "mixup": plan.mixup}
+    augment = "".join(f", {name}" for name, is_on in used.items() if is_on)
+    return [
+        *predictor.schema.summary(),
+        f"{len(task.classes):,} {task.noun}: {listing(task.names, 5)}",
+        f"rows: {predictor.record.describe_rows()}",
+        f"{predictor.describe_model()}; {plan.epochs} epochs of {plan.optimizer}{augment} "
+        f"on {predictor.device}",
+    ]
+
+
+def training_step(predictor: Predictor, rows: Rows, y: Tensor) -> tuple[SVIStep, loop.Batches, int]:
+    """The step, the batches for it, and their number in an epoch."""
+    network, plan = predictor.network, predictor.plan
+    indices = [predictor.split.of_member(index).train for index in range(plan.members)]
+    steps = max(1, min(map(len, indices)) // plan.batch_size)
+    stem, weights = network.encoder.stem, predictor.sample_weight.cpu().numpy()
+    epoch = partial(batches, rows, y, indices, steps, plan, stem, predictor.device, weights)
+    body = network.encoder.body.train()
+    elbo = make_elbo(predictor.config.objective, plan.num_particles, network.max_plate_nesting)
+    optimizer = make_optimizer(plan, network)
+    fast = compiled(body, next(epoch(0, 0))[0], plan.bfloat16) if plan.compile else None
+    return SVIStep(network, elbo, optimizer, fast, plan.bfloat16, bool(y.isnan().any())), epoch, steps
+
+
+def train(
+    predictor: Predictor,
+    rows: Rows,
+    y: Tensor,
+    path: Path | None = None,
+    progress: bool = False,
+    callbacks: Sequence[loop.Callback] = (),
+) -> None:
+    """Trains the network in place. A checkpoint at `path` is continued."""
+    config, plan = predictor.config, predictor.plan
+    identity = config.to_json() | {"class_weight": repr(config.class_weight), "data": predictor.record.digest}
+    drawn = (*predictor.split.arrays().values(), predictor.sample_weight.cpu().numpy())
+    identity["split"] = zlib.crc32(b"".join(part.tobytes() for part in drawn))
+    del identity["device"]
+    checkpoint = Checkpoint(path, identity) if path else None
+    folds = folds_of(predictor)
+    data = Labelled(rows, y, predictor.sample_weight)
+
+    def validate() -> dict[str, float]:
+        try:
+            return validation_scores(folds, data)
+        except NotFinite:
+            return {"val_nll": np.nan}
+
+    try:
+        history = loop.train(
+            *training_step(predictor, rows, y), plan, validate, config.seed, checkpoint, progress, callbacks
+        )
+    except TrainingDiverged as error:
+        if checkpoint and checkpoint.path.exists():
+            raise TrainingDiverged(f"{error}; the last good checkpoint is {checkpoint.path}") from None
+        raise
+    predictor.record = replace(predictor.record, history=history, kept_epoch=loop.kept_epoch(history, plan))

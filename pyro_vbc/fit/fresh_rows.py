@@ -1,0 +1,50 @@
+"""Keeps the rows that a model was trained on out of whatever measures or calibrates it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pyro_vbc.data.examples import Examples
+from pyro_vbc.data.labels import drop_unlabelled
+from pyro_vbc.data.schema import Missing, Schema
+from pyro_vbc.errors import InputError, warn
+from pyro_vbc.predictor.predictor import Predictor
+
+LEAST_ROWS = 30
+"""If rows are left out and fewer than this remain, what remains is no fair sample."""
+
+
+def fresh_rows(predictors: Sequence[Predictor], examples: Examples) -> Examples:
+    """The labelled examples, without those that any of the classifiers was fitted on."""
+    examples = drop_unlabelled(examples)
+    is_old = np.any([_was_fitted_on(predictor, examples) for predictor in predictors], 0)
+    return _without(examples, is_old, "rows that the model was trained on")
+
+
+def without_test_rows(schema: Schema, calibration: Examples, test: Examples) -> Examples:
+    """Calibration rows without the run's own test rows, on which the promises would then seem to hold."""
+    tested = schema.encode(test.inputs, Missing()).hashes()[~test.extras["common"]]
+    is_tested = np.isin(schema.encode(calibration.inputs, Missing()).hashes(), tested)
+    return _without(calibration, is_tested, "among the test rows")
+
+
+def _without(examples: Examples, is_used: np.ndarray, what: str) -> Examples:
+    used, total = int(is_used.sum()), len(examples)
+    if not used:
+        return examples
+    counted = f"{used:,} of the {total:,} rows of {examples.name} are {what}"
+    if total - used < min(LEAST_ROWS, total / 2):
+        raise InputError(f"{counted}, and too few others remain: give rows that the run has never seen")
+    warn(f"{counted}, and are left out")
+    return examples[np.flatnonzero(~is_used)]
+
+
+def _was_fitted_on(predictor: Predictor, examples: Examples) -> np.ndarray:
+    """[N] booleans."""
+    schema = predictor.schema
+    rows = schema.encode(examples.inputs, Missing())
+    if len(predictor.row_hashes):
+        return np.isin(rows.hashes(), predictor.row_hashes.cpu().numpy())
+    # Without hashes, only the whole training set in its own order can be recognised.
+    is_same_set = schema.digest(rows, predictor.task.encode(examples)) == predictor.record.digest
+    return np.full(len(rows), is_same_set)

@@ -1,0 +1,289 @@
+"""Settles everything before the first step: the task, the split, the schema, the plan and the network."""
+
+import copy
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from pyro_vbc import encoders
+from pyro_vbc.data.examples import Examples, Inputs, count, holds_images
+from pyro_vbc.data.groups import group_duplicates
+from pyro_vbc.data.images.schema import ImageSchema
+from pyro_vbc.data.labels import drop_unlabelled, warn_of_doubtful
+from pyro_vbc.data.rows import Rows, subsample_evenly
+from pyro_vbc.data.schema import Schema
+from pyro_vbc.data.splits import Split, split_rows
+from pyro_vbc.data.tables.overrides import apply_column_overrides
+from pyro_vbc.data.tables.schema import TableSchema
+from pyro_vbc.encoders.headless import Headless, find_head
+from pyro_vbc.encoders.spec import DatasetStats, EncoderSpec, resolve_defaults
+from pyro_vbc.errors import InputError, listing, warn
+from pyro_vbc.fit import defaults
+from pyro_vbc.fit.leaks import leak_warning, leaking_columns
+from pyro_vbc.fit.photo_backbone import with_backbone
+from pyro_vbc.inference.base import Prior
+from pyro_vbc.inference.encoder import Encoder
+from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
+from pyro_vbc.plugins import registry
+from pyro_vbc.predictor.build import build_network
+from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.predictor.record import RowCounts, TrainingRecord
+from pyro_vbc.settings.config import Config
+from pyro_vbc.tasks import task_of
+from pyro_vbc.tasks.base import Task
+from pyro_vbc.utils.devices import pick_device, to_device
+
+_SAMPLE_VALUES = 20_000_000
+"""The size of the sample of training rows from which the normalisation and the defaults are taken."""
+_KEPT_VALUES = 1 << 26
+"""A dense table's stem output is computed once if it has no more values than this."""
+
+
+class Prepared(NamedTuple):
+    """An untrained predictor, with all encoded rows and their labels."""
+
+    predictor: Predictor
+    rows: Rows
+    y: Tensor
+
+
+class _Inputs(NamedTuple):
+    """How the inputs are read, and which encoder reads them."""
+
+    spec: EncoderSpec
+    schema: Schema
+    rows: Rows
+    sampled: np.ndarray
+    """The positions of some training rows, from which the normalisation and the defaults are taken."""
+    sample: Tensor
+    stats: DatasetStats
+
+
+def prepare(
+    examples: Examples, config: Config, progress: bool = False, own_conformal: bool = True
+) -> Prepared:
+    """Everything before the first training step. It draws from torch's global generator.
+
+    Without `own_conformal`, the conformal rows come from other data and none is set aside here.
+    """
+    for part in ("guide", "prior"):
+        if isinstance(getattr(config, part), str):
+            registry.find(part, getattr(config, part))
+    examples = drop_unlabelled(examples)
+    examples = _drop_zero_weight(examples)
+    examples = apply_column_overrides(examples, config)
+    examples = group_duplicates(examples)
+    task = task_of(examples)
+    y = task.encode(examples)
+    device = pick_device(config.device)
+    config = with_backbone(config, examples.inputs)
+
+    # `auto` depends on the schema, which depends on the encoder. A first guess needs only the kind of input.
+    images = holds_images(examples.inputs)
+    guess = encoders.choose(
+        _encoder_setting(config), config.freeze, DatasetStats(images=images, text=not images)
+    )
+    warn_of_doubtful(task.names, examples.name)
+    split = _split(examples, config, guess, task, y, own_conformal)
+    inputs = _read_inputs(examples, config, guess, task, y, split.train)
+    predictor, input_width = _build(config, task, inputs, y[split.train], device)
+    start(predictor, split, y)
+    _describe_rows(predictor, examples, inputs, y)
+
+    spec, rows = inputs.spec, inputs.rows
+    is_small_table = not images and not inputs.stats.mostly_zero and len(rows) * input_width <= _KEPT_VALUES
+    if spec.costly_stem or is_small_table:
+        rows = _through_stem(
+            predictor.network.encoder, rows, inputs.sampled, device, progress and spec.costly_stem
+        )
+    return Prepared(predictor, rows, y)
+
+
+def _split(
+    examples: Examples, config: Config, spec: EncoderSpec, task: Task, y: Tensor, own_conformal: bool
+) -> Split:
+    stats = DatasetStats(images=holds_images(examples.inputs), rows=len(y))
+    members = config.members or resolve_defaults(spec.defaults, stats).get("members", 1)
+    split = split_rows(
+        task.strata(y).numpy(),
+        config.val_size,
+        config.conformal_size if own_conformal else 0,
+        members > 1,
+        config.seed,
+        examples.extras,
+        task.folds_can_conform,
+    )
+    return replace(split, source=examples.positions) if len(y) < examples.total else split
+
+
+def _read_inputs(
+    examples: Examples, config: Config, guess: EncoderSpec, task: Task, y: Tensor, train: np.ndarray
+) -> _Inputs:
+    """Fits the schema to the training rows, encodes all rows, and settles the encoder."""
+    schema = _fit_schema(examples.inputs, train, config, guess)
+    rows = schema.encode(examples.inputs, check_first=True)
+    least = max(4, min(64, _KEPT_VALUES // rows.row_values))
+    most = max(least, min(100_000, _SAMPLE_VALUES // rows.row_values))
+    sampled = np.sort(np.random.default_rng(config.seed).permutation(train)[:most])
+    sample = rows.take(sampled)
+    stats = defaults.describe(config, schema, task, sample, y[sampled], len(train))
+    spec = encoders.choose(_encoder_setting(config), config.freeze, stats)
+    if isinstance(schema, TableSchema) and max(schema.layout[2], default=0) > spec.max_levels:
+        # This encoder keeps fewer categories than the one that was guessed.
+        schema = _fit_schema(examples.inputs, train, config, spec)
+        rows = schema.encode(examples.inputs)
+        sample = rows.take(sampled)
+    return _Inputs(spec, schema, rows, sampled, sample, stats)
+
+
+def _fit_schema(inputs: Inputs, train: np.ndarray, config: Config, spec: EncoderSpec) -> Schema:
+    training = inputs if len(train) == count(inputs) else inputs[train]
+    if holds_images(inputs):
+        return ImageSchema.fit(training, config.image_size, *spec.image_size(), spec.framing())
+    may_shift = config.standardize and not config.freeze
+    return TableSchema.fit(training, spec.max_levels, may_shift, spec.read_text)
+
+
+def _build(
+    config: Config, task: Task, inputs: _Inputs, y_train: Tensor, device: torch.device
+) -> tuple[Predictor, int]:
+    """The predictor with new weights, and the width of a row after preprocessing."""
+    spec, schema = inputs.spec, inputs.schema
+    preprocessing = spec.preprocessing(schema, spec.own_preprocessing(), config.standardize)
+    preprocessing.fit(inputs.sample)  # type: ignore[operator]
+    backbone = spec.backbone(download=True)
+    example = preprocessing(inputs.sample[:4])
+    head, width = "", spec.width
+    if backbone is not None and config.freeze and not isinstance(config.encoder, str):
+        _check_own_columns(schema)
+        head = find_head(backbone, example, len(task.classes))
+    if backbone is not None and not inputs.stats.text:
+        width = _width(backbone, head, example)
+    plan = defaults.make_plan(config, spec, task, replace(inputs.stats, width=width))
+    plan = replace(plan, head=head, layers=task.layers(config, y_train))
+    stem = spec.stem(plan, preprocessing, backbone).to(device).eval()
+    network = build_network(config, plan, task, spec, stem, backbone)
+    return Predictor(config, plan, schema, task, network), example.shape[1]
+
+
+def _describe_rows(predictor: Predictor, examples: Examples, inputs: _Inputs, y: Tensor) -> None:
+    """Gives the predictor what it must know of its rows later: for drift, the gates, and leaks."""
+    schema, rows, sampled = inputs.schema, inputs.rows, inputs.sampled
+    predictor.profile.fit(inputs.sample)
+    predictor.cell_limits.fit(rows.subset(predictor.split.train), inputs.stats.mostly_zero)
+    predictor.remember_rows(rows, examples.extras["common"])
+    weights = examples.extras.get("weight")
+    if weights is not None and np.ptp(weights):
+        predictor.sample_weight = predictor.sample_weight.new_tensor(weights / weights.mean())
+    predictor.record = replace(
+        predictor.record,
+        digest=schema.digest(rows, y),
+        source_rows=examples.total,
+        grouped="group" in examples.extras,
+        leaks=_leaks(schema, inputs.sample, y[sampled], examples.extras["unit"][sampled]),
+    )
+
+
+@torch.no_grad()
+def start(predictor: Predictor, split: Split, y: Tensor) -> None:
+    """Gives a new predictor its rows, starts its likelihood from their labels, and moves it to its device."""
+    config, task, network = predictor.config, predictor.task, predictor.network
+    split = split.dealt_to(predictor.plan.members)
+    has_folds = split.fold is not None
+    y, weights, likelihood = y[split.train], config.class_weight, network.likelihood
+    likelihood.start_from(y, None if weights is None else task.class_weights(weights, y))
+    aims_head = predictor.plan.aim_head or has_folds
+    if aims_head and isinstance(likelihood, CategoricalLikelihood) and isinstance(network.prior, Prior):
+        # Both terms of the loss then pull z the same way. An MLP's features start far smaller than the
+        # noise, and a random head would waste its few steps.
+        likelihood.head.weight.copy_(network.prior.directions())
+        # A shared head that trained would learn each fold's rows from the other members, and give them away.
+        likelihood.head.weight.requires_grad_(not has_folds)
+    if isinstance(weights, dict):  # JSON would turn its keys into text
+        by_position = {task.index(label): float(weight) for label, weight in weights.items()}
+        weights = [by_position.get(i, 1.0) for i in range(len(task.classes))]
+    predictor.split = split
+    predictor.record = TrainingRecord(
+        rows=RowCounts(len(split.train), len(split.validation), len(split.conformal)),
+        folds=predictor.plan.members if has_folds else 0,
+        class_weight=weights,
+    )
+    predictor.to(pick_device(config.device))
+
+
+def _leaks(schema: Schema, sample: Tensor, y: Tensor, units: np.ndarray) -> list[str]:
+    """The columns that alone give the label, of which it warns. One row of each unit is looked at."""
+    if not isinstance(schema, TableSchema):
+        return []
+    rows = np.unique(units, return_index=True)[1]
+    leaks = leaking_columns(schema, sample.numpy()[rows], y.numpy()[rows])
+    if leaks:
+        warn(leak_warning(leaks))
+    return leaks
+
+
+def _encoder_setting(config: Config) -> Any:
+    if config.text_encoder is None:
+        return config.encoder
+    if config.encoder not in ("auto", "text") or config.freeze:
+        raise InputError(
+            "text_encoder has an encoder of its own, and is always frozen: leave encoder and freeze out"
+        )
+    return f"text:{config.text_encoder}"
+
+
+def _drop_zero_weight(examples: Examples) -> Examples:
+    """A row of weight 0 is as if it were not there."""
+    weights = examples.extras.get("weight")
+    return examples if weights is None or weights.all() else examples[np.flatnonzero(weights)]
+
+
+def _check_own_columns(schema: Schema) -> None:
+    """A trained network needs X's columns as they are, and the schema drops, expands and flags some."""
+    columns = schema.columns if isinstance(schema, TableSchema) else []
+    if changed := [column.name for column in columns if getattr(column, "has_gaps", True)]:
+        raise InputError(
+            f"the columns {listing(changed)} would not reach your frozen network as they are: "
+            "pass the array of numbers that it expects, with no empty cell"
+        )
+
+
+@torch.no_grad()
+def _width(backbone: nn.Module, head: str, sample_batch: Tensor) -> int:
+    """The number of features that the backbone gives, or that go into its layer `head`."""
+    backbone = Headless(copy.deepcopy(backbone), head) if head else backbone
+    was_training = backbone.training
+    try:
+        features = backbone.eval()(sample_batch)
+    except RuntimeError as error:
+        raise InputError(
+            f"the encoder failed on a batch of the shape {tuple(sample_batch.shape)}: {error}"
+        ) from error
+    backbone.train(was_training)
+    if not isinstance(features, Tensor) or features.ndim != 2:
+        found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        raise InputError(f"the encoder must return features [rows, width], not {found}")
+    return features.shape[1]
+
+
+@torch.no_grad()
+def _through_stem(
+    encoder: Encoder, rows: Rows, sampled: np.ndarray, device: torch.device, progress: bool
+) -> Rows:
+    """The stem never changes, so it runs once. A frozen backbone's features are standardised here."""
+    stem, scaling = encoder.stem, getattr(encoder.stem, "scaling", None)
+    first = stem if scaling is None else nn.Sequential(*list(stem.children())[:-1])
+    step = encoder.chunk_rows(rows.take(slice(0, 1)).shape[1:], device)
+    batches = tqdm(
+        rows.batches(step), "frozen features", -(-len(rows) // step), disable=not progress, mininterval=2
+    )
+    values = torch.cat([first(to_device(batch, device)).cpu() for batch in batches])
+    if scaling is not None:
+        scaling.cpu().fit(values[subsample_evenly(sampled, 20_000)])
+        values = scaling(values)
+        scaling.to(device)
+    return replace(Rows.of(values.numpy(), prepared=True), source=rows)

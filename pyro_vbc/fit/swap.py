@@ -1,0 +1,242 @@
+"""A new guide or prior on a trained encoder, fitted on features that are computed once."""
+
+import copy
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pyro_vbc.data.examples import Examples
+from pyro_vbc.data.groups import group_duplicates
+from pyro_vbc.data.labels import drop_unlabelled
+from pyro_vbc.data.rows import Rows, subsample_evenly
+from pyro_vbc.data.splits import Split, split_rows
+from pyro_vbc.errors import DataWarning, InputError, listing, warn
+from pyro_vbc.fit import defaults
+from pyro_vbc.fit.calibrate import calibrate
+from pyro_vbc.fit.fit import train
+from pyro_vbc.fit.prepare import start
+from pyro_vbc.inference.encoder import Encoder, Layers, adapter
+from pyro_vbc.inference.ensemble import Members, joined, member
+from pyro_vbc.predictor.build import around_encoder
+from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.settings.config import Config
+from pyro_vbc.settings.plan import Plan
+from pyro_vbc.tasks.base import Task
+from pyro_vbc.training.loop import Callback
+from pyro_vbc.utils.devices import seeded
+
+SWAPPABLE = (
+    *("guide", "prior", "kl_weight", "prior_scale", "learn_scale", "objective", "num_particles", "num_draws"),
+    *("epochs", "batch_size", "learning_rate", "weight_decay", "calibrate", "false_alarm_rate", "threshold"),
+    "callbacks",
+)
+"""The settings that have no bearing on the encoder or on the split."""
+_RECIPE: dict[str, Any] = {
+    **{"optimizer": "adamw", "learning_rate": 5e-3, "weight_decay": 0.01, "lr_drops": (), "aim_head": True},
+    **{"augment": "none", "shift": 0, "mixup": 0.0, "augmix": 0.0, "keep_best": False, "patience": 1.0},
+    **{"compile": False, "bfloat16": False},
+}
+_DIGESTED_VALUES = 50_000_000
+
+
+@dataclass
+class FeatureCache:
+    """The kept encoder's output for the last rows that were swapped on. Swapped copies share it."""
+
+    key: str = ""
+    values: Tensor | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return FeatureCache, ()  # it stays out of pickles and deep copies
+
+
+class _OnCache(Encoder):
+    """Stands in for the kept encoder.
+
+    A row is every member's features [k], then their undated features if it reads dates, and then the
+    low-level features.
+    """
+
+    def __init__(self, plan: Plan, reads_dates: bool) -> None:
+        body = Layers.of(
+            own=_OwnFeatures(plan), adapter=joined(lambda: adapter(plan.adapted, plan.dim), plan.members)
+        )
+        super().__init__(nn.Identity(), body, plan.members)
+        self.width = plan.members * plan.adapted
+        self.low_level_start = 2 * self.width if reads_dates else self.width
+
+    @property
+    def reads_dates(self) -> bool:
+        return self.low_level_start > self.width
+
+    def without_dates(self, prepared: Tensor) -> Tensor:
+        undated = prepared[:, self.width : self.low_level_start]
+        return torch.cat([undated, prepared[:, self.width :]], 1)
+
+    def views(self, prepared: Tensor) -> tuple[Tensor, Tensor]:
+        return self(prepared), prepared[:, self.low_level_start :]
+
+    def member(self, index: int) -> Encoder:
+        own: Any = copy.deepcopy(self)
+        own.members, own.body.own.index, own.body.adapter = 1, index, member(own.body.adapter, index)
+        return own
+
+
+class _OwnFeatures(nn.Module):
+    """Cached rows [M, B, columns] -> [M, B, k], or [B, columns] -> [B, k] for the member `index`."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self.members, self.dim, self.index = plan.members, plan.adapted, 0
+
+    def forward(self, rows: Tensor) -> Tensor:
+        every = rows[..., : self.members * self.dim].unflatten(-1, (self.members, self.dim))
+        return every[:, self.index] if rows.ndim == 2 else every.diagonal(0, 0, 2).movedim(-1, 0)
+
+
+def check_changes(changes: dict[str, object]) -> None:
+    if wrong := [name for name in changes if name not in SWAPPABLE]:
+        raise InputError(
+            f"swap keeps the encoder and the split, so it cannot change {listing(wrong)}: "
+            f"choose from {listing(SWAPPABLE, len(SWAPPABLE))}, or fit anew"
+        )
+
+
+def swap(
+    old: Predictor,
+    examples: Examples,
+    config: Config,
+    changed: set[str],
+    cache: FeatureCache,
+    split_of: Callable[[Predictor, Tensor], Split],
+    callbacks: Sequence[Callback] = (),
+) -> Predictor:
+    """A new predictor on the old one's encoder. The old one is left as it was.
+
+    `config` is the old predictor's, apart from the settings in `changed`.
+    `split_of` gives the split of a predictor's own rows, from their labels.
+    """
+    had_all_rows = old.split.test is None and len(examples) == old.record.source_rows
+    if old.split.source is not None and had_all_rows:
+        examples = examples[old.split.source]
+    examples = drop_unlabelled(examples)
+    rows, y = old.schema.encode(examples.inputs), old.task.encode(examples)
+    width = old.plan.adapted or old.plan.dim
+    dim = _latent_size(config, old.plan.dim, width)
+    same_rows = old.record.digest == old.schema.digest(rows, y)
+    _warn_of_lost_promises(old, same_rows)
+    kept, bodies = _without_adapter(old)
+    # With the first fit's own split, no row that trained the encoder validates the result.
+    split = split_of(old, y) if same_rows else _new_split(old, examples, y)
+    plan = _plan(replace(old.plan, adapted=width, dim=dim), old.task, config, changed, len(split.train))
+    with seeded(config.seed, old.device), torch.enable_grad():
+        stand_in = _OnCache(plan, kept.network.encoder.reads_dates)
+        new = Predictor(config, plan, old.schema, old.task, around_encoder(stand_in, config, plan, old.task))
+        _inherit_rows(new, old, examples, rows, split.train, same_rows)
+        start(new, split, y)
+        new.record = replace(
+            new.record,
+            digest=old.record.digest,
+            grouped=old.record.grouped,
+            leaks=old.record.leaks,
+            source_rows=old.record.source_rows or (len(y) if same_rows else 0),
+            origin=old.record.origin if same_rows else None,
+        )
+        cached = replace(_features(kept, rows, cache), source=rows)
+        train(new, cached, y, callbacks=callbacks)
+        calibrate(new, cached, y, as_rows=lambda changed_rows: _features(kept, changed_rows, FeatureCache()))
+    trained: Any = new.network.encoder.body.adapter
+    for index, body in enumerate(bodies):
+        body.adapter = trained if len(bodies) == 1 else member(trained, index)
+    new.network.encoder = kept.network.encoder.eval()
+    if not same_rows:  # they may include the first fit's test rows, and the digest is still the first fit's
+        new.split = replace(old.split, test=None)
+        new.label_quality = old.label_quality
+        new.sample_weight = old.sample_weight
+    return new
+
+
+def _latent_size(config: Config, old_size: int, width: int) -> int:
+    """The adapter can widen the encoder's features, for a part that was built with a size of its own."""
+    sizes = defaults.asked_dims(config) or {old_size}
+    if len(sizes) > 1 or min(sizes) < width:
+        raise InputError(
+            f"the kept encoder gives {width} features, and the parts have the sizes {sorted(sizes)}"
+        )
+    return sizes.pop()
+
+
+def _warn_of_lost_promises(old: Predictor, same_rows: bool) -> None:
+    if not same_rows:
+        warn(
+            "these are not the rows of the first fit, in their order: if the encoder was trained on any of "
+            "them, the temperature, the prediction sets and the OOD flag will be too optimistic"
+        )
+    had_outside_rows = old.split.is_known and len(old.split.conformal) != old.record.rows.conformal
+    if (same_rows and had_outside_rows) or old.record.recalibrated:
+        warn("the run was calibrated on other rows, and a swap does not keep that: recalibrate the result")
+
+
+def _inherit_rows(
+    new: Predictor, old: Predictor, examples: Examples, rows: Rows, train: np.ndarray, same_rows: bool
+) -> None:
+    """What the kept encoder knows of its training rows holds for the new classifier too."""
+    if new.profile.names:
+        new.profile.fit(rows.take(subsample_evenly(train, 10_000)))
+    if same_rows:
+        new.sample_weight = old.sample_weight
+    new.row_hashes = old.row_hashes
+    if not same_rows or not len(old.row_hashes):
+        with warnings.catch_warnings(action="ignore", category=DataWarning):  # the split counts the copies
+            new.remember_rows(rows, group_duplicates(examples).extras["common"])
+    new.cell_limits = copy.deepcopy(old.cell_limits)
+    if not new.cell_limits.is_fitted:
+        new.cell_limits.fit(rows.subset(train))
+
+
+def _plan(plan: Plan, task: Task, config: Config, changed: set[str], rows: int) -> Plan:
+    """Some 600 steps, which linear layers on trained features need whatever the number of rows."""
+    batch = max(16, min(256, round(rows / 16)))
+    epochs, rates = max(2, min(40, round(600 * batch / rows))), task.rates(_RECIPE["learning_rate"])
+    recipe: dict[str, Any] = _RECIPE | {"epochs": epochs, "batch_size": batch, "rates": rates}
+    recipe |= defaults.given(config, *changed.intersection(defaults.RECIPE))
+    return replace(plan, **recipe, **defaults.objective(config, task, plan.dim, plan.architecture))
+
+
+def _new_split(old: Predictor, examples: Examples, y: Tensor) -> Split:
+    config = old.config
+    return split_rows(
+        old.task.strata(y).numpy(),
+        config.val_size,
+        config.conformal_size,
+        old.plan.members > 1,
+        config.seed,
+        group_duplicates(examples).extras,
+        old.task.folds_can_conform,
+    )
+
+
+def _without_adapter(old: Predictor) -> tuple[Predictor, list[Any]]:
+    """A copy whose encoder is the one to keep, and its members' bodies."""
+    kept = copy.deepcopy(old)
+    body = kept.network.encoder.body
+    bodies = list(body) if isinstance(body, Members) else [body]
+    for own in bodies if old.plan.adapted else ():
+        del own.adapter
+    return kept, bodies
+
+
+def _features(kept: Predictor, rows: Rows, cache: FeatureCache) -> Rows:
+    key = rows.digest(torch.zeros(0), _DIGESTED_VALUES)
+    if cache.values is None or cache.key != key:
+        values = []
+        for _, batch in kept.predictions(rows):
+            undated = () if batch.undated_features is None else batch.undated_features
+            values.append(torch.cat([*batch.features, *undated, batch.low_level_features], 1).cpu())
+        cache.key, cache.values = key, torch.cat(values)
+    return Rows.of(cache.values.numpy())

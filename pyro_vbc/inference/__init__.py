@@ -1,0 +1,1 @@
+"""What the model is built from: the bases of its parts, distributions, ensembles and the ELBO."""

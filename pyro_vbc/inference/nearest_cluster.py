@@ -1,0 +1,117 @@
+"""The distance of an input from the nearest cluster of training inputs."""
+
+import torch
+from torch import Tensor
+
+from pyro_vbc.inference.sized import SizedByData
+from pyro_vbc.utils.devices import is_exporting
+
+LEAST_ROWS = 3
+"""Each centre is the mean of at least this many different rows, so that a run stores no training row."""
+_ROWS_A_CLUSTER, _MOST_CLUSTERS = 5, 1024
+_MOST_VALUES = 1 << 18
+"""Wide inputs get fewer clusters, so that the centres stay under a megabyte."""
+_KNOTS, _RANKED_ROWS = 33, 2000
+_ROUNDS = 3
+_PRIOR_ROWS = 2
+
+
+class NearestCluster(SizedByData):
+    """Euclidean distance to the nearest k-means centre, after each column is replaced by its rank.
+
+    It finds a row whose cells are each ordinary, in a combination that never occurs. Unfitted, it gives 0.
+    """
+
+    knots: Tensor
+    ranks: Tensor
+    """[E, knots] each: the quantiles of each column, and their ranks from 0 to 1."""
+    centres: Tensor
+    """[clusters, E], in ranks."""
+    scales: Tensor
+    """[clusters], what a distance from each centre is divided by. It is larger in a sparse region."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in ("knots", "ranks", "centres"):
+            self.register_buffer(name, torch.zeros(0, 0))
+        self.register_buffer("scales", torch.zeros(0))
+
+    def fit(self, x: Tensor) -> None:
+        """From training rows x [N, E]."""
+        generator = torch.Generator().manual_seed(0)
+        x = x[torch.randperm(len(x), generator=generator)]
+        columns = x[:_RANKED_ROWS].T.sort(1).values.contiguous()
+        rows = columns.shape[1]
+        self.knots = columns[:, torch.linspace(0, rows - 1, _KNOTS).long()].contiguous()
+        below = torch.searchsorted(columns, self.knots)
+        up_to = torch.searchsorted(columns, self.knots, right=True)
+        self.ranks = (below + up_to) / (2 * rows)
+        clusters = min(_MOST_CLUSTERS, _MOST_VALUES // x.shape[1])
+        points = ranked(x[: 2 * clusters * _ROWS_A_CLUSTER], self.knots, self.ranks)
+        points, counts = _distinct(points, generator)
+        self.centres = _k_means(points, counts, min(clusters, len(points) // _ROWS_A_CLUSTER))
+        # Dividing by the whole radius would hide unseen classes, which mostly lie beside wide clusters.
+        self.scales = _radii(points, self.centres).sqrt()
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[B, E] -> [B]."""
+        if not len(self.centres):
+            return torch.zeros_like(x[:, 0])
+        points = ranked(x, self.knots, self.ranks)
+        nearest = _nearest(points, self.centres)
+        return (points - self.centres[nearest]).norm(dim=1) / self.scales[nearest]
+
+
+def ranked(x: Tensor, knots: Tensor, ranks: Tensor) -> Tensor:
+    """Maps each column of x [B, E] from its knots to its ranks [E, n]: linear between, and level beyond."""
+    values = x.T.contiguous()
+    if is_exporting():  # ONNX has no binary search
+        above = (knots[:, None] < values[..., None]).sum(-1)
+    else:
+        above = torch.searchsorted(knots, values)
+    above = above.clamp(1, knots.shape[1] - 1)
+    low, high = knots.gather(1, above - 1), knots.gather(1, above)
+    first, last = ranks.gather(1, above - 1), ranks.gather(1, above)
+    return (first + (last - first) * ((values - low) / (high - low).clamp(min=1e-30)).clamp(0, 1)).T
+
+
+def _distinct(points: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """The different rows in their order, and how often each occurs.
+
+    Rows are compared by a random projection, which is far quicker than by all their values.
+    """
+    direction = torch.randn(points.shape[1], generator=generator, dtype=torch.float64).to(points.device)
+    projections, order = (points.double() @ direction).sort(stable=True)
+    is_first = projections.diff(prepend=projections[:1] - 1) > 1e-9
+    counts = torch.bincount(is_first.cumsum(0) - 1)
+    firsts, original_order = order[is_first].sort()
+    return points[firsts], counts[original_order].float()
+
+
+def _k_means(points: Tensor, counts: Tensor, clusters: int) -> Tensor:
+    """A few rounds of Lloyd's algorithm from the first points. A cluster that gets too small is dropped."""
+    centres = points[:clusters]
+    for _ in range(_ROUNDS):
+        if not len(centres):
+            break
+        nearest = _nearest(points, centres)
+        sums = torch.zeros_like(centres).index_add_(0, nearest, points * counts[:, None])
+        totals = counts.new_zeros(len(centres)).index_add_(0, nearest, counts)
+        is_large = torch.bincount(nearest, minlength=len(centres)) >= LEAST_ROWS
+        centres = (sums / totals[:, None])[is_large]
+    return centres.contiguous()
+
+
+def _radii(points: Tensor, centres: Tensor) -> Tensor:
+    """Each cluster's root mean square distance from its centre, shrunk toward that of all clusters."""
+    if not len(centres):
+        return centres.new_zeros(0)
+    nearest = _nearest(points, centres)
+    squares = (points - centres[nearest]).square().sum(1)
+    totals = squares.new_zeros(len(centres)).index_add_(0, nearest, squares)
+    sizes = torch.bincount(nearest, minlength=len(centres))
+    return ((totals + _PRIOR_ROWS * squares.mean()) / (sizes + _PRIOR_ROWS)).sqrt().clamp(min=1e-6)
+
+
+def _nearest(points: Tensor, centres: Tensor) -> Tensor:
+    return torch.addmm(centres.square().sum(1), points, centres.T, alpha=-2).argmin(1)

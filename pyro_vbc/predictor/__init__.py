@@ -1,0 +1,1 @@
+"""The fitted model: from encoded rows to probabilities, sets, flags and decisions."""

@@ -1,0 +1,145 @@
+"""The one place that decides which rows need no person, and says why the others do."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+import pandas as pd
+import torch
+
+from pyro_vbc.data.rows import Rows
+from pyro_vbc.errors import warn
+from pyro_vbc.predictor.cell_limits import NO_FAULT
+from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.stats.risk_control import rows_without_mistake
+from pyro_vbc.tasks.base import Task
+from pyro_vbc.utils.devices import without_tf32
+
+
+class Gate(IntEnum):
+    """What a row must pass to be accepted, in order."""
+
+    FAMILIAR = 0
+    USUAL_CELLS = 1
+    ONE_ANSWER = 2
+    HAS_BOUND = 3
+    CONFIDENT = 4
+    CHEAPEST = 5
+
+
+ACCEPTED = -1
+REASONS = {
+    Gate.FAMILIAR: "unfamiliar: the row is unlike the training rows",
+    Gate.USUAL_CELLS: "a cell holds what its column never did in training",
+    Gate.ONE_ANSWER: "ambiguous: its set holds another answer",
+    Gate.HAS_BOUND: "the calibration rows cannot show so low an error rate",
+    Gate.CONFIDENT: "its confidence is too low for this error rate",
+    Gate.CHEAPEST: "the cheapest label is not the likeliest",
+}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What the gates read, for B rows."""
+
+    probs: np.ndarray
+    """[B, C]."""
+    decisions: np.ndarray
+    """The likeliest class [B], or the chosen labels [B, C]."""
+    sets: np.ndarray
+    """[B, C] booleans, at this `coverage`."""
+    coverage: float
+    ood_score: np.ndarray
+    ood: np.ndarray
+    cell_faults: np.ndarray
+    """[B], the codes of `CellLimits`."""
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """The answer for each of B rows."""
+
+    decisions: np.ndarray
+    """As in `Evidence`, or else the cheapest class."""
+    confidence: np.ndarray
+    failed_gate: np.ndarray
+    """[B], the first `Gate` that the row fails, or ACCEPTED."""
+    reason: np.ndarray
+    """[B] texts, which are empty for accepted rows."""
+
+    @property
+    def accept(self) -> np.ndarray:
+        return self.failed_gate == ACCEPTED
+
+
+def gather_evidence(predictor: Predictor, rows: Rows, coverage: float) -> Iterator[tuple[slice, Evidence]]:
+    """The evidence for all rows, a batch at a time. Each row passes the encoder once."""
+    faults = predictor.cell_limits.faults(rows)
+    for where, prediction in predictor.predictions(rows, coverage=coverage):
+        with without_tf32(predictor.device):
+            outputs = {
+                name: getattr(prediction, name).cpu().numpy()
+                for name in ("probs", "decisions", "sets", "ood_score", "ood")
+            }
+        yield where, Evidence(coverage=coverage, cell_faults=faults[where], **outputs)
+
+
+def decide(
+    predictor: Predictor, evidence: Evidence, max_error: float, costs: np.ndarray | None = None
+) -> Verdicts:
+    """Passes each row through the gates. With `costs` [true class, answer], it gets its cheapest label."""
+    task, steps = predictor.task, predictor.steps
+    level = steps.accept.level(steps, task, max_error, evidence.coverage)
+    probs, likeliest = torch.from_numpy(evidence.probs), torch.from_numpy(evidence.decisions)
+    decisions = evidence.decisions if costs is None else (evidence.probs @ costs).argmin(1)
+    rows = len(decisions)
+    fails = {
+        Gate.FAMILIAR: evidence.ood,
+        Gate.USUAL_CELLS: evidence.cell_faults != NO_FAULT,
+        Gate.ONE_ANSWER: (evidence.sets & ~task.indicators(likeliest).numpy()).any(1),
+        Gate.HAS_BOUND: np.full(rows, level == -math.inf),
+        Gate.CONFIDENT: task.expected_loss(probs, likeliest).numpy() >= level,
+        # The bound is calibrated for the likeliest label.
+        Gate.CHEAPEST: (decisions != evidence.decisions).reshape(rows, -1).any(1),
+    }
+    failed = np.stack([fails[gate] for gate in Gate], 1)
+    failed_gate = np.where(failed.any(1), failed.argmax(1), ACCEPTED)
+    reason = np.array([*(REASONS[gate] for gate in Gate), ""], object)[failed_gate]
+    by_cell = failed_gate == Gate.USUAL_CELLS
+    for code in np.unique(evidence.cell_faults[by_cell]).tolist():
+        reason[by_cell & (evidence.cell_faults == code)] = predictor.cell_limits.describe(code)
+    return Verdicts(decisions, task.confidence(evidence.probs, decisions), failed_gate, reason)
+
+
+def as_frame(task: Task, evidence: Evidence, verdicts: Verdicts) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "label": task.values(verdicts.decisions),
+            "confidence": verdicts.confidence,
+            "set": task.listed(evidence.sets),
+            "ood_score": evidence.ood_score,
+            "ood": evidence.ood,
+            "accept": verdicts.accept,
+            "reason": verdicts.reason,
+        }
+    )
+
+
+def warn_if_nothing_can_be_accepted(predictor: Predictor, max_error: float, coverage: float) -> None:
+    task, steps = predictor.task, predictor.steps
+    if steps.accept.level(steps, task, max_error, coverage) > -math.inf:
+        return
+    if not len(steps.accept.losses):
+        warn(
+            "no row can be accepted, because this run has no error bound: give it new labelled rows, "
+            "with recalibrate or pyro-vbc calibrate"
+        )
+        return
+    passing = int(steps.accept.passing_rows(steps, task, coverage).sum())
+    warn(
+        f"no row can be accepted: the {passing:,} conformal rows that pass the gates do not show an error "
+        f"rate within {max_error:g}, which takes {rows_without_mistake(max_error):,} rows even without a "
+        "mistake; allow more errors, or label more rows"
+    )

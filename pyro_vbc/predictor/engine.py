@@ -1,0 +1,141 @@
+"""Runs a network over encoded rows, a batch at a time."""
+
+import math
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_vbc.data.rows import Rows
+from pyro_vbc.errors import InputError
+from pyro_vbc.inference.encoder import Encoder
+from pyro_vbc.inference.sized import SizedByData
+from pyro_vbc.model import VariationalClassifier
+from pyro_vbc.predictor.fast.cache import FastEncoder
+from pyro_vbc.predictor.prediction import Prediction
+from pyro_vbc.settings.config import Config
+from pyro_vbc.settings.plan import Plan
+from pyro_vbc.tasks.base import Task
+from pyro_vbc.utils.devices import gathered, is_exporting, to_device, without_tf32
+
+BATCH_ROWS = 2048
+_BATCH_VALUES = 1 << 24
+"""Large images, wide tables and many classes come in batches of fewer rows."""
+
+
+class NotFinite(InputError):
+    """The encoder overflowed. In training that is the weights' fault, and afterwards the row's."""
+
+
+class Engine(SizedByData):
+    """A network with its post-hoc steps. Every output of the package comes from its `forward`."""
+
+    noise: Tensor
+    """[S, k], the standard normal draws that all rows share."""
+
+    def __init__(
+        self,
+        config: Config,
+        plan: Plan,
+        task: Task,
+        network: VariationalClassifier,
+        steps: Any,
+        noise: Tensor,
+    ) -> None:
+        super().__init__()
+        self.config = config
+        self.plan = plan
+        self.task = task
+        self.network = network
+        self.steps = steps
+        self.register_buffer("noise", noise)
+        self._fast: FastEncoder | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_fast": None}
+
+    @property
+    def device(self) -> torch.device:
+        return self.noise.device
+
+    def forward(self, batch: Tensor, prepared: bool = False, ood: bool = True, **options: Any) -> Prediction:
+        """Rows as the schema encodes them -> their prediction. `options` are fields of `Prediction`.
+
+        `prepared` rows have been through the encoder's stem. Without `ood`, the prediction may lack what
+        only the OOD score reads.
+        """
+        encoder = self.fast_encoder()
+        needs_low_level = ood or self.network.stretch.is_on
+        with torch.no_grad(), without_tf32(batch.device):
+            if needs_low_level and encoder.reads_dates:
+                batch = batch if prepared else encoder.stem(batch)
+                features, _ = encoder.encode(batch, prepared=True)
+                options["undated_features"], low_level = encoder.encode(
+                    encoder.without_dates(batch), prepared=True
+                )
+            else:
+                features, low_level = encoder.encode(batch, prepared, needs_low_level)
+        return Prediction(
+            self.network, self.task, self.steps, self.noise, self.config.seed, features, low_level, **options
+        )
+
+    def predictions(self, rows: Rows, **options: Any) -> Iterator[tuple[slice, Prediction]]:
+        """`forward` over all rows in order. An option that is a tensor has a value for each row."""
+        values = max(rows.row_values, self.plan.members * len(self.task.classes))
+        size = max(16, min(BATCH_ROWS, _BATCH_VALUES // values))
+        for start in range(0, len(rows), size):
+            where = slice(start, min(start + size, len(rows)))
+            for_batch = {
+                name: value[where].to(self.device) if isinstance(value, Tensor) else value
+                for name, value in options.items()
+            }
+            prediction = self(to_device(rows.take(where), self.device), rows.prepared, **for_batch)
+            if not math.isfinite(prediction.features.sum()):
+                row = start + int(prediction.features.abs().sum((0, 2)).nan_to_num(torch.inf).argmax())
+                raise NotFinite(f"the encoder's output for row {row} is not finite: check that row's values")
+            yield where, prediction
+
+    def outputs(self, rows: Rows, *names: str, **options: Any) -> list[np.ndarray]:
+        """The named attributes of the prediction, for all rows."""
+        options["ood"] = not {"probs", "decisions"}.issuperset(names)
+        parts = (
+            [attrgetter(name)(batch) for name in names] for _, batch in self.predictions(rows, **options)
+        )
+        # It is quicker, but a tensor that another library's encoder keeps from it could never be trained on.
+        quick = torch.inference_mode() if self.plan.encoder == "tabular" else nullcontext()
+        with without_tf32(self.device), quick:
+            return [whole.numpy() for whole in gathered(parts, len(rows))]
+
+    def encoded(self, rows: Rows, y: Tensor | None = None, **per_row: Tensor | None) -> Prediction:
+        """One prediction for all rows, which holds their features and has computed nothing else."""
+        parts = [prediction for _, prediction in self.predictions(rows)]
+        fields: dict[str, Any] = {
+            name: values.to(self.device)
+            for name, values in (per_row | {"y": y}).items()
+            if values is not None
+        }
+        fields["features"] = torch.cat([part.features for part in parts], 1)
+        fields["low_level_features"] = torch.cat([part.low_level_features for part in parts])
+        if parts[0].undated_features is not None:
+            fields["undated_features"] = torch.cat([part.undated.features for part in parts], 1)
+        return replace(parts[0], **fields)
+
+    def fast_encoder(self) -> Encoder:
+        """The encoder in its fastest form, which is renewed after any further training."""
+        if is_exporting():
+            return self.network.encoder
+        if self.network.training:
+            self.network.eval()
+        fast = self._fast
+        if fast is None or not fast.is_current(self.network.encoder):
+            fast = self._fast = FastEncoder(self.network.encoder)
+        return fast.encoder
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        self._fast = None  # it would stay on the old device
+        return super()._apply(*arguments, **options)

@@ -1,0 +1,1 @@
+"""Faster forms of a trained encoder, which give the same features."""

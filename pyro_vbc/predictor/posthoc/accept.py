@@ -1,0 +1,91 @@
+"""The bound on the error among automated rows. It is calibrated on the rows that pass the other gates."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_vbc.errors import InputError
+from pyro_vbc.predictor.posthoc.base import Step
+from pyro_vbc.predictor.prediction import Prediction
+from pyro_vbc.settings.config import Config
+from pyro_vbc.stats.risk_control import highest_level
+from pyro_vbc.tasks.base import Task
+
+RIVALS = 8
+"""A conformal row keeps the probabilities of this many classes that were not chosen for it."""
+MOST_EXPECTED_LOSS = 0.5
+"""However many easy rows make room for it, a row that is more likely wrong than right is not accepted."""
+
+
+class Accept(Step):
+    """Its buffers describe n conformal rows whose cells are all usual. Only one row of each group counts."""
+
+    name = "accept"
+
+    expected_losses: Tensor
+    losses: Tensor
+    ood_scores: Tensor
+    """[n] each."""
+    rivals: Tensor
+    rival_probs: Tensor
+    """[n, up to RIVALS] each: the likeliest of the other classes. They show a row's set at any coverage."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        for name in ("expected_losses", "losses", "ood_scores"):
+            self.register_buffer(name, torch.zeros(0))
+        self.register_buffer("rivals", torch.zeros(0, 0, dtype=torch.int16))
+        self.register_buffer("rival_probs", torch.zeros(0, 0))
+        self._levels: dict[tuple[float, float], float] = {}
+
+    def scores_to_keep(self, conformal: Prediction) -> dict[str, Tensor]:
+        task, probs, decisions = conformal.task, conformal.probs, conformal.decisions
+        others = probs.masked_fill(task.indicators(decisions), -1)
+        rival_probs, rivals = others.topk(min(RIVALS, probs.shape[1]))
+        kept = {
+            "expected_losses": task.expected_loss(probs, decisions),
+            "losses": task.bounded_loss(decisions, conformal.labels),
+            "ood_scores": conformal.ood_score,
+            "rivals": rivals.short(),
+            "rival_probs": rival_probs,
+        }
+        counts = torch.ones_like(probs[:, 0], dtype=torch.bool)
+        if conformal.is_representative is not None:
+            counts &= conformal.is_representative
+        if conformal.odd_cells is not None:
+            counts &= ~conformal.odd_cells
+        return {name: values[counts] for name, values in kept.items()}
+
+    def conformalize(self, task: Task, config: Config) -> None:
+        self._levels = {}
+
+    def level(self, steps: Any, task: Task, max_error: Any, coverage: float) -> float:
+        """The expected loss below which a row is accepted, or -inf. `steps` has the flag and the sets."""
+        if not isinstance(max_error, float | np.floating) or not 0 < max_error < 1:
+            raise InputError(f"max_error must lie between 0 and 1, such as 0.02, not {max_error!r}")
+        bound = float(max_error)
+        if (bound, coverage) not in self._levels:
+            most = max(MOST_EXPECTED_LOSS, bound)
+            rows = self.passing_rows(steps, task, coverage) & (self.expected_losses < most)
+            expected, losses = self.expected_losses[rows].cpu().numpy(), self.losses[rows].cpu().numpy()
+            self._levels[bound, coverage] = min(
+                highest_level(expected, losses, bound, task.is_multiclass), most
+            )
+        return self._levels[bound, coverage]
+
+    def passing_rows(self, steps: Any, task: Task, coverage: float) -> Tensor:
+        """[n] booleans that mark the rows that are not flagged, and whose set holds no other class."""
+        passes = self.ood_scores <= steps.ood.threshold
+        if not self.rivals.numel():
+            return passes
+        floors = self.rival_probs.new_tensor(steps.sets.floors(task, coverage)[0])
+        # A floor is one of these rows' own probabilities. Without that row it would be higher, so the row
+        # is judged as a new one would be only if reaching the floor is not enough.
+        passes &= (self.rival_probs <= floors[self.rivals.long()]).all(1)
+        if self.rivals.shape[1] < len(task.classes):
+            # A class that was not kept may be in the set. Such a row counts only if it harms the bound.
+            is_unsure = self.rival_probs[:, -1] > floors.min()
+            passes &= ~is_unsure | (self.losses > 0)
+        return passes

@@ -1,0 +1,51 @@
+"""What a post-hoc step states: how it is fitted, and what it saves."""
+
+from typing import Any
+
+from torch import Tensor
+
+from pyro_vbc.inference.sized import SizedByData
+from pyro_vbc.predictor.prediction import Prediction
+from pyro_vbc.settings.config import Config
+from pyro_vbc.tasks.base import Task
+
+
+class Step(SizedByData):
+    """Its buffers are its saved state, and may change size when it is fitted.
+
+    Held-out rows come as one labelled `Prediction` for each fold, by a network that did not train on them.
+    """
+
+    name: str
+    tasks: tuple[str, ...] = ("multiclass", "multilabel")
+    joins_folds = False
+    """Whether an ensemble uses `take_from_folds` in place of observing all training rows itself."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+
+    def observe(self, train: Prediction, config: Config) -> None:
+        """Learns from training rows. Each fold has its own copy of the step, which sees that fold's."""
+
+    def take_from_folds(self, folds: list[Any]) -> None:
+        """Takes over what the folds' copies of it have observed. There is one for each member, in order."""
+        raise NotImplementedError
+
+    def fit(self, validation: list[Prediction], config: Config) -> dict[str, Any] | None:
+        """Learns or chooses on validation rows. It may return fields for the run's training record."""
+
+    def scores_to_keep(self, conformal: Prediction) -> dict[str, Tensor]:
+        """Per-row scores for a batch of conformal rows. Each ends up in the buffer of its name."""
+        return {}
+
+    def take_scores(self, scores: dict[str, Tensor]) -> None:
+        """Stores what `scores_to_keep` gave for all conformal rows."""
+        for name, values in scores.items():
+            self.register_buffer(name, values)
+
+    def conformalize(self, task: Task, config: Config) -> None:
+        """Sets its levels from those buffers, on which its guarantee rests."""
+
+    def with_copies(self, folds: list[Prediction]) -> set[Any]:
+        """Itself and the folds' copies of it, which must all learn what `fit` has chosen."""
+        return {self, *(fold.steps[self.name] for fold in folds)}

@@ -1,0 +1,190 @@
+"""The default OOD score. It is fitted on familiar rows alone.
+
+Each part fails somewhere. Entropy and the direction of the features find unseen classes. The nearest cluster
+finds unusual combinations of ordinary inputs. The two raw distances find inputs in the wrong unit.
+So each part becomes a surprise, -log of its p-value among validation rows, and the score is a weighted sum
+of these.
+
+Some classes are more varied than others. So the score that is usual for a row's classes is taken off, and
+one threshold then serves them all.
+"""
+
+import copy
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pyro_vbc.errors import warn
+from pyro_vbc.inference.mahalanobis import Mahalanobis
+from pyro_vbc.inference.nearest_cluster import NearestCluster
+from pyro_vbc.predictor.posthoc.base import Step
+from pyro_vbc.predictor.prediction import Prediction
+from pyro_vbc.settings.config import Config
+from pyro_vbc.stats.conformal import alarm_level, by_class, stated_alarm_rate
+from pyro_vbc.tasks.base import Task
+
+PARTS = ("entropy", "direction", "distance", "input_distance", "nearest_cluster")
+_WEIGHTS = (0.5, 0.5, 0.5, 0.5, 1.0)
+"""Chosen on validation rows, with other classes left out and other tables shuffled than those reported."""
+_TAIL_SHARES = (1.0, 0.8, 0.6, 0.4, 0.3, 0.2, 0.1, 0.05, 0.02)
+_PRIOR_ROWS = 20
+"""A class's own level is shrunk toward that of all rows, which counts as this many rows of the class."""
+
+
+class Detector(Step):
+    name = "ood"
+    joins_folds = True
+
+    quantiles: Tensor
+    surprises: Tensor
+    """[parts, tail shares] each: a part's weighted surprise is linear between its quantiles."""
+    tail_rises: Tensor
+    """[parts], how much the surprise rises over the last three quantiles. It goes on at that slope."""
+    class_levels: Tensor
+    """[C], how far each class's familiar rows reach beyond those of all classes. Label sets have none."""
+    familiar_scores: Tensor
+    """[n], the conformal rows' scores."""
+    threshold: Tensor
+    """A row with a higher score is flagged."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.direction = Mahalanobis()
+        self.distance = Mahalanobis()
+        self.input_distance = Mahalanobis()
+        self.nearest_cluster = NearestCluster()
+        self.register_buffer("quantiles", torch.zeros(len(PARTS), len(_TAIL_SHARES)))
+        surprises = torch.outer(torch.tensor(_WEIGHTS), -torch.tensor(_TAIL_SHARES).log())
+        self.register_buffer("surprises", surprises)
+        self.register_buffer("tail_rises", surprises[:, -1] - surprises[:, -4])
+        self.register_buffer("class_levels", torch.zeros(0))
+        self.register_buffer("familiar_scores", torch.zeros(0))
+        self.register_buffer("threshold", torch.tensor(math.inf))
+
+    def observe(self, train: Prediction, config: Config) -> None:
+        features, groups = _features(train.undated), train.task.strata(train.labels)
+        self.direction.fit(nn.functional.normalize(features, dim=-1), groups)
+        self.distance.fit(features, groups)
+        self.input_distance.fit(train.low_level_features, groups)
+        self.nearest_cluster.fit(train.low_level_features)
+
+    def take_from_folds(self, folds: list[Any]) -> None:
+        # A distance's scale depends on how many rows it was fitted to. So the threshold holds only if new
+        # rows are measured by the same distances as the conformal rows were.
+        self.direction.join([fold.direction for fold in folds])
+        self.distance.join([fold.distance for fold in folds])
+        # The low-level features of an ensemble are its first member's.
+        self.input_distance = copy.deepcopy(folds[0].input_distance)
+        self.nearest_cluster = copy.deepcopy(folds[0].nearest_cluster)
+
+    def fit(self, validation: list[Prediction], config: Config) -> None:
+        undated = [fold.undated for fold in validation]
+        # Each fold's rows are measured from the training rows of that fold.
+        detectors: list[Any] = [fold.steps[self.name] for fold in validation]
+        parts = torch.cat([detector.parts(fold) for detector, fold in zip(detectors, undated, strict=True)])
+        quantiles = part_quantiles(parts)
+        for step in self.with_copies(validation):
+            step.quantiles = quantiles
+        if not validation[0].task.is_multiclass:
+            return
+        surprise, rate = self.total_surprise(parts), config.false_alarm_rate
+        likeness = torch.cat([_likeness(fold) for fold in undated])
+        labels = torch.cat([fold.labels for fold in validation])
+        self.class_levels = _class_levels(surprise, likeness, labels, rate)
+        if len(validation) == 1:
+            detectors[0].class_levels = self.class_levels
+            return
+        # The folds' scores will set the threshold. Levels that were fitted to a fold would flatter it.
+        fold_of_row = torch.cat([torch.full_like(fold.labels, i) for i, fold in enumerate(validation)])
+        for number, detector in enumerate(detectors):
+            others = fold_of_row != number
+            detector.class_levels = _class_levels(surprise[others], likeness[others], labels[others], rate)
+
+    def scores_to_keep(self, conformal: Prediction) -> dict[str, Tensor]:
+        return {"familiar_scores": conformal.ood_score}
+
+    def conformalize(self, task: Task, config: Config) -> None:
+        rows, rate = len(self.familiar_scores), config.false_alarm_rate
+        if (rows + 1) * rate < 1 - 1e-9:
+            effect = f"raises false alarms for about 1 row in {rows + 1}" if rows else "is never raised"
+            warn(f"only {rows} conformal rows: too few for a rate of {rate:g}, so the OOD flag {effect}")
+        self.threshold.fill_(alarm_level(self.familiar_scores.cpu().numpy(), rate))
+
+    def stated_rate(self, config: Config) -> float:
+        return stated_alarm_rate(len(self.familiar_scores), config.false_alarm_rate)
+
+    def forward(self, prediction: Prediction) -> tuple[Tensor, Tensor]:
+        """The parts [B, 5] and the score [B]."""
+        prediction = prediction.undated
+        parts = self.parts(prediction)
+        score = self.total_surprise(parts)
+        if len(self.class_levels):
+            score = score - _likeness(prediction) @ self.class_levels
+        return parts, score
+
+    def parts(self, prediction: Prediction) -> Tensor:
+        """[B, 5], in the order of PARTS. Members have the mean of their distances."""
+        features = _features(prediction)
+        both = torch.stack(
+            [self.direction(nn.functional.normalize(features, dim=-1)), self.distance(features)]
+        )
+        direction, distance = both if features.ndim == 2 else both.mean(1)
+        of_inputs = (
+            self.input_distance(prediction.low_level_features),
+            self.nearest_cluster(prediction.low_level_features),
+        )
+        return torch.stack([prediction.entropy, direction, distance, *of_inputs], 1)
+
+    def total_surprise(self, parts: Tensor) -> Tensor:
+        """[B, 5] -> [B]."""
+        quantiles, surprises = self.quantiles, self.surprises
+        widths = quantiles[:, 1:] - quantiles[:, :-1]
+        passed = ((parts.unsqueeze(-1) - quantiles[:, :-1]) / widths).clamp(0, 1)
+        within = passed.flatten(1) @ (surprises[:, 1:] - surprises[:, :-1]).flatten()
+        tail_slopes = self.tail_rises / (quantiles[:, -1] - quantiles[:, -4])
+        return within + (parts - quantiles[:, -1]).relu() @ tail_slopes
+
+
+def part_quantiles(parts: Tensor) -> Tensor:
+    """[5, tail shares], from the parts [N, 5] of validation rows."""
+    quantiles = parts.quantile(1 - parts.new_tensor(_TAIL_SHARES), dim=0).T
+    # Tied rows would make the map a step, and the score would then hang on rounding errors.
+    least = 1e-3 * quantiles.abs().amax(1, keepdim=True).clamp(min=1e-2)
+    steps = quantiles.diff(dim=1).maximum(least)
+    return torch.cat([quantiles[:, :1], steps], 1).cumsum(1)
+
+
+def _likeness(prediction: Prediction) -> Tensor:
+    """[B, C], the probabilities as if all classes were equally common.
+
+    A row of a rare class is often predicted as a common one, and must still get its own class's level.
+    """
+    likelihoods = prediction.probs / prediction.network.likelihood.frequencies
+    return likelihoods / likelihoods.sum(1, keepdim=True)
+
+
+def _class_levels(surprise: Tensor, likeness: Tensor, labels: Tensor, rate: float) -> Tensor:
+    """[C]: levels that bring each class's upper quantile of the score to that of all rows.
+
+    A row gets only a part of its class's level, so a second round adds what is still missing.
+    """
+    classes = likeness.shape[1]
+    levels = surprise.new_zeros(classes)
+    for _ in range(2):
+        scores = (surprise - likeness @ levels).cpu().numpy()
+        overall = np.quantile(scores, 1 - rate)
+        excess = np.zeros(classes)
+        for label, of_class in by_class(scores, labels.cpu().numpy(), classes, least=1)[0].items():
+            weight = len(of_class) / (len(of_class) + _PRIOR_ROWS)
+            excess[label] = weight * (np.quantile(of_class, 1 - rate) - overall)
+        levels += levels.new_tensor(excess)
+    return levels
+
+
+def _features(prediction: Prediction) -> Tensor:
+    """[B, k], or [M, B, k] of several members. Columns beyond the guide's size are left out."""
+    features = prediction.features[..., : getattr(prediction.network.q, "dim", None)]
+    return features[0] if len(features) == 1 else features

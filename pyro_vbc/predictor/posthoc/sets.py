@@ -1,0 +1,86 @@
+"""Conformal prediction sets that cover each class and are never empty."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_vbc.errors import listing, warn
+from pyro_vbc.predictor.posthoc.base import Step
+from pyro_vbc.predictor.prediction import Prediction
+from pyro_vbc.settings.config import Config
+from pyro_vbc.stats.conformal import class_floors, probability_floor, rows_needed
+from pyro_vbc.tasks.base import Task
+
+
+class Sets(Step):
+    name = "sets"
+
+    conformity: Tensor
+    """[n], each conformal row's."""
+    class_scores: Tensor
+    """[m], the probability of each of their true labels. It is empty if the run did not save them."""
+    labels: Tensor
+    """[m], those labels."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.register_buffer("conformity", torch.zeros(0))
+        self.register_buffer("class_scores", torch.zeros(0))
+        self.register_buffer("labels", torch.zeros(0, dtype=torch.int16))
+        self._floors: dict[tuple[float, bool], tuple[list[float], str]] = {}
+
+    def scores_to_keep(self, conformal: Prediction) -> dict[str, Tensor]:
+        task, probs = conformal.task, conformal.probs
+        rows, labels = task.indicators(conformal.labels).nonzero().T
+        return {
+            "conformity": task.conformity(probs, conformal.labels),
+            "class_scores": probs[rows, labels],
+            "labels": labels.short(),
+        }
+
+    def conformalize(self, task: Task, config: Config) -> None:
+        self._floors = {}
+
+    @property
+    def knows_classes(self) -> bool:
+        return bool(len(self.class_scores))
+
+    def floors(self, task: Task, coverage: float, per_class: bool = True) -> tuple[list[float], str]:
+        """The probability from which each class is in the set, and what the user should know of them."""
+        needed, classes = rows_needed(coverage), len(task.classes)
+        if (coverage, per_class) in self._floors:
+            return self._floors[coverage, per_class]
+        overall = probability_floor(self.conformity.cpu().numpy(), coverage)
+        floors, caveat = np.full(classes, overall), ""
+        if len(self.conformity) < needed:  # not kept, so that each call warns
+            return floors.tolist(), caveat
+        if per_class and not self.knows_classes:
+            caveat = "this run's sets hold over all rows, and not for each class: recalibrate it on new rows"
+        elif per_class:
+            scores, labels = self.class_scores.cpu().numpy(), self.labels.cpu().numpy()
+            floors, pooled = class_floors(scores, labels, classes, coverage, overall)
+            # A label set must also hold all of a row's labels at once.
+            floors = floors if task.is_multiclass else np.minimum(floors, overall)
+            if pooled:
+                caveat = (
+                    f"the {task.noun} {listing((task.names[c] for c in pooled), 5)} have fewer than {needed} "
+                    f"conformal rows each, so they are pooled: coverage {coverage:g} may not hold for each"
+                )
+        return self._floors.setdefault((coverage, per_class), (floors.tolist(), caveat))
+
+    def keep_in_every_set(self, absent: Tensor) -> None:
+        """For classes without a conformal row. A score of 0 says that nothing is known against them."""
+        self.labels = torch.cat([self.labels, absent.short()])
+        self.class_scores = torch.cat([self.class_scores, self.class_scores.new_zeros(len(absent))])
+        self._floors = {}
+
+    def of(self, probs: Tensor, floors: list[float]) -> Tensor:
+        sets = probs >= probs.new_tensor(floors)
+        top = torch.arange(probs.shape[1], device=probs.device) == probs.argmax(1, keepdim=True)
+        return sets | (top & (sets.sum(1, keepdim=True) == 0)) if self.knows_classes else sets
+
+    def forward(self, prediction: Prediction) -> Tensor:
+        floors, caveat = self.floors(prediction.task, prediction.coverage, prediction.per_class)
+        if caveat:
+            warn(caveat)
+        return self.of(prediction.probs, floors)

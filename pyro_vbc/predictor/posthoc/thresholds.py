@@ -1,0 +1,114 @@
+"""From label probabilities to decisions."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pyro_vbc.data.rows import subsample_evenly
+from pyro_vbc.predictor.posthoc.base import Step
+from pyro_vbc.predictor.prediction import Prediction
+from pyro_vbc.settings.config import Config
+from pyro_vbc.stats.metrics import f1_scores
+
+_REGRESSION_ROWS = 4000
+
+
+class Rule(NamedTuple):
+    """A label is on where its probability exceeds level · relative frequency^power · the row's factor."""
+
+    kind: str
+    level: float
+    power: float = 0.0
+
+    def per_label(self, frequencies: Tensor) -> Tensor:
+        typical = frequencies.square().sum() / frequencies.sum()
+        return self.level * (frequencies / typical) ** self.power
+
+
+class Thresholds(Step):
+    name = "thresholds"
+    tasks = ("multilabel",)
+
+    per_label: Tensor
+    slope: Tensor
+    intercept: Tensor
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.register_buffer("per_label", torch.zeros(0))
+        self.register_buffer("slope", torch.zeros(0))
+        self.register_buffer("intercept", torch.ones(()))
+
+    def observe(self, train: Prediction, config: Config) -> None:
+        """ADIOS's rule: ridge regression of each training row's best threshold on its embedding."""
+        from sklearn.linear_model import RidgeCV
+
+        self.slope = torch.zeros_like(train.noise[0])
+        if config.threshold in ("auto", "regressed"):
+            few_draws = train.noise[: max(16 // len(train.features), 1) * len(train.features)]
+            some = replace(train[subsample_evenly(np.arange(len(train)), _REGRESSION_ROWS)], noise=few_draws)
+            best = best_row_thresholds(some.probs.cpu(), some.labels.cpu())
+            ridge = RidgeCV(alphas=(1.0, 10.0, 100.0, 1e3, 1e4)).fit(
+                some.embedding.cpu().double().numpy(), best
+            )
+            self.slope.copy_(torch.as_tensor(ridge.coef_))
+            self.intercept.fill_(float(ridge.intercept_))
+
+    def fit(self, validation: list[Prediction], config: Config) -> dict[str, Any]:
+        probs, y = torch.cat([fold.probs for fold in validation]), torch.cat([f.labels for f in validation])
+        factors = torch.cat([f.steps[self.name].row_factors(f) for f in validation])
+        frequencies, truth = validation[0].network.likelihood.frequencies, y.cpu().numpy()
+
+        def score(rule: Rule) -> float:
+            own = factors if rule.kind == "regressed" else factors.new_ones(1)
+            f1 = f1_scores(_above(probs, own, rule.per_label(frequencies)).cpu().numpy(), truth)
+            return f1["micro_f1"] + f1["macro_f1"] / 2
+
+        # Where the rows are easy many levels tie, and the middle one has the most room on both sides.
+        scores = {rule: score(rule) for rule in candidate_rules(config.threshold)}
+        best = max(scores, key=lambda rule: scores[rule])
+        tied = [
+            r for r in scores if scores[r] == scores[best] and (r.kind, r.power) == (best.kind, best.power)
+        ]
+        best = tied[len(tied) // 2]
+        for step in self.with_copies(validation):
+            step.per_label = best.per_label(frequencies)
+            if best.kind != "regressed":
+                step.slope.zero_()
+                step.intercept.fill_(1.0)
+        return {"threshold": best._asdict()}
+
+    def row_factors(self, prediction: Prediction) -> Tensor:
+        return (prediction.embedding @ self.slope + self.intercept).clamp(min=0.01)
+
+    def forward(self, prediction: Prediction) -> Tensor:
+        return _above(prediction.probs, self.row_factors(prediction), self.per_label)
+
+
+def _above(probs: Tensor, row_factors: Tensor, per_label: Tensor) -> Tensor:
+    return probs > (row_factors.unsqueeze(-1) * per_label).clamp(max=0.99)
+
+
+def best_row_thresholds(probs: Tensor, y: Tensor) -> Tensor:
+    """For each row, the cut between two of its probabilities that gives it the best F1."""
+    ranked, order = probs.masked_fill(y.isnan(), 0).sort(1, descending=True)
+    hits = y.nan_to_num().gather(1, order).cumsum(1)
+    f1 = 2 * hits / (torch.arange(1, y.shape[1] + 1) + hits[:, -1:])
+    taken = torch.where(hits[:, -1] > 0, f1.argmax(1) + 1, 0).unsqueeze(1)
+    edges = nn.functional.pad(nn.functional.pad(ranked, (1, 0), value=1.0), (0, 1))
+    return ((edges.gather(1, taken) + edges.gather(1, taken + 1)) / 2).squeeze(1)
+
+
+def candidate_rules(kind: str) -> Iterator[Rule]:
+    """Per-label thresholds follow the label's frequency: a free one for each would overfit rare labels."""
+    levels = [step / 100 for step in range(60, 3, -2)]
+    if kind in ("auto", "regressed"):
+        yield from (Rule("regressed", step / 20) for step in range(24, 9, -1))
+    if kind in ("auto", "global"):
+        yield from (Rule("global", level) for level in levels)
+    if kind in ("auto", "per-label"):
+        yield from (Rule("per-label", level, power) for power in (0.1, 0.2, 0.3) for level in levels)

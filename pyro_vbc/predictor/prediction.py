@@ -1,0 +1,306 @@
+"""The record that a forward pass gives. Each output is computed when it is first read, and then kept.
+
+The fast path uses no Pyro handler and changes no shared state, so threads can share a classifier.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Self, TypeVar
+
+import pyro
+import torch
+from pyro.infer import Predictive
+from torch import Tensor
+from torch.distributions import Distribution
+
+from pyro_vbc.inference.distributions import Stacked, diagonal_gaussian, from_noise, log_mean, shared_noise
+from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
+from pyro_vbc.likelihoods.chain import LabelChain
+from pyro_vbc.model import VariationalClassifier
+from pyro_vbc.tasks.base import Task
+from pyro_vbc.utils.devices import chunk_values, gathered, is_exporting, seeded
+
+CONDITIONING_DRAWS = 1024
+"""Evidence makes most draws count for little, so conditioning takes more of them."""
+
+_PER_ROW = ("low_level_features", "y", "known", "sample_weight", "is_representative", "odd_cells", "ensemble")
+
+T = TypeVar("T")
+
+
+class _lazy(Generic[T]):
+    """`cached_property` without gradients, and without Python 3.11's one lock for all instances."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self.compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: Any, owner: type) -> T:
+        with torch.no_grad():
+            return vars(instance).setdefault(self.compute.__name__, self.compute(instance))
+
+
+@dataclass(eq=False, repr=False)
+class Prediction:
+    """The outputs for B rows. Its fields are what they are computed from."""
+
+    network: VariationalClassifier
+    task: Task
+    steps: Any
+    """The post-hoc steps, by name."""
+    noise: Tensor
+    """[S, k], which all rows share. The members divide the draws among them."""
+    seed: int
+    features: Tensor
+    """[M, B, k], each member's."""
+    low_level_features: Tensor
+    """[B, E], the low-level features."""
+    undated_features: Tensor | None = None
+    """Of a table with dates: the features that the rows have if all get the same date. `low_level_features` is theirs."""
+    y: Tensor | None = None
+    """Labels to score. They never reach a probability."""
+    known: Tensor | None = None
+    """Labels [B, C] to condition on, with NaN for the others."""
+    sample_weight: Tensor | None = None
+    is_representative: Tensor | None = None
+    """[B] booleans that mark one row of each group, where rows come in groups."""
+    odd_cells: Tensor | None = None
+    """[B] booleans that mark the conformal rows with a cell of a kind that training never had."""
+    ensemble: "Prediction | None" = None
+    """Of a fold's validation rows: the prediction of all members together, for the same rows."""
+    member_index: int = 0
+    """Which of the ensemble's members made this prediction, and so did not train on these rows."""
+    coverage: float = 0.9
+    per_class: bool = True
+    predictive: bool = False
+    """Whether probabilities and likelihoods come from `Predictive`'s draws, in place of the fast path."""
+
+    def __len__(self) -> int:
+        return self.features.shape[1]
+
+    def __getitem__(self, rows: Any) -> Self:
+        """Some of the rows, with nothing computed yet."""
+        own = {name: getattr(self, name) for name in _PER_ROW}
+        some = {name: values[rows] for name, values in own.items() if values is not None}
+        if self.undated_features is not None:
+            some["undated_features"] = self.undated_features[:, rows]
+        return replace(self, features=self.features[:, rows], **some)
+
+    @property
+    def undated(self) -> Self:
+        """What the OOD score reads. Every new batch has new dates, and that makes no row unfamiliar."""
+        if self.undated_features is None:
+            return self
+        return replace(self, features=self.undated_features, undated_features=None)
+
+    def chunks(self, num_draws: int | None = None, z_too: bool = True) -> Iterator[Self]:
+        """Consecutive parts, each small enough to hold all its draws."""
+        width = max(len(self.task.classes), self.noise.shape[1] * z_too)
+        size = max(1, self._chunk_values // ((num_draws or len(self.noise)) * width))
+        if is_exporting() or len(self) <= size:
+            return iter([self])
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+    def _joined(self, parts: Iterator[Tensor]) -> Tensor:
+        """One output for all rows, from that of each chunk."""
+        if is_exporting():
+            return next(parts)
+        return gathered(([part] for part in parts), len(self), device=None)[0]
+
+    @property
+    def _chunk_values(self) -> int:
+        """Each chunk reads the whole head, so under a head that is larger than the cache, chunks grow."""
+        return max(chunk_values(self.noise.device), self.noise.shape[1] * len(self.task.classes) // 2)
+
+    @property
+    def labels(self) -> Tensor:
+        assert self.y is not None, "this output needs labels"
+        return self.y
+
+    @property
+    def weights(self) -> Tensor:
+        """[B], how much each labelled row counts in validation."""
+        weights = self.task.row_weights(self.labels, self.network.likelihood.class_weight)
+        return weights if self.sample_weight is None else weights * self.sample_weight
+
+    @_lazy
+    def q(self) -> Distribution:
+        """Each member's q(z|x), with batch shape [M, B]."""
+        return self.network.member_posteriors(self.features, self.low_level_features)
+
+    def draws(self, noise: Tensor | None = None) -> Tensor:
+        """z [S, B, k] from the mixture, one member after the other."""
+        shares = (self.noise if noise is None else noise).unflatten(0, (len(self.features), -1))
+        if gaussian := diagonal_gaussian(self.q):
+            return torch.addcmul(gaussian[0][:, None], gaussian[1][:, None], shares[:, :, None]).flatten(0, 1)
+        assert isinstance(self.q, Stacked)
+        return torch.cat([_draws(q, share) for q, share in zip(self.q.parts, shares, strict=True)])
+
+    @_lazy
+    def member_embeddings(self) -> Tensor:
+        """[M, B, k], each member's mean of z."""
+        try:
+            return self.q.mean
+        except NotImplementedError:
+            by_member = (chunk.draws().unflatten(0, (len(self.features), -1)) for chunk in self.chunks())
+            return torch.cat([draws.mean(1) for draws in by_member], 1)
+
+    @_lazy
+    def embedding(self) -> Tensor:
+        """[B, k], the mean of z."""
+        return self.member_embeddings.mean(0)
+
+    @_lazy
+    def probs(self) -> Tensor:
+        """[B, C], p(y|x) = E_q[p(y|z)]."""
+        likelihood, shares = self.network.likelihood, self.noise.unflatten(0, (len(self.features), -1))
+        if self.known is not None:
+            return self._conditioned()
+        if self.predictive:
+            return self._from_predictive["probs"]
+        gaussian = diagonal_gaussian(self.q)
+        if gaussian and isinstance(likelihood, CategoricalLikelihood) and likelihood.has_shortcut(shares):
+            size = max(1, self._chunk_values // (len(self.noise) * likelihood.num_classes))
+            if is_exporting() or len(self) <= size:
+                return likelihood.gaussian_probs(*gaussian, shares)
+            parts = zip(*(tensor.split(size, 1) for tensor in gaussian), strict=True)
+            return self._joined(likelihood.gaussian_probs(loc, scale, shares) for loc, scale in parts)
+        return self._joined(likelihood.probs(chunk.draws()) for chunk in self.chunks())
+
+    @_lazy
+    def decisions(self) -> Tensor:
+        """The likeliest class [B], or booleans [B, C] for the chosen labels."""
+        return self.probs.argmax(-1) if self.task.is_multiclass else self.steps.thresholds(self)
+
+    @_lazy
+    def sets(self) -> Tensor:
+        """[B, C] booleans, the conformal sets at `coverage`."""
+        return self.steps.sets(self)
+
+    @_lazy
+    def _detection(self) -> tuple[Tensor, Tensor]:
+        return self.steps.ood(self)
+
+    @property
+    def ood_parts(self) -> Tensor:
+        """[B, 5], the parts of the OOD score."""
+        return self._detection[0]
+
+    @property
+    def ood_score(self) -> Tensor:
+        """[B]. Higher is less familiar."""
+        return self._detection[1]
+
+    @property
+    def ood(self) -> Tensor:
+        """[B] booleans that flag the unfamiliar rows."""
+        return self.ood_score > self.steps.ood.threshold
+
+    @_lazy
+    def log_likelihood(self) -> Tensor:
+        """[B], log p(y|x). It comes from logits, so it stays finite where a probability rounds to 0."""
+        if self.predictive:
+            return self._from_predictive["log_likelihood"]
+        score = self.network.likelihood.marginal_log_prob
+        return self._joined(log_mean(score(chunk.draws(), chunk.labels)) for chunk in self.chunks())
+
+    @_lazy
+    def entropy(self) -> Tensor:
+        return self.task.entropy(self.probs)
+
+    @_lazy
+    def expected_error(self) -> Tensor:
+        """[B], the share of a row's labels that the decisions are expected to have wrong."""
+        return self.task.expected_error(self.probs, self.decisions).mean(1)
+
+    @_lazy
+    def expected_entropy(self) -> Tensor:
+        """[B], the mean over the draws of each draw's entropy."""
+        return self._from_predictive["expected_entropy"]
+
+    @_lazy
+    def mutual_information(self) -> Tensor:
+        """[B], the entropy that the draws of z add, within the members and between them."""
+        return (self.entropy - self.expected_entropy).clamp(min=0)
+
+    @_lazy
+    def epistemic(self) -> Tensor:
+        """[B], the mutual information between the label and the member.
+
+        Every member takes all the draws here, so that their noise does not pass for disagreement.
+        """
+        if len(self.features) == 1:
+            return torch.zeros_like(self.entropy)
+        each = (
+            replace(self, network=self.network.member(i), features=own[None], y=None, predictive=False).probs
+            for i, own in enumerate(self.features)
+        )
+        probs = torch.stack(list(each))
+        disagreement = self.task.entropy(probs.mean(0)) - self.task.entropy(probs).mean(0)
+        return disagreement.clamp(min=0).minimum(self.entropy)
+
+    @_lazy
+    def energy(self) -> Tensor:
+        return self._from_predictive["energy"]
+
+    @_lazy
+    def prior_density(self) -> Tensor:
+        """[B], -log p(z) of the embedding."""
+        return -self.network.prior.marginal(self.network.likelihood.frequencies).log_prob(self.embedding)
+
+    @_lazy
+    def raw(self) -> Self:
+        """The same rows before calibration."""
+        network, likelihood = self.network, copy.deepcopy(self.network.likelihood)
+        likelihood.temperature.fill_(1.0)
+        likelihood.offset.zero_()
+        network = VariationalClassifier(network.encoder, network.q, network.prior, likelihood)
+        return replace(self, network=network.eval())
+
+    @_lazy
+    def _from_predictive(self) -> dict[str, Tensor]:
+        wholes = gathered((chunk._reduced_draws() for chunk in self.chunks()), len(self), device=None)
+        return dict(zip(("probs", "expected_entropy", "energy", "log_likelihood"), wholes, strict=False))
+
+    def _reduced_draws(self) -> list[Tensor]:
+        z, likelihood = self.draws(), self.network.likelihood
+        drawn = likelihood.earlier_labels(z, None)
+        logits, _ = through_predictive(self.network, z, self.seed, drawn)
+        probs = self.task.link(logits)
+        found = [probs.mean(0), self.task.entropy(probs).mean(0), self.task.energy(logits).mean(0)]
+        if self.y is not None:
+            if drawn:  # a chain scores each layer given the true labels before it
+                logits, _ = through_predictive(
+                    self.network, z, self.seed, likelihood.earlier_labels(z, self.y)
+                )
+            found.append(log_mean(likelihood.log_prob(logits, self.y)))
+        return found
+
+    def _conditioned(self) -> Tensor:
+        chain, generator, members = self.network.likelihood, torch.Generator(), len(self.features)
+        assert isinstance(chain, LabelChain)
+        count = -(-CONDITIONING_DRAWS // members) * members
+        noise = shared_noise(count, self.noise.shape[1], generator.manual_seed(self.seed)).to(self.noise)
+        uniform = torch.rand(count, 1, chain.spans[-1].start, generator=generator).to(self.noise)
+        return self._joined(chain.condition(c.draws(noise), c.known, uniform) for c in self.chunks(count))  # type: ignore[arg-type]
+
+
+def _draws(q: Distribution, noise: Tensor) -> Tensor:
+    if (z := from_noise(q, noise)) is not None:
+        return z
+    # Any other guide draws for itself: repeatably, though a row's draws then depend on its batch.
+    with seeded(0, noise.device):
+        return q.sample(noise.shape[:1])
+
+
+def through_predictive(
+    network: VariationalClassifier, z: Tensor, seed: int, earlier: dict[str, Tensor] | None = None
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The logits [S, B, C] and the label sites that `Predictive` gives for draws z [S, B, k].
+
+    It is handed z and not the guide, which it would run three times. `earlier` fixes a chain's first layers.
+    """
+    given = {"z": z.unsqueeze(2) if network.likelihood.plate_nesting else z, **(earlier or {})}
+    with seeded(seed, z.device), pyro.validation_enabled(False):
+        sites = Predictive(network.model, given, parallel=True)(z[0])
+    return sites.pop("logits").reshape(*z.shape[:2], -1), sites

@@ -1,0 +1,68 @@
+"""The fitted model, with all that a run saves."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pyro_vbc.data.rows import Rows
+from pyro_vbc.data.schema import Schema
+from pyro_vbc.data.splits import Split
+from pyro_vbc.inference.distributions import shared_noise
+from pyro_vbc.model import VariationalClassifier
+from pyro_vbc.predictor.cell_limits import CellLimits
+from pyro_vbc.predictor.column_profile import Profile
+from pyro_vbc.predictor.engine import Engine
+from pyro_vbc.predictor.posthoc import STEPS
+from pyro_vbc.predictor.record import TrainingRecord
+from pyro_vbc.settings.config import Config
+from pyro_vbc.settings.plan import Plan
+from pyro_vbc.tasks.base import Task
+
+
+class Predictor(Engine):
+    """An engine that also knows its inputs and its training. weights.safetensors holds its state dict."""
+
+    sample_weight: Tensor
+    """[N] with a mean of 1, or empty."""
+    label_quality: Tensor
+    """[N], the held-out probability of each row's label, or NaN. It is empty if none was saved."""
+    row_hashes: Tensor
+    """The sorted hashes of the rows that it was fitted on, apart from those that chance would repeat."""
+
+    def __init__(
+        self, config: Config, plan: Plan, schema: Schema, task: Task, network: VariationalClassifier
+    ) -> None:
+        steps = nn.ModuleDict({step.name: step(config) for step in STEPS if task.name in step.tasks})
+        noise = shared_noise(plan.draws(config.num_draws), plan.dim)
+        super().__init__(config, plan, task, network, steps, noise)
+        self.schema = schema
+        self.register_buffer("sample_weight", torch.zeros(0))
+        self.register_buffer("label_quality", torch.zeros(0))
+        self.register_buffer("row_hashes", torch.zeros(0, dtype=torch.int64))
+        self.profile = Profile(schema)
+        self.cell_limits = CellLimits(schema)
+        self.split = Split()
+        self.record = TrainingRecord()
+
+    def member(self, index: int) -> Engine:
+        """One member of the ensemble on its own. It shares the weights, and so follows their training."""
+        plan = replace(self.plan, members=1)
+        return Engine(self.config, plan, self.task, self.network.member(index), self.steps, self.noise)
+
+    def remember_rows(self, rows: Rows, is_common: np.ndarray) -> None:
+        """Adds encoded rows to those that must never measure or calibrate it."""
+        hashes = np.union1d(self.row_hashes.cpu().numpy(), rows.hashes()[~is_common])
+        self.row_hashes = self.row_hashes.new_tensor(hashes)
+
+    def describe_model(self) -> str:
+        parts = [
+            f"{self.config.name_of('guide')} guide",
+            f"{self.config.name_of('prior')} prior",
+            f"{self.plan.encoder} encoder (frozen)" if self.plan.frozen else f"{self.plan.encoder} encoder",
+            f"k = {self.plan.dim}",
+        ]
+        if self.plan.members > 1:
+            parts.append(f"{self.plan.members} members")
+        return ", ".join(parts)

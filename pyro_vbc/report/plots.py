@@ -1,0 +1,168 @@
+"""Figures. None touches pyplot's global state, and users' names are never read as TeX."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from pyro_vbc.stats import calibration
+
+BLUE, ORANGE, GREY = "#1f6fb2", "#d9730d", "#8a8f98"
+Pairs = tuple[np.ndarray, np.ndarray]
+
+
+def _figure(columns: int = 1, width: float = 4.6, height: float = 3.6) -> tuple[Figure, list[Axes]]:
+    figure = Figure((width * columns, height), layout="constrained")
+    axes = list(figure.subplots(1, columns, squeeze=False)[0])
+    for one in axes:
+        one.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _short(names: Sequence[str]) -> list[str]:
+    return [(name if len(name) <= 20 else f"{name[:9]}…{name[-10:]}").replace("$", r"\$") for name in names]
+
+
+def reliability(calibrated: Pairs, raw: Pairs) -> Figure:
+    """Each is (confidence, outcome)."""
+    figure, (curve, counts) = _figure(2)
+    curve.plot([0, 1], [0, 1], ":", color=GREY)
+    for label, pairs, colour in (("raw", raw, ORANGE), ("calibrated", calibrated, BLUE)):
+        table = calibration.reliability(*pairs)
+        # The area of a dot shows how many rows stand behind it, so that a bin of two does not alarm.
+        size = 6 + 150 * np.sqrt(table.rows / table.rows.max())
+        solid = table.rows >= 10
+        curve.plot(table.confidence[solid], table.accuracy[solid], color=colour, linewidth=1)
+        titled = f"{label}, ECE {calibration.ece(*pairs):.3f}"
+        curve.scatter(*table[:2], size, colour, alpha=0.65, linewidths=0, label=titled)
+        counts.hist(pairs[0], calibration.BINS, range=(0, 1), histtype="step", log=True, color=colour)
+    curve.set(xlabel="confidence", ylabel="share right", xlim=(-0.03, 1.05), ylim=(-0.05, 1.06))
+    counts.set(xlabel="confidence", ylabel="predictions")
+    curve.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, columnspacing=1)
+    return figure
+
+
+def risk_and_entropy(
+    confidence: np.ndarray, loss: np.ndarray, risk: str, parts: dict[str, np.ndarray]
+) -> Figure:
+    figure, (curve, split) = _figure(2)
+    coverage, risks = calibration.risk_coverage(confidence, loss)
+    curve.plot(coverage, risks, color=BLUE)
+    curve.set(xlabel="share automated, most confident first", ylabel=risk, xlim=(0, 1))
+    curve.set_ylim(-0.02 * max(risks.max(), 0.01), 1.1 * max(risks.max(), 0.01))
+    curve.xaxis.set_major_formatter(PercentFormatter(1))
+    curve.yaxis.set_major_formatter(PercentFormatter(1))
+    (x_name, x), (y_name, y) = parts.items()
+    shown = slice(None, None, len(loss) // 3000 + 1)
+    x, y, loss = x[shown], y[shown], loss[shown]
+    dots = split.scatter(x, y, 9, loss, cmap="coolwarm", vmin=0, vmax=1, alpha=0.7, linewidths=0)
+    figure.colorbar(dots, ax=split).set_ticks([0, 1], labels=["right", "wrong"])
+    split.set(xlabel=f"{x_name} (nats)", ylabel=f"{y_name} (nats)")
+    return figure
+
+
+def class_curves(classes: dict[str, dict[str, Any]], total: int) -> Figure:
+    """ROC and precision–recall curves. `total` is the number of rows, from which chance levels follow."""
+    figure, (roc, recall) = _figure(2, width=5.2)
+    roc.plot([0, 1], [0, 1], ":", color=GREY)
+    lines = []
+    for i, own in enumerate(classes.values()):
+        lines += roc.plot(*own["roc"].values(), color=colormaps["tab10"](i), linewidth=1.3)
+        recall.plot(*own["precision_recall"].values(), color=colormaps["tab10"](i), linewidth=1.3)
+        recall.axhline(own["rows"] / total, color=colormaps["tab10"](i), linestyle=":", linewidth=0.8)
+    roc.set(xlabel="false positive rate", ylabel="true positive rate")
+    recall.set(xlabel="recall", ylabel="precision", ylim=(-0.03, 1.03))
+    recall.legend(lines, _short(list(classes)), frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure
+
+
+def matrix(
+    values: np.ndarray, names: Sequence[str], x: str, y: str, unit: str, shade: np.ndarray | None = None
+) -> Figure:
+    """A square table. `shade` colours the cells, if not their own values."""
+    side = max(4.6, 2.4 + 0.3 * len(names))
+    figure, (axes,) = _figure(width=side + 0.8, height=side)
+    shade = values if shade is None else shade
+    image = axes.imshow(shade, cmap="Blues", vmin=0)
+    figure.colorbar(image, ax=axes, label=unit, shrink=0.7)
+    labels = _short(names)
+    slanted: dict[str, Any] = {"rotation": 45, "ha": "right"} if max(map(len, labels)) > 3 else {}
+    axes.set_xticks(range(len(names)), labels, **slanted)
+    axes.set_yticks(range(len(names)), labels)
+    axes.set(xlabel=x, ylabel=y)
+    for (row, column), value in np.ndenumerate(values):
+        if value > 0:
+            dark = shade[row, column] > 0.6 * np.nanmax(shade)
+            text = f"{value:.0f}" if value < 10_000 else f"{value / 1000:.0f}k"
+            axes.text(column, row, text, ha="center", va="center", size=8, color="white" if dark else "black")
+    return figure
+
+
+def embedding_map(points: np.ndarray, groups: np.ndarray, names: Sequence[str]) -> Figure:
+    """`groups` are positions in `names`, or -1 for the rest."""
+    figure, (axes,) = _figure(width=6.4, height=4.6)
+    x, y = points.T
+    dots = [
+        axes.scatter(x[groups == i], y[groups == i], s=10, color=colormaps["tab10"](i), linewidths=0)
+        for i in range(len(names))
+    ]
+    labels = _short(names)
+    if (groups < 0).any():
+        dots.append(axes.scatter(x[groups < 0], y[groups < 0], s=6, color="#d0d3d8", linewidths=0, zorder=0))
+        labels.append("others")
+    axes.legend(dots, labels, frameon=False, loc="center left", bbox_to_anchor=(1, 0.5), markerscale=2)
+    axes.set_axis_off()
+    return figure
+
+
+def label_quality(frequency: np.ndarray, f1: np.ndarray) -> Figure:
+    figure, (axes,) = _figure(width=6.4)
+    axes.scatter(frequency, f1, 14, BLUE, alpha=0.6, linewidths=0)
+    scale = "log" if frequency.max() > 30 * frequency.min() else "linear"
+    axes.set(xscale=scale, xlabel="test rows with the label", ylabel="F1", ylim=(-0.03, 1.03))
+    return figure
+
+
+def detection(familiar: dict[str, np.ndarray], unfamiliar: dict[str, np.ndarray], level: float) -> Figure:
+    """The default score's histograms, and the confidence and entropy curves of the paper's Figure 3."""
+    figure, (scores, confidence, entropy) = _figure(3, width=3.4, height=3.2)
+    every = np.concatenate([familiar["default"], unfamiliar["default"]]).clip(0.05, 1e9)
+    edges = np.geomspace(every.min() * 0.99, every.max() * 1.01, 40)
+    for label, rows, colour in (("familiar", familiar, BLUE), ("unfamiliar", unfamiliar, ORANGE)):
+        count, score = len(rows["default"]), rows["default"].clip(0.05, 1e9)
+        weights = np.full(count, 1 / count)
+        scores.hist(score, edges.tolist(), weights=weights, color=colour, alpha=0.6, label=label)
+        confidence.plot(np.sort(1 - rows["confidence"]), np.linspace(1, 0, count), color=colour)
+        entropy.plot(np.sort(rows["entropy"]), np.linspace(0, 1, count), color=colour)
+    if 0 < level < np.inf:
+        scores.axvline(level, color="black", linestyle=":", label="flag")
+    scores.set(xscale="log", xlabel="OOD score", ylabel="share of rows")
+    scores.legend(frameon=False)
+    confidence.set(xlabel="confidence τ", ylabel="share above τ")
+    entropy.set(xlabel="entropy H (nats)", ylabel="share below H")
+    return figure
+
+
+def shift_boxes(by_level: dict[str, np.ndarray]) -> Figure:
+    """Each value is [kinds, levels]: a box spans the kinds, as in the paper's Figure 2."""
+    figure, axes = _figure(len(by_level))
+    for one, (name, values) in zip(axes, by_level.items(), strict=True):
+        one.boxplot(values, medianprops={"color": ORANGE})
+        one.set(xlabel="corruption level", ylabel=name, ylim=(0, None))
+    return figure
+
+
+def training_curves(history: list[dict[str, float]], kept: int) -> Figure:
+    titles = {"loss": "training loss", "val_nll": "validation NLL", "val_accuracy": "validation accuracy"}
+    names = [name for name in titles if name in history[0]]
+    figure, axes = _figure(len(names), width=3.4, height=2.9)
+    for one, name in zip(axes, names, strict=True):
+        one.plot([row["epoch"] for row in history], [row[name] for row in history], ".-", color=BLUE)
+        one.axvline(kept, color=GREY, linestyle=":")
+        one.set(xlabel="epoch", ylabel=titles[name])
+        one.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6))
+    return figure

@@ -1,0 +1,121 @@
+"""Turns measurements into metrics.json, the report and the table on standard output."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pyro_vbc.data.examples import Examples, ReadOptions
+from pyro_vbc.data.readers import sources
+from pyro_vbc.evaluation import measure
+from pyro_vbc.fit.leaks import leak_warning
+from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.report import cases, page, sections
+from pyro_vbc.store import folder as store
+from pyro_vbc.store.provenance import short_name, shown_name
+from pyro_vbc.utils.files import to_json, write_whole
+from pyro_vbc.utils.formatting import fraction, percent
+
+
+@dataclass
+class Findings:
+    name: str
+    """What the report calls the labelled data."""
+    evaluation: measure.Evaluation | None = None
+    unfamiliar: dict[str, measure.Outputs] = field(default_factory=dict)
+    shift: dict[str, Any] | None = None
+    trained_on: Examples | None = None
+
+    def add_unfamiliar(
+        self,
+        predictor: Predictor,
+        names: list[str],
+        reading: ReadOptions,
+        pick: Callable[[Examples], Examples] = lambda rows: rows,
+    ) -> None:
+        short = [short_name(name) for name in names]
+        for source, name in zip(names, short, strict=True):
+            examples = sources.read_for_testing(source, replace(reading, labelled=False))
+            self.unfamiliar[name if short.count(name) == 1 else shown_name(source)] = measure.predict(
+                predictor, predictor.schema.encode(pick(examples).inputs)
+            )
+
+    def figures(self) -> dict[str, Any]:
+        if self.evaluation is None:
+            return {"test": {}, "ood": {}}
+        familiar = self.evaluation.prediction
+        ood = {name: measure.detection_figures(familiar, other) for name, other in self.unfamiliar.items()}
+        figures = {"test": self.evaluation.figures, "classes": self.evaluation.classes, "ood": ood}
+        return figures | ({"shift": self.shift} if self.shift else {})
+
+
+def record(predictor: Predictor, folder: Path, findings: Findings, own: bool) -> dict[str, Any]:
+    """Adds the findings to the report and, if they are of the run's `own` test rows, to metrics.json."""
+    figures = findings.figures()
+    if own:
+        earlier = store.read_json(folder, store.METRICS) if (folder / store.METRICS).exists() else {}
+        merged = earlier | figures | {"ood": earlier.get("ood", {}) | figures["ood"]}
+        write_whole(folder / store.METRICS, to_json(merged).encode())
+    new: dict[str, page.Section] = {}
+    if findings.evaluation:
+        new = sections.of_evaluation(predictor, findings.evaluation)
+        for name, prediction in findings.unfamiliar.items():
+            new[f"ood {name}"] = sections.of_unfamiliar(
+                predictor, name, findings.evaluation.prediction, prediction, figures["ood"][name]
+            )
+    if findings.trained_on:
+        new["labels"] = cases.doubtful_labels(predictor, findings.trained_on)
+    if findings.shift:
+        new["shift"] = sections.of_shift(findings.shift)
+    leaks = predictor.record.leaks
+    alert = leak_warning(leaks) if leaks else ""
+    page.extend(folder, new, sections.of_training(predictor), "" if own else findings.name, alert)
+    return figures
+
+
+def table(predictor: Predictor, figures: dict[str, Any]) -> str:
+    test = figures["test"]
+    if not test:
+        return "No test rows, so nothing was measured."
+    task = predictor.task
+    lines = [f"{test['rows']:,} test rows".ljust(24) + "calibrated       raw"]
+    for name in (*task.headline, task.nll, "ece", "brier"):
+        raw = f"{test[f'raw_{name}']:10.4f}" if f"raw_{name}" in test else ""
+        lines.append(_line(name, test[name]) + raw)
+    if "majority_accuracy" in test:
+        lines.append(_line("commonest class alone", test["majority_accuracy"]))
+    lines.append(_line("90% sets", test["coverage_90"], f"coverage, {test['set_size_90']:.2f} labels a row"))
+    lines.append(
+        _line("OOD false alarms", test["false_alarm_rate"], f"(stated {test['stated_false_alarm_rate']:.3f})")
+    )
+    present = {name: own for name, own in figures["classes"].items() if own["rows"]}
+    for name in sorted(present, key=lambda name: present[name]["recall"])[:1]:
+        lines.append(
+            _line("lowest recall", present[name]["recall"], f"of {present[name]['rows']:,} rows of {name!r}")
+        )
+    if "accepted_at_2pct" in test:
+        lines.append(_line("automated at 2% errors", test["accepted_at_2pct"], "of the rows"))
+    for name, ood in figures["ood"].items():
+        lines.append(_line(f"OOD {name}", ood["auroc"], f"AUROC, {percent(ood['flagged'])} flagged"))
+    if shift := figures.get("shift"):
+        lines += [_line(f"corrupted {name}", shift[name]) for name in (next(iter(shift)), "ece")]
+    return "\n".join(lines)
+
+
+def drift_text(found: dict[str, Any]) -> str:
+    verdict = f"have drifted: {'; '.join(found['reasons'])}" if found["drifted"] else "have not drifted"
+    shares = sorted(found["class_shares"].items(), key=lambda pair: -pair[1])[:10]
+    lines = [
+        f"These {found['rows']:,} rows {verdict}.",
+        _line("flagged as unfamiliar", found["flagged"]),
+        _line(
+            "expected accuracy", found["expected_accuracy"], "if inputs still mean the labels that they did"
+        ),
+        *(_line(f"predicted {name}", share) for name, share in shares),
+        *(_line(f"column {name}", size, "effect size") for name, size in found["columns"].items()),
+    ]
+    return "\n".join(lines)
+
+
+def _line(name: str, value: float, remark: str = "") -> str:
+    return f"{name:<23} {fraction(value):>10} {remark}".rstrip()

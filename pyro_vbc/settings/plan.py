@@ -1,0 +1,103 @@
+"""What a fit decided. A run saves its plan, so that a later release's defaults cannot change it."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+
+class Role(StrEnum):
+    """What a parameter is for. The optimizer treats it by its role, and never by its name.
+
+    A module states the roles of its parameters in a method `parameter_roles`.
+    """
+
+    BACKBONE = "backbone"
+    INPUT = "input"
+    INPUT_SCALE = "input_scale"
+    TEXT_VECTORS = "text_vectors"
+    HIDDEN_MATRIX = "hidden_matrix"
+    FILTERS = "filters"
+    NORM = "norm"
+    OUTPUT_MATRIX = "output_matrix"
+    OUTPUT = "output"
+    GUIDE = "guide"
+    PRIOR = "prior"
+    HEAD = "head"
+    LABEL_LINKS = "label_links"
+    OTHER = "other"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    # The network.
+    encoder: str = ""
+    dim: int = 0
+    """k, the number of dimensions of z."""
+    members: int = 1
+    architecture: dict[str, Any] = field(default_factory=dict)
+    """The settings that only this encoder reads, such as its hidden width."""
+    preprocessing: dict[str, Any] | None = None
+    """A pretrained backbone's own resizing and normalisation."""
+    frozen: bool = False
+    width: int = 0
+    """The number of features that a ResNet, a backbone or the user's module gives."""
+    projected: bool = False
+    """Whether a linear layer takes those features to k."""
+    last_relu: bool = True
+    head: str = ""
+    """If the user's module is a whole classifier, its pass ends before the layer of this name."""
+    adapted: int = 0
+    """If a swap has put a linear layer after the encoder: the number of features that go into it."""
+    layers: list[list[int]] = field(default_factory=list)
+    """The labels in each layer of the chain."""
+
+    # The objective.
+    kl_weight: float = 1.0
+    prior_scale: float = 6.0
+    num_particles: int = 10
+
+    # The training recipe.
+    epochs: int
+    batch_size: int
+    optimizer: str
+    learning_rate: float
+    weight_decay: float
+    lr_drops: tuple[float, ...] = ()
+    warm_up: float = 0.15
+    """The share of the steps over which the learning rate rises."""
+    beta2: float = 0.999
+    averaged: float = 0.0
+    """The share of the run over which an exponential mean of the weights looks back. It is what is kept."""
+    augment: str = "none"
+    shift: int = 0
+    """The number of pixels by which a random crop may move an image."""
+    alternate_flips: bool = False
+    """Whether an image is mirrored in every second epoch, and not by chance."""
+    augmix: float = 0.0
+    """The share of the training images that go through AugMix."""
+    mixup: float = 0.0
+    """The share of the training images that are blended with another."""
+    keep_best: bool = False
+    """Whether to end with the epoch that did best on the validation rows, and not with the last."""
+    tolerance: float = 0.0
+    """A later epoch is kept in its place if its NLL is no more than this share higher."""
+    patience: float = 1.0
+    """Training ends when no epoch has been kept for this share of the epochs, and for at least three."""
+    aim_head: bool = False
+    """Whether the head starts at the prior's directions."""
+    backbone_rate: float = 1.0
+    """A pretrained backbone's learning rate, as a share of the rest's."""
+    rates: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """For a `Role`: factors on the learning rate and on the weight decay. SGD does not use them."""
+    compile: bool = False
+    bfloat16: bool = False
+
+    def draws(self, asked: int) -> int:
+        """The number of draws behind a prediction, rounded up so that the members share them in pairs."""
+        return asked if self.members == 1 else -(-asked // (2 * self.members)) * 2 * self.members
+
+    def rate(self, progress: float) -> float:
+        """The learning rate when the share `progress` of the steps is done."""
+        if self.lr_drops:
+            return self.learning_rate * 0.1 ** sum(progress >= drop for drop in self.lr_drops)
+        return self.learning_rate * min(progress / self.warm_up, (1 - progress) / (1 - self.warm_up))

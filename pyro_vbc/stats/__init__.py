@@ -1,0 +1,1 @@
+"""Conformal prediction, risk control and metrics, in plain NumPy."""

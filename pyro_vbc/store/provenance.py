@@ -1,0 +1,178 @@
+"""Where a run's data came from, so that `evaluate` and `predict` read the same way and find its test rows."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pyro_vbc.data.examples import Examples, ReadOptions, Table
+from pyro_vbc.data.groups import group_duplicates
+from pyro_vbc.data.labels import drop_unlabelled
+from pyro_vbc.data.readers import named, sources
+from pyro_vbc.data.schema import Missing
+from pyro_vbc.data.splits import hold_out
+from pyro_vbc.data.tables.schema import TableSchema
+from pyro_vbc.errors import InputError, warn
+from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.store import format1
+from pyro_vbc.store.private_paths import is_hidden
+from pyro_vbc.tasks import task_of
+
+_TEST_VALUES = 1 << 24
+"""Evaluation holds several arrays of test rows × classes. By default none has more values than this."""
+
+
+def absolute(source: str) -> str:
+    path = Path(source).expanduser()
+    return source if source in named.NAMES and not path.exists() else str(path.resolve())
+
+
+def short_name(source: str) -> str:
+    """mnist for data/mnist.npz, and cifar100 for data/cifar100/test."""
+    path = Path(absolute(source))
+    if path.name in ("train", "test", "val") and path.parent.name:
+        path = path.parent
+    return path.name if path.is_dir() else path.name.split(".")[0] or "data"
+
+
+def shown_name(source: str) -> str:
+    """How a report names data: as the user did, but of an absolute path only the last two parts."""
+    path = Path(source).expanduser()
+    return Path(*path.relative_to(path.anchor).parts[-2:]).as_posix() if path.is_absolute() else source
+
+
+@dataclass(frozen=True)
+class Origin:
+    data: str
+    test_data: str | None
+    test_size: float | None
+    target: tuple[str, ...]
+    tags: str | None
+    ignore: tuple[str, ...]
+    decimal: str | None
+    held_out_digest: str | None = None
+    """A hash of the test rows, if they were held out of `data`. It shows whether they have changed since."""
+    extras: dict[str, str] = field(default_factory=dict)
+    """The columns of the group, the time and the weight."""
+    layout: dict[str, Any] = field(default_factory=dict)
+    """What was found out about the training file. See `ReadOptions.trained`."""
+
+    @classmethod
+    def of(cls, predictor: Predictor) -> "Origin | None":
+        if not predictor.record.origin:
+            return None
+        saved = dict(predictor.record.origin)
+        saved["target"] = tuple(saved["target"])
+        saved["ignore"] = tuple(saved["ignore"])
+        return cls(**saved)
+
+    def again(self, source: str, reading: ReadOptions) -> ReadOptions:
+        """The reading with the flags of training, if `source` is one of the run's own files."""
+        own = {self.test_data: "test_image_folder", self.data: "image_folder"}.get(absolute(source), "")
+        folder, encoding = (
+            self.layout.get(own),
+            self.layout.get("encoding") if own == "image_folder" else None,
+        )
+        return replace(
+            reading,
+            encoding=reading.encoding or encoding,
+            image_folder=reading.image_folder or (Path(folder) if folder else None),
+        )
+
+
+def split_off_test(
+    examples: Examples, share: float | None, seed: int
+) -> tuple[Examples, Examples | None, np.ndarray]:
+    """The training rows, the test rows, and the test rows' positions among the labelled examples."""
+    examples = group_duplicates(drop_unlabelled(examples))
+    task = task_of(examples)
+    strata, rng = task.strata(task.encode(examples)).numpy(), np.random.default_rng([seed, 1])
+    rows = np.flatnonzero(examples.extras.get("weight", np.ones(len(strata))))
+    if share is None:
+        share = min(0.2, _TEST_VALUES / (len(task.classes) * len(rows)))
+    train, test = hold_out(rows, strata, round(share * len(rows)), rng, examples.extras)
+    if "group" in examples.extras and not share / 2 <= len(test) / len(rows) <= 2 * share:
+        warn(
+            f"the groups differ so in size that {len(test):,} of the {len(rows):,} rows are test rows: "
+            "try another --seed"
+        )
+    if not (known := np.isin(strata[test], strata[train])).all():
+        warn(f"{(~known).sum()} test rows have classes that no training row has, and are left out")
+        test = test[known]
+    return examples[train], examples[test] if len(test) else None, test
+
+
+def reading_for(predictor: Predictor, given: ReadOptions) -> ReadOptions:
+    """What the user says of a new file, with what the run knows from training."""
+    origin, schema, task = Origin.of(predictor), predictor.schema, predictor.task
+    layout = origin.layout if origin else {}
+    columns = schema.columns if isinstance(schema, TableSchema) else []
+    trained_target = (origin.target or tuple(layout.get("target", ()))) if origin else task.target_columns
+    return replace(
+        given,
+        target=given.target or trained_target or ("label",) * given.no_header,
+        tags=(origin.tags if origin else None) or (None if task.is_multiclass else "|"),
+        no_header=given.no_header or layout.get("no_header", False),
+        expected=tuple(column.name for column in columns if column.learnt),
+        inputs=tuple(column.name for column in columns),
+        images=not columns,
+        classes=tuple(task.names),
+        trained=layout,
+    )
+
+
+def with_groups(predictor: Predictor, reading: ReadOptions) -> ReadOptions:
+    """The reading with the run's group column, which a new file may lack."""
+    origin = Origin.of(predictor)
+    if origin is None or "group" not in origin.extras:
+        return reading
+    return replace(reading, extras={"group": origin.extras["group"]})
+
+
+def test_examples(predictor: Predictor, data: str | None, reading: ReadOptions) -> tuple[Examples, bool]:
+    """The rows to evaluate on, and whether they are the run's own test rows."""
+    origin = Origin.of(predictor)
+    if origin is None or (data and absolute(data) not in (origin.data, origin.test_data)):
+        if data is None:
+            raise InputError("this run does not record any test rows: name labelled data with --data")
+        return sources.read_for_testing(data, reading), False
+    source = absolute(data) if data else origin.test_data or origin.data
+    if is_hidden(source):
+        raise InputError(
+            f"a run holds no paths, and where {Path(source).name} lies is known only to the user who "
+            "trained it: name labelled data with --data"
+        )
+    if reading.sheet and reading.sheet != origin.layout.get("sheet"):  # other rows of the same workbook
+        return sources.read_for_testing(source, reading), False
+    reading = origin.again(source, replace(reading, decimal=reading.decimal or origin.decimal))
+    if origin.held_out_digest is None:
+        return sources.read_for_testing(source, reading), source == (origin.test_data or origin.data)
+    whole, _ = sources.read_for_training(origin.data, replace(reading, ignore=origin.ignore))
+    if (test := _held_out(predictor, origin, drop_unlabelled(whole))) is None or not len(test):
+        changed = "has changed since training, or was misread by an earlier release"
+        cause = changed if test is None else "was all used for training"
+        raise InputError(
+            f"{origin.data} {cause}, so it has no test rows to offer: name other rows with --data"
+        )
+    return test, True
+
+
+def _held_out(predictor: Predictor, origin: Origin, whole: Examples) -> Examples | None:
+    """The rows that were held out for testing, or None if they are no longer what they were."""
+    positions = predictor.split.test
+    if positions is None:
+        y = task_of(whole).encode(whole).numpy()
+        positions, digest = format1.test_rows(whole, y, origin.test_size or 0, predictor.config.seed)
+        return whole[positions] if digest == origin.held_out_digest else None
+    if not len(positions):
+        return whole[positions]
+    schema = predictor.schema
+    try:
+        test = whole[positions]
+        if isinstance(test.inputs, Table) and isinstance(schema, TableSchema):
+            test = replace(test, inputs=replace(test.inputs, shown=schema.decimal))
+        digest = schema.digest(schema.encode(test.inputs, Missing()), predictor.task.encode(test))
+        return test if digest == origin.held_out_digest else None
+    except (IndexError, InputError):
+        return None

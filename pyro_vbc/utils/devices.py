@@ -1,0 +1,161 @@
+"""Choosing a device, and what differs on CUDA."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_vbc.errors import InputError, warn
+
+PYRO_LOCK = threading.RLock()
+"""Pyro's handler stack and torch's generators belong to the whole process. Hold this while using either."""
+_FIRST_GPU = "/dev/nvidia0"
+
+
+class _Override:
+    """Holds one of torch's process-wide settings at a value. Uses in several threads may overlap."""
+
+    def __init__(self, read: Callable[[], Any], write: Callable[[Any], None], value: Any) -> None:
+        self.read, self.write, self.value, self.lock = read, write, value, threading.Lock()
+        self.found: list[Any] = []
+        """What each running use found. The first is the user's."""
+
+    @classmethod
+    def of(cls, owner: Any, name: str, value: Any) -> Self:
+        return cls(partial(getattr, owner, name), partial(setattr, owner, name), value)
+
+    def __enter__(self) -> None:
+        with self.lock:
+            self.found.append(self.read())
+            self.write(self.value)
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.write(self.found.pop())
+
+
+_FLOAT32 = _Override(torch.get_default_dtype, torch.set_default_dtype, torch.float32)
+_EXACT_PRODUCTS = _Override.of(torch.backends.cuda.matmul, "fp32_precision", "ieee")
+_EXACT_CONVOLUTIONS = _Override.of(torch.backends.cudnn.conv, "fp32_precision", "ieee")  # type: ignore[attr-defined]
+FASTEST_CONVOLUTIONS = _Override.of(torch.backends.cudnn, "benchmark", True)
+"""cuDNN times its algorithms for each new shape, which pays in training, where all batches have one."""
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cpu" and (fault := _gpu_fault()):
+            warn(f"working on the CPU, because {fault}; the device 'cpu' turns this warning off")
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError(f"the device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    if device.type == "cuda":
+        index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if index >= count:
+            cause = (not count and _gpu_fault()) or f"{count} GPUs found"
+            raise InputError(f"the device {name!r} is not there ({cause}): use cpu")
+        return torch.device("cuda", index)
+    return device
+
+
+def _gpu_fault() -> str:
+    """Why torch has no GPU on a machine that shows one, or else nothing."""
+    if torch.cuda.device_count():  # it asks the driver's tools, and does not start CUDA
+        return f"torch cannot start CUDA {torch.version.cuda} on this GPU: update the driver or change torch"
+    if not torch.version.cuda and os.path.exists(_FIRST_GPU) and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        return "there is a GPU, and this torch was built without CUDA: install a CUDA build"
+    return ""
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware multiplies in bfloat16. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+
+
+def autocast(device: torch.device, bfloat16: bool) -> AbstractContextManager[object]:
+    """bfloat16 has float32's range, so the loss needs no scaling."""
+    return torch.autocast(device.type, torch.bfloat16) if bfloat16 else nullcontext()
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    if device.type == "cuda" and not tensor.is_cuda:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def chunk_values(device: torch.device) -> int:
+    """How many values a chunk of work may hold. On a CPU they should fit the cache."""
+    return 1 << (24 if device.type == "cuda" else 20)
+
+
+def is_exporting() -> bool:
+    """Whether torch is tracing a graph, as for ONNX. The code must then not depend on the number of rows."""
+    return torch.compiler.is_compiling()
+
+
+def in_chunks(tensor: Tensor, size: int, axis: int = 0) -> tuple[Tensor, ...]:
+    """An exported graph takes any number of rows, so there the tensor stays whole."""
+    return (tensor,) if is_exporting() else tensor.split(size, axis)
+
+
+def gathered(
+    parts: Iterable[Sequence[Tensor]], rows: int, axis: int = 0, device: str | None = "cpu"
+) -> list[Tensor]:
+    """Consecutive parts of several tensors -> the whole tensors, on `device` or else where they were.
+
+    Unlike `torch.cat` it keeps no part: small tensors among large freed ones would fragment the heap.
+    """
+    wholes: list[Tensor] = []
+    start = 0
+    for own in parts:
+        wholes = wholes or [
+            t.new_empty(*t.shape[:axis], rows, *t.shape[axis + 1 :], device=device) for t in own
+        ]
+        for whole, part in zip(wholes, own, strict=True):
+            whole.narrow(axis, start, part.shape[axis]).copy_(part)
+        start += own[0].shape[axis]
+    return wholes
+
+
+def derived_seed(*parts: int) -> int:
+    return int(np.random.SeedSequence(parts).generate_state(1)[0])
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seeds torch's global generators, which Pyro and dropout draw from, and puts them back afterwards."""
+    with PYRO_LOCK, torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        yield
+
+
+@contextmanager
+def in_float32() -> Iterator[None]:
+    """Sets the caller's default dtype and autocast aside."""
+    with _FLOAT32, ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+@contextmanager
+def without_tf32(device: torch.device) -> Iterator[None]:
+    """TF32 keeps ten bits, so a row's probabilities would depend on its batch and on the device."""
+    with ExitStack() as stack:
+        for setting in (_EXACT_PRODUCTS, _EXACT_CONVOLUTIONS) if device.type == "cuda" else ():
+            stack.enter_context(setting)
+        yield

@@ -1,0 +1,39 @@
+"""Needs only ArviZ, so that CI can run it on both of ArviZ's major versions."""
+
+import arviz as az
+import matplotlib
+import numpy as np
+import pytest
+from matplotlib import pyplot
+
+from pyro_vbc.evaluation.inference_data import to_arviz
+
+matplotlib.use("agg")
+
+
+@pytest.mark.parametrize("multilabel", [False, True])
+def test_arviz_summarises_plots_and_saves_the_draws(multilabel, tmp_path):
+    rng = np.random.default_rng(0)
+    z, probs = rng.normal(size=(200, 40, 2)), rng.dirichlet([1, 2, 3], (200, 40))
+    sampled = rng.random(probs.shape) < probs if multilabel else probs.argmax(-1)
+    y = sampled[0].astype(np.float32 if multilabel else int)
+    draws = to_arviz(z, probs, sampled, ["a", "b/c", "Ä"], y, -rng.random((200, 40)))
+    assert dict(draws.posterior["probs"].sizes) == {"chain": 1, "draw": 200, "row": 40, "class": 3}
+    np.testing.assert_array_equal(draws.posterior["probs"].sel({"class": "b/c"})[0], probs[..., 1])
+    np.testing.assert_array_equal(draws.observed_data["y"], y)
+
+    summary = az.summary(draws, var_names=["probs"], kind="stats")
+    np.testing.assert_allclose(summary["mean"].astype(float), probs.mean(0).ravel(), atol=0.01)
+    az.plot_forest(draws, var_names=["probs"], coords={"row": [0]})
+    if az.__version__.startswith("0."):
+        az.plot_ppc(draws, num_pp_samples=5)
+    elif multilabel:
+        az.plot_ppc_pava(draws.sel({"class": "a"}))
+    else:
+        az.plot_ppc_rootogram(draws)
+    assert len(pyplot.get_fignums()) == 2
+    pyplot.close("all")
+
+    draws.to_netcdf(str(tmp_path / "draws.nc"), engine="h5netcdf")
+    saved = az.from_netcdf(tmp_path / "draws.nc")
+    np.testing.assert_array_equal(saved.posterior_predictive["y"][0], sampled)
