@@ -67,7 +67,7 @@ class Date(Column):
         return cls(name, "dates or times")
 
     def fitted(self, table: Table) -> Column:
-        moments, unread, order = _moments(table, self.name, table.date_order)
+        moments, unread, order = parse_dates(table, self.name, table.date_order)
         if unread.sum() > moments.notna().sum() / 10:
             return Date(self.name, "dates in a form that cannot be read")
         values = {part: _part(moments, part) for part in PARTS}
@@ -87,7 +87,7 @@ class Date(Column):
         ]
 
     def encode(self, table: Table, name: Any, missing: Missing) -> list[np.ndarray]:
-        moments = _moments(table, name, self.order)[0]
+        moments = parse_dates(table, name, self.order)[0]
         missing["empty", self.name] += int(moments.isna().sum())
         unbounded = (-np.inf, np.inf)
         return [
@@ -116,7 +116,7 @@ def _part(moments: pd.DatetimeIndex, part: str) -> pd.Index:
     return moments.day_of_week if part == "weekday" else getattr(moments, part)
 
 
-def _moments(table: Table, name: Any, order: str) -> tuple[pd.DatetimeIndex, np.ndarray, str]:
+def parse_dates(table: Table, name: Any, order: str) -> tuple[pd.DatetimeIndex, np.ndarray, str]:
     """Each cell's time on its own clock, which cells are neither that nor empty, and the order in use."""
     cells = table.frame[name]
     if cells.dtype.kind == "M":
