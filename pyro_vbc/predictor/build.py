@@ -16,26 +16,27 @@ from pyro_vbc.tasks.base import Task
 
 
 def build_network(
-    config: Config, plan: Plan, task: Task, kind: EncoderSpec, stem: nn.Module, backbone: nn.Module | None
+    config: Config, plan: Plan, task: Task, spec: EncoderSpec, stem: nn.Module, backbone: nn.Module | None
 ) -> VariationalClassifier:
     encoder = Encoder(stem, nn.Identity(), plan.members)
-    own = replace(plan, dim=plan.adapted or plan.dim)
+    # After a swap has added an adapter, the layers before the adapter keep their old size.
+    body_plan = replace(plan, dim=plan.adapted or plan.dim)
 
-    def body() -> nn.Module:
-        layers = kind.build(own, encoder.preprocessing, backbone)
+    def build_body() -> nn.Module:
+        layers = spec.build(body_plan, encoder.preprocessing, backbone)
         if plan.projected:
-            layers.add_module("projection", nn.Linear(plan.width, own.dim))
+            layers.add_module("projection", nn.Linear(plan.width, body_plan.dim))
         if plan.adapted:
             layers.add_module("adapter", adapter(plan.adapted, plan.dim))
         return layers
 
     network = around_encoder(encoder, config, plan, task)
-    encoder.body = joined(body, plan.members)
+    encoder.body = joined(build_body, plan.members)
     return network
 
 
 def around_encoder(encoder: Encoder, config: Config, plan: Plan, task: Task) -> VariationalClassifier:
-    """A new guide for each member, and one prior and one likelihood for all."""
+    """A network around this encoder, with a new guide for each member, and a shared prior and likelihood."""
     classes = len(task.classes)
     guide = joined(lambda: build_part("guide", config.guide, task.is_multiclass, plan.dim), plan.members)
     prior = build_part(

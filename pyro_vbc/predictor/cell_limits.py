@@ -29,7 +29,7 @@ _WORDING = {
 
 
 class CellLimits(SizedByData):
-    """For each field of a table and then each of its texts, what a new row may hold. Images have none."""
+    """What a new row may hold in each field of a table, and then in each text. Images have no limits."""
 
     low: Tensor
     high: Tensor
@@ -65,13 +65,17 @@ class CellLimits(SizedByData):
     def set_to(
         self, lowest: np.ndarray, highest: np.ndarray, allowed: np.ndarray, mostly_zero: bool = False
     ) -> None:
-        """A number is far outside if it is beyond this range by more than the range's own width."""
+        """Sets the limits from each field's training range, which `lowest` and `highest` [fields] give.
+
+        A number is far outside if it lies beyond the range by more than the width of the range.
+        """
         lowest, highest = lowest.astype(float), highest.astype(float)
         width = np.nan_to_num(highest - lowest)
         if mostly_zero:
             width[:] = width.max()
         # Nothing is learnt from a constant, and a date is expected to move on.
-        has_limits = (width > 0) & np.array([field.kind == "number" for field in self._table.fields], bool)
+        is_number = np.array([field.kind == "number" for field in self._table.fields], bool)
+        has_limits = (width > 0) & is_number
         self.low = self.low.new_tensor(np.where(has_limits, lowest - width, -np.inf))
         self.high = self.high.new_tensor(np.where(has_limits, highest + width, np.inf))
         self.allowed = self.allowed.new_tensor(allowed)
@@ -87,6 +91,7 @@ class CellLimits(SizedByData):
         return np.concatenate([self._first_faults(batch.numpy()) for batch in rows.in_batches()])
 
     def describe(self, code: int) -> str:
+        """The reason to show for a code from `faults`."""
         place, fault = divmod(code, len(Fault))
         names = [*self._table.field_columns, *(column.name for column in self._table.texts)]
         return _WORDING[Fault(fault)].format(f"the column {names[place]!r}")
@@ -97,17 +102,18 @@ class CellLimits(SizedByData):
         return self.schema
 
     def _first_faults(self, batch: np.ndarray) -> np.ndarray:
-        numbers, fields = self._table.layout[0], len(self.low)
+        numbers = self._table.layout[0]
+        fields = len(self.low)
         low, high = self.low.cpu().numpy(), self.high.cpu().numpy()
-        found = np.zeros((len(batch), *self.allowed.shape), bool)
-        found[:, :, Fault.EMPTY] = self._empty(batch)
-        found[:, numbers:fields, Fault.NEW_CATEGORY] = batch[:, numbers:fields] == NEW_CATEGORY
-        found[:, :fields, Fault.FAR_OUTSIDE] = (batch[:, :fields] < low) | (batch[:, :fields] > high)
-        found = (found & ~self.allowed.cpu().numpy()).reshape(len(batch), -1)
-        return np.where(found.any(1), found.argmax(1), NO_FAULT)
+        present = np.zeros((len(batch), *self.allowed.shape), bool)
+        present[:, :, Fault.EMPTY] = self._empty(batch)
+        present[:, numbers:fields, Fault.NEW_CATEGORY] = batch[:, numbers:fields] == NEW_CATEGORY
+        present[:, :fields, Fault.FAR_OUTSIDE] = (batch[:, :fields] < low) | (batch[:, :fields] > high)
+        faulty = (present & ~self.allowed.cpu().numpy()).reshape(len(batch), -1)
+        return np.where(faulty.any(1), faulty.argmax(1), NO_FAULT)
 
     def _empty(self, batch: np.ndarray) -> np.ndarray:
-        """[B, fields + texts] booleans."""
+        """[B, fields + texts] booleans that mark the empty cells."""
         start = len(self._table.fields)
         columns = [np.isnan(batch[:, :start])]
         for text in self._table.texts:

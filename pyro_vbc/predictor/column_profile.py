@@ -1,4 +1,4 @@
-"""What a table's columns usually hold, to name those that have moved or are unusual."""
+"""The training distribution of each column of a table. It shows which columns have drifted or are unusual."""
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ _QUANTILES = (RARE, *(step / 10 for step in range(1, 10)), 1 - RARE)
 
 
 class Profile(SizedByData):
-    """It is empty for images, for very wide tables, and if the run did not save it."""
+    """The profile is empty for images, for very wide tables, and if the run did not save one."""
 
     marks: Tensor
     """[fields, 11]: a number's quantiles, or a category's commonest codes."""
@@ -25,6 +25,7 @@ class Profile(SizedByData):
     rare: Tensor
     """[n, 2]: the field and the code of each rare category."""
     rows: Tensor
+    """The number of rows that the profile was fitted to."""
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()
@@ -38,34 +39,40 @@ class Profile(SizedByData):
         self.register_buffer("rows", torch.tensor(0))
 
     def fit(self, sample: Tensor) -> None:
-        """From encoded rows [N, fields]."""
+        """Learns the profile from encoded rows [N, fields]."""
         if not self.names:
             return
-        sample = torch.from_numpy(self._cells(sample.numpy()))
-        marks = np.full((len(self.names), len(_QUANTILES)), -1, np.float32)
-        for own, column, is_number in zip(marks, sample.numpy().T, self.is_number, strict=True):
-            if len(present := column[~np.isnan(column)]) and is_number:
-                own[:] = np.quantile(present, _QUANTILES, method="inverted_cdf")
-            elif not is_number:
-                own[:] = (-np.bincount(present.astype(int), minlength=len(own))).argsort(kind="stable")[
-                    : len(own)
-                ]
-        rare = [
-            (j, code)
-            for j, levels in enumerate(self.levels)
-            if levels
-            for code in np.flatnonzero(
-                np.bincount(sample[:, j].nan_to_num(levels).long(), minlength=levels)[:levels]
-                < RARE * len(sample)
-            )
-        ]
-        self.rare = torch.tensor(rare, dtype=torch.float32, device=self.rows.device).view(-1, 2)
-        self.marks = torch.from_numpy(marks).to(self.rows.device)
-        self.shares = torch.from_numpy(self.shares_in(Rows.of(sample.numpy()))).to(self.marks)
-        self.rows.fill_(len(sample))
+        cells = self._cells(sample.numpy())
+        device = self.rows.device
+        self.rare = torch.tensor(self._rare_categories(cells), dtype=torch.float32, device=device).view(-1, 2)
+        self.marks = torch.from_numpy(self._quantiles_or_commonest(cells)).to(device)
+        self.shares = torch.from_numpy(self.counts_in(Rows.of(cells)) / len(cells)).to(self.marks)
+        self.rows.fill_(len(cells))
 
-    def shares_in(self, rows: Rows) -> np.ndarray:
-        return self.counts_in(rows) / len(rows)
+    def _quantiles_or_commonest(self, cells: np.ndarray) -> np.ndarray:
+        """[fields, 11], the values of `marks`. A number that is always empty gets -1."""
+        width = len(_QUANTILES)
+        marks = np.full((len(self.names), width), -1, np.float32)
+        for field, column in enumerate(cells.T):
+            filled = column[~np.isnan(column)]
+            if not self.is_number[field]:
+                counts = np.bincount(filled.astype(int), minlength=width)
+                marks[field] = (-counts).argsort(kind="stable")[:width]
+            elif len(filled):
+                marks[field] = np.quantile(filled, _QUANTILES, method="inverted_cdf")
+        return marks
+
+    def _rare_categories(self, cells: np.ndarray) -> list[tuple[int, int]]:
+        """The field and the code of each category that less than the share RARE of the rows have."""
+        rare: list[tuple[int, int]] = []
+        for field, levels in enumerate(self.levels):
+            if not levels:
+                continue
+            # Empty cells are counted under one extra code, which is then dropped.
+            codes = np.nan_to_num(cells[:, field], nan=levels).astype(int)
+            counts = np.bincount(codes, minlength=levels)[:levels]
+            rare += [(field, code) for code in np.flatnonzero(counts < RARE * len(cells)).tolist()]
+        return rare
 
     def counts_in(self, rows: Rows) -> np.ndarray:
         """[fields, 12], the numbers of rows behind `shares`."""
@@ -77,24 +84,33 @@ class Profile(SizedByData):
         return np.where(~self.is_number & (cells == NEW_CATEGORY), np.float32("nan"), cells)
 
     def _hits(self, x: np.ndarray) -> np.ndarray:
-        cells, marks = self._cells(x)[..., None], self.marks.cpu().numpy()
-        return np.concatenate(
-            [np.where(self.is_number[:, None], cells <= marks, cells == marks), np.isnan(cells)], -1
-        )
+        """[B, fields, 12] booleans: the entries of `shares` toward which each cell counts."""
+        cells = self._cells(x)[..., None]
+        marks = self.marks.cpu().numpy()
+        matches = np.where(self.is_number[:, None], cells <= marks, cells == marks)
+        return np.concatenate([matches, np.isnan(cells)], -1)
 
     def unusual(self, x: Tensor, most: int = 3) -> list[list[str]]:
         """For each encoded row, the columns whose value is rarer than 1 in 200, the most extreme first."""
         if not len(self.marks):
             return [[] for _ in x]
-        cells, marks, shares = (
-            self._cells(x.numpy()),
-            self.marks.cpu().numpy(),
-            self.shares.cpu().numpy(),
-        )
-        (low, high), (fields, codes) = marks[:, [0, -1]].T, self.rare.cpu().numpy().T
-        oddness = np.fmax(low - cells, cells - high) / np.maximum(high - low, 1e-9)
-        for j in np.flatnonzero(~self.is_number):
-            oddness[:, j] = np.isin(cells[:, j], codes[fields == j])
-        oddness = np.where(np.isnan(cells), shares[:, -1] < RARE, oddness)
+        oddness = self._oddness(self._cells(x.numpy()))
         ranked = np.argsort(-oddness, 1, kind="stable")[:, :most]
-        return [[self.names[j] for j in row if own[j] > 0] for row, own in zip(ranked, oddness, strict=True)]
+        return [
+            [self.names[field] for field in fields if row_oddness[field] > 0]
+            for fields, row_oddness in zip(ranked, oddness, strict=True)
+        ]
+
+    def _oddness(self, cells: np.ndarray) -> np.ndarray:
+        """[B, fields], positive for an unusual cell.
+
+        For a number it is the distance beyond the outer quantiles, in units of their range.
+        A rare category gets 1, and so does an empty cell in a column that was rarely empty.
+        """
+        low, high = self.marks.cpu().numpy()[:, [0, -1]].T
+        oddness = np.fmax(low - cells, cells - high) / np.maximum(high - low, 1e-9)
+        rare_fields, rare_codes = self.rare.cpu().numpy().T
+        for field in np.flatnonzero(~self.is_number):
+            oddness[:, field] = np.isin(cells[:, field], rare_codes[rare_fields == field])
+        rarely_empty = self.shares.cpu().numpy()[:, -1] < RARE
+        return np.where(np.isnan(cells), rarely_empty, oddness)

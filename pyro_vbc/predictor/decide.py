@@ -49,7 +49,7 @@ class Evidence:
     decisions: np.ndarray
     """The likeliest class [B], or the chosen labels [B, C]."""
     sets: np.ndarray
-    """[B, C] booleans, at this `coverage`."""
+    """[B, C] booleans, the conformal sets at `coverage`."""
     coverage: float
     ood_score: np.ndarray
     ood: np.ndarray
@@ -62,7 +62,7 @@ class Verdicts:
     """The answer for each of B rows."""
 
     decisions: np.ndarray
-    """As in `Evidence`, or else the cheapest class."""
+    """As in `Evidence`. With costs, the cheapest class [B]."""
     confidence: np.ndarray
     failed_gate: np.ndarray
     """[B], the first `Gate` that the row fails, or ACCEPTED."""
@@ -89,10 +89,11 @@ def gather_evidence(predictor: Predictor, rows: Rows, coverage: float) -> Iterat
 def decide(
     predictor: Predictor, evidence: Evidence, max_error: float, costs: np.ndarray | None = None
 ) -> Verdicts:
-    """Passes each row through the gates. With `costs` [true class, answer], it gets its cheapest label."""
+    """Passes each row through the gates. With `costs` [true class, answer], a row gets its cheapest label."""
     task, steps = predictor.task, predictor.steps
     level = steps.accept.level(steps, task, max_error, evidence.coverage)
-    probs, likeliest = torch.from_numpy(evidence.probs), torch.from_numpy(evidence.decisions)
+    probs = torch.from_numpy(evidence.probs)
+    likeliest = torch.from_numpy(evidence.decisions)
     decisions = evidence.decisions if costs is None else (evidence.probs @ costs).argmin(1)
     rows = len(decisions)
     fails = {
@@ -106,11 +107,18 @@ def decide(
     }
     failed = np.stack([fails[gate] for gate in Gate], 1)
     failed_gate = np.where(failed.any(1), failed.argmax(1), ACCEPTED)
-    reason = np.array([*(REASONS[gate] for gate in Gate), ""], object)[failed_gate]
-    by_cell = failed_gate == Gate.USUAL_CELLS
-    for code in np.unique(evidence.cell_faults[by_cell]).tolist():
-        reason[by_cell & (evidence.cell_faults == code)] = predictor.cell_limits.describe(code)
-    return Verdicts(decisions, task.confidence(evidence.probs, decisions), failed_gate, reason)
+    confidence = task.confidence(evidence.probs, decisions)
+    return Verdicts(decisions, confidence, failed_gate, _reasons(predictor, evidence, failed_gate))
+
+
+def _reasons(predictor: Predictor, evidence: Evidence, failed_gate: np.ndarray) -> np.ndarray:
+    """[B] texts. Where a cell is at fault, the text names its column."""
+    # ACCEPTED is -1, so it picks the empty text at the end.
+    reasons = np.array([*(REASONS[gate] for gate in Gate), ""], object)[failed_gate]
+    failed_on_cell = failed_gate == Gate.USUAL_CELLS
+    for code in np.unique(evidence.cell_faults[failed_on_cell]).tolist():
+        reasons[failed_on_cell & (evidence.cell_faults == code)] = predictor.cell_limits.describe(code)
+    return reasons
 
 
 def as_frame(task: Task, evidence: Evidence, verdicts: Verdicts) -> pd.DataFrame:

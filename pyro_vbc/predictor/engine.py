@@ -29,7 +29,7 @@ _BATCH_VALUES = 1 << 24
 
 
 class NotFinite(InputError):
-    """The encoder overflowed. In training that is the weights' fault, and afterwards the row's."""
+    """The encoder overflowed. During training the weights are the cause, and after training the row is."""
 
 
 class Engine(SizedByData):
@@ -64,10 +64,10 @@ class Engine(SizedByData):
         return self.noise.device
 
     def forward(self, batch: Tensor, prepared: bool = False, ood: bool = True, **options: Any) -> Prediction:
-        """Rows as the schema encodes them -> their prediction. `options` are fields of `Prediction`.
+        """Predicts a batch of rows as the schema encodes them. `options` are fields of `Prediction`.
 
-        `prepared` rows have been through the encoder's stem. Without `ood`, the prediction may lack what
-        only the OOD score reads.
+        `prepared` rows have already been through the encoder's stem.
+        With `ood=False`, the prediction may lack the features that only the OOD score reads.
         """
         encoder = self.fast_encoder()
         needs_low_level = ood or self.network.stretch.is_on
@@ -75,9 +75,8 @@ class Engine(SizedByData):
             if needs_low_level and encoder.reads_dates:
                 batch = batch if prepared else encoder.stem(batch)
                 features, _ = encoder.encode(batch, prepared=True)
-                options["undated_features"], low_level = encoder.encode(
-                    encoder.without_dates(batch), prepared=True
-                )
+                undated = encoder.without_dates(batch)
+                options["undated_features"], low_level = encoder.encode(undated, prepared=True)
             else:
                 features, low_level = encoder.encode(batch, prepared, needs_low_level)
         return Prediction(
@@ -86,8 +85,8 @@ class Engine(SizedByData):
 
     def predictions(self, rows: Rows, **options: Any) -> Iterator[tuple[slice, Prediction]]:
         """`forward` over all rows in order. An option that is a tensor has a value for each row."""
-        values = max(rows.row_values, self.plan.members * len(self.task.classes))
-        size = max(16, min(BATCH_ROWS, _BATCH_VALUES // values))
+        values_per_row = max(rows.row_values, self.plan.members * len(self.task.classes))
+        size = max(16, min(BATCH_ROWS, _BATCH_VALUES // values_per_row))
         for start in range(0, len(rows), size):
             where = slice(start, min(start + size, len(rows)))
             for_batch = {
@@ -106,13 +105,14 @@ class Engine(SizedByData):
         parts = (
             [attrgetter(name)(batch) for name in names] for _, batch in self.predictions(rows, **options)
         )
-        # It is quicker, but a tensor that another library's encoder keeps from it could never be trained on.
-        quick = torch.inference_mode() if self.plan.encoder == "tabular" else nullcontext()
-        with without_tf32(self.device), quick:
+        # Inference mode is faster. But an encoder from another library may keep a tensor that was made in
+        # that mode, and could then never be trained again.
+        mode = torch.inference_mode() if self.plan.encoder == "tabular" else nullcontext()
+        with without_tf32(self.device), mode:
             return [whole.numpy() for whole in gathered(parts, len(rows))]
 
     def encoded(self, rows: Rows, y: Tensor | None = None, **per_row: Tensor | None) -> Prediction:
-        """One prediction for all rows, which holds their features and has computed nothing else."""
+        """One `Prediction` for all rows. It holds their features, and no output is computed yet."""
         parts = [prediction for _, prediction in self.predictions(rows)]
         fields: dict[str, Any] = {
             name: values.to(self.device)
@@ -126,16 +126,17 @@ class Engine(SizedByData):
         return replace(parts[0], **fields)
 
     def fast_encoder(self) -> Encoder:
-        """The encoder in its fastest form, which is renewed after any further training."""
+        """The encoder in its fastest form. That form is built again after any further training."""
         if is_exporting():
             return self.network.encoder
         if self.network.training:
             self.network.eval()
         fast = self._fast
         if fast is None or not fast.is_current(self.network.encoder):
-            fast = self._fast = FastEncoder(self.network.encoder)
+            fast = FastEncoder(self.network.encoder)
+            self._fast = fast
         return fast.encoder
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
-        self._fast = None  # it would stay on the old device
+        self._fast = None  # The fast encoder would stay on the old device
         return super()._apply(*arguments, **options)

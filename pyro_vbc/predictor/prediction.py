@@ -1,9 +1,10 @@
-"""The record that a forward pass gives. Each output is computed when it is first read, and then kept.
+"""The result of a forward pass. Each output is computed when it is first read, and then kept.
 
 The fast path uses no Pyro handler and changes no shared state, so threads can share a classifier.
 """
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, TypeVar
@@ -22,7 +23,7 @@ from pyro_vbc.tasks.base import Task
 from pyro_vbc.utils.devices import chunk_values, gathered, is_exporting, seeded
 
 CONDITIONING_DRAWS = 1024
-"""Evidence makes most draws count for little, so conditioning takes more of them."""
+"""Known labels give most draws a small weight, so conditioning on them takes more draws."""
 
 _PER_ROW = ("low_level_features", "y", "known", "sample_weight", "is_representative", "odd_cells", "ensemble")
 
@@ -33,7 +34,8 @@ class _lazy(Generic[T]):
     """`cached_property` without gradients, and without Python 3.11's one lock for all instances."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
-        self.compute, self.__doc__ = compute, compute.__doc__
+        self.compute = compute
+        self.__doc__ = compute.__doc__
 
     def __get__(self, instance: Any, owner: type) -> T:
         with torch.no_grad():
@@ -49,25 +51,28 @@ class Prediction:
     steps: Any
     """The post-hoc steps, by name."""
     noise: Tensor
-    """[S, k], which all rows share. The members divide the draws among them."""
+    """[S, k], standard normal draws that all rows share. Each member takes an equal part of them."""
     seed: int
     features: Tensor
-    """[M, B, k], each member's."""
+    """[M, B, k], the output of each member's encoder."""
     low_level_features: Tensor
-    """[B, E], the low-level features."""
+    """[B, E], from the encoder's first layers."""
     undated_features: Tensor | None = None
-    """Of a table with dates: the features that the rows have if all get the same date. `low_level_features` is theirs."""
+    """[M, B, k], for a table with dates: the features when all rows are given the same date.
+
+    `low_level_features` then comes from those undated rows too.
+    """
     y: Tensor | None = None
-    """Labels to score. They never reach a probability."""
+    """Labels to score. They never affect a probability."""
     known: Tensor | None = None
-    """Labels [B, C] to condition on, with NaN for the others."""
+    """Labels [B, C] to condition on, with NaN where a label is unknown."""
     sample_weight: Tensor | None = None
     is_representative: Tensor | None = None
     """[B] booleans that mark one row of each group, where rows come in groups."""
     odd_cells: Tensor | None = None
     """[B] booleans that mark the conformal rows with a cell of a kind that training never had."""
     ensemble: "Prediction | None" = None
-    """Of a fold's validation rows: the prediction of all members together, for the same rows."""
+    """For a fold's validation rows: the prediction of all members together, for the same rows."""
     member_index: int = 0
     """Which of the ensemble's members made this prediction, and so did not train on these rows."""
     coverage: float = 0.9
@@ -80,36 +85,39 @@ class Prediction:
 
     def __getitem__(self, rows: Any) -> Self:
         """Some of the rows, with nothing computed yet."""
-        own = {name: getattr(self, name) for name in _PER_ROW}
-        some = {name: values[rows] for name, values in own.items() if values is not None}
+        per_row = {name: getattr(self, name) for name in _PER_ROW}
+        selected = {name: values[rows] for name, values in per_row.items() if values is not None}
         if self.undated_features is not None:
-            some["undated_features"] = self.undated_features[:, rows]
-        return replace(self, features=self.features[:, rows], **some)
+            selected["undated_features"] = self.undated_features[:, rows]
+        return replace(self, features=self.features[:, rows], **selected)
 
     @property
     def undated(self) -> Self:
-        """What the OOD score reads. Every new batch has new dates, and that makes no row unfamiliar."""
+        """The prediction without dates, which the OOD score reads. A new date makes no row unfamiliar."""
         if self.undated_features is None:
             return self
         return replace(self, features=self.undated_features, undated_features=None)
 
-    def chunks(self, num_draws: int | None = None, z_too: bool = True) -> Iterator[Self]:
+    def chunks(self, num_draws: int | None = None) -> Iterator[Self]:
         """Consecutive parts, each small enough to hold all its draws."""
-        width = max(len(self.task.classes), self.noise.shape[1] * z_too)
+        width = max(len(self.task.classes), self.noise.shape[1])
         size = max(1, self._chunk_values // ((num_draws or len(self.noise)) * width))
         if is_exporting() or len(self) <= size:
             return iter([self])
         return (self[start : start + size] for start in range(0, len(self), size))
 
-    def _joined(self, parts: Iterator[Tensor]) -> Tensor:
-        """One output for all rows, from that of each chunk."""
+    def _concat_chunks(self, parts: Iterator[Tensor]) -> Tensor:
+        """Joins the chunks' outputs into one tensor for all rows."""
         if is_exporting():
             return next(parts)
         return gathered(([part] for part in parts), len(self), device=None)[0]
 
     @property
     def _chunk_values(self) -> int:
-        """Each chunk reads the whole head, so under a head that is larger than the cache, chunks grow."""
+        """How many values a chunk may hold.
+
+        Each chunk reads the whole head, so chunks are larger when the head does not fit the CPU's cache.
+        """
         return max(chunk_values(self.noise.device), self.noise.shape[1] * len(self.task.classes) // 2)
 
     @property
@@ -130,11 +138,18 @@ class Prediction:
 
     def draws(self, noise: Tensor | None = None) -> Tensor:
         """z [S, B, k] from the mixture, one member after the other."""
-        shares = (self.noise if noise is None else noise).unflatten(0, (len(self.features), -1))
-        if gaussian := diagonal_gaussian(self.q):
-            return torch.addcmul(gaussian[0][:, None], gaussian[1][:, None], shares[:, :, None]).flatten(0, 1)
+        noise_per_member = self._per_member(self.noise if noise is None else noise)
+        gaussian = diagonal_gaussian(self.q)
+        if gaussian:
+            loc, scale = gaussian
+            return torch.addcmul(loc[:, None], scale[:, None], noise_per_member[:, :, None]).flatten(0, 1)
         assert isinstance(self.q, Stacked)
-        return torch.cat([_draws(q, share) for q, share in zip(self.q.parts, shares, strict=True)])
+        members = zip(self.q.parts, noise_per_member, strict=True)
+        return torch.cat([_draws(q, member_noise) for q, member_noise in members])
+
+    def _per_member(self, draws: Tensor) -> Tensor:
+        """[S, ...] -> [M, S / M, ...]."""
+        return draws.unflatten(0, (len(self.features), -1))
 
     @_lazy
     def member_embeddings(self) -> Tensor:
@@ -142,7 +157,7 @@ class Prediction:
         try:
             return self.q.mean
         except NotImplementedError:
-            by_member = (chunk.draws().unflatten(0, (len(self.features), -1)) for chunk in self.chunks())
+            by_member = (self._per_member(chunk.draws()) for chunk in self.chunks())
             return torch.cat([draws.mean(1) for draws in by_member], 1)
 
     @_lazy
@@ -153,19 +168,26 @@ class Prediction:
     @_lazy
     def probs(self) -> Tensor:
         """[B, C], p(y|x) = E_q[p(y|z)]."""
-        likelihood, shares = self.network.likelihood, self.noise.unflatten(0, (len(self.features), -1))
         if self.known is not None:
             return self._conditioned()
         if self.predictive:
             return self._from_predictive["probs"]
+        likelihood = self.network.likelihood
+        noise = self._per_member(self.noise)
         gaussian = diagonal_gaussian(self.q)
-        if gaussian and isinstance(likelihood, CategoricalLikelihood) and likelihood.has_shortcut(shares):
-            size = max(1, self._chunk_values // (len(self.noise) * likelihood.num_classes))
-            if is_exporting() or len(self) <= size:
-                return likelihood.gaussian_probs(*gaussian, shares)
-            parts = zip(*(tensor.split(size, 1) for tensor in gaussian), strict=True)
-            return self._joined(likelihood.gaussian_probs(loc, scale, shares) for loc, scale in parts)
-        return self._joined(likelihood.probs(chunk.draws()) for chunk in self.chunks())
+        if gaussian and isinstance(likelihood, CategoricalLikelihood) and likelihood.has_shortcut(noise):
+            return self._gaussian_probs(likelihood, *gaussian, noise)
+        return self._concat_chunks(likelihood.probs(chunk.draws()) for chunk in self.chunks())
+
+    def _gaussian_probs(
+        self, likelihood: CategoricalLikelihood, loc: Tensor, scale: Tensor, noise: Tensor
+    ) -> Tensor:
+        """[B, C] by the likelihood's shortcut, from `loc` and `scale` [M, B, k] and `noise` [M, S / M, k]."""
+        size = max(1, self._chunk_values // (len(self.noise) * likelihood.num_classes))
+        if is_exporting() or len(self) <= size:
+            return likelihood.gaussian_probs(loc, scale, noise)
+        chunks = zip(loc.split(size, 1), scale.split(size, 1), strict=True)
+        return self._concat_chunks(likelihood.gaussian_probs(*chunk, noise) for chunk in chunks)
 
     @_lazy
     def decisions(self) -> Tensor:
@@ -201,8 +223,8 @@ class Prediction:
         """[B], log p(y|x). It comes from logits, so it stays finite where a probability rounds to 0."""
         if self.predictive:
             return self._from_predictive["log_likelihood"]
-        score = self.network.likelihood.marginal_log_prob
-        return self._joined(log_mean(score(chunk.draws(), chunk.labels)) for chunk in self.chunks())
+        log_prob = self.network.likelihood.marginal_log_prob
+        return self._concat_chunks(log_mean(log_prob(chunk.draws(), chunk.labels)) for chunk in self.chunks())
 
     @_lazy
     def entropy(self) -> Tensor:
@@ -227,15 +249,15 @@ class Prediction:
     def epistemic(self) -> Tensor:
         """[B], the mutual information between the label and the member.
 
-        Every member takes all the draws here, so that their noise does not pass for disagreement.
+        Every member takes all the draws here, so that sampling noise is not mistaken for disagreement.
         """
         if len(self.features) == 1:
             return torch.zeros_like(self.entropy)
-        each = (
-            replace(self, network=self.network.member(i), features=own[None], y=None, predictive=False).probs
-            for i, own in enumerate(self.features)
+        members = (
+            replace(self, network=self.network.member(i), features=features[None], y=None, predictive=False)
+            for i, features in enumerate(self.features)
         )
-        probs = torch.stack(list(each))
+        probs = torch.stack([member.probs for member in members])
         disagreement = self.task.entropy(probs.mean(0)) - self.task.entropy(probs).mean(0)
         return disagreement.clamp(min=0).minimum(self.entropy)
 
@@ -251,7 +273,8 @@ class Prediction:
     @_lazy
     def raw(self) -> Self:
         """The same rows before calibration."""
-        network, likelihood = self.network, copy.deepcopy(self.network.likelihood)
+        network = self.network
+        likelihood = copy.deepcopy(network.likelihood)
         likelihood.temperature.fill_(1.0)
         likelihood.offset.zero_()
         network = VariationalClassifier(network.encoder, network.q, network.prior, likelihood)
@@ -259,36 +282,45 @@ class Prediction:
 
     @_lazy
     def _from_predictive(self) -> dict[str, Tensor]:
-        wholes = gathered((chunk._reduced_draws() for chunk in self.chunks()), len(self), device=None)
-        return dict(zip(("probs", "expected_entropy", "energy", "log_likelihood"), wholes, strict=False))
+        """The outputs that come from `Predictive`'s draws. Without labels there is no log-likelihood."""
+        outputs = gathered((chunk._means_over_draws() for chunk in self.chunks()), len(self), device=None)
+        return dict(zip(("probs", "expected_entropy", "energy", "log_likelihood"), outputs, strict=False))
 
-    def _reduced_draws(self) -> list[Tensor]:
-        z, likelihood = self.draws(), self.network.likelihood
-        drawn = likelihood.earlier_labels(z, None)
-        logits, _ = through_predictive(self.network, z, self.seed, drawn)
+    def _means_over_draws(self) -> list[Tensor]:
+        """The values of `_from_predictive`, for one chunk."""
+        z = self.draws()
+        likelihood = self.network.likelihood
+        drawn_labels = likelihood.earlier_labels(z, None)
+        logits, _ = through_predictive(self.network, z, self.seed, drawn_labels)
         probs = self.task.link(logits)
-        found = [probs.mean(0), self.task.entropy(probs).mean(0), self.task.energy(logits).mean(0)]
+        means = [probs.mean(0), self.task.entropy(probs).mean(0), self.task.energy(logits).mean(0)]
         if self.y is not None:
-            if drawn:  # a chain scores each layer given the true labels before it
-                logits, _ = through_predictive(
-                    self.network, z, self.seed, likelihood.earlier_labels(z, self.y)
-                )
-            found.append(log_mean(likelihood.log_prob(logits, self.y)))
-        return found
+            if drawn_labels:  # A chain scores each layer given the true labels of the layers before it.
+                true_labels = likelihood.earlier_labels(z, self.y)
+                logits, _ = through_predictive(self.network, z, self.seed, true_labels)
+            means.append(log_mean(likelihood.log_prob(logits, self.y)))
+        return means
 
     def _conditioned(self) -> Tensor:
-        chain, generator, members = self.network.likelihood, torch.Generator(), len(self.features)
+        """[B, C], the probabilities given the `known` labels."""
+        chain = self.network.likelihood
         assert isinstance(chain, LabelChain)
-        count = -(-CONDITIONING_DRAWS // members) * members
-        noise = shared_noise(count, self.noise.shape[1], generator.manual_seed(self.seed)).to(self.noise)
-        uniform = torch.rand(count, 1, chain.spans[-1].start, generator=generator).to(self.noise)
-        return self._joined(chain.condition(c.draws(noise), c.known, uniform) for c in self.chunks(count))  # type: ignore[arg-type]
+        members = len(self.features)
+        num_draws = math.ceil(CONDITIONING_DRAWS / members) * members
+        generator = torch.Generator().manual_seed(self.seed)
+        noise = shared_noise(num_draws, self.noise.shape[1], generator).to(self.noise)
+        uniform = torch.rand(num_draws, 1, chain.spans[-1].start, generator=generator).to(self.noise)
+        return self._concat_chunks(
+            chain.condition(chunk.draws(noise), chunk.known, uniform)  # type: ignore[arg-type]
+            for chunk in self.chunks(num_draws)
+        )
 
 
 def _draws(q: Distribution, noise: Tensor) -> Tensor:
-    if (z := from_noise(q, noise)) is not None:
+    z = from_noise(q, noise)
+    if z is not None:
         return z
-    # Any other guide draws for itself: repeatably, though a row's draws then depend on its batch.
+    # This guide cannot use the shared noise. Its own draws are repeatable, but depend on the row's batch.
     with seeded(0, noise.device):
         return q.sample(noise.shape[:1])
 
@@ -298,7 +330,8 @@ def through_predictive(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The logits [S, B, C] and the label sites that `Predictive` gives for draws z [S, B, k].
 
-    It is handed z and not the guide, which it would run three times. `earlier` fixes a chain's first layers.
+    `Predictive` is given z and not the guide, because it would run the guide three times.
+    `earlier` fixes the labels of a chain's first layers.
     """
     given = {"z": z.unsqueeze(2) if network.likelihood.plate_nesting else z, **(earlier or {})}
     with seeded(seed, z.device), pyro.validation_enabled(False):

@@ -22,14 +22,17 @@ from pyro_vbc.tasks.base import Task
 
 
 class Predictor(Engine):
-    """An engine that also knows its inputs and its training. weights.safetensors holds its state dict."""
+    """An `Engine` with the schema of its inputs and the record of its training.
+
+    weights.safetensors holds its state dict.
+    """
 
     sample_weight: Tensor
     """[N] with a mean of 1, or empty."""
     label_quality: Tensor
     """[N], the held-out probability of each row's label, or NaN. It is empty if none was saved."""
     row_hashes: Tensor
-    """The sorted hashes of the rows that it was fitted on, apart from those that chance would repeat."""
+    """The sorted hashes of the rows of the fit, apart from rows so common that new data would repeat them."""
 
     def __init__(
         self, config: Config, plan: Plan, schema: Schema, task: Task, network: VariationalClassifier
@@ -52,7 +55,7 @@ class Predictor(Engine):
         return Engine(self.config, plan, self.task, self.network.member(index), self.steps, self.noise)
 
     def remember_rows(self, rows: Rows, is_common: np.ndarray) -> None:
-        """Adds encoded rows to those that must never measure or calibrate it."""
+        """Records encoded rows as seen, so that they are never used to evaluate or recalibrate the model."""
         hashes = np.union1d(self.row_hashes.cpu().numpy(), rows.hashes()[~is_common])
         self.row_hashes = self.row_hashes.new_tensor(hashes)
 

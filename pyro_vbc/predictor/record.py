@@ -19,7 +19,7 @@ class RowCounts:
 class Recalibration:
     rows: int
     digest: str
-    """A hash of those rows and their labels."""
+    """A hash of the new conformal rows and their labels."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ class TrainingRecord:
     """How many rows the user gave, including any that were left out."""
     grouped: bool = False
     leaks: list[str] = field(default_factory=list)
-    """The columns that alone give the label."""
+    """The columns that each predict the label by themselves, and so may leak it."""
     history: list[dict[str, float]] = field(default_factory=list)
-    """Each epoch's figures."""
+    """The metrics of each epoch."""
     kept_epoch: int = 0
     threshold: dict[str, Any] | None = None
     """For label sets: the rule that turns probabilities into labels."""

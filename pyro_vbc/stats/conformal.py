@@ -18,7 +18,10 @@ def rows_needed(coverage: float) -> int:
 
 
 def probability_floor(held_out: np.ndarray, coverage: float) -> float:
-    """Sets of all classes with at least this probability hold the truth for `coverage` of new rows."""
+    """The conformal threshold, from the probabilities [n] that `held_out` rows gave their true class.
+
+    A set of all classes with at least this probability holds the true class for `coverage` of new rows.
+    """
     needed = rows_needed(coverage)
     may_miss = math.floor((len(held_out) + 1) * (1 - coverage) + 1e-9)
     if may_miss < 1:
@@ -31,32 +34,37 @@ def probability_floor(held_out: np.ndarray, coverage: float) -> float:
 
 
 def by_class(
-    scores: np.ndarray, labels: np.ndarray, classes: int, least: int
+    scores: np.ndarray, labels: np.ndarray, classes: int, min_rows: int
 ) -> tuple[dict[int, np.ndarray], np.ndarray]:
-    """The scores of each class that has `least` or more, and those of all other classes in one pool."""
+    """The scores of each class that has at least `min_rows`, and those of all other classes in one pool."""
     counts = np.bincount(labels, minlength=classes)
-    each = np.split(scores[labels.argsort(kind="stable")], counts.cumsum()[:-1])
-    return {c: own for c, own in enumerate(each) if len(own) >= least}, scores[counts[labels] < least]
+    per_class = np.split(scores[labels.argsort(kind="stable")], counts.cumsum()[:-1])
+    large_classes = {label: values for label, values in enumerate(per_class) if len(values) >= min_rows}
+    return large_classes, scores[counts[labels] < min_rows]
 
 
 def class_floors(
     scores: np.ndarray, labels: np.ndarray, classes: int, coverage: float, overall: float
 ) -> tuple[np.ndarray, list[int]]:
-    """A floor for each class, and the classes with too few rows, which share one.
+    """A `probability_floor` for each class, and the classes with too few rows, which are pooled for one.
 
-    A pool that is itself too small takes in every row that it has, and is never above the `overall` floor.
+    If the pool is itself too small, its floor is its lowest score, and at most the `overall` floor.
     """
-    own, pool = by_class(scores, labels, classes, needed := rows_needed(coverage))
-    shared = probability_floor(pool, coverage) if len(pool) >= needed else pool.min(initial=overall)
-    floors = [probability_floor(own[c], coverage) if c in own else shared for c in range(classes)]
-    return np.array(floors), [c for c in range(classes) if c not in own]
+    needed = rows_needed(coverage)
+    large_classes, pool = by_class(scores, labels, classes, needed)
+    pool_floor = probability_floor(pool, coverage) if len(pool) >= needed else pool.min(initial=overall)
+    floors = [
+        probability_floor(large_classes[label], coverage) if label in large_classes else pool_floor
+        for label in range(classes)
+    ]
+    return np.array(floors), [label for label in range(classes) if label not in large_classes]
 
 
 def alarm_level(held_out: np.ndarray, rate: float) -> float:
     """The score above which an input is flagged.
 
-    With 90% confidence, at most the share `rate` of familiar inputs lies above it. If the rows are too few
-    to show that, it is their highest score.
+    With 90% confidence, at most the share `rate` of familiar inputs lies above that score. If the
+    `held_out` scores are too few to show this, the highest of them is used.
     """
     if not len(held_out):
         return math.inf

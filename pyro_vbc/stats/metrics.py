@@ -6,10 +6,13 @@ from pyro_vbc.stats import calibration
 
 
 def f1(decisions: np.ndarray, y: np.ndarray, axis: int | None, empty: float = 0.0) -> np.ndarray:
-    """Unknown labels count neither way."""
+    """F1 along an axis of `decisions` and `y` [N, C]. Unknown labels, which are NaN, are ignored.
+
+    Where no label is true and none is predicted, the result is `empty`.
+    """
     true = y == 1
     hits = np.count_nonzero(decisions & true, axis)
-    sizes = np.count_nonzero(decisions & (y == y), axis) + np.count_nonzero(true, axis)
+    sizes = np.count_nonzero(decisions & ~np.isnan(y), axis) + np.count_nonzero(true, axis)
     return np.where(sizes > 0, 2 * hits / np.maximum(sizes, 1), empty)
 
 
@@ -30,13 +33,16 @@ def label_set_metrics(probs: np.ndarray, decisions: np.ndarray, y: np.ndarray) -
         "sample_f1": float(f1(decisions, y, 1).mean()),
         "hamming_loss": float(wrong.sum() / known.sum()),
         "subset_accuracy": float((~wrong.any(1)).mean()),
-        # Over all labels the many easy "no"s hide the error of the ones that a user would act on.
+        # Over all labels the many easy negatives would hide the errors on those that a user acts on.
         "ece_top5": calibration.ece(top_probs.ravel(), hits[:, :5].ravel()),
     }
 
 
 def detection_metrics(familiar: np.ndarray, unfamiliar: np.ndarray) -> dict[str, float]:
-    """Unfamiliar rows are the positives: fpr95 is the share of familiar rows flagged when 95% of them are."""
+    """How well OOD scores separate two groups of rows. The unfamiliar rows are the positives.
+
+    fpr95 is the share of familiar rows that are flagged when 95% of the unfamiliar rows are.
+    """
     from sklearn.metrics import average_precision_score, roc_auc_score
 
     truth = np.repeat([0, 1], [len(familiar), len(unfamiliar)])

@@ -61,9 +61,11 @@ def save(predictor: Predictor, folder: Path, overwrite: bool = False) -> None:
 
 def finish_saving(folder: Path) -> None:
     """Moves a saved run's files into place, also after a save was killed. The caller holds the lock."""
-    if not (saved := folder / _SAVED).is_dir():
+    saved = folder / _SAVED
+    if not saved.is_dir():
         return
     old, new = folder / WEIGHTS, saved / WEIGHTS
+    # Metrics and reports describe the old weights, so they stay only if the weights do not change.
     if new.exists() and not (old.is_file() and _file_checksum(old) == _file_checksum(new)):
         for name in (METRICS, REPORT, REPORT_DATA):
             (folder / name).unlink(missing_ok=True)
@@ -95,8 +97,9 @@ def _write(predictor: Predictor, folder: Path) -> None:
 
 
 def load(folder: Path, device: str = "auto", **own_parts: Any) -> Predictor:
-    """`own_parts` are the guide, the prior or the encoder, where those were the user's own."""
-    saved, target = _read_config(folder), pick_device(device)
+    """`own_parts` are the user's own guide, prior or encoder, which the run cannot rebuild by itself."""
+    saved = _read_config(folder)
+    target_device = pick_device(device)
     version = saved["format_version"]
     files = {name: _read(folder, name) for name in (WEIGHTS, SCHEMA)}
     try:
@@ -106,14 +109,9 @@ def load(folder: Path, device: str = "auto", **own_parts: Any) -> Predictor:
                 raise InputError(f"{folder / name} is cut short, damaged or edited: copy the run again")
         # Building draws initial weights, which must not move the user's random state.
         with seeded(0, torch.device("cpu")):
-            predictor = _built(private_paths.restored(saved), schema, device, own_parts)
+            predictor = _build_predictor(private_paths.restored(saved), schema, device, own_parts)
         tensors = migrations.upgrade_tensors(version, safetensors.torch.load(files[WEIGHTS]), predictor)
-        predictor.split = Split(
-            **{name: rows.long().numpy() for name, rows in under("split.", tensors).items()}
-        )
-        # A post-hoc step that the run was saved without keeps its starting values.
-        state = predictor.steps.state_dict(prefix="steps.") | tensors
-        predictor.load_state_dict({name: t for name, t in state.items() if not name.startswith("split.")})
+        _load_tensors(predictor, tensors)
         check_same_parts(
             fingerprints(predictor.config, predictor.network, predictor.plan.dim), saved["own_parts"]
         )
@@ -124,7 +122,14 @@ def load(folder: Path, device: str = "auto", **own_parts: Any) -> Predictor:
         raise InputError(
             f"the files in {folder} do not fit each other, or the parts passed in ({cause})"
         ) from error
-    return predictor.to(target).eval()
+    return predictor.to(target_device).eval()
+
+
+def _load_tensors(predictor: Predictor, tensors: dict[str, torch.Tensor]) -> None:
+    predictor.split = Split(**{name: rows.long().numpy() for name, rows in under("split.", tensors).items()})
+    # A post-hoc step that the run was saved without keeps its starting values.
+    state = predictor.steps.state_dict(prefix="steps.") | tensors
+    predictor.load_state_dict({name: value for name, value in state.items() if not name.startswith("split.")})
 
 
 def split_of(predictor: Predictor, y: torch.Tensor) -> Split:
@@ -132,12 +137,14 @@ def split_of(predictor: Predictor, y: torch.Tensor) -> Split:
     return predictor.split if predictor.split.is_known else format1.split_of(predictor, y)
 
 
-def _built(
-    saved: dict[str, Any], described: dict[str, Any], device: str, own_parts: dict[str, Any]
+def _build_predictor(
+    saved: dict[str, Any], saved_schema: dict[str, Any], device: str, own_parts: dict[str, Any]
 ) -> Predictor:
-    plan, task = Plan(**saved["plan"]), task_from_json(described["labels"])
-    layout: type[Schema] = ImageSchema if "images" in described else TableSchema
-    schema = layout.from_json(described[layout.kind])
+    """The predictor that config.json and schema.json describe, before its weights are loaded."""
+    plan = Plan(**saved["plan"])
+    task = task_from_json(saved_schema["labels"])
+    schema_type: type[Schema] = ImageSchema if "images" in saved_schema else TableSchema
+    schema = schema_type.from_json(saved_schema[schema_type.kind])
     parts = passed_again(saved["config"], own_parts)
     record = TrainingRecord.from_json(saved["training"])
     if saved["config"]["partition"].startswith(CUSTOM):
@@ -146,10 +153,12 @@ def _built(
     if isinstance(weights, list):
         weights = dict(zip(task.classes, weights, strict=True))
     config = checked_config(saved["config"] | parts | {"device": device, "class_weight": weights})
-    kind = encoders.find(parts.get("encoder", plan.encoder), plan.frozen)
-    backbone = kind.rebuilt(plan)
-    stem = kind.stem(plan, kind.preprocessing(schema, plan.preprocessing, config.standardize), backbone)
-    predictor = Predictor(config, plan, schema, task, build_network(config, plan, task, kind, stem, backbone))
+    spec = encoders.find(parts.get("encoder", plan.encoder), plan.frozen)
+    backbone = spec.rebuilt(plan)
+    preprocessing = spec.preprocessing(schema, plan.preprocessing, config.standardize)
+    stem = spec.stem(plan, preprocessing, backbone)
+    network = build_network(config, plan, task, spec, stem, backbone)
+    predictor = Predictor(config, plan, schema, task, network)
     predictor.record = record
     return predictor
 
@@ -183,6 +192,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
 
 
 def _read(folder: Path, name: str) -> bytes:
+    """After an interrupted save, the newest version of the file may still lie in .saved/."""
     for path in (folder / _SAVED / name, folder / name):
         with suppress(FileNotFoundError, IsADirectoryError):
             return path.read_bytes()

@@ -1,4 +1,7 @@
-"""Gives runs of format 6 the gates that their stored state allows. Their other outputs stay as they were."""
+"""Opens runs of format 6.
+
+They get those gates of automation that their saved state allows. Their other outputs stay as they were.
+"""
 
 import math
 from typing import Any
@@ -13,7 +16,7 @@ from pyro_vbc.predictor.predictor import Predictor
 
 
 def migrate_json(saved: dict[str, Any], schema: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A run that began in format 1 does not name the CNN's stages that the OOD score reads. It read one."""
+    """Names the CNN's stages that the OOD score reads. A run from format 1 names none, and read stage2."""
     plan = saved["plan"]
     if plan["encoder"] == "cnn":
         plan = plan | {"architecture": {"early": ["stage2"]} | plan["architecture"]}
@@ -21,10 +24,10 @@ def migrate_json(saved: dict[str, Any], schema: dict[str, Any]) -> tuple[dict[st
 
 
 def migrate_weights(old: dict[str, Tensor], predictor: Predictor) -> dict[str, Tensor]:
-    """The tensors under the names that the classifier uses."""
-    tensors = (
-        predictor.cell_limits.state_dict(prefix="cell_limits.") | {"row_hashes": predictor.row_hashes} | old
-    )
+    """The tensors as format 7 has them. Those that cannot be derived keep their starting values."""
+    tensors = predictor.cell_limits.state_dict(prefix="cell_limits.")
+    tensors["row_hashes"] = predictor.row_hashes
+    tensors |= old
     if "split.leads" in tensors:
         tensors["split.representatives"] = tensors.pop("split.leads")
     tensors |= _ood_score(tensors["steps.ood.quantiles"], tensors["steps.ood.surprises"])
@@ -44,7 +47,11 @@ def migrate_weights(old: dict[str, Tensor], predictor: Predictor) -> dict[str, T
 
 
 def _ood_score(quantiles: Tensor, surprises: Tensor) -> dict[str, Tensor]:
-    """The score averaged two parts, added what two others had beyond a p-value of 0.1, and had no fifth."""
+    """The buffers with which `Detector` gives format 6's score.
+
+    That score was the mean surprise of entropy and direction, plus the surprise of each distance beyond a
+    p-value of 0.1. It had no nearest cluster, so that part gets placeholder quantiles and the weight 0.
+    """
     weights = torch.tensor([0.5, 0.5, 1.0, 1.0, 0.0])
     uncounted = torch.tensor([0.0, 0.0, math.log(10), math.log(10), 0.0])
     return {
@@ -55,8 +62,13 @@ def _ood_score(quantiles: Tensor, surprises: Tensor) -> dict[str, Tensor]:
 
 
 def _error_bound(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The conformal rows' sets were not saved. Where rows came in groups, neither were their OOD scores."""
-    errors, scores = tensors["steps.drift.errors"], tensors["steps.ood.familiar_scores"]
+    """The buffers of `Accept`, as far as format 6 saved them.
+
+    It did not save the conformal rows' sets. Where rows came in groups, their OOD scores cannot be matched
+    with their errors, and are set to 0.
+    """
+    errors = tensors["steps.drift.errors"]
+    scores = tensors["steps.ood.familiar_scores"]
     return {
         "steps.accept.expected_losses": tensors["steps.drift.expected_errors"],
         "steps.accept.losses": errors,
@@ -65,7 +77,10 @@ def _error_bound(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _cell_limits(schema: TableSchema, quantiles: Tensor, shares: Tensor) -> CellLimits:
-    """From the profile, which has each column's outer quantiles and its share of empty cells or new ones."""
+    """Limits from the column profile. Its outer quantiles stand in for each field's training range.
+
+    The profile counts empty cells and new categories together, so a field that had either may hold both.
+    """
     limits = CellLimits(schema)
     had_gaps = shares[:, -1].numpy() > 0
     had_gaps |= np.array([getattr(field, "has_gaps", False) for field in schema.fields], bool)

@@ -14,7 +14,7 @@ RELEASED_FORMATS = {1: format1, 6: format6}
 
 
 def upgrade_json(version: int, config: Json, schema: Json) -> tuple[Json, Json]:
-    """The contents of config.json and schema.json, in today's format."""
+    """The contents of config.json and schema.json, in the current format."""
     for number, migration in RELEASED_FORMATS.items():
         if version <= number:
             config, schema = migration.migrate_json(config, schema)
@@ -22,7 +22,7 @@ def upgrade_json(version: int, config: Json, schema: Json) -> tuple[Json, Json]:
 
 
 def upgrade_tensors(version: int, tensors: dict[str, Tensor], predictor: Predictor) -> dict[str, Tensor]:
-    """The contents of weights.safetensors, in today's format. `predictor` is built but not yet loaded."""
+    """The contents of weights.safetensors, in the current format. `predictor` is built but not yet loaded."""
     for number, migration in RELEASED_FORMATS.items():
         if version <= number:
             tensors = migration.migrate_weights(tensors, predictor)

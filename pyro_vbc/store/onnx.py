@@ -31,9 +31,12 @@ OUTPUTS = {"probabilities": "probs", "ood_score": "ood_score", "ood": "ood", "la
 
 
 class _Graph(nn.Module):
+    """The module that is traced. It also does the arithmetic that the schema does before the encoder."""
+
     def __init__(self, predictor: Predictor, coverage: float | None) -> None:
         super().__init__()
-        self.coverage, self.outputs = coverage, OUTPUTS | ({} if coverage is None else {"set": "sets"})
+        self.coverage = coverage
+        self.outputs = OUTPUTS if coverage is None else OUTPUTS | {"set": "sets"}
         self.predictor = copy.deepcopy(predictor).cpu().eval()
         self.predictor.network.encoder = folded(self.predictor.network.encoder)
         self.white = (predictor.schema.white or 1.0) if isinstance(predictor.schema, ImageSchema) else None
@@ -41,16 +44,22 @@ class _Graph(nn.Module):
         self.bounds = _date_bounds(predictor)
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        x = x if self.offsets is None else (x - self.offsets).float()
+        if self.offsets is not None:
+            x = (x - self.offsets).float()
         if self.bounds is not None:
             low, high = self.bounds
             x = torch.where(x < low, low, torch.where(x > high, high, x))  # NaN must stay NaN
-        prediction = self.predictor(x if self.white is None else x / self.white, coverage=self.coverage)
+        if self.white is not None:
+            x = x / self.white
+        prediction = self.predictor(x, coverage=self.coverage)
         return tuple(getattr(prediction, name) for name in self.outputs.values())
 
 
 def _offsets(predictor: Predictor) -> Tensor | None:
-    """Where a column has one, float32 cannot hold its raw values, so the graph takes float64."""
+    """[inputs], what the schema subtracts from each column, or None if it subtracts nothing.
+
+    float32 cannot hold the raw values of a column with an offset, so the graph then takes float64.
+    """
     schema = predictor.schema
     return torch.tensor(schema.offsets) if isinstance(schema, TableSchema) and schema.offsets.any() else None
 
@@ -67,33 +76,44 @@ def _date_bounds(predictor: Predictor) -> Tensor | None:
 
 
 def _expected_input(predictor: Predictor) -> tuple[dict[str, Any], Tensor]:
-    """A description for the metadata, and five made-up rows."""
-    inputs, generator = predictor.schema, torch.Generator().manual_seed(0)
-    if isinstance(inputs, ImageSchema):
-        shape = [inputs.channels, inputs.height, inputs.width]
-        pixels = f"from 0 to {inputs.white:g}" if inputs.white else "normalised as in training"
-        described: dict[str, Any] = {"layout": "NCHW", "pixels": pixels, "centre_crop": inputs.keep}
-        described |= dict(zip(("crop_mode", "interpolation", "border"), inputs.framing or (), strict=False))
-        example = torch.rand(5, *shape, generator=generator) * (inputs.white or 1)
+    """A description of the graph's input for the metadata, and five made-up rows."""
+    schema = predictor.schema
+    generator = torch.Generator().manual_seed(0)
+    if isinstance(schema, ImageSchema):
+        details, example = _image_input(schema, generator)
     else:
-        assert isinstance(inputs, TableSchema)
-        shape = [len(inputs.fields) + inputs.slots]
-        columns = [
-            {"name": f.name} | ({"categories": f.levels} if f.kind == "category" else {})
-            for f in inputs.fields
-        ]
-        described = {"columns": columns, "category": "its position in the list", "empty": "NaN"}
-        if inputs.texts:
-            described["texts"] = [column.to_json() | {"slots": column.slots} for column in inputs.texts]
-        example = torch.rand(5, *shape, generator=generator).round()
-        example[:, len(inputs.fields) :] = 1  # a text has no gaps between its slots
-    example = example if (offsets := _offsets(predictor)) is None else example + offsets
-    return {
+        assert isinstance(schema, TableSchema)
+        details, example = _table_input(schema, generator)
+    offsets = _offsets(predictor)
+    if offsets is not None:
+        example = example + offsets
+    description = {
         "name": "input",
         "dtype": example.numpy().dtype.name,
-        "shape": ["batch", *shape],
-        **described,
-    }, example
+        "shape": ["batch", *example.shape[1:]],
+    }
+    return description | details, example
+
+
+def _image_input(schema: ImageSchema, generator: torch.Generator) -> tuple[dict[str, Any], Tensor]:
+    pixels = f"from 0 to {schema.white:g}" if schema.white else "normalised as in training"
+    details: dict[str, Any] = {"layout": "NCHW", "pixels": pixels, "centre_crop": schema.keep}
+    details |= dict(zip(("crop_mode", "interpolation", "border"), schema.framing or (), strict=False))
+    example = torch.rand(5, schema.channels, schema.height, schema.width, generator=generator)
+    return details, example * (schema.white or 1)
+
+
+def _table_input(schema: TableSchema, generator: torch.Generator) -> tuple[dict[str, Any], Tensor]:
+    columns = [
+        {"name": field.name} | ({"categories": field.levels} if field.kind == "category" else {})
+        for field in schema.fields
+    ]
+    details: dict[str, Any] = {"columns": columns, "category": "its position in the list", "empty": "NaN"}
+    if schema.texts:
+        details["texts"] = [column.to_json() | {"slots": column.slots} for column in schema.texts]
+    example = torch.rand(5, len(schema.fields) + schema.slots, generator=generator).round()
+    example[:, len(schema.fields) :] = 1  # A text has no gaps between its slots.
+    return details, example
 
 
 def to_onnx(predictor: Predictor, path: Path, coverage: float | None = None) -> None:
@@ -102,46 +122,58 @@ def to_onnx(predictor: Predictor, path: Path, coverage: float | None = None) -> 
     The sets are an output only with a `coverage`, because programs unpack the four others by position.
     """
     import_extra("onnxscript", "onnx", "export")
-    onnx, runtime = (import_extra(name, "onnx", "export") for name in ("onnx", "onnxruntime"))
-    described, example = _expected_input(predictor)
-    sets, task, config = predictor.steps.sets, predictor.task, predictor.config
+    onnx = import_extra("onnx", "onnx", "export")
+    runtime = import_extra("onnxruntime", "onnx", "export")
+    input_description, example = _expected_input(predictor)
     if coverage is not None:
-        if len(sets.conformity) < rows_needed(coverage):
-            raise InputError(f"the run has too few conformal rows for sets of the coverage {coverage:g}")
-        # The graph is traced with these floors, which are now kept.
-        if caveat := sets.floors(task, coverage)[1]:
-            warn(caveat)
+        _prepare_sets(predictor, coverage)
     graph = _Graph(predictor, coverage).requires_grad_(False)
     if diagonal_gaussian(graph.predictor(example.float()).q) is None:
         raise InputError(
-            f"the guide {config.name_of('guide')!r} cannot be exported: only diagonal Gaussians can"
+            f"the guide {predictor.config.name_of('guide')!r} cannot be exported: only diagonal Gaussians can"
         )
     model = _traced(graph, example[:3], predictor.plan.encoder)
-    metadata = {
-        "classes": predictor.task.names,
-        "multilabel": predictor.task.name == "multilabel",
-        "input": described,
-        "ood_threshold": level if np.isfinite(level := float(predictor.steps.ood.threshold)) else None,
-        "false_alarm_rate": predictor.steps.ood.stated_rate(config),
-        "set_floors": {
-            c: sets.floors(task, c)[0] for c in _COVERAGES if len(sets.conformity) >= rows_needed(c)
-        },
-    }
+    metadata = _metadata(predictor, input_description)
     onnx.helper.set_model_props(model, {name: json.dumps(value) for name, value in metadata.items()})
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with the paths of the machine that exported it
     data = model.SerializeToString()
-    got = runtime.InferenceSession(data, providers=["CPUExecutionProvider"]).run(
-        None, {"input": example.numpy()}
-    )
-    if not (gap := np.abs(got[0] - graph(example)[0].numpy()).max()) <= TOLERANCE:
+    session = runtime.InferenceSession(data, providers=["CPUExecutionProvider"])
+    onnx_probs = session.run(None, {"input": example.numpy()})[0]
+    gap = np.abs(onnx_probs - graph(example)[0].numpy()).max()
+    if np.isnan(gap) or gap > TOLERANCE:
         raise InputError(
             f"the encoder {predictor.plan.encoder!r} cannot be exported: ONNX's output is off by {gap:.2g}"
         )
     write_whole(path, data)
 
 
+def _prepare_sets(predictor: Predictor, coverage: float) -> None:
+    """Computes and caches the sets' floors, so that the graph is traced with them as constants."""
+    sets = predictor.steps.sets
+    if len(sets.conformity) < rows_needed(coverage):
+        raise InputError(f"the run has too few conformal rows for sets of the coverage {coverage:g}")
+    _, caveat = sets.floors(predictor.task, coverage)
+    if caveat:
+        warn(caveat)
+
+
+def _metadata(predictor: Predictor, input_description: dict[str, Any]) -> dict[str, Any]:
+    task, sets, detector = predictor.task, predictor.steps.sets, predictor.steps.ood
+    threshold = float(detector.threshold)
+    coverages = [coverage for coverage in _COVERAGES if len(sets.conformity) >= rows_needed(coverage)]
+    return {
+        "classes": task.names,
+        "multilabel": task.name == "multilabel",
+        "input": input_description,
+        "ood_threshold": threshold if np.isfinite(threshold) else None,
+        "false_alarm_rate": detector.stated_rate(predictor.config),
+        "set_floors": {coverage: sets.floors(task, coverage)[0] for coverage in coverages},
+    }
+
+
 def _traced(graph: _Graph, example: Tensor, encoder: str) -> Any:
+    """The ONNX model of the graph. The exporter's logs and warnings are silenced."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

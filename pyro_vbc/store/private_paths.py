@@ -1,7 +1,7 @@
 """Keeps absolute paths out of a saved run, since they show the names of users and of their projects.
 
-In config.json, a key such as <3f2a9c1b07de44a1> stands for the folder of each path. The folder's own name
-goes into the user's cache. So the run still finds its data wherever the run is moved, but only for that user.
+In config.json, a key such as <3f2a9c1b07de44a1> stands for the folder of each path. The folder itself is
+noted in the user's cache. So the run still finds its data wherever the run is moved, but only for that user.
 """
 
 import copy
@@ -31,6 +31,8 @@ _PLACES = (
 """The entries of config.json that may hold a path."""
 _MODEL_PREFIX = re.compile(r"(?:text:)?(?:hf:|timm:(?:local-dir:)?)?")
 _HIDDEN = re.compile(r"<([0-9a-f]{16})>/(.*)", re.DOTALL)
+_NO_CACHE = (OSError, RuntimeError)
+"""A run must save and load without the cache. RuntimeError means that the user has no home folder."""
 
 
 def hidden(saved: Json) -> Json:
@@ -39,7 +41,7 @@ def hidden(saved: Json) -> Json:
 
 
 def restored(saved: Json) -> Json:
-    """The reverse, for the keys that this user's cache knows."""
+    """The contents of config.json, with the folder put back for each key that this user's cache knows."""
     return _with_paths(saved, _restore)
 
 
@@ -53,13 +55,15 @@ def _with_paths(saved: Json, change: Callable[[str], str]) -> Json:
         entry = saved
         for parent in parents:
             entry = entry.get(parent) or {}
-        if isinstance(value := entry.get(name), str):
+        value = entry.get(name)
+        if isinstance(value, str):
             path = _MODEL_PREFIX.sub("", value, count=1)
             entry[name] = value.removesuffix(path) + change(path)
     return saved
 
 
 def _note(key: str) -> Path:
+    """The file in the cache that holds the folder behind this key."""
     return cache_folder() / "folders" / key
 
 
@@ -69,14 +73,19 @@ def _hide(text: str) -> str:
         return text
     folder = bytes(path.parent)
     key = hashlib.sha256(folder).hexdigest()[:16]
-    with suppress(OSError):  # without the note, `evaluate` asks for the data
+    with suppress(*_NO_CACHE):  # Without the note, `evaluate` asks for the data.
         _note(key).parent.mkdir(parents=True, exist_ok=True)
         write_whole(_note(key), folder)
     return f"<{key}>/{path.name}"
 
 
 def _restore(text: str) -> str:
-    found = _HIDDEN.fullmatch(text)
-    if not found or not _note(found[1]).is_file():
+    match = _HIDDEN.fullmatch(text)
+    if not match:
         return text
-    return str(Path(os.fsdecode(_note(found[1]).read_bytes()), found[2]))
+    key, name = match.groups()
+    try:
+        folder = _note(key).read_bytes()
+    except _NO_CACHE:
+        return text
+    return str(Path(os.fsdecode(folder), name))

@@ -24,6 +24,7 @@ _TEST_VALUES = 1 << 24
 
 
 def absolute(source: str) -> str:
+    """The absolute path, or `source` itself if it names a built-in data set and no file."""
     path = Path(source).expanduser()
     return source if source in named.NAMES and not path.exists() else str(path.resolve())
 
@@ -33,7 +34,9 @@ def short_name(source: str) -> str:
     path = Path(absolute(source))
     if path.name in ("train", "test", "val") and path.parent.name:
         path = path.parent
-    return path.name if path.is_dir() else path.name.split(".")[0] or "data"
+    if path.is_dir():
+        return path.name
+    return path.name.split(".")[0] or "data"
 
 
 def shown_name(source: str) -> str:
@@ -68,12 +71,14 @@ class Origin:
         return cls(**saved)
 
     def again(self, source: str, reading: ReadOptions) -> ReadOptions:
-        """The reading with the flags of training, if `source` is one of the run's own files."""
-        own = {self.test_data: "test_image_folder", self.data: "image_folder"}.get(absolute(source), "")
-        folder, encoding = (
-            self.layout.get(own),
-            self.layout.get("encoding") if own == "image_folder" else None,
-        )
+        """`reading` with training's encoding and image folder, if `source` is one of the run's files."""
+        path = absolute(source)
+        folder = encoding = None
+        if path == self.data:
+            folder = self.layout.get("image_folder")
+            encoding = self.layout.get("encoding")
+        elif path == self.test_data:
+            folder = self.layout.get("test_image_folder")
         return replace(
             reading,
             encoding=reading.encoding or encoding,
@@ -87,7 +92,9 @@ def split_off_test(
     """The training rows, the test rows, and the test rows' positions among the labelled examples."""
     examples = group_duplicates(drop_unlabelled(examples))
     task = task_of(examples)
-    strata, rng = task.strata(task.encode(examples)).numpy(), np.random.default_rng([seed, 1])
+    strata = task.strata(task.encode(examples)).numpy()
+    rng = np.random.default_rng([seed, 1])
+    # Rows with a weight of 0 are left out.
     rows = np.flatnonzero(examples.extras.get("weight", np.ones(len(strata))))
     if share is None:
         share = min(0.2, _TEST_VALUES / (len(task.classes) * len(rows)))
@@ -97,22 +104,30 @@ def split_off_test(
             f"the groups differ so in size that {len(test):,} of the {len(rows):,} rows are test rows: "
             "try another --seed"
         )
-    if not (known := np.isin(strata[test], strata[train])).all():
+    known = np.isin(strata[test], strata[train])
+    if not known.all():
         warn(f"{(~known).sum()} test rows have classes that no training row has, and are left out")
         test = test[known]
     return examples[train], examples[test] if len(test) else None, test
 
 
 def reading_for(predictor: Predictor, given: ReadOptions) -> ReadOptions:
-    """What the user says of a new file, with what the run knows from training."""
-    origin, schema, task = Origin.of(predictor), predictor.schema, predictor.task
+    """How to read a new file: the options that the user has `given`, completed by those of training."""
+    origin = Origin.of(predictor)
+    schema, task = predictor.schema, predictor.task
     layout = origin.layout if origin else {}
     columns = schema.columns if isinstance(schema, TableSchema) else []
     trained_target = (origin.target or tuple(layout.get("target", ()))) if origin else task.target_columns
+    target = given.target or trained_target
+    if not target:
+        target = ("label",) if given.no_header else ()
+    tags = origin.tags if origin else None
+    if not tags:
+        tags = None if task.is_multiclass else "|"
     return replace(
         given,
-        target=given.target or trained_target or ("label",) * given.no_header,
-        tags=(origin.tags if origin else None) or (None if task.is_multiclass else "|"),
+        target=target,
+        tags=tags,
         no_header=given.no_header or layout.get("no_header", False),
         expected=tuple(column.name for column in columns if column.learnt),
         inputs=tuple(column.name for column in columns),
@@ -123,7 +138,7 @@ def reading_for(predictor: Predictor, given: ReadOptions) -> ReadOptions:
 
 
 def with_groups(predictor: Predictor, reading: ReadOptions) -> ReadOptions:
-    """The reading with the run's group column, which a new file may lack."""
+    """`reading` with the run's group column, which a new file may lack."""
     origin = Origin.of(predictor)
     if origin is None or "group" not in origin.extras:
         return reading
@@ -149,7 +164,8 @@ def test_examples(predictor: Predictor, data: str | None, reading: ReadOptions) 
     if origin.held_out_digest is None:
         return sources.read_for_testing(source, reading), source == (origin.test_data or origin.data)
     whole, _ = sources.read_for_training(origin.data, replace(reading, ignore=origin.ignore))
-    if (test := _held_out(predictor, origin, drop_unlabelled(whole))) is None or not len(test):
+    test = _held_out(predictor, origin, drop_unlabelled(whole))
+    if test is None or not len(test):
         changed = "has changed since training, or was misread by an earlier release"
         cause = changed if test is None else "was all used for training"
         raise InputError(
@@ -159,9 +175,9 @@ def test_examples(predictor: Predictor, data: str | None, reading: ReadOptions) 
 
 
 def _held_out(predictor: Predictor, origin: Origin, whole: Examples) -> Examples | None:
-    """The rows that were held out for testing, or None if they are no longer what they were."""
+    """The rows that were held out for testing, or None if they have changed since training."""
     positions = predictor.split.test
-    if positions is None:
+    if positions is None:  # Format 1 saved no row numbers.
         y = task_of(whole).encode(whole).numpy()
         positions, digest = format1.test_rows(whole, y, origin.test_size or 0, predictor.config.seed)
         return whole[positions] if digest == origin.held_out_digest else None

@@ -22,9 +22,12 @@ class _Override:
     """Holds one of torch's process-wide settings at a value. Uses in several threads may overlap."""
 
     def __init__(self, read: Callable[[], Any], write: Callable[[Any], None], value: Any) -> None:
-        self.read, self.write, self.value, self.lock = read, write, value, threading.Lock()
-        self.found: list[Any] = []
-        """What each running use found. The first is the user's."""
+        self.read = read
+        self.write = write
+        self.value = value
+        self.lock = threading.Lock()
+        self.previous: list[Any] = []
+        """A stack of the values that the running uses replaced. The user's own is at the bottom."""
 
     @classmethod
     def of(cls, owner: Any, name: str, value: Any) -> Self:
@@ -32,25 +35,26 @@ class _Override:
 
     def __enter__(self) -> None:
         with self.lock:
-            self.found.append(self.read())
+            self.previous.append(self.read())
             self.write(self.value)
 
     def __exit__(self, *_: object) -> None:
         with self.lock:
-            self.write(self.found.pop())
+            self.write(self.previous.pop())
 
 
 _FLOAT32 = _Override(torch.get_default_dtype, torch.set_default_dtype, torch.float32)
 _EXACT_PRODUCTS = _Override.of(torch.backends.cuda.matmul, "fp32_precision", "ieee")
 _EXACT_CONVOLUTIONS = _Override.of(torch.backends.cudnn.conv, "fp32_precision", "ieee")  # type: ignore[attr-defined]
 FASTEST_CONVOLUTIONS = _Override.of(torch.backends.cudnn, "benchmark", True)
-"""cuDNN times its algorithms for each new shape, which pays in training, where all batches have one."""
+"""cuDNN times its algorithms for each new shape, which pays in training, where the shape rarely changes."""
 
 
 def pick_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-        if name == "cpu" and (fault := _gpu_fault()):
+        fault = _gpu_fault() if name == "cpu" else ""
+        if fault:
             warn(f"working on the CPU, because {fault}; the device 'cpu' turns this warning off")
     try:
         device = torch.device(name)
@@ -58,19 +62,20 @@ def pick_device(name: str) -> torch.device:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
         raise InputError(f"the device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    if device.type == "cuda":
-        index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
-        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        if index >= count:
-            cause = (not count and _gpu_fault()) or f"{count} GPUs found"
-            raise InputError(f"the device {name!r} is not there ({cause}): use cpu")
-        return torch.device("cuda", index)
-    return device
+    if device.type == "cpu":
+        return device
+    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if index >= count:
+        fault = "" if count else _gpu_fault()
+        cause = fault or f"{count} GPUs found"
+        raise InputError(f"the device {name!r} is not there ({cause}): use cpu")
+    return torch.device("cuda", index)
 
 
 def _gpu_fault() -> str:
-    """Why torch has no GPU on a machine that shows one, or else nothing."""
-    if torch.cuda.device_count():  # it asks the driver's tools, and does not start CUDA
+    """Why torch cannot use this machine's GPU. The text is empty if the machine shows no GPU."""
+    if torch.cuda.device_count():  # This asks the driver's tools, and does not start CUDA.
         return f"torch cannot start CUDA {torch.version.cuda} on this GPU: update the driver or change torch"
     if not torch.version.cuda and os.path.exists(_FIRST_GPU) and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
         return "there is a GPU, and this torch was built without CUDA: install a CUDA build"
@@ -106,27 +111,30 @@ def is_exporting() -> bool:
 
 
 def in_chunks(tensor: Tensor, size: int, axis: int = 0) -> tuple[Tensor, ...]:
-    """An exported graph takes any number of rows, so there the tensor stays whole."""
+    """Splits the tensor, except during export: an exported graph must take any number of rows."""
     return (tensor,) if is_exporting() else tensor.split(size, axis)
 
 
 def gathered(
     parts: Iterable[Sequence[Tensor]], rows: int, axis: int = 0, device: str | None = "cpu"
 ) -> list[Tensor]:
-    """Consecutive parts of several tensors -> the whole tensors, on `device` or else where they were.
+    """Concatenates several outputs, each with `rows` along `axis`. Each part has a chunk of every output.
 
-    Unlike `torch.cat` it keeps no part: small tensors among large freed ones would fragment the heap.
+    The results are on `device`. With None they stay where the chunks were.
+    Unlike `torch.cat` this keeps no chunk, since small tensors among large freed ones fragment the heap.
     """
-    wholes: list[Tensor] = []
+    outputs: list[Tensor] = []
     start = 0
-    for own in parts:
-        wholes = wholes or [
-            t.new_empty(*t.shape[:axis], rows, *t.shape[axis + 1 :], device=device) for t in own
-        ]
-        for whole, part in zip(wholes, own, strict=True):
-            whole.narrow(axis, start, part.shape[axis]).copy_(part)
-        start += own[0].shape[axis]
-    return wholes
+    for chunks in parts:
+        if not outputs:
+            outputs = [
+                chunk.new_empty(*chunk.shape[:axis], rows, *chunk.shape[axis + 1 :], device=device)
+                for chunk in chunks
+            ]
+        for output, chunk in zip(outputs, chunks, strict=True):
+            output.narrow(axis, start, chunk.shape[axis]).copy_(chunk)
+        start += chunks[0].shape[axis]
+    return outputs
 
 
 def derived_seed(*parts: int) -> int:
@@ -145,10 +153,10 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def in_float32() -> Iterator[None]:
-    """Sets the caller's default dtype and autocast aside."""
+    """Computes in float32, whatever default dtype and autocast the caller has set."""
     with _FLOAT32, ExitStack() as stack:
-        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-            stack.enter_context(torch.autocast(kind, enabled=False))
+        for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device_type, enabled=False))
         yield
 
 
@@ -156,6 +164,7 @@ def in_float32() -> Iterator[None]:
 def without_tf32(device: torch.device) -> Iterator[None]:
     """TF32 keeps ten bits, so a row's probabilities would depend on its batch and on the device."""
     with ExitStack() as stack:
-        for setting in (_EXACT_PRODUCTS, _EXACT_CONVOLUTIONS) if device.type == "cuda" else ():
-            stack.enter_context(setting)
+        if device.type == "cuda":
+            stack.enter_context(_EXACT_PRODUCTS)
+            stack.enter_context(_EXACT_CONVOLUTIONS)
         yield

@@ -1,4 +1,4 @@
-"""Writes that either happen whole or leave the old file as it was."""
+"""Atomic writes, which either complete or leave the old file as it was, and a lock on a folder."""
 
 import json
 import os
@@ -36,8 +36,8 @@ class InUse(InputError):
 
 @contextmanager
 def locked(folder: Path, wait: float = 0) -> Iterator[None]:
-    """Makes the folder, and holds it against other writers. A folder that stays empty is removed again."""
-    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    """Creates the folder, and locks it against other writers. A new folder that stays empty is removed."""
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder.resolve() / ".lock", is_singleton=True)
     try:
@@ -52,7 +52,7 @@ def locked(folder: Path, wait: float = 0) -> Iterator[None]:
                 os.unlink(lock.lock_file)
         lock.release()
         with suppress(OSError):
-            for path in made:
+            for path in created:
                 path.rmdir()
 
 
@@ -62,5 +62,5 @@ def write_whole(path: Path, data: bytes) -> None:
 
 
 def to_json(value: Any) -> str:
-    """Strict JSON: what is undefined, such as a rate over no rows, is null."""
+    """Strict JSON. NaN and infinity, such as a rate over no rows, become null."""
     return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2) + "\n"

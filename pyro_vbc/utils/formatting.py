@@ -1,10 +1,10 @@
-"""Shares as text that does not flatter."""
+"""Formats shares so that rounding never makes a result look perfect."""
 
 import math
 
 
 def percent(share: float) -> str:
-    """One decimal, or as many more as keep it from passing for all or for none."""
+    """A percentage with one decimal, or with more if it would otherwise be rounded to 0% or 100%."""
     if math.isnan(share):
         return "–"
     decimals = 1
@@ -14,5 +14,7 @@ def percent(share: float) -> str:
 
 
 def fraction(value: float) -> str:
-    """Four decimals, which are not rounded up to 1."""
-    return f"{min(value, 0.9999) if value < 1 else value:.4f}"
+    """Four decimals. A value below 1 is never rounded up to 1."""
+    if value < 1:
+        value = min(value, 0.9999)
+    return f"{value:.4f}"

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from pyro_vbc.utils.files import replacing, write_whole
 
 _MOST_BYTES = 1 << 27
-"""Larger tensors go straight to their file: as bytes, they would need twice their own memory again."""
+"""Larger tensors go straight to disk. Turning them into bytes would take twice their memory again."""
 
 
 def copied_state(module: nn.Module) -> dict[str, Tensor]:
@@ -16,12 +16,14 @@ def copied_state(module: nn.Module) -> dict[str, Tensor]:
 
 
 def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors whose names start with `prefix`, with the prefix removed."""
     return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], notes: dict[str, str] | None = None) -> None:
     if sum(tensor.nbytes for tensor in tensors.values()) <= _MOST_BYTES:
-        return write_whole(path, safetensors.torch.save(tensors, notes))
+        write_whole(path, safetensors.torch.save(tensors, notes))
+        return
     with replacing(path) as scratch:
         scratch.touch()
         mode = scratch.stat().st_mode  # safetensors would make the file private

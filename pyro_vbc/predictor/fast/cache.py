@@ -26,7 +26,8 @@ class FastEncoder:
 
 
 def _checksums(tensors: list[Tensor]) -> list[float]:
-    """They go by the values: a fused optimizer changes tensors without raising their version counters."""
-    if all(tensor.is_cpu for tensor in tensors):  # torch would wake its threads, which is slow beside one row
+    """Sums of the values. Version counters would not do: a fused optimizer does not raise them."""
+    if all(tensor.is_cpu for tensor in tensors):
+        # torch would wake its threads, which is slow compared with predicting one row.
         return [tensor.float().numpy().view(np.uint32).sum(dtype=np.uint32) for tensor in tensors]
     return torch.stack([tensor.sum(dtype=torch.float32) for tensor in tensors]).tolist()

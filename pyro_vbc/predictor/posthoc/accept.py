@@ -27,10 +27,13 @@ class Accept(Step):
     expected_losses: Tensor
     losses: Tensor
     ood_scores: Tensor
-    """[n] each."""
+    """[n] each: the loss that the model expected, the true loss, and the OOD score."""
     rivals: Tensor
     rival_probs: Tensor
-    """[n, up to RIVALS] each: the likeliest of the other classes. They show a row's set at any coverage."""
+    """[n, up to RIVALS] each: the likeliest classes that were not chosen, and their probabilities.
+
+    They show whether a row's set holds another class, at any coverage.
+    """
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -51,28 +54,31 @@ class Accept(Step):
             "rivals": rivals.short(),
             "rival_probs": rival_probs,
         }
-        counts = torch.ones_like(probs[:, 0], dtype=torch.bool)
+        is_counted = torch.ones_like(probs[:, 0], dtype=torch.bool)
         if conformal.is_representative is not None:
-            counts &= conformal.is_representative
+            is_counted &= conformal.is_representative
         if conformal.odd_cells is not None:
-            counts &= ~conformal.odd_cells
-        return {name: values[counts] for name, values in kept.items()}
+            is_counted &= ~conformal.odd_cells
+        return {name: values[is_counted] for name, values in kept.items()}
 
     def conformalize(self, task: Task, config: Config) -> None:
         self._levels = {}
 
     def level(self, steps: Any, task: Task, max_error: Any, coverage: float) -> float:
-        """The expected loss below which a row is accepted, or -inf. `steps` has the flag and the sets."""
+        """The expected loss below which a row is accepted, or -inf if no row can be.
+
+        `steps` are the predictor's, and supply the OOD threshold and the sets.
+        """
         if not isinstance(max_error, float | np.floating) or not 0 < max_error < 1:
             raise InputError(f"max_error must lie between 0 and 1, such as 0.02, not {max_error!r}")
         bound = float(max_error)
         if (bound, coverage) not in self._levels:
-            most = max(MOST_EXPECTED_LOSS, bound)
-            rows = self.passing_rows(steps, task, coverage) & (self.expected_losses < most)
-            expected, losses = self.expected_losses[rows].cpu().numpy(), self.losses[rows].cpu().numpy()
-            self._levels[bound, coverage] = min(
-                highest_level(expected, losses, bound, task.is_multiclass), most
-            )
+            ceiling = max(MOST_EXPECTED_LOSS, bound)
+            rows = self.passing_rows(steps, task, coverage) & (self.expected_losses < ceiling)
+            expected = self.expected_losses[rows].cpu().numpy()
+            losses = self.losses[rows].cpu().numpy()
+            level = highest_level(expected, losses, bound, binary=task.is_multiclass)
+            self._levels[bound, coverage] = min(level, ceiling)
         return self._levels[bound, coverage]
 
     def passing_rows(self, steps: Any, task: Task, coverage: float) -> Tensor:
@@ -81,8 +87,8 @@ class Accept(Step):
         if not self.rivals.numel():
             return passes
         floors = self.rival_probs.new_tensor(steps.sets.floors(task, coverage)[0])
-        # A floor is one of these rows' own probabilities. Without that row it would be higher, so the row
-        # is judged as a new one would be only if reaching the floor is not enough.
+        # Each floor is the probability of one of these rows, and would be higher without that row. To judge
+        # the row like a new one, a rival that only equals its floor counts as outside the set.
         passes &= (self.rival_probs <= floors[self.rivals.long()]).all(1)
         if self.rivals.shape[1] < len(task.classes):
             # A class that was not kept may be in the set. Such a row counts only if it harms the bound.

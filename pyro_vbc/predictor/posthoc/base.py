@@ -1,4 +1,4 @@
-"""What a post-hoc step states: how it is fitted, and what it saves."""
+"""The base class of the post-hoc steps."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from pyro_vbc.tasks.base import Task
 
 
 class Step(SizedByData):
-    """Its buffers are its saved state, and may change size when it is fitted.
+    """A part that is fitted after the weights. Its buffers are saved, and may change size in the fit.
 
     Held-out rows come as one labelled `Prediction` for each fold, by a network that did not train on them.
     """
@@ -28,7 +28,7 @@ class Step(SizedByData):
         """Learns from training rows. Each fold has its own copy of the step, which sees that fold's."""
 
     def take_from_folds(self, folds: list[Any]) -> None:
-        """Takes over what the folds' copies of it have observed. There is one for each member, in order."""
+        """Takes over what the folds' copies of this step have observed. Each member has one, in order."""
         raise NotImplementedError
 
     def fit(self, validation: list[Prediction], config: Config) -> dict[str, Any] | None:
@@ -44,8 +44,8 @@ class Step(SizedByData):
             self.register_buffer(name, values)
 
     def conformalize(self, task: Task, config: Config) -> None:
-        """Sets its levels from those buffers, on which its guarantee rests."""
+        """Sets the step's thresholds from the stored conformal scores. Its guarantee rests on these."""
 
     def with_copies(self, folds: list[Prediction]) -> set[Any]:
-        """Itself and the folds' copies of it, which must all learn what `fit` has chosen."""
+        """This step and the folds' copies of it, which must all learn what `fit` has chosen."""
         return {self, *(fold.steps[self.name] for fold in folds)}

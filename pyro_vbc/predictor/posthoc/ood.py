@@ -1,12 +1,15 @@
 """The default OOD score. It is fitted on familiar rows alone.
 
-Each part fails somewhere. Entropy and the direction of the features find unseen classes. The nearest cluster
-finds unusual combinations of ordinary inputs. The two raw distances find inputs in the wrong unit.
-So each part becomes a surprise, -log of its p-value among validation rows, and the score is a weighted sum
-of these.
+The score has five parts, because each one misses some kind of unfamiliar row:
 
-Some classes are more varied than others. So the score that is usual for a row's classes is taken off, and
-one threshold then serves them all.
+- Entropy and the direction of the features find unseen classes.
+- The distance to the nearest cluster finds unusual combinations of ordinary inputs.
+- The Mahalanobis distances of the features and of the low-level features find inputs in the wrong unit.
+
+Each part becomes a surprise: -log of its p-value among the validation rows. The score is their weighted sum.
+
+Some classes are more varied than others. So the score that is usual for a row's classes is subtracted, and
+one threshold then serves all classes.
 """
 
 import copy
@@ -30,6 +33,7 @@ PARTS = ("entropy", "direction", "distance", "input_distance", "nearest_cluster"
 _WEIGHTS = (0.5, 0.5, 0.5, 0.5, 1.0)
 """Chosen on validation rows, with other classes left out and other tables shuffled than those reported."""
 _TAIL_SHARES = (1.0, 0.8, 0.6, 0.4, 0.3, 0.2, 0.1, 0.05, 0.02)
+"""The p-values at which each part's quantiles are kept."""
 _PRIOR_ROWS = 20
 """A class's own level is shrunk toward that of all rows, which counts as this many rows of the class."""
 
@@ -44,7 +48,7 @@ class Detector(Step):
     tail_rises: Tensor
     """[parts], how much the surprise rises over the last three quantiles. It goes on at that slope."""
     class_levels: Tensor
-    """[C], how far each class's familiar rows reach beyond those of all classes. Label sets have none."""
+    """[C], how much higher each class's familiar rows score than all rows do. It is empty for label sets."""
     familiar_scores: Tensor
     """[n], the conformal rows' scores."""
     threshold: Tensor
@@ -65,7 +69,8 @@ class Detector(Step):
         self.register_buffer("threshold", torch.tensor(math.inf))
 
     def observe(self, train: Prediction, config: Config) -> None:
-        features, groups = _features(train.undated), train.task.strata(train.labels)
+        features = _features(train.undated)
+        groups = train.task.strata(train.labels)
         self.direction.fit(nn.functional.normalize(features, dim=-1), groups)
         self.distance.fit(features, groups)
         self.input_distance.fit(train.low_level_features, groups)
@@ -88,26 +93,32 @@ class Detector(Step):
         quantiles = part_quantiles(parts)
         for step in self.with_copies(validation):
             step.quantiles = quantiles
-        if not validation[0].task.is_multiclass:
-            return
-        surprise, rate = self.total_surprise(parts), config.false_alarm_rate
-        likeness = torch.cat([_likeness(fold) for fold in undated])
-        labels = torch.cat([fold.labels for fold in validation])
-        self.class_levels = _class_levels(surprise, likeness, labels, rate)
-        if len(validation) == 1:
+        if validation[0].task.is_multiclass:
+            self._fit_class_levels(undated, detectors, self.total_surprise(parts), config.false_alarm_rate)
+
+    def _fit_class_levels(
+        self, folds: list[Prediction], detectors: list["Detector"], surprise: Tensor, rate: float
+    ) -> None:
+        """Sets `class_levels` here and in each fold's detector. `surprise` [N] spans all folds."""
+        probs = torch.cat([_balanced_probs(fold) for fold in folds])
+        labels = torch.cat([fold.labels for fold in folds])
+        self.class_levels = _class_levels(surprise, probs, labels, rate)
+        if len(folds) == 1:
             detectors[0].class_levels = self.class_levels
             return
-        # The folds' scores will set the threshold. Levels that were fitted to a fold would flatter it.
-        fold_of_row = torch.cat([torch.full_like(fold.labels, i) for i, fold in enumerate(validation)])
-        for number, detector in enumerate(detectors):
-            others = fold_of_row != number
-            detector.class_levels = _class_levels(surprise[others], likeness[others], labels[others], rate)
+        # The folds' scores will set the threshold. Levels that were fitted to a fold would make its scores
+        # too low, so each fold takes its levels from the other folds.
+        fold_of_row = torch.cat([torch.full_like(fold.labels, i) for i, fold in enumerate(folds)])
+        for index, detector in enumerate(detectors):
+            others = fold_of_row != index
+            detector.class_levels = _class_levels(surprise[others], probs[others], labels[others], rate)
 
     def scores_to_keep(self, conformal: Prediction) -> dict[str, Tensor]:
         return {"familiar_scores": conformal.ood_score}
 
     def conformalize(self, task: Task, config: Config) -> None:
-        rows, rate = len(self.familiar_scores), config.false_alarm_rate
+        rows = len(self.familiar_scores)
+        rate = config.false_alarm_rate
         if (rows + 1) * rate < 1 - 1e-9:
             effect = f"raises false alarms for about 1 row in {rows + 1}" if rows else "is never raised"
             warn(f"only {rows} conformal rows: too few for a rate of {rate:g}, so the OOD flag {effect}")
@@ -122,26 +133,24 @@ class Detector(Step):
         parts = self.parts(prediction)
         score = self.total_surprise(parts)
         if len(self.class_levels):
-            score = score - _likeness(prediction) @ self.class_levels
+            score = score - _balanced_probs(prediction) @ self.class_levels
         return parts, score
 
     def parts(self, prediction: Prediction) -> Tensor:
-        """[B, 5], in the order of PARTS. Members have the mean of their distances."""
+        """[B, 5], in the order of PARTS. An ensemble's distances are the means over its members."""
         features = _features(prediction)
-        both = torch.stack(
-            [self.direction(nn.functional.normalize(features, dim=-1)), self.distance(features)]
-        )
-        direction, distance = both if features.ndim == 2 else both.mean(1)
-        of_inputs = (
-            self.input_distance(prediction.low_level_features),
-            self.nearest_cluster(prediction.low_level_features),
-        )
-        return torch.stack([prediction.entropy, direction, distance, *of_inputs], 1)
+        unit_features = nn.functional.normalize(features, dim=-1)
+        distances = torch.stack([self.direction(unit_features), self.distance(features)])
+        direction, distance = distances if features.ndim == 2 else distances.mean(1)
+        input_distance = self.input_distance(prediction.low_level_features)
+        nearest_cluster = self.nearest_cluster(prediction.low_level_features)
+        return torch.stack([prediction.entropy, direction, distance, input_distance, nearest_cluster], 1)
 
     def total_surprise(self, parts: Tensor) -> Tensor:
-        """[B, 5] -> [B]."""
+        """[B], the sum of the weighted surprises of the parts [B, 5]."""
         quantiles, surprises = self.quantiles, self.surprises
         widths = quantiles[:, 1:] - quantiles[:, :-1]
+        # How much of each interval between two quantiles lies below the part's value.
         passed = ((parts.unsqueeze(-1) - quantiles[:, :-1]) / widths).clamp(0, 1)
         within = passed.flatten(1) @ (surprises[:, 1:] - surprises[:, :-1]).flatten()
         tail_slopes = self.tail_rises / (quantiles[:, -1] - quantiles[:, -4])
@@ -151,13 +160,13 @@ class Detector(Step):
 def part_quantiles(parts: Tensor) -> Tensor:
     """[5, tail shares], from the parts [N, 5] of validation rows."""
     quantiles = parts.quantile(1 - parts.new_tensor(_TAIL_SHARES), dim=0).T
-    # Tied rows would make the map a step, and the score would then hang on rounding errors.
-    least = 1e-3 * quantiles.abs().amax(1, keepdim=True).clamp(min=1e-2)
-    steps = quantiles.diff(dim=1).maximum(least)
-    return torch.cat([quantiles[:, :1], steps], 1).cumsum(1)
+    # Tied quantiles would make the surprise jump, and the score would then depend on rounding errors.
+    least_gap = 1e-3 * quantiles.abs().amax(1, keepdim=True).clamp(min=1e-2)
+    gaps = quantiles.diff(dim=1).maximum(least_gap)
+    return torch.cat([quantiles[:, :1], gaps], 1).cumsum(1)
 
 
-def _likeness(prediction: Prediction) -> Tensor:
+def _balanced_probs(prediction: Prediction) -> Tensor:
     """[B, C], the probabilities as if all classes were equally common.
 
     A row of a rare class is often predicted as a common one, and must still get its own class's level.
@@ -166,20 +175,22 @@ def _likeness(prediction: Prediction) -> Tensor:
     return likelihoods / likelihoods.sum(1, keepdim=True)
 
 
-def _class_levels(surprise: Tensor, likeness: Tensor, labels: Tensor, rate: float) -> Tensor:
+def _class_levels(surprise: Tensor, probs: Tensor, labels: Tensor, rate: float) -> Tensor:
     """[C]: levels that bring each class's upper quantile of the score to that of all rows.
 
-    A row gets only a part of its class's level, so a second round adds what is still missing.
+    A row's level is a mean of the classes' levels, weighted by `probs` [N, C]. So a row gets only a part of
+    its own class's level, and a second round adds what is still missing.
     """
-    classes = likeness.shape[1]
+    classes = probs.shape[1]
     levels = surprise.new_zeros(classes)
     for _ in range(2):
-        scores = (surprise - likeness @ levels).cpu().numpy()
+        scores = (surprise - probs @ levels).cpu().numpy()
         overall = np.quantile(scores, 1 - rate)
         excess = np.zeros(classes)
-        for label, of_class in by_class(scores, labels.cpu().numpy(), classes, least=1)[0].items():
-            weight = len(of_class) / (len(of_class) + _PRIOR_ROWS)
-            excess[label] = weight * (np.quantile(of_class, 1 - rate) - overall)
+        scores_by_class, _ = by_class(scores, labels.cpu().numpy(), classes, min_rows=1)
+        for label, class_scores in scores_by_class.items():
+            weight = len(class_scores) / (len(class_scores) + _PRIOR_ROWS)
+            excess[label] = weight * (np.quantile(class_scores, 1 - rate) - overall)
         levels += levels.new_tensor(excess)
     return levels
 

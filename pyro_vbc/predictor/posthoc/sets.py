@@ -16,11 +16,11 @@ class Sets(Step):
     name = "sets"
 
     conformity: Tensor
-    """[n], each conformal row's."""
+    """[n], the conformity score of each conformal row."""
     class_scores: Tensor
-    """[m], the probability of each of their true labels. It is empty if the run did not save them."""
+    """[m], the probability of each true label of those rows. It is empty if the run did not save them."""
     labels: Tensor
-    """[m], those labels."""
+    """[m], the class behind each of the `class_scores`."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -46,21 +46,23 @@ class Sets(Step):
         return bool(len(self.class_scores))
 
     def floors(self, task: Task, coverage: float, per_class: bool = True) -> tuple[list[float], str]:
-        """The probability from which each class is in the set, and what the user should know of them."""
-        needed, classes = rows_needed(coverage), len(task.classes)
+        """The least probability that puts each class in the set, and a warning that may be empty."""
+        needed = rows_needed(coverage)
+        classes = len(task.classes)
         if (coverage, per_class) in self._floors:
             return self._floors[coverage, per_class]
         overall = probability_floor(self.conformity.cpu().numpy(), coverage)
-        floors, caveat = np.full(classes, overall), ""
-        if len(self.conformity) < needed:  # not kept, so that each call warns
+        floors = np.full(classes, overall)
+        caveat = ""
+        if len(self.conformity) < needed:  # This result is not cached, so that each call warns.
             return floors.tolist(), caveat
         if per_class and not self.knows_classes:
             caveat = "this run's sets hold over all rows, and not for each class: recalibrate it on new rows"
         elif per_class:
             scores, labels = self.class_scores.cpu().numpy(), self.labels.cpu().numpy()
             floors, pooled = class_floors(scores, labels, classes, coverage, overall)
-            # A label set must also hold all of a row's labels at once.
-            floors = floors if task.is_multiclass else np.minimum(floors, overall)
+            if not task.is_multiclass:  # The set must also hold all of a row's labels at once.
+                floors = np.minimum(floors, overall)
             if pooled:
                 caveat = (
                     f"the {task.noun} {listing((task.names[c] for c in pooled), 5)} have fewer than {needed} "
@@ -69,15 +71,19 @@ class Sets(Step):
         return self._floors.setdefault((coverage, per_class), (floors.tolist(), caveat))
 
     def keep_in_every_set(self, absent: Tensor) -> None:
-        """For classes without a conformal row. A score of 0 says that nothing is known against them."""
+        """Gives the score 0 to classes that have no conformal row, since no evidence can rule them out."""
         self.labels = torch.cat([self.labels, absent.short()])
         self.class_scores = torch.cat([self.class_scores, self.class_scores.new_zeros(len(absent))])
         self._floors = {}
 
     def of(self, probs: Tensor, floors: list[float]) -> Tensor:
+        """[B, C] booleans, the sets for `probs` [B, C]."""
         sets = probs >= probs.new_tensor(floors)
-        top = torch.arange(probs.shape[1], device=probs.device) == probs.argmax(1, keepdim=True)
-        return sets | (top & (sets.sum(1, keepdim=True) == 0)) if self.knows_classes else sets
+        if not self.knows_classes:  # A run without class scores keeps its empty sets.
+            return sets
+        is_likeliest = torch.arange(probs.shape[1], device=probs.device) == probs.argmax(1, keepdim=True)
+        is_empty = sets.sum(1, keepdim=True) == 0
+        return sets | (is_likeliest & is_empty)
 
     def forward(self, prediction: Prediction) -> Tensor:
         floors, caveat = self.floors(prediction.task, prediction.coverage, prediction.per_class)

@@ -25,6 +25,8 @@ class Rule(NamedTuple):
     power: float = 0.0
 
     def per_label(self, frequencies: Tensor) -> Tensor:
+        """[C], each label's threshold before the row's factor."""
+        # The frequency of the label behind a positive that is picked at random.
         typical = frequencies.square().sum() / frequencies.sum()
         return self.level * (frequencies / typical) ** self.power
 
@@ -34,8 +36,10 @@ class Thresholds(Step):
     tasks = ("multilabel",)
 
     per_label: Tensor
+    """[C], each label's threshold before the row's factor."""
     slope: Tensor
     intercept: Tensor
+    """[k] and a scalar. A row's factor is linear in its embedding."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -49,32 +53,30 @@ class Thresholds(Step):
 
         self.slope = torch.zeros_like(train.noise[0])
         if config.threshold in ("auto", "regressed"):
-            few_draws = train.noise[: max(16 // len(train.features), 1) * len(train.features)]
-            some = replace(train[subsample_evenly(np.arange(len(train)), _REGRESSION_ROWS)], noise=few_draws)
-            best = best_row_thresholds(some.probs.cpu(), some.labels.cpu())
-            ridge = RidgeCV(alphas=(1.0, 10.0, 100.0, 1e3, 1e4)).fit(
-                some.embedding.cpu().double().numpy(), best
-            )
+            members = len(train.features)
+            few_draws = train.noise[: max(16 // members, 1) * members]
+            rows = subsample_evenly(np.arange(len(train)), _REGRESSION_ROWS)
+            sample = replace(train[rows], noise=few_draws)
+            best = best_row_thresholds(sample.probs.cpu(), sample.labels.cpu())
+            ridge = RidgeCV(alphas=(1.0, 10.0, 100.0, 1e3, 1e4))
+            ridge.fit(sample.embedding.cpu().double().numpy(), best)
             self.slope.copy_(torch.as_tensor(ridge.coef_))
             self.intercept.fill_(float(ridge.intercept_))
 
     def fit(self, validation: list[Prediction], config: Config) -> dict[str, Any]:
-        probs, y = torch.cat([fold.probs for fold in validation]), torch.cat([f.labels for f in validation])
-        factors = torch.cat([f.steps[self.name].row_factors(f) for f in validation])
-        frequencies, truth = validation[0].network.likelihood.frequencies, y.cpu().numpy()
+        """Chooses the rule with the best F1 on the validation rows."""
+        probs = torch.cat([fold.probs for fold in validation])
+        y = torch.cat([fold.labels for fold in validation]).cpu().numpy()
+        regressed_factors = torch.cat([fold.steps[self.name].row_factors(fold) for fold in validation])
+        frequencies = validation[0].network.likelihood.frequencies
 
         def score(rule: Rule) -> float:
-            own = factors if rule.kind == "regressed" else factors.new_ones(1)
-            f1 = f1_scores(_above(probs, own, rule.per_label(frequencies)).cpu().numpy(), truth)
+            factors = regressed_factors if rule.kind == "regressed" else regressed_factors.new_ones(1)
+            decisions = _above(probs, factors, rule.per_label(frequencies))
+            f1 = f1_scores(decisions.cpu().numpy(), y)
             return f1["micro_f1"] + f1["macro_f1"] / 2
 
-        # Where the rows are easy many levels tie, and the middle one has the most room on both sides.
-        scores = {rule: score(rule) for rule in candidate_rules(config.threshold)}
-        best = max(scores, key=lambda rule: scores[rule])
-        tied = [
-            r for r in scores if scores[r] == scores[best] and (r.kind, r.power) == (best.kind, best.power)
-        ]
-        best = tied[len(tied) // 2]
+        best = _best_rule({rule: score(rule) for rule in candidate_rules(config.threshold)})
         for step in self.with_copies(validation):
             step.per_label = best.per_label(frequencies)
             if best.kind != "regressed":
@@ -89,6 +91,17 @@ class Thresholds(Step):
         return _above(prediction.probs, self.row_factors(prediction), self.per_label)
 
 
+def _best_rule(scores: dict[Rule, float]) -> Rule:
+    """On easy rows many levels tie for the best score. The middle one has the most room on both sides."""
+    best = max(scores, key=lambda rule: scores[rule])
+    tied = [
+        rule
+        for rule, score in scores.items()
+        if score == scores[best] and (rule.kind, rule.power) == (best.kind, best.power)
+    ]
+    return tied[len(tied) // 2]
+
+
 def _above(probs: Tensor, row_factors: Tensor, per_label: Tensor) -> Tensor:
     return probs > (row_factors.unsqueeze(-1) * per_label).clamp(max=0.99)
 
@@ -98,13 +111,14 @@ def best_row_thresholds(probs: Tensor, y: Tensor) -> Tensor:
     ranked, order = probs.masked_fill(y.isnan(), 0).sort(1, descending=True)
     hits = y.nan_to_num().gather(1, order).cumsum(1)
     f1 = 2 * hits / (torch.arange(1, y.shape[1] + 1) + hits[:, -1:])
-    taken = torch.where(hits[:, -1] > 0, f1.argmax(1) + 1, 0).unsqueeze(1)
+    chosen = torch.where(hits[:, -1] > 0, f1.argmax(1) + 1, 0).unsqueeze(1)
+    # With 1 before the probabilities and 0 after them, a cut can also choose no label or all labels.
     edges = nn.functional.pad(nn.functional.pad(ranked, (1, 0), value=1.0), (0, 1))
-    return ((edges.gather(1, taken) + edges.gather(1, taken + 1)) / 2).squeeze(1)
+    return ((edges.gather(1, chosen) + edges.gather(1, chosen + 1)) / 2).squeeze(1)
 
 
 def candidate_rules(kind: str) -> Iterator[Rule]:
-    """Per-label thresholds follow the label's frequency: a free one for each would overfit rare labels."""
+    """Per-label thresholds follow the label's frequency, because free ones would overfit rare labels."""
     levels = [step / 100 for step in range(60, 3, -2)]
     if kind in ("auto", "regressed"):
         yield from (Rule("regressed", step / 20) for step in range(24, 9, -1))
