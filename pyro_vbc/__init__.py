@@ -1,4 +1,8 @@
-"""The Variational Bayes Classifier in Pyro."""
+"""The Variational Bayes Classifier in Pyro.
+
+Start with `VBClassifier`, a scikit-learn estimator for tables, texts and images. `compare` measures several
+fitted classifiers. To write your own part, subclass `Guide` or `Prior`, and test it with `check_part`.
+"""
 
 # ruff: noqa: F401
 from importlib import import_module
@@ -21,16 +25,24 @@ if not (_here / "guides").is_dir() and (_here.parent / "guides").is_dir():
     __path__.append(str(_here.parent))
 
 # Resolved on first use, so that `pyro-vbc --help` does not import torch.
-_HOMES = {"VBClassifier": "estimator", "compare": "comparison", "check_part": "plugins.checks"}
-_HOMES |= {"Guide": "inference.base", "Prior": "inference.base", "Draws": "evaluation.draws"}
-_HOMES |= dict.fromkeys(["DataWarning", "InputError", "TrainingDiverged"], "errors")
-__all__ = sorted(_HOMES)
+_MODULE_OF = {
+    "VBClassifier": "estimator",
+    "compare": "comparison",
+    "check_part": "plugins.checks",
+    "Guide": "inference.base",
+    "Prior": "inference.base",
+    "Draws": "evaluation.draws",
+    "DataWarning": "errors",
+    "InputError": "errors",
+    "TrainingDiverged": "errors",
+}
+__all__ = sorted(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'pyro_vbc' has no attribute {name!r}")
-    return getattr(import_module(f"pyro_vbc.{_HOMES[name]}"), name)
+    return getattr(import_module(f"pyro_vbc.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

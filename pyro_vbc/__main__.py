@@ -1,3 +1,5 @@
+"""`python -m pyro_vbc` is the `pyro-vbc` command."""
+
 import sys
 
 from pyro_vbc.cli import main

@@ -7,15 +7,40 @@ from types import ModuleType
 
 
 class InputError(ValueError):
-    """A mistake in the data or the settings. The message names the cause and what to do about it."""
+    """A mistake in the data or the settings. The message names the cause and what to do about it.
+
+    Examples
+    --------
+    >>> from pyro_vbc import InputError, VBClassifier
+    >>> try:
+    ...     VBClassifier(epochs=0).fit([[0.0], [1.0]], [0, 1])
+    ... except InputError as error:
+    ...     print(error)
+    epochs must be a whole number from 1, not 0
+    """
 
 
 class TrainingDiverged(RuntimeError):
-    """The loss or its gradient stopped being finite. The last good checkpoint is untouched."""
+    """The loss or its gradient stopped being finite. The last good checkpoint is untouched.
+
+    A lower `learning_rate` often helps.
+    """
 
 
 class DataWarning(UserWarning):
-    """The work goes on, but the data was not all that it should be."""
+    """The category of every warning about the data, such as too few rows or a batch that has drifted.
+
+    The work goes on after such a warning.
+
+    Examples
+    --------
+    To silence these warnings for a block of code:
+
+    >>> import warnings
+    >>> from pyro_vbc import DataWarning
+    >>> with warnings.catch_warnings(action="ignore", category=DataWarning):
+    ...     warnings.warn("only 12 rows", DataWarning)
+    """
 
 
 def warn(message: str) -> None:
@@ -23,13 +48,14 @@ def warn(message: str) -> None:
 
 
 def listing(names: Iterable[object], limit: int = 12) -> str:
-    """Quote some names for a one-line message."""
+    """Quotes the first `limit` names for a one-line message, and counts the rest."""
     quoted = [repr(str(name)) for name in names]
     rest = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
     return ", ".join(quoted[:limit]) + rest
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports an optional dependency, or says which extra to install for this `purpose`."""
     try:
         return import_module(module)
     except ImportError as error:
@@ -39,7 +65,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch raises a `RuntimeError` for it, which on a CPU has no class of its own."""
+    """The message has to tell, because on a CPU torch raises a plain `RuntimeError` when memory runs out."""
     return isinstance(error, MemoryError) or any(
-        words in str(error) for words in ("allocate memory", "out of memory", "_ALLOC_FAILED")
+        phrase in str(error) for phrase in ("allocate memory", "out of memory", "_ALLOC_FAILED")
     )

@@ -1,10 +1,11 @@
 """The scikit-learn estimator."""
 
 import copy
+import inspect
 import os
 import sys
 from dataclasses import KW_ONLY, dataclass, replace
-from numbers import Integral
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,7 +23,7 @@ from pyro_vbc.data.readers.extras import from_arguments
 from pyro_vbc.data.readers.memory import as_examples, as_inputs, as_labels
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.tables.schema import TableSchema
-from pyro_vbc.errors import InputError, listing, warn
+from pyro_vbc.errors import listing, warn
 from pyro_vbc.evaluation import draws
 from pyro_vbc.evaluation.drift import DriftCheck, drift
 from pyro_vbc.fit import defaults, swap
@@ -32,7 +33,9 @@ from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.plugins.custom import config_from
 from pyro_vbc.predictor.decide import as_frame, decide, gather_evidence, warn_if_nothing_can_be_accepted
 from pyro_vbc.predictor.predictor import Predictor
-from pyro_vbc.settings.config import LARGEST, Config, Options
+from pyro_vbc.settings.config import Config, Options
+from pyro_vbc.settings.descriptions import options_as_numpydoc
+from pyro_vbc.settings.validation import RandomState, checked_callbacks, checked_num_samples, seed_from
 from pyro_vbc.store import folder
 from pyro_vbc.utils.devices import in_float32
 
@@ -43,21 +46,85 @@ class VBClassifier(
 ):
     """The Variational Bayes Classifier: calibrated probabilities and an OOD score from one forward pass.
 
-    X is an array, a DataFrame, a sparse matrix, images (an array or a list of files) or a torch Dataset.
-    A 2-D y of 0 and 1 is multi-label. docs/reference.md lists the further keyword arguments.
+    An encoder and a guide q(z|x) map each input to a distribution over a latent vector z. A prior p(z|y)
+    gives each class its own region of that space. The probabilities are averaged over draws of z, and the
+    out-of-distribution (OOD) score says how unlike the training rows an input is.
+
+    It classifies tables, texts and images, with one class a row or with a set of labels (multi-label).
+    A setting that is None or 'auto' is chosen from the data, unless its description says otherwise.
 
     Parameters
     ----------
-    guide : "lvvc", "fvvc", "distance", "lowrank", a .py file, or a `Guide` class or instance
-    prior : "orthogonal", "free", "simplex", "mixture", a .py file, or a `Prior` class or instance
-    encoder : "auto", "tabular", "text", "mlp", "cnn", "fast-cnn", "fast-cnn-wide", "resnet20",
-        "resnet56", "resnet110", "resnet34", "timm:NAME", "hf:NAME", or a module
-    partition : "learnt", "random", or a list of layers, each a list of labels
-    class_weight : None, "balanced", or a dict from class to weight
-    numeric, categorical, text : the names or positions of columns, to overrule how they are read
-    random_state : the seed. None takes a new one for each fit.
-    verbose : show how the data was read, and a progress bar
-    callbacks : functions, each of which is called with a dict of figures after every epoch
+    guide : str, path, or Guide class or instance, default='lvvc'
+        The approximate posterior q(z|x): 'lvvc', 'fvvc', 'distance', 'lowrank', or your own `Guide`,
+        which may be given as a .py file.
+    prior : str, path, or Prior class or instance, default='orthogonal'
+        The class-conditional prior p(z|y): 'orthogonal', 'free', 'simplex', 'mixture', or your own
+        `Prior`, which may be given as a .py file.
+    encoder : str or torch.nn.Module, default='auto'
+        The network from inputs to features: 'auto', 'tabular', 'text', 'mlp', 'cnn', 'fast-cnn',
+        'fast-cnn-wide', 'resnet20', 'resnet56', 'resnet110', 'resnet34', a pretrained 'timm:NAME' or
+        'hf:NAME', or your own module. Your module is copied, and never changed.
+    {options}
+    partition : {'learnt', 'random'} or list of lists, default='learnt'
+        Multi-label: how the labels are divided among the layers of the chain. A list names the labels
+        of each layer.
+    class_weight : 'balanced', dict or None, default=None
+        The weight of each class, as a dict from class to weight. 'balanced' uses the inverse of each
+        class's frequency, and None weights all classes alike. The probabilities are calibrated for the
+        weighted classes.
+    numeric : list of str or int, default=()
+        Names or positions of the columns to read as numbers, whatever they look like.
+    categorical : list of str or int, default=()
+        Names or positions of the columns to read as categories, whatever they look like.
+    text : list of str or int, default=()
+        Names or positions of the columns to read as free text.
+    random_state : int, NumPy generator or None, default=0
+        Seeds the split, the initial weights and the noise. None takes a new seed for each fit.
+    verbose : bool, default=False
+        Show how the data was read, and a progress bar.
+    callbacks : list of callables, default=()
+        Functions to call after every epoch, with that epoch's entry of `history_`.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The classes or labels, in the order of the columns of `predict_proba`.
+    temperature_ : float
+        The fitted temperature, by which the logits are divided.
+    ood_threshold_ : float
+        A row whose `ood_score` is above this is flagged as unfamiliar.
+    history_ : list of dict
+        An entry for each epoch, with the keys 'epoch' and 'loss'. Validation rows add 'val_nll' and,
+        with one class a row, 'val_accuracy'.
+    label_quality_ : ndarray of shape (n_samples,)
+        For each row given to `fit`, the probability of its label under a network that did not train on
+        that row, or NaN if there is none. The lowest values point to wrong labels.
+    module_ : torch.nn.Module
+        The trained network, with its Pyro `model` and `guide`.
+    n_features_in_ : int
+        The number of columns. Only for tables.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        The names of the columns. Only for tables whose columns have names.
+    layers_ : list of ndarray
+        The labels in each layer of the chain. Only for label sets.
+
+    See Also
+    --------
+    compare : Measure several fitted classifiers on the same rows.
+
+    Examples
+    --------
+    The examples train very briefly, so that they run fast. For real work, keep the defaults.
+
+    >>> from sklearn.datasets import load_iris
+    >>> from pyro_vbc import VBClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> clf = VBClassifier(epochs=5, members=2).fit(X, y)
+    >>> clf.classes_
+    array([0, 1, 2])
+    >>> clf.predict_proba(X).shape
+    (150, 3)
     """
 
     guide: Any = "lvvc"
@@ -69,107 +136,386 @@ class VBClassifier(
     numeric: Any = ()
     categorical: Any = ()
     text: Any = ()
-    random_state: Any = 0
+    random_state: RandomState = 0
     verbose: bool = False
     callbacks: Any = ()
 
     @in_float32()
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
-        """A Dataset of (input, label) pairs needs no y. No split cuts one of the `groups`."""
-        log = (lambda line: tqdm.write(line, sys.stderr)) if self.verbose else None
-        config, examples = self._config(), as_examples(X, y)
+        """Train the classifier and calibrate it.
+
+        The rows for validation and for conformal prediction are taken from X.
+
+        Parameters
+        ----------
+        X : table, array, texts or images
+            A DataFrame, an array, a sparse matrix, a list of texts, images (an array or a list of files),
+            or a torch Dataset. A table may hold numbers, categories, dates, free text and empty cells.
+        y : array-like of shape (n_samples,) or (n_samples, n_classes), default=None
+            The class of each row. A 2-D array of 0 and 1 is multi-label, with NaN for an unknown label.
+            A Dataset of (input, label) pairs needs no y.
+        sample_weight : array-like of shape (n_samples,), default=None
+            How much each row counts in training.
+        groups : array-like of shape (n_samples,), default=None
+            The group of each row, such as its patient. A group's rows stay together in every split.
+
+        Returns
+        -------
+        VBClassifier
+            This classifier, fitted.
+
+        Examples
+        --------
+        A table with named classes:
+
+        >>> from sklearn.datasets import load_iris
+        >>> from pyro_vbc import VBClassifier
+        >>> iris = load_iris(as_frame=True)
+        >>> clf = VBClassifier(epochs=5, members=2).fit(iris.data, iris.target_names[iris.target])
+        >>> clf.classes_.tolist()
+        ['setosa', 'versicolor', 'virginica']
+        """
+        config = self._config()
+        examples = as_examples(X, y)
         examples = replace(examples, extras=from_arguments(len(examples), sample_weight, groups))
-        fitted = fit(examples, config, log=log, callbacks=self._callbacks())
-        columns = fitted.schema.columns if isinstance(fitted.schema, TableSchema) else []
-        if unused := [column.name for column in columns if column.left_out_by_guess]:
-            warn(
-                f"the columns {listing(unused)} hold IDs or what this encoder cannot read, "
-                "and are not learnt from; numeric=, categorical= and text= overrule that"
-            )
-        return self._adopt(fitted)
+        log = partial(tqdm.write, file=sys.stderr) if self.verbose else None
+        predictor = fit(examples, config, log=log, callbacks=checked_callbacks(self.callbacks))
+        _warn_of_unused_columns(predictor)
+        return self._adopt(predictor)
 
     @in_float32()
     def swap(self, X: Any, y: Any = None, **changes: Any) -> Self:
-        """A new classifier with this one's trained encoder and another `guide`, `prior` or objective.
+        """Fit another guide, prior or objective on this classifier's trained encoder.
 
-        X and y are the rows that `fit` was given. Their features are computed at the first swap and kept.
+        The encoder's features are computed at the first swap and kept, so later swaps are faster.
+
+        Parameters
+        ----------
+        X : table, array, texts or images
+            The rows that `fit` was given.
+        y : array-like of shape (n_samples,) or (n_samples, n_classes), default=None
+            The labels that `fit` was given.
+        **changes
+            New values for settings that bear on neither the encoder nor the split: `guide`, `prior`,
+            `kl_weight`, `prior_scale`, `learn_scale`, `objective`, `num_particles`, `num_draws`, `epochs`,
+            `batch_size`, `learning_rate`, `weight_decay`, `calibrate`, `false_alarm_rate`, `threshold`
+            and `callbacks`.
+
+        Returns
+        -------
+        VBClassifier
+            A new fitted classifier. This one is unchanged.
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_iris
+        >>> from pyro_vbc import VBClassifier
+        >>> X, y = load_iris(return_X_y=True)
+        >>> clf = VBClassifier(epochs=5, members=2).fit(X, y)
+        >>> swapped = clf.swap(X, y, guide="distance", epochs=2)
+        >>> clf.guide, swapped.guide
+        ('lvvc', 'distance')
         """
         check_is_fitted(self)
         swap.check_changes(changes)
-        # The settings of the fit count, and not any that were set since.
-        new = type(self)(**self._fitted_with | changes)
+        # Start from the settings of the fit, and ignore any that were set since.
+        swapped = type(self)(**self._fitted_with | changes)
         examples = self._examples(X, y)
-        swapped = swap.swap(
+        predictor = swap.swap(
             self._predictor,
             examples,
-            new._config(),
+            swapped._config(),
             set(changes),
             self._features,
             folder.split_of,
-            new._callbacks(),
+            checked_callbacks(swapped.callbacks),
         )
-        new._adopt(swapped)._features = self._features
-        new._fitted_with |= {name: self._fitted_with[name] for name in defaults.RECIPE}
-        return new
+        swapped._adopt(predictor)
+        swapped._features = self._features
+        # This swap's training recipe must not carry over to a later swap.
+        swapped._fitted_with |= {name: self._fitted_with[name] for name in defaults.RECIPE}
+        return swapped
 
     @in_float32()
     def recalibrate(self, X: Any, y: Any = None, groups: Any = None) -> Self:
-        """A new classifier with the same weights, whose calibration and promises come from these new rows."""
+        """Calibrate the trained weights again, on new labelled rows.
+
+        This renews the temperature, the base rates, the label thresholds, the prediction sets, the OOD
+        flag, the error bound and the reference for drift. To change the flag's rate, first call
+        `set_params(false_alarm_rate=...)`.
+
+        Parameters
+        ----------
+        X : table, array, texts or images
+            A random sample of recent rows. Rows that the classifier was trained on are left out.
+        y : array-like of shape (n_samples,) or (n_samples, n_classes), default=None
+            The labels of those rows. A Dataset of (input, label) pairs needs no y.
+        groups : array-like of shape (n_samples,), default=None
+            The group of each row. Pass it if the training rows had groups.
+
+        Returns
+        -------
+        VBClassifier
+            A new fitted classifier with the same weights. This one is unchanged.
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_iris
+        >>> from pyro_vbc import VBClassifier
+        >>> X, y = load_iris(return_X_y=True)
+        >>> clf = VBClassifier(epochs=5, members=2).fit(X[::2], y[::2])
+        >>> recalibrated = clf.recalibrate(X[1::2], y[1::2])
+        >>> recalibrated is clf
+        False
+        """
         check_is_fitted(self)
         examples = self._examples(X, y)
         examples = replace(examples, extras=from_arguments(len(examples), None, groups))
         # Of the settings that may have been changed since the fit, only this one needs no training.
         settings = self._fitted_with | {"false_alarm_rate": self.false_alarm_rate}
-        return type(self)(**settings)._adopt(recalibrate(self._predictor, examples, self.false_alarm_rate))
+        predictor = recalibrate(self._predictor, examples, self.false_alarm_rate)
+        return type(self)(**settings)._adopt(predictor)
 
     def predict(self, X: Any, known: Any = None) -> np.ndarray:
-        """Classes [N], or 0/1 decisions [N, C]. For `known`, see `predict_proba`."""
+        """Predict each row's class, or its set of labels.
+
+        Parameters
+        ----------
+        X : table, array, texts or images
+            Rows in any form that `fit` takes.
+        known : dict or array-like of shape (n_samples, n_classes), default=None
+            Multi-label only: the labels that are already known, as in `predict_proba`.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,) or (n_samples, n_classes)
+            The likeliest class. For label sets, 0 or 1 for each label, by the learnt thresholds.
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_iris
+        >>> from pyro_vbc import VBClassifier
+        >>> X, y = load_iris(return_X_y=True)
+        >>> clf = VBClassifier(epochs=5, members=2).fit(X, y)
+        >>> clf.predict(X[:5]).shape
+        (5,)
+        """
         decisions = self._output(X, "decisions", known)
         return self._predictor.task.decode(decisions)
 
     def predict_proba(self, X: Any, known: Any = None) -> np.ndarray:
-        """Calibrated probabilities [N, C].
+        """Predict calibrated probabilities.
 
-        Multi-label: `known` is a dict from label to 0 or 1, for all rows, or an [N, C] array with NaN
-        where a label is not known. The other labels' probabilities are then conditional on those.
+        Parameters
+        ----------
+        X : table, array, texts or images
+            Rows in any form that `fit` takes.
+        known : dict or array-like of shape (n_samples, n_classes), default=None
+            Multi-label only: the labels that are already known. A dict from label to 0 or 1 holds for all
+            rows. An array has NaN where a label is not known. The other labels' probabilities are then
+            conditional on the known labels.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+            Columns follow `classes_`. With one class a row, each row sums to 1.
+
+        Examples
+        --------
+        Four labels a row, of which label 0 is known to be present:
+
+        >>> from sklearn.datasets import make_multilabel_classification
+        >>> from pyro_vbc import VBClassifier
+        >>> X, Y = make_multilabel_classification(n_classes=4, random_state=0)
+        >>> clf = VBClassifier(epochs=2, members=2).fit(X, Y)
+        >>> probabilities = clf.predict_proba(X[:2], known={0: 1})
+        >>> probabilities.shape
+        (2, 4)
+        >>> probabilities[:, 0].round(3).tolist()
+        [1.0, 1.0]
         """
         return self._output(X, "probs", known)
 
     def predict_log_proba(self, X: Any, known: Any = None) -> np.ndarray:
-        """The log of `predict_proba`. It is about -87 where a probability has rounded to 0."""
+        """Predict the natural logarithm of the calibrated probabilities.
+
+        Parameters
+        ----------
+        X : table, array, texts or images
+            Rows in any form that `fit` takes.
+        known : dict or array-like of shape (n_samples, n_classes), default=None
+            Multi-label only: the labels that are already known, as in `predict_proba`.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+            Columns follow `classes_`. A probability that has rounded to 0 gives about -87.
+        """
         return np.log(self.predict_proba(X, known).clip(np.finfo(np.float32).tiny))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy. For label sets, it is the share of rows whose whole set is right."""
+        """Measure the accuracy on labelled rows.
+
+        Parameters
+        ----------
+        X : table, array, texts or images
+            Rows in any form that `fit` takes.
+        y : array-like of shape (n_samples,) or (n_samples, n_classes)
+            The true labels.
+        sample_weight : array-like of shape (n_samples,), default=None
+            How much each row counts in the mean.
+
+        Returns
+        -------
+        float
+            The share of rows that are predicted correctly. A label set is correct only if all of its
+            known labels are.
+        """
         check_is_fitted(self)
         sample_weight = on_host(sample_weight)
         if self._predictor.task.is_multiclass:
             return super().score(X, as_labels(y)[0], sample_weight)
         truth = self._labels(X, y).numpy()
-        right = ((truth == self.predict(X)) | np.isnan(truth)).all(1)
-        return float(np.average(right, weights=sample_weight))
+        is_correct = ((truth == self.predict(X)) | np.isnan(truth)).all(1)
+        return float(np.average(is_correct, weights=sample_weight))
 
     def log_prob(self, X: Any, y: Any) -> np.ndarray:
-        """log p(y|x), [N]. For a label set it is the joint probability, with unknown labels summed out."""
+        """Compute log p(y|x), the log-likelihood of each row's label.
+
+        Parameters
+        ----------
+        X : table, array, texts or images
+            Rows in any form that `fit` takes.
+        y : array-like of shape (n_samples,) or (n_samples, n_classes)
+            The labels to score. In a label set, NaN marks an unknown label.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            For a label set, the log of the joint probability, with the unknown labels summed out.
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_iris
+        >>> from pyro_vbc import VBClassifier
+        >>> X, y = load_iris(return_X_y=True)
+        >>> clf = VBClassifier(epochs=5, members=2).fit(X, y)
+        >>> clf.log_prob(X[:5], y[:5]).shape
+        (5,)
+        """
         check_is_fitted(self)
         return self._output(X, "log_likelihood", y=self._labels(X, y))
 
     def transform(self, X: Any) -> np.ndarray:
-        """Mean embeddings [N, k]."""
+        """Embed each row in the latent space, as the mean of q(z|x).
+
+        Parameters
+        ----------
+        X : table, array, texts or images
+            Rows in any form that `fit` takes.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, latent_dim)
+            The mean embeddings.
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_iris
+        >>> from pyro_vbc import VBClassifier
+        >>> X, y = load_iris(return_X_y=True)
+        >>> clf = VBClassifier(epochs=5, members=2, latent_dim=8).fit(X, y)
+        >>> clf.transform(X).shape
+        (150, 8)
+        """
         return self._output(X, "embedding")
 
     @in_float32()
-    def sample(self, X: Any, num_samples: int = 128, random_state: Any = None) -> draws.Draws:
-        """Posterior-predictive draws through `Predictive`. Without `random_state`, each call differs."""
+    def sample(self, X: Any, num_samples: int = 128, random_state: RandomState = None) -> draws.Draws:
+        """Draw from the posterior predictive distribution, through Pyro's `Predictive`.
+
+        Parameters
+        ----------
+        X : table, array, texts or images
+            Rows in any form that `fit` takes.
+        num_samples : int, default=128
+            The number of draws for each row.
+        random_state : int, NumPy generator or None, default=None
+            Seeds the draws. With None, each call differs.
+
+        Returns
+        -------
+        Draws
+            The embeddings `z`, the probabilities `probs` and the labels `y` of each draw. Their first
+            axis is the draw, and their second axis is the row.
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_iris
+        >>> from pyro_vbc import VBClassifier
+        >>> X, y = load_iris(return_X_y=True)
+        >>> clf = VBClassifier(epochs=5, members=2).fit(X, y)
+        >>> draws = clf.sample(X[:5], num_samples=20, random_state=0)
+        >>> draws.probs.shape, draws.y.shape
+        ((20, 5, 3), (20, 5))
+        """
         rows = self._rows(X)
-        return draws.sample(self._predictor, rows, _count(num_samples), _seed(random_state))
+        return draws.sample(self._predictor, rows, checked_num_samples(num_samples), seed_from(random_state))
 
     def ood_score(self, X: Any) -> np.ndarray:
-        """[N]; higher is less familiar. A score above `ood_threshold_` is flagged."""
+        """Score how unlike the training rows each row is.
+
+        Parameters
+        ----------
+        X : table, array, texts or images
+            Rows in any form that `fit` takes.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            The out-of-distribution score, which is higher for less familiar rows. A score above
+            `ood_threshold_` is flagged. That happens to about `false_alarm_rate` of familiar rows.
+
+        Examples
+        --------
+        Flowers a hundred times too large are flagged:
+
+        >>> from sklearn.datasets import load_iris
+        >>> from pyro_vbc import VBClassifier
+        >>> X, y = load_iris(return_X_y=True)
+        >>> clf = VBClassifier(epochs=5, members=2).fit(X, y)
+        >>> (clf.ood_score(100 * X[:3]) > clf.ood_threshold_).tolist()
+        [True, True, True]
+        """
         return self._output(X, "ood_score")
 
     def predict_set(self, X: Any, coverage: float = 0.9, per_class: bool = True) -> np.ndarray:
-        """[N, C] booleans that hold the truth for the share `coverage` of each class, or of all rows."""
+        """Predict conformal sets of classes.
+
+        Parameters
+        ----------
+        X : table, array, texts or images
+            Rows in any form that `fit` takes.
+        coverage : float, default=0.9
+            Target probability that a set holds the true class.
+        per_class : bool, default=True
+            Hold the coverage within each class (Mondrian), and not only on average over all rows.
+
+        Returns
+        -------
+        ndarray of bool, shape (n_samples, n_classes)
+            Whether each class is in each row's set. Columns follow `classes_`.
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_iris
+        >>> from pyro_vbc import VBClassifier
+        >>> X, y = load_iris(return_X_y=True)
+        >>> clf = VBClassifier(epochs=5, members=2).fit(X, y)
+        >>> sets = clf.predict_set(X[:5], coverage=0.8)
+        >>> sets.shape, sets.dtype
+        ((5, 3), dtype('bool'))
+        """
         return self._output(X, "sets", coverage=coverage, per_class=per_class)
 
     @in_float32()
@@ -194,60 +540,211 @@ class VBClassifier(
         DataFrame
             On X's index, with the columns `label`, `confidence`, `set` (a list of classes), `ood_score`,
             `ood`, `accept` and `reason`. The reason is empty for an accepted row.
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_iris
+        >>> from pyro_vbc import VBClassifier
+        >>> X, y = load_iris(return_X_y=True)
+        >>> clf = VBClassifier(epochs=5, members=2).fit(X, y)
+        >>> answers = clf.decide(X, max_error=0.2)
+        >>> list(answers.columns)
+        ['label', 'confidence', 'set', 'ood_score', 'ood', 'accept', 'reason']
+        >>> for_review = answers[~answers["accept"]]
         """
         rows = self._rows(X)
-        fitted, check, parts = self._predictor, DriftCheck(self._predictor), []
-        warn_if_nothing_can_be_accepted(fitted, max_error, coverage)
-        for where, evidence in gather_evidence(fitted, rows, coverage):
-            check.add(rows.subset(np.arange(where.start, where.stop)), evidence.decisions, evidence.ood_score)
-            parts.append(as_frame(fitted.task, evidence, decide(fitted, evidence, max_error)))
-        check.warn_if_drifted()
-        answers = pd.concat(parts, ignore_index=True)
-        return answers.set_axis(X.index) if isinstance(X, pd.DataFrame | pd.Series) else answers
+        predictor = self._predictor
+        drift_check = DriftCheck(predictor)
+        warn_if_nothing_can_be_accepted(predictor, max_error, coverage)
+        frames = []
+        for positions, evidence in gather_evidence(predictor, rows, coverage):
+            batch = rows.subset(np.arange(positions.start, positions.stop))
+            drift_check.add(batch, evidence.decisions, evidence.ood_score)
+            verdicts = decide(predictor, evidence, max_error)
+            frames.append(as_frame(predictor.task, evidence, verdicts))
+        drift_check.warn_if_drifted()
+        return _with_index_of(X, pd.concat(frames, ignore_index=True))
 
     def accept(self, X: Any, max_error: float = 0.02) -> np.ndarray:
-        """[N] booleans that mark the rows that need no person. It is the column `accept` of `decide`."""
+        """Mark the rows whose answer can be used without a person looking at it.
+
+        Parameters
+        ----------
+        X : table, array, texts or images
+            Rows in any form that `fit` takes.
+        max_error : float, default=0.02
+            With 90% confidence, the error rate among the accepted rows is at most this.
+            For label sets, a row's error is one minus the Jaccard index.
+
+        Returns
+        -------
+        ndarray of bool, shape (n_samples,)
+            The column `accept` of `decide`, which also gives the answers and the reasons.
+        """
         return self.decide(X, max_error)["accept"].to_numpy(copy=True)
 
     @in_float32()
     def drift(self, X: Any, groups: Any = None) -> dict[str, Any]:
-        """Whether these unlabelled rows have moved, where, and the accuracy to expect on them.
+        """Check whether a batch of unlabelled rows has moved from the rows that the classifier knows.
 
-        Rows of one of the `groups`, such as a customer's, count as one observation.
+        Parameters
+        ----------
+        X : table, array, texts or images
+            Rows in any form that `fit` takes.
+        groups : array-like of shape (n_samples,), default=None
+            The group of each row, such as its customer. A group's rows count as one observation.
+
+        Returns
+        -------
+        dict
+            drifted : bool
+                Whether more rows are unfamiliar than usual, or a class's share or a column has moved.
+            flagged : float
+                The share of rows that are flagged as unfamiliar.
+            expected_accuracy : float
+                The accuracy to expect, judged by the confidence. For label sets, the share of labels
+                expected to be right. It assumes that an input still means the label that it did.
+            class_shares : dict
+                For each class, the share of rows that are predicted as that class.
+            columns : dict
+                The five columns of a table that moved most, with their effect sizes (Cohen's h).
+            reasons : list of str
+                What has moved, in words. The list is empty if nothing has.
+            rows : int
+                The number of rows in X.
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_iris
+        >>> from pyro_vbc import VBClassifier
+        >>> X, y = load_iris(return_X_y=True)
+        >>> clf = VBClassifier(epochs=5, members=2).fit(X, y)
+        >>> report = clf.drift(X + 10)
+        >>> list(report)
+        ['drifted', 'flagged', 'expected_accuracy', 'class_shares', 'columns', 'reasons', 'rows']
+        >>> report["drifted"]
+        True
         """
         rows = self._rows(X)
-        return drift(self._predictor, rows, from_arguments(len(rows), None, groups).get("group"))
+        group_ids = from_arguments(len(rows), None, groups).get("group")
+        return drift(self._predictor, rows, group_ids)
 
     @in_float32()
     def unusual_columns(self, X: Any) -> list[list[str]]:
-        """For each row of a table, up to three columns whose value is rare, the most extreme first."""
+        """Name the columns in which each row of a table has a value that was rare in training.
+
+        Parameters
+        ----------
+        X : table or array
+            Rows with the columns that `fit` was given.
+
+        Returns
+        -------
+        list of list of str
+            For each row, up to three column names, the most extreme first.
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_iris
+        >>> from pyro_vbc import VBClassifier
+        >>> X, y = load_iris(return_X_y=True, as_frame=True)
+        >>> clf = VBClassifier(epochs=5, members=2).fit(X, y)
+        >>> clf.unusual_columns(X[:1].assign(**{"petal width (cm)": 40.0}))
+        [['petal width (cm)']]
+        """
         rows = self._rows(X)
         return [names for batch in rows.batches(1024) for names in self._predictor.profile.unusual(batch)]
 
     @in_float32()
     def uncertainty(self, X: Any) -> pd.DataFrame:
-        """The entropy in nats: "total", and its parts "aleatoric" and "epistemic" (between members)."""
+        """Split each prediction's entropy into noise in the data and doubt of the model.
+
+        Parameters
+        ----------
+        X : table, array, texts or images
+            Rows in any form that `fit` takes.
+
+        Returns
+        -------
+        DataFrame
+            On X's index, in nats. The column `total` is the entropy of the prediction. `epistemic` is the
+            part that comes from disagreement between the members, and `aleatoric` is the rest.
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_iris
+        >>> from pyro_vbc import VBClassifier
+        >>> X, y = load_iris(return_X_y=True)
+        >>> clf = VBClassifier(epochs=5, members=2).fit(X, y)
+        >>> list(clf.uncertainty(X).columns)
+        ['total', 'aleatoric', 'epistemic']
+        """
         rows = self._rows(X)
         total, epistemic = self._predictor.outputs(rows, "entropy", "epistemic")
-        parts = {"total": total, "aleatoric": total - epistemic, "epistemic": epistemic}
-        return pd.DataFrame(parts, index=X.index if isinstance(X, pd.DataFrame | pd.Series) else None)
+        entropies = pd.DataFrame({"total": total, "aleatoric": total - epistemic, "epistemic": epistemic})
+        return _with_index_of(X, entropies)
 
     @in_float32()
     def to_arviz(
-        self, X: Any, y: Any = None, num_samples: int = 128, random_state: Any = 0, by_member: bool = False
+        self,
+        X: Any,
+        y: Any = None,
+        num_samples: int = 128,
+        random_state: RandomState = 0,
+        by_member: bool = False,
     ) -> Any:
-        """The draws as ArviZ's `InferenceData` (0.23) or `DataTree` (1.x).
+        """Draw from the posterior predictive distribution, and hand the draws to ArviZ.
 
-        They are one chain from the mixture. With `by_member`, each member gives a chain of `num_samples`.
+        Parameters
+        ----------
+        X : table, array, texts or images
+            Rows in any form that `fit` takes.
+        y : array-like of shape (n_samples,) or (n_samples, n_classes), default=None
+            The true labels. They add the observed data and the log-likelihood of each draw.
+        num_samples : int, default=128
+            The number of draws in a chain.
+        random_state : int, NumPy generator or None, default=0
+            Seeds the draws. With None, each call differs.
+        by_member : bool, default=False
+            Give each member a chain of its own. Otherwise there is one chain, from the members' mixture.
+
+        Returns
+        -------
+        InferenceData or DataTree
+            `InferenceData` with ArviZ 0.23, and `DataTree` with ArviZ 1.
+
+        Examples
+        --------
+        The axes of `z` are the chain, the draw, the row and the latent dimension:
+
+        >>> from sklearn.datasets import load_iris
+        >>> from pyro_vbc import VBClassifier
+        >>> X, y = load_iris(return_X_y=True)
+        >>> clf = VBClassifier(epochs=5, members=2, latent_dim=8).fit(X, y)
+        >>> clf.to_arviz(X[:5], y[:5], num_samples=20, by_member=True).posterior["z"].shape
+        (2, 20, 5, 8)
         """
-        rows, labels = self._rows(X), None if y is None else self._labels(X, y)
-        return draws.inference_data(
-            self._predictor, rows, labels, _count(num_samples), _seed(random_state), by_member=by_member
-        )
+        rows = self._rows(X)
+        labels = None if y is None else self._labels(X, y)
+        num_draws = checked_num_samples(num_samples)
+        seed = seed_from(random_state)
+        return draws.inference_data(self._predictor, rows, labels, num_draws, seed, by_member=by_member)
 
     @in_float32()
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Write the run folder that the command line reads."""
+        """Write the fitted classifier to a run folder, which `load` and the command line read.
+
+        Parameters
+        ----------
+        path : str or path
+            The folder to write.
+        overwrite : bool, default=False
+            Replace a run that the folder already holds. Otherwise that raises `InputError`.
+
+        See Also
+        --------
+        load : Open the folder again. It has an example.
+        """
         check_is_fitted(self)
         folder.save(self._predictor, Path(path).expanduser(), overwrite)
 
@@ -262,11 +759,50 @@ class VBClassifier(
         prior: Any = None,
         encoder: nn.Module | None = None,
     ) -> Self:
-        """Open a run. A run holds no code, so parts that were your own objects must be passed again."""
-        loaded = folder.load(Path(path).expanduser(), device, guide=guide, prior=prior, encoder=encoder)
-        files = {name: part for name, part in (("guide", guide), ("prior", prior)) if part is not None}
-        settings = vars(loaded.config) | files
-        return cls(random_state=settings.pop("seed"), **settings)._adopt(loaded)
+        """Open a run folder that `save` or `pyro-vbc train` wrote.
+
+        A run holds no code. If its guide, prior or encoder was your own, pass that part again.
+
+        Parameters
+        ----------
+        path : str or path
+            The run folder.
+        device : str, default='auto'
+            Where to predict: 'auto', 'cpu', 'cuda' or 'cuda:N'.
+        guide : path, or Guide class or instance, default=None
+            Your own guide, if the run was trained with it.
+        prior : path, or Prior class or instance, default=None
+            Your own prior, if the run was trained with it.
+        encoder : torch.nn.Module, default=None
+            Your own encoder, if the run was trained with it. The weights come from the run.
+
+        Returns
+        -------
+        VBClassifier
+            The fitted classifier.
+
+        Examples
+        --------
+        >>> from tempfile import TemporaryDirectory
+        >>> from sklearn.datasets import load_iris
+        >>> from pyro_vbc import VBClassifier
+        >>> X, y = load_iris(return_X_y=True)
+        >>> clf = VBClassifier(epochs=5, members=2).fit(X, y)
+        >>> with TemporaryDirectory() as directory:
+        ...     clf.save(f"{directory}/run")
+        ...     loaded = VBClassifier.load(f"{directory}/run")
+        >>> loaded.predict(X).tolist() == clf.predict(X).tolist()
+        True
+        """
+        predictor = folder.load(Path(path).expanduser(), device, guide=guide, prior=prior, encoder=encoder)
+        settings = dict(vars(predictor.config))
+        settings["random_state"] = settings.pop("seed")
+        # The config holds a class where the user passed a file, and `get_params` should give the file.
+        if guide is not None:
+            settings["guide"] = guide
+        if prior is not None:
+            settings["prior"] = prior
+        return cls(**settings)._adopt(predictor)
 
     @property
     def module_(self) -> VariationalClassifier:
@@ -276,11 +812,14 @@ class VBClassifier(
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the weights on the CPU, so that it opens where there is no GPU."""
         state = dict(super().__getstate__())
-        if (fitted := state.get("_predictor")) is not None and fitted.device.type != "cpu":
-            state |= {"_predictor": copy.deepcopy(fitted).cpu(), "_was_on": fitted.device}
+        predictor = state.get("_predictor")
+        if predictor is not None and predictor.device.type != "cpu":
+            state["_predictor"] = copy.deepcopy(predictor).cpu()
+            state["_was_on"] = predictor.device
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """Weights that were on a GPU go back to a GPU, if this machine has one."""
         device = state.pop("_was_on", None)
         super().__setstate__(state)
         if device is not None and torch.cuda.is_available():
@@ -288,81 +827,101 @@ class VBClassifier(
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = tags.input_tags.allow_nan = tags.input_tags.three_d_array = True
-        tags.classifier_tags.multi_label = tags.target_tags.multi_output = True
+        tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = True
+        tags.input_tags.three_d_array = True
+        tags.classifier_tags.multi_label = True
+        tags.target_tags.multi_output = True
         tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
 
     def _config(self) -> Config:
-        return config_from(self.get_params(deep=False) | {"seed": _seed(self.random_state)})
+        return config_from(self.get_params(deep=False) | {"seed": seed_from(self.random_state)})
 
-    def _callbacks(self) -> list[Any]:
-        given = self.callbacks or ()
-        listed = list(given) if isinstance(given, list | tuple) else [given]
-        if not all(map(callable, listed)):
-            raise InputError(f"callbacks must be a list of functions that take a dict, not {given!r}")
-        return listed
-
-    def _adopt(self, fitted: Predictor) -> Self:
-        self._predictor, inputs, config = fitted, fitted.schema, fitted.config
+    def _adopt(self, predictor: Predictor) -> Self:
+        """Makes this estimator the fitted wrapper of `predictor`."""
+        self._predictor = predictor
+        config = predictor.config
         # The config has classes in place of their files, which may since have changed.
-        own = {"guide": config.guide, "prior": config.prior, "random_state": config.seed}
-        self._fitted_with = self.get_params(deep=False) | own
+        resolved = {"guide": config.guide, "prior": config.prior, "random_state": config.seed}
+        self._fitted_with = self.get_params(deep=False) | resolved
         self._features = swap.FeatureCache()
-        self.classes_ = fitted.task.array
-        self.temperature_ = float(fitted.network.likelihood.temperature)
-        self.ood_threshold_ = float(fitted.steps.ood.threshold)
-        self.label_quality_ = np.full(fitted.record.source_rows or fitted.record.rows.total, np.nan)
-        if len(fitted.label_quality):
-            places = slice(None) if fitted.split.source is None else fitted.split.source
-            self.label_quality_[places] = fitted.label_quality.cpu().numpy()
-        self.history_ = fitted.record.history
-        self._n_features_out = fitted.plan.dim
-        for stale in ("n_features_in_", "feature_names_in_", "layers_"):
-            if hasattr(self, stale):
-                delattr(self, stale)
-        if fitted.plan.layers:
-            self.layers_ = [self.classes_[layer] for layer in fitted.plan.layers]
-        if isinstance(inputs, TableSchema):
-            self.n_features_in_ = len(inputs.columns)
-            if inputs.named:
-                self.feature_names_in_ = np.array([column.name for column in inputs.columns], dtype=object)
+        self._set_fitted_attributes(predictor)
         return self
 
+    def _set_fitted_attributes(self, predictor: Predictor) -> None:
+        self.classes_ = predictor.task.array
+        self.temperature_ = float(predictor.network.likelihood.temperature)
+        self.ood_threshold_ = float(predictor.steps.ood.threshold)
+        self.label_quality_ = _label_quality(predictor)
+        self.history_ = predictor.record.history
+        self._n_features_out = predictor.plan.dim
+        # Only some kinds of data have these, so an earlier fit may have left them behind.
+        for name in ("n_features_in_", "feature_names_in_", "layers_"):
+            if hasattr(self, name):
+                delattr(self, name)
+        if predictor.plan.layers:
+            self.layers_ = [self.classes_[layer] for layer in predictor.plan.layers]
+        schema = predictor.schema
+        if isinstance(schema, TableSchema):
+            self.n_features_in_ = len(schema.columns)
+            if schema.named:
+                self.feature_names_in_ = np.array([column.name for column in schema.columns], dtype=object)
+
     def _rows(self, X: Any) -> Rows:
+        """X, encoded as the training rows were."""
         if not hasattr(self, "_predictor"):  # the check is slow beside the prediction of one row
             check_is_fitted(self)
         return self._predictor.schema.encode(as_inputs(X, self._predictor.schema.only_text))
 
     def _examples(self, X: Any, y: Any, name: str = "the data") -> Examples:
+        """X and y, read but not yet encoded. Messages call them `name`."""
         return as_examples(X, y, name, self._predictor.task.names, self._predictor.schema.only_text)
 
     def _labels(self, X: Any, y: Any) -> Tensor:
+        """y, encoded as class positions [N] or as label sets [N, C]."""
         return self._predictor.task.encode(self._examples(X, y, "y"))
 
     @in_float32()
     def _output(self, X: Any, name: str, known: Any = None, **options: Any) -> np.ndarray:
+        """The output of a `Prediction` that is called `name`, for all rows of X."""
         rows = self._rows(X)
-        known = None if known is None else self._predictor.task.encode_known(known, len(rows))
+        if known is not None:
+            known = self._predictor.task.encode_known(known, len(rows))
         return self._predictor.outputs(rows, name, known=known, **options)[0]
 
 
-def _seed(random_state: Any) -> int:
-    """None takes fresh entropy, and leaves NumPy's global generator alone."""
-    if isinstance(random_state, np.random.RandomState):
-        return int(random_state.randint(2**31))
-    if random_state is None or isinstance(random_state, np.random.Generator):
-        return int(np.random.default_rng(random_state).integers(2**31))
-    if not isinstance(random_state, Integral) or not 0 <= int(random_state) < 2**32:
-        raise InputError(
-            f"random_state must be None, a NumPy generator or a whole number from 0, not {random_state!r}"
+def _complete_help(cls: type) -> None:
+    """Puts the shared settings into the docstring, and keeps pydantic's validators out of the signature."""
+    if cls.__doc__ is not None:  # `python -OO` drops docstrings
+        docstring = inspect.cleandoc(cls.__doc__)
+        cls.__doc__ = docstring.replace("{options}", options_as_numpydoc())
+    # As in scikit-learn, the signature shows names and defaults, and the docstring gives the types.
+    vars(cls)["__init__"].__annotations__ = {}
+
+
+_complete_help(VBClassifier)
+
+
+def _warn_of_unused_columns(predictor: Predictor) -> None:
+    if not isinstance(predictor.schema, TableSchema):
+        return
+    unused = [column.name for column in predictor.schema.columns if column.left_out_by_guess]
+    if unused:
+        warn(
+            f"the columns {listing(unused)} hold IDs or what this encoder cannot read, "
+            "and are not learnt from; numeric=, categorical= and text= overrule that"
         )
-    return int(random_state)
 
 
-def _count(num_samples: Any) -> int:
-    if not isinstance(num_samples, Integral) or int(num_samples) < 1:
-        raise InputError(f"num_samples must be a whole number from 1, not {num_samples!r}")
-    if int(num_samples) > LARGEST["num_draws"]:
-        raise InputError(f"num_samples is {num_samples:,}, and the limit is {LARGEST['num_draws']:,}")
-    return int(num_samples)
+def _label_quality(predictor: Predictor) -> np.ndarray:
+    """A value for each row that `fit` was given, with NaN for the rows that were dropped or not scored."""
+    quality = np.full(predictor.record.source_rows or predictor.record.rows.total, np.nan)
+    if len(predictor.label_quality):
+        positions = slice(None) if predictor.split.source is None else predictor.split.source
+        quality[positions] = predictor.label_quality.cpu().numpy()
+    return quality
+
+
+def _with_index_of(X: Any, frame: pd.DataFrame) -> pd.DataFrame:
+    return frame.set_axis(X.index) if isinstance(X, pd.DataFrame | pd.Series) else frame

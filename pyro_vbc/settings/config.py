@@ -41,17 +41,25 @@ Share = Annotated[float, Field(gt=0, lt=1)]
 Flag = Annotated[bool, _must_be("True or False")]
 
 LARGEST = {"num_draws": 100_000, "num_particles": 1000, "latent_dim": 4096}
-"""These hold for a new fit, and not for a saved run. docs/data.md states them."""
+"""Upper limits on settings. They hold for a new fit, and not for a saved run. docs/data.md states them."""
 
 
 def _flattened(names: Any) -> list[Any]:
+    """A flat list, from None, one name, or nested sequences of names."""
+    if names is None:
+        return []
     if isinstance(names, str) or not isinstance(names, Iterable):
-        return [] if names is None else [names]
+        return [names]
     return [name for part in names for name in _flattened(part)]
 
 
+def _python_scalar(value: Any) -> Any:
+    """A NumPy or torch scalar as a plain Python value."""
+    return value.item() if hasattr(value, "item") else value
+
+
 Columns = Annotated[
-    tuple[Annotated[str | StrictInt, BeforeValidator(lambda n: n.item() if hasattr(n, "item") else n)], ...],
+    tuple[Annotated[str | StrictInt, BeforeValidator(_python_scalar)], ...],
     BeforeValidator(_flattened),
     _must_be("the names or the positions of columns"),
 ]
@@ -59,26 +67,33 @@ Columns = Annotated[
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Options:
-    """What the estimator and the command line share. None and "auto" mean: choose by the data."""
+    """The settings that the estimator and the command line share. None and "auto" mean: choose by the data.
+
+    The string below each field describes it both in `help(VBClassifier)` and in `pyro-vbc train --help`.
+    """
 
     members: Members | None = None
-    """Encoders and guides that train together in one latent space. 1 is the paper's model."""
+    """Size of the ensemble, whose encoders and guides train together in one latent space.
+    1 is the paper's model."""
     epochs: Count | None = None
     """Passes over the training rows."""
     kl_weight: NotNegative | None = None
-    """Weight of the KL term. The paper's is 1; the default is 1/k, or less for tables and label sets."""
+    """Weight of the KL term in the objective. The paper's is 1. The default is 1 over the number of
+    latent dimensions, or less for tables and label sets."""
     prior_scale: Positive | None = None
-    """Length s of the class means. The default is 6, or 12 for label sets."""
+    """Distance of the prior's class means from the origin. The default is 6, or 12 for label sets."""
     learn_scale: Flag = False
-    """Learn s, as the paper does. It tends to collapse, which harms calibration."""
+    """Learn the prior's scale, as the paper does. The scale tends to collapse, which harms calibration."""
     objective: Literal["elbo", "paper"] = "elbo"
-    """elbo: Trace_ELBO. paper: log of the mean probability, with the analytic KL."""
+    """The training objective. elbo is Pyro's Trace_ELBO. paper is the log of the mean probability, with
+    the analytic KL."""
     num_particles: Count | None = None
-    """Draws L of z for each training row. The default is 10, 2 for label sets, and 1 for tabular."""
+    """Draws of the latent vector z for each training row. The default is 10, or 2 for label sets, or 1
+    with the tabular encoder."""
     num_draws: Count = 128
-    """Draws S of z behind each prediction."""
+    """Draws of the latent vector z that each prediction averages over."""
     latent_dim: Count | None = None
-    """Dimensions k of z."""
+    """Number of dimensions of the latent vector z."""
 
     freeze: Flag = False
     """Keep a pretrained encoder fixed, and train a small network on its features."""
@@ -89,7 +104,7 @@ class Options:
     date_order: Literal["day-first", "month-first", "year-first"] | None = None
     """How to read dates such as 03/04/2025, where the column does not show it."""
     image_size: Pixels | None = None
-    """Scale and crop images to this side."""
+    """Scale and crop images to a square with this many pixels a side."""
     standardize: Flag = True
     """Centre and scale the inputs by the training rows."""
     dropout: Rate | None = None
@@ -98,44 +113,50 @@ class Options:
     """Dropout rate on the inputs of the tabular encoder and the MLP."""
 
     batch_size: BatchSize | None = None
-    """Rows in a step, over all ranks together."""
+    """Rows in a training step. In distributed training, this is the total over all processes."""
     optimizer: Literal["auto", "adamw", "sgd"] = "auto"
-    """sgd has momentum 0.9."""
+    """The optimizer. sgd has momentum 0.9."""
     learning_rate: Positive | None = None
     """The peak learning rate."""
     weight_decay: NotNegative | None = None
-    """Weight decay."""
+    """The optimizer's weight decay."""
     lr_drops: Annotated[tuple[Share, ...], _must_be("shares of the run between 0 and 1")] = ()
-    """Shares of the run at which the rate falls tenfold. Without any: warm-up, then linear decay."""
+    """Points at which the learning rate falls tenfold, as shares of the training run. Without any, the
+    rate warms up and then decays linearly."""
     augment: Literal["auto", "none", "crop", "flip", "crop-flip", "resized-crop"] = "auto"
     """Augmentation of training images."""
     mixup: Portion | None = None
-    """Share of the training images that are blended with another, labels and prior means included."""
+    """Share of the training images that are blended with another image (mixup). Their labels and prior
+    means are blended too."""
     augmix: Portion | None = None
-    """Share of the training images that are mixed with toned and slightly moved copies of themselves."""
+    """Share of the training images that are mixed with copies of themselves whose tones are changed and
+    which are slightly moved (AugMix)."""
 
     calibrate: Flag = True
-    """Fit a temperature and the spread of z on the validation rows."""
+    """Calibrate the probabilities, by fitting a temperature and the scale of q(z|x) on validation rows."""
     val_size: NotNegative | None = None
-    """Validation rows, as a share below 1 or a count. Without it, each member has its own fold."""
+    """Validation rows, as a share below 1 or a count. By default, each member of an ensemble is
+    validated on its own fold."""
     conformal_size: NotNegative | None = None
-    """Rows set aside for prediction sets and the OOD flag, as a share or a count. Members use their folds."""
+    """Rows set aside for prediction sets and the OOD flag, as a share below 1 or a count. By default,
+    an ensemble uses its members' folds."""
     false_alarm_rate: Annotated[Share, _must_be("a number between 0 and 1")] = 0.05
     """Share of familiar inputs that the OOD flag may mark."""
 
     label_layers: Count | None = None
-    """Multi-label: layers in the chain. 1 gives independent labels, and the most is one a label."""
+    """Multi-label: number of layers in the chain, each of which predicts its labels given the earlier
+    layers. 1 gives independent labels, and the maximum is one layer for each label."""
     chain: Literal["sampled", "soft"] = "sampled"
-    """Multi-label: whether a layer reads the earlier layers' labels or their probabilities."""
+    """Multi-label: whether a layer reads earlier layers' labels (sampled) or their probabilities (soft)."""
     threshold: Literal["auto", "regressed", "global", "per-label"] = "auto"
     """Multi-label: how probabilities become decisions. auto chooses on validation rows."""
 
     device: Annotated[str, BeforeValidator(str)] = "auto"
-    """auto, cpu, cuda or cuda:N."""
+    """Where to train and predict: auto, cpu, cuda or cuda:N."""
     compile: Literal["auto", "on", "off"] = "auto"
-    """torch.compile the encoder. auto does so where the run is long enough to repay it."""
+    """Whether to torch.compile the encoder. auto does so where the run is long enough to repay it."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of the encoder in training. auto takes bfloat16 where the hardware is faster with it."""
+    """Precision of the encoder in training. auto takes bfloat16 where the hardware is faster with it."""
 
 
 @dataclass(kw_only=True, repr=False)
@@ -155,12 +176,14 @@ class Config(Options):
     def name_of(self, setting: str) -> str:
         """How a saved run and a message refer to the guide, the prior, the encoder or the partition."""
         part = getattr(self, setting)
-        return part if isinstance(part, str) else CUSTOM + getattr(part, "__name__", type(part).__name__)
+        if isinstance(part, str):
+            return part
+        return CUSTOM + getattr(part, "__name__", type(part).__name__)
 
     def to_json(self) -> dict[str, Any]:
-        """Class weights are left out, because JSON would turn the classes that they name into text."""
+        """The settings as a run saves them, with each part given by its name."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        del values["class_weight"]
+        del values["class_weight"]  # JSON would turn the classes that it names into text
         return values | {name: self.name_of(name) for name in ("guide", "prior", "encoder", "partition")}
 
 
@@ -169,9 +192,10 @@ def checked_config(settings: dict[str, Any]) -> Config:
     try:
         return _VALIDATOR.validate_python(settings)
     except ValidationError as error:
-        first = error.errors()[0]
-        expected = f"one of {first['ctx']['expected']}" if first["type"] == "literal_error" else first["msg"]
-        raise InputError(f"{first['loc'][0]} must be {expected}, not {first['input']!r}") from None
+        fault = error.errors()[0]
+        setting = fault["loc"][0]
+        expected = f"one of {fault['ctx']['expected']}" if fault["type"] == "literal_error" else fault["msg"]
+        raise InputError(f"{setting} must be {expected}, not {fault['input']!r}") from None
 
 
 _VALIDATOR = TypeAdapter(Config)

@@ -29,6 +29,8 @@ class Role(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """The network, the objective and the training recipe, with every default resolved."""
+
     # The network.
     encoder: str = ""
     dim: int = 0
@@ -67,7 +69,8 @@ class Plan:
     """The share of the steps over which the learning rate rises."""
     beta2: float = 0.999
     averaged: float = 0.0
-    """The share of the run over which an exponential mean of the weights looks back. It is what is kept."""
+    """The span of an exponential moving average of the weights, as a share of the run. The averaged
+    weights are the ones that are kept. 0 means no averaging."""
     augment: str = "none"
     shift: int = 0
     """The number of pixels by which a random crop may move an image."""
@@ -80,13 +83,13 @@ class Plan:
     keep_best: bool = False
     """Whether to end with the epoch that did best on the validation rows, and not with the last."""
     tolerance: float = 0.0
-    """A later epoch is kept in its place if its NLL is no more than this share higher."""
+    """A later epoch replaces the best epoch if its validation NLL is at most this share higher."""
     patience: float = 1.0
-    """Training ends when no epoch has been kept for this share of the epochs, and for at least three."""
+    """Training stops early when no new epoch has been kept for this share of the epochs (at least 3)."""
     aim_head: bool = False
-    """Whether the head starts at the prior's directions."""
+    """Whether the likelihood's weights are initialised to the prior's class directions."""
     backbone_rate: float = 1.0
-    """A pretrained backbone's learning rate, as a share of the rest's."""
+    """A pretrained backbone's learning rate, as a share of the other parameters' rate."""
     rates: dict[str, tuple[float, float]] = field(default_factory=dict)
     """For a `Role`: factors on the learning rate and on the weight decay. SGD does not use them."""
     compile: bool = False
@@ -94,10 +97,16 @@ class Plan:
 
     def draws(self, asked: int) -> int:
         """The number of draws behind a prediction, rounded up so that the members share them in pairs."""
-        return asked if self.members == 1 else -(-asked // (2 * self.members)) * 2 * self.members
+        if self.members == 1:
+            return asked
+        multiple = 2 * self.members
+        return (asked + multiple - 1) // multiple * multiple
 
     def rate(self, progress: float) -> float:
         """The learning rate when the share `progress` of the steps is done."""
         if self.lr_drops:
-            return self.learning_rate * 0.1 ** sum(progress >= drop for drop in self.lr_drops)
-        return self.learning_rate * min(progress / self.warm_up, (1 - progress) / (1 - self.warm_up))
+            drops_passed = sum(progress >= drop for drop in self.lr_drops)
+            return self.learning_rate * 0.1**drops_passed
+        rising = progress / self.warm_up
+        falling = (1 - progress) / (1 - self.warm_up)
+        return self.learning_rate * min(rising, falling)
