@@ -10,50 +10,63 @@ import warnings
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from pyro_vbc import __version__
 from pyro_vbc.cli.arguments import COMMANDS
 from pyro_vbc.errors import DataWarning, InputError, TrainingDiverged, is_out_of_memory
 
+_PATH_MISTAKES = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
+"""The errors of the operating system that count as a user's mistake."""
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status: 0, 2 for a user's mistake, 1 for a failure, or 130 after Ctrl-C."""
+    """Runs a command line. Returns 0, 2 for a user's mistake, 1 for a failure, or 130 after Ctrl-C."""
     words = list(sys.argv[1:] if argv is None else argv)
     if not words or words[0] in ("-h", "--help", "--version"):
         print(f"pyro-vbc {__version__}" if words == ["--version"] else _usage())
         return 0
     # Arrow's own allocator reserves a gigabyte at once, which counts against a limit on memory.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-
-    def command() -> None:
-        if (arguments := _parse(words[0], words[1:])) is not None:
-            for name, value in vars(arguments).items():
-                if isinstance(value, Path):  # the shell leaves a quoted ~ alone
-                    setattr(arguments, name, Path(os.path.expanduser(value)))
-            _imported(f"pyro_vbc.cli.{words[0]}").run(arguments)
-
-    return guarded(command)
+    return guarded(lambda: _run(words[0], words[1:]))
 
 
-def _imported(name: str) -> Any:
-    """Looking for garbage among torch's objects would take a quarter of the time to start and to exit."""
+def _run(command: str, words: list[str]) -> None:
+    arguments = _parse(command, words)
+    if arguments is None:
+        return
+    for name, value in vars(arguments).items():
+        if isinstance(value, Path):  # the shell leaves a quoted ~ alone
+            setattr(arguments, name, Path(os.path.expanduser(value)))
+    _import_without_gc(f"pyro_vbc.cli.{command}").run(arguments)
+
+
+def _import_without_gc(module: str) -> ModuleType:
+    """Imports a module, and hides the objects that the import makes from the garbage collector.
+
+    Looking for garbage among torch's objects would take a quarter of the time to start and to exit.
+    """
     if "torch" in sys.modules or not gc.isenabled():
-        return import_module(name)
+        return import_module(module)
     gc.disable()
     try:
-        return import_module(name)
+        return import_module(module)
     finally:
         gc.freeze()
         gc.enable()
 
 
 def guarded(command: Callable[[], object]) -> int:
-    """Runs a command, with each warning and each expected error as one line on standard error."""
+    """Runs a command, and returns the exit status.
+
+    Each warning and each expected error becomes one line on standard error.
+    """
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", DataWarning)
-            warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's is below our own
+            # Pillow's limit on the size of an image is below our own.
+            warnings.filterwarnings("ignore", "Image size .* exceeds limit")
             warnings.showwarning = _show_warning
             command()
     except InputError as error:
@@ -63,26 +76,32 @@ def guarded(command: Callable[[], object]) -> int:
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        where, instead = (" on the GPU", "--device cpu") if "CUDA" in str(error) else ("", "fewer rows")
-        advice = f"lower --batch-size, --image-size or --members, or use {instead}"
-        return _fail(f"out of memory{where}: {advice}", 1)
+        return _fail(_out_of_memory_message(error), 1)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except OSError as error:
-        mistake = (
-            FileNotFoundError | FileExistsError | PermissionError | IsADirectoryError | NotADirectoryError
-        )
-        return _fail(
-            " ".join([str(error), *getattr(error, "__notes__", [])]), 2 if isinstance(error, mistake) else 1
-        )
+        status = 2 if isinstance(error, _PATH_MISTAKES) else 1
+        return _fail(_with_notes(str(error), error), status)
     except KeyboardInterrupt as error:
-        return _fail(" ".join(["interrupted", *getattr(error, "__notes__", [])]), 130)
+        return _fail(_with_notes("interrupted", error), 130)
     return 0
 
 
+def _out_of_memory_message(error: BaseException) -> str:
+    advice = "lower --batch-size, --image-size or --members"
+    if "CUDA" in str(error):
+        return f"out of memory on the GPU: {advice}, or use --device cpu"
+    return f"out of memory: {advice}, or use fewer rows"
+
+
+def _with_notes(message: str, error: BaseException) -> str:
+    """The message, followed by whatever `error.add_note` was given."""
+    return " ".join([message, *getattr(error, "__notes__", [])])
+
+
 def _usage() -> str:
-    lines = [f"  {name:<11}{kind.__doc__}" for name, kind in COMMANDS.items()]
+    lines = [f"  {command:<11}{flags.__doc__}" for command, flags in COMMANDS.items()]
     return "\n".join(["usage: pyro-vbc COMMAND [--help]", "", *lines])
 
 
@@ -92,21 +111,25 @@ def _parse(command: str, words: list[str]) -> Any:
 
     if command not in COMMANDS:
         raise InputError(f"there is no command {command!r}: choose from {', '.join(COMMANDS)}")
-    complaint = io.StringIO()
+    # Only `train` has switches that are on by default, and so need a --no- form.
+    markers = () if command == "train" else (tyro.conf.FlagCreatePairsOff,)
+    tyro_error = io.StringIO()
     try:
-        with contextlib.redirect_stderr(complaint):
-            config = (tyro.conf.FlagCreatePairsOff,) if command != "train" else ()
-            return tyro.cli(COMMANDS[command], args=words, prog=f"pyro-vbc {command}", config=config)
+        with contextlib.redirect_stderr(tyro_error):
+            return tyro.cli(COMMANDS[command], args=words, prog=f"pyro-vbc {command}", config=markers)
     except SystemExit as stop:
         if not stop.code:
             return None
-    # tyro draws a box of several lines, with a title above and a pointer to the help below.
-    lines = [re.sub(r"\x1b\[[\d;]*m|[│─]", "", line).strip() for line in complaint.getvalue().splitlines()]
-    cause = " ".join(line for line in lines if line and line[0] not in "╭╰" and "full helptext" not in line)
-    raise InputError(f"{cause} (see pyro-vbc {command} --help)")
+    raise InputError(f"{_text_inside_box(tyro_error.getvalue())} (see pyro-vbc {command} --help)")
 
 
-def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+def _text_inside_box(box: str) -> str:
+    """tyro's error as one line, without its colours, its frame, its title and its pointer to the help."""
+    lines = [re.sub(r"\x1b\[[\d;]*m|[│─]", "", line).strip() for line in box.splitlines()]
+    return " ".join(line for line in lines if line and line[0] not in "╭╰" and "full helptext" not in line)
+
+
+def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
     print(f"warning: {' '.join(str(message).split())}", file=sys.stderr)
 
 

@@ -13,6 +13,7 @@ Names = conf.UseAppendAction[tuple[tuple[str, ...], ...]]
 
 
 def flat(names: Names) -> tuple[str, ...]:
+    """The values of every use of a repeated flag, in one tuple."""
     return tuple(name for group in names for name in group)
 
 
@@ -21,6 +22,8 @@ Columns = Annotated[Names, conf.arg(metavar="COLUMN [COLUMN ...]")]
 
 @dataclass(kw_only=True)
 class FileFlags:
+    """How to read a file. Every command that reads data takes these flags."""
+
     decimal: Literal[".", ","] | None = None
     """A table's decimal mark, where its numbers do not show it."""
     encoding: str | None = None
@@ -42,11 +45,12 @@ class _TrainInput:
     test_data: str | None = None
     """Test rows. By default the data's own test part, or else a share of it that is held out."""
     test_size: float | None = None
-    """That share: 0.2, or less of a huge set with many classes. 0 trains on all and measures nothing."""
+    """The share of the rows to hold out for testing. By default 0.2, or less of a huge set with many
+    classes. 0 trains on all rows and measures nothing."""
     target: Columns = ()
     """A table's label column, or several yes/no columns."""
     tags: str | None = None
-    """The target lists several tags, with this separator. | needs no flag."""
+    """The separator, if each cell of the target lists several tags. The separator | needs no flag."""
     ignore: Columns = ()
     """Columns to leave out."""
     numeric: Columns = ()
@@ -60,7 +64,7 @@ class _TrainInput:
     time: Annotated[str | None, conf.arg(metavar="COLUMN")] = None
     """Every split holds out the latest rows by this column."""
     weight: Annotated[str | None, conf.arg(metavar="COLUMN")] = None
-    """How much each row counts in training."""
+    """The column that says how much each row counts in training."""
     calibration_data: str | None = None
     """Labelled rows for the prediction sets, the OOD flag and the error bound, and for nothing else."""
     class_weight: Literal["balanced"] | None = None
@@ -97,7 +101,7 @@ class _SavedRun:
     guide: Path | None = None
     """The .py file of the run's guide, if that was your own. A run holds no code."""
     prior: Path | None = None
-    """The same for its prior."""
+    """The .py file of the run's prior, if that was your own."""
 
 
 @dataclass(kw_only=True)
@@ -181,5 +185,5 @@ class Check:
 
 
 COMMANDS: dict[str, type] = {
-    kind.__name__.lower(): kind for kind in (Train, Predict, Evaluate, Calibrate, Export, Check)
+    flags.__name__.lower(): flags for flags in (Train, Predict, Evaluate, Calibrate, Export, Check)
 }

@@ -1,7 +1,7 @@
 """pyro-vbc calibrate"""
 
 from pyro_vbc.cli.arguments import Calibrate, flat
-from pyro_vbc.cli.paths import reading_of
+from pyro_vbc.cli.paths import read_options_from
 from pyro_vbc.errors import InputError, warn
 from pyro_vbc.fit.recalibrate import recalibrate
 from pyro_vbc.store import folder as store
@@ -9,20 +9,24 @@ from pyro_vbc.store.provenance import reading_for, test_examples, with_groups
 
 
 def run(args: Calibrate) -> None:
-    old = store.load(args.run, args.device, guide=args.guide, prior=args.prior)
+    original = store.load(args.run, args.device, guide=args.guide, prior=args.prior)
     if store.is_taken(args.out) or (args.out / store.CHECKPOINT).exists():
         raise InputError(f"{args.out} already holds a run: choose another --out")
-    reading = with_groups(old, reading_for(old, reading_of(args, flat(args.target))))
-    examples, own = test_examples(old, args.data, reading)
-    if own:
+    read_options = reading_for(original, read_options_from(args, flat(args.target)))
+    read_options = with_groups(original, read_options)
+    examples, is_test_split = test_examples(original, args.data, read_options)
+    if is_test_split:
         warn(f"only the run's test rows of {args.data} are used, so measure the new run on other rows")
-    new = recalibrate(old, examples, args.false_alarm_rate)
-    store.save(new, args.out)
-    assert new.record.recalibrated is not None
-    before, after = (float(one.network.likelihood.temperature) for one in (old, new))
-    moved = not new.network.likelihood.offset.equal(old.network.likelihood.offset)
+    renewed = recalibrate(original, examples, args.false_alarm_rate)
+    store.save(renewed, args.out)
+
+    assert renewed.record.recalibrated is not None
+    before = original.network.likelihood
+    after = renewed.network.likelihood
+    base_rates = "stay" if after.offset.equal(before.offset) else "move"
     print(
-        f"Recalibrated on {new.record.recalibrated.rows:,} rows. The temperature goes "
-        f"from {before:.2f} to {after:.2f}, and the base rates {'move' if moved else 'stay'}.\n"
+        f"Recalibrated on {renewed.record.recalibrated.rows:,} rows. The temperature goes "
+        f"from {float(before.temperature):.2f} to {float(after.temperature):.2f}, "
+        f"and the base rates {base_rates}.\n"
         f"Saved in {args.out}. To measure it, run: pyro-vbc evaluate {args.out} --data OTHER_ROWS"
     )

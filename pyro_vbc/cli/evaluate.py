@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from pyro_vbc.cli.arguments import Evaluate, flat
-from pyro_vbc.cli.paths import check_output, reading_of
+from pyro_vbc.cli.paths import check_output, read_options_from
 from pyro_vbc.data.examples import Examples, Table
 from pyro_vbc.data.labels import lacks_label
 from pyro_vbc.data.rows import subsample_evenly
@@ -26,68 +26,93 @@ from pyro_vbc.utils.files import InUse, locked, to_json, write_whole
 
 NETCDF_ROWS = 1000
 _NETCDF_VALUES = 100_000_000
+"""The NetCDF file gets fewer rows if their draws would hold more numbers than about this."""
 
 
 def run(args: Evaluate) -> None:
-    fitted = store.load(args.run, args.device, guide=args.guide, prior=args.prior)
+    predictor = store.load(args.run, args.device, guide=args.guide, prior=args.prior)
     if args.corruption_rows is not None and args.corruption_rows < 1:
         raise InputError(f"--corruption-rows must be 1 or more, not {args.corruption_rows}")
-    reading, origin = reading_for(fitted, reading_of(args, flat(args.target))), Origin.of(fitted)
+    read_options = reading_for(predictor, read_options_from(args, flat(args.target)))
+    origin = Origin.of(predictor)
     if args.netcdf:
-        own_data = (origin.data, origin.test_data) if origin else ()
-        check_output(args.netcdf, args.data, *own_data, *flat(args.ood), args.guide, args.prior)
-    examples, own = test_examples(
-        fitted, args.data, replace(with_groups(fitted, reading), may_lack_labels=not args.target)
-    )
+        training_files = (origin.data, origin.test_data) if origin else ()
+        check_output(args.netcdf, args.data, *training_files, *flat(args.ood), args.guide, args.prior)
+
+    test_options = replace(with_groups(predictor, read_options), may_lack_labels=not args.target)
+    examples, is_test_split = test_examples(predictor, args.data, test_options)
     if lacks_label(examples).all():
-        return _check_drift(fitted, examples, args)
-    if not (own and origin and origin.held_out_digest):  # the split kept copies of training rows out
-        examples = fresh_rows([fitted], examples)
-    findings = results.Findings(shown_name(args.data or (origin.data if origin else "data")))
-    findings.add_unfamiliar(fitted, list(flat(args.ood)), reading)
-    findings.evaluation = evaluation = measure.evaluate(fitted, examples)
+        _check_drift(predictor, examples, args)
+        return
+    # Rows that `train` held out need no check, because its split kept copies of training rows out of them.
+    was_held_out = is_test_split and origin and origin.held_out_digest
+    if not was_held_out:
+        examples = fresh_rows([predictor], examples)
+
+    data_name = args.data or (origin.data if origin else "data")
+    findings = results.Findings(shown_name(data_name))
+    findings.add_unfamiliar(predictor, list(flat(args.ood)), read_options)
+    evaluation = measure.evaluate(predictor, examples)
+    findings.evaluation = evaluation
     if args.corruptions_dir:
-        findings.shift = shift.official(fitted, args.corruptions_dir, args.corruption_rows)
+        findings.shift = shift.official(predictor, args.corruptions_dir, args.corruption_rows)
     elif args.corruptions:
-        findings.shift = shift.generated(fitted, evaluation, args.corruption_rows)
+        findings.shift = shift.generated(predictor, evaluation, args.corruption_rows)
     if args.netcdf:
-        _save_netcdf(fitted, evaluation, args.netcdf)
+        _save_netcdf(predictor, evaluation, args.netcdf)
+
     figures = findings.figures()
-    print(to_json(figures) if args.json else results.table(fitted, figures) + "\n", end="", flush=True)
+    if args.json:
+        print(to_json(figures), end="", flush=True)
+    else:
+        print(results.table(predictor, figures), flush=True)
+    _extend_report(predictor, args.run, findings, is_test_split)
+
+
+def _extend_report(
+    predictor: Predictor, folder: Path, findings: results.Findings, is_test_split: bool
+) -> None:
+    """Adds the findings to the run's folder. A folder that is busy or read-only gets only a warning."""
     try:
-        with locked(args.run, wait=20):
-            store.finish_saving(args.run)
-            results.record(fitted, args.run, findings, own)
+        with locked(folder, wait=20):
+            store.finish_saving(folder)
+            results.record(predictor, folder, findings, is_test_split)
     except InUse:
-        warn(f"{args.run} is being written by another command, so its report stays as it was")
+        warn(f"{folder} is being written by another command, so its report stays as it was")
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EROFS):
             raise
-        warn(f"{args.run} is read-only, so its report stays as it was")
+        warn(f"{folder} is read-only, so its report stays as it was")
     else:
-        print(f"Extended {args.run / store.REPORT}", file=sys.stderr)
+        print(f"Extended {folder / store.REPORT}", file=sys.stderr)
 
 
-def _check_drift(fitted: Predictor, examples: Examples, args: Evaluate) -> None:
+def _check_drift(predictor: Predictor, examples: Examples, args: Evaluate) -> None:
+    """What the command does for rows without labels."""
     if args.ood or args.corruptions or args.corruptions_dir or args.netcdf:
         raise InputError(f"{examples.name} has no labels, which --ood, --corruptions and --netcdf need")
-    hint = " If a column holds them, name it with --target." * isinstance(examples.inputs, Table)
-    print(f"Found no labels in {examples.name}, so this is a drift check.{hint}", file=sys.stderr)
-    found = drift(fitted, fitted.schema.encode(examples.inputs), examples.extras.get("group"))
-    print(
-        to_json({"test": {}, "ood": {}, "drift": found}) if args.json else results.drift_text(found) + "\n",
-        end="",
-    )
+    notice = f"Found no labels in {examples.name}, so this is a drift check."
+    if isinstance(examples.inputs, Table):
+        notice += " If a column holds them, name it with --target."
+    print(notice, file=sys.stderr)
+    figures = drift(predictor, predictor.schema.encode(examples.inputs), examples.extras.get("group"))
+    if args.json:
+        print(to_json({"test": {}, "ood": {}, "drift": figures}), end="")
+    else:
+        print(results.drift_text(figures))
 
 
-def _save_netcdf(fitted: Predictor, evaluation: measure.Evaluation, path: Path) -> None:
-    draws_a_row = fitted.config.num_draws * (fitted.plan.dim + len(fitted.task.classes))
-    chosen = subsample_evenly(
-        np.arange(len(evaluation.y)), min(NETCDF_ROWS, _NETCDF_VALUES // draws_a_row + 1)
-    )
-    rows, y = evaluation.rows.subset(chosen), torch.from_numpy(evaluation.y[chosen])
-    data = draws.inference_data(fitted, rows, y, fitted.config.num_draws, fitted.config.seed, chosen)
-    tree = data.to_datatree() if hasattr(data, "to_datatree") else data
-    # It is built in memory, because HDF5 crashes the interpreter when a disk fills up under it.
-    tree.to_netcdf(buffer := io.BytesIO(), engine="h5netcdf")
+def _save_netcdf(predictor: Predictor, evaluation: measure.Evaluation, path: Path) -> None:
+    """Saves ArviZ draws for an evenly spaced sample of the test rows."""
+    config = predictor.config
+    values_per_row = config.num_draws * (predictor.plan.dim + len(predictor.task.classes))
+    max_rows = min(NETCDF_ROWS, _NETCDF_VALUES // values_per_row + 1)
+    positions = subsample_evenly(np.arange(len(evaluation.y)), max_rows)
+    rows = evaluation.rows.subset(positions)
+    y = torch.from_numpy(evaluation.y[positions])
+    data = draws.inference_data(predictor, rows, y, config.num_draws, config.seed, positions)
+    tree = data.to_datatree() if hasattr(data, "to_datatree") else data  # ArviZ 1 gives a tree already
+    # The file is built in memory, because HDF5 crashes the interpreter when a disk fills up under it.
+    buffer = io.BytesIO()
+    tree.to_netcdf(buffer, engine="h5netcdf")
     write_whole(path, buffer.getvalue())

@@ -8,5 +8,6 @@ from pyro_vbc.store import onnx
 
 def run(args: Export) -> None:
     check_output(args.onnx, args.guide, args.prior)
-    onnx.to_onnx(store.load(args.run, "cpu", guide=args.guide, prior=args.prior), args.onnx, args.coverage)
+    predictor = store.load(args.run, "cpu", guide=args.guide, prior=args.prior)
+    onnx.to_onnx(predictor, args.onnx, args.coverage)
     print(f"Wrote {args.onnx}")

@@ -5,16 +5,19 @@ import io
 import re
 import sys
 from collections import Counter
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, TextIO
+from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 import pandas as pd
 
 from pyro_vbc.cli.arguments import Predict, flat
-from pyro_vbc.cli.paths import check_output, reading_of
+from pyro_vbc.cli.paths import check_output, read_options_from
+from pyro_vbc.data.examples import ReadOptions
 from pyro_vbc.data.readers import sources
 from pyro_vbc.data.readers.costs import read_costs
 from pyro_vbc.data.rows import Rows
@@ -37,129 +40,171 @@ from pyro_vbc.tasks.base import Task
 from pyro_vbc.utils.files import replacing
 from pyro_vbc.utils.formatting import percent
 
+_Columns = dict[str, Iterable[object]]
+"""From a header to its cells, for one batch of rows."""
+
+
+@dataclass
+class _Totals:
+    """What the CSV holds so far, for the closing summary."""
+
+    rows: int = 0
+    flagged: int = 0
+    accepted: int = 0
+    unusual_columns: Counter[str] = field(default_factory=Counter)
+    """For each column, the number of flagged rows in which it was unusual."""
+
+    def add(self, evidence: Evidence, verdicts: Verdicts, unusual: list[list[str]]) -> None:
+        self.rows += len(evidence.ood)
+        self.flagged += int(evidence.ood.sum())
+        self.accepted += int(verdicts.accept.sum())
+        self.unusual_columns.update(name for names in unusual for name in names)
+
 
 def run(args: Predict) -> None:
-    fitted = store.load(args.run, args.device, guide=args.guide, prior=args.prior)
+    predictor = store.load(args.run, args.device, guide=args.guide, prior=args.prior)
+    _check_flags(predictor, args)
+    costs = read_costs(args.costs, predictor.task.names, args.decimal) if args.costs else None
+    if args.max_error is not None:
+        warn_if_nothing_can_be_accepted(predictor, args.max_error, args.coverage)
+    with _open_output(args.out) as file:
+        totals = _write_csv(predictor, args, costs, file)
+    print(_summary(totals, args), file=sys.stderr)
+
+
+def _check_flags(predictor: Predictor, args: Predict) -> None:
     if args.out:
         check_output(args.out, args.input, args.costs, args.images, args.guide, args.prior)
-    if args.costs and fitted.plan.layers:
+    if args.costs and predictor.plan.layers:
         raise InputError("--costs needs a model of one class a row, and this one predicts label sets")
-    if args.unusual_columns and not len(fitted.profile.marks):
+    if args.unusual_columns and not len(predictor.profile.marks):
         raise InputError(
             f"--unusual-columns needs a table of at most {MAX_FIELDS:,} columns; "
             "a run from an early release needs pyro-vbc calibrate first"
         )
-    costs = read_costs(args.costs, fitted.task.names, args.decimal) if args.costs else None
+
+
+@contextmanager
+def _open_output(path: Path | None) -> Iterator[TextIO]:
+    """A UTF-8 file that takes the place of `path` once it is complete, or else standard output."""
+    if path is None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+        yield sys.stdout
+    else:
+        with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+            yield file
+
+
+def _summary(totals: _Totals, args: Predict) -> str:
+    lines = []
+    if args.out:
+        lines.append(f"Wrote {totals.rows:,} rows to {args.out}")
     if args.max_error is not None:
-        warn_if_nothing_can_be_accepted(fitted, args.max_error, args.coverage)
-    with ExitStack() as stack:
-        file: TextIO = sys.stdout
-        if args.out:
-            scratch = stack.enter_context(replacing(args.out))
-            file = stack.enter_context(scratch.open("w", encoding="utf-8", newline=""))
-        elif isinstance(file, io.TextIOWrapper):
-            file.reconfigure(encoding="utf-8", errors="backslashreplace")
-        counts, unusual = _write(fitted, args, costs, file)
-    rows, closing = counts["rows"], []
-    closing += [f"Wrote {rows:,} rows to {args.out}"] * bool(args.out)
-    if args.max_error is not None:
-        closing.append(
-            f"Accepted {counts['accept']:,} rows ({percent(counts['accept'] / rows)}) "
+        lines.append(
+            f"Accepted {totals.accepted:,} rows ({percent(totals.accepted / totals.rows)}) "
             f"at an error rate of at most {args.max_error:g}"
         )
-    named = f"; most often unusual: {listing(name for name, _ in unusual.most_common(3))}" * bool(unusual)
-    closing.append(
-        f"Flagged {counts['ood']:,} of {rows:,} rows ({percent(counts['ood'] / rows)}) as unfamiliar{named}"
-    )
-    print("\n".join(closing), file=sys.stderr)
+    flagged_share = percent(totals.flagged / totals.rows)
+    flagged = f"Flagged {totals.flagged:,} of {totals.rows:,} rows ({flagged_share}) as unfamiliar"
+    if totals.unusual_columns:
+        commonest = [name for name, _ in totals.unusual_columns.most_common(3)]
+        flagged += f"; most often unusual: {listing(commonest)}"
+    return "\n".join([*lines, flagged])
 
 
 @lru_cache(4096)
 def as_cell(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula. An apostrophe keeps it text."""
+    """Text for a CSV cell. A spreadsheet would run text that starts like a formula, so that is escaped."""
     text = text.encode(errors="backslashreplace").decode()  # a file name need not be valid Unicode
-    return (
-        f"'{text}" if re.match(r"[=+\-@\t\r]", text) and not re.fullmatch(r"[+-]?\d+(\.\d+)?", text) else text
-    )
+    is_formula = re.match(r"[=+\-@\t\r]", text) and not re.fullmatch(r"[+-]?\d+(\.\d+)?", text)
+    return f"'{text}" if is_formula else text
 
 
-def _write(
-    fitted: Predictor, args: Predict, costs: np.ndarray | None, file: TextIO
-) -> tuple[Counter[str], Counter[str]]:
-    """Returns how many rows were written, flagged and accepted, and how often each column was unusual."""
-    writer, missing = csv.writer(file, lineterminator="\n"), Missing()
-    counts, unusual, drift_check = Counter[str](), Counter[str](), DriftCheck(fitted)
-    reading = replace(reading_for(fitted, reading_of(args)), keep=tuple(dict.fromkeys(flat(args.keep))))
-    reading = with_groups(fitted, reading)
-    reading = origin.again(args.input, reading) if (origin := Origin.of(fitted)) else reading
-    # Without --max-error the CSV has no column that depends on the bound.
+def _read_options(predictor: Predictor, args: Predict) -> ReadOptions:
+    """How to read the input, by the flags and by what the run knows of its training file."""
+    options = reading_for(predictor, read_options_from(args))
+    options = replace(options, keep=tuple(dict.fromkeys(flat(args.keep))))
+    options = with_groups(predictor, options)
+    origin = Origin.of(predictor)
+    return origin.again(args.input, options) if origin else options
+
+
+def _write_csv(predictor: Predictor, args: Predict, costs: np.ndarray | None, file: TextIO) -> _Totals:
+    """Reads, predicts and writes a batch at a time."""
+    writer = csv.writer(file, lineterminator="\n")
+    missing = Missing()
+    totals = _Totals()
+    drift_check = DriftCheck(predictor)
+    read_options = _read_options(predictor, args)
+    # Without --max-error the CSV has no column that depends on the bound, so any value serves.
     max_error = 0.02 if args.max_error is None else args.max_error
-    for examples in sources.stream_for_prediction(args.input, reading):
-        if reading.keep and examples.kept is None:
+    for examples in sources.stream_for_prediction(args.input, read_options):
+        if read_options.keep and examples.kept is None:
             raise InputError(f"--keep names columns, and {args.input} is no table")
-        rows, groups = fitted.schema.encode(examples.inputs, missing), examples.extras.get("group")
-        for where, evidence in gather_evidence(fitted, rows, args.coverage):
-            batch = rows.subset(np.arange(where.start, where.stop))
-            verdicts = decide(fitted, evidence, max_error, costs)
-            odd = _unusual_in_flagged(fitted, batch, evidence.ood)
-            kept = None if examples.kept is None else examples.kept.iloc[where]
-            columns = {"id": [as_cell(str(name)) for name in examples.ids[where]]}
-            columns = _columns(columns | _answers(fitted.task, evidence, verdicts), verdicts, odd, kept, args)
-            if not counts:
-                writer.writerow(columns)
+        rows = predictor.schema.encode(examples.inputs, missing)
+        groups = examples.extras.get("group")
+        for positions, evidence in gather_evidence(predictor, rows, args.coverage):
+            batch = rows.subset(np.arange(positions.start, positions.stop))
+            verdicts = decide(predictor, evidence, max_error, costs)
+            unusual = _unusual_in_flagged(predictor, batch, evidence.ood)
+            kept = None if examples.kept is None else examples.kept.iloc[positions]
+
+            columns = _standard_columns(predictor.task, examples.ids[positions], evidence, verdicts)
+            _add_requested_columns(columns, verdicts, unusual, kept, args)
+            if totals.rows == 0:
+                writer.writerow(columns.keys())
             writer.writerows(zip(*columns.values(), strict=True))
-            counts.update(rows=len(batch), ood=int(evidence.ood.sum()), accept=int(verdicts.accept.sum()))
-            unusual.update(name for names in odd for name in names)
-            drift_check.add(
-                batch, evidence.decisions, evidence.ood_score, None if groups is None else groups[where]
-            )
+
+            totals.add(evidence, verdicts, unusual)
+            batch_groups = None if groups is None else groups[positions]
+            drift_check.add(batch, evidence.decisions, evidence.ood_score, batch_groups)
     warn_of(missing)
     drift_check.warn_if_drifted()
-    return counts, unusual
+    return totals
 
 
-def _unusual_in_flagged(fitted: Predictor, rows: Rows, is_flagged: np.ndarray) -> list[list[str]]:
+def _unusual_in_flagged(predictor: Predictor, rows: Rows, is_flagged: np.ndarray) -> list[list[str]]:
     """The unusual columns of each row. A row that is not flagged has none."""
-    names: list[list[str]] = [[] for _ in is_flagged]
+    unusual: list[list[str]] = [[] for _ in is_flagged]
     flagged = np.flatnonzero(is_flagged)
-    if len(flagged) and len(fitted.profile.marks):
-        for row, found in zip(flagged, fitted.profile.unusual(rows.take(flagged)), strict=True):
-            names[row] = found
-    return names
+    if len(flagged) and len(predictor.profile.marks):
+        for row, names in zip(flagged, predictor.profile.unusual(rows.take(flagged)), strict=True):
+            unusual[row] = names
+    return unusual
 
 
-def _answers(task: Task, evidence: Evidence, verdicts: Verdicts) -> dict[str, Any]:
+def _standard_columns(task: Task, ids: Iterable[object], evidence: Evidence, verdicts: Verdicts) -> _Columns:
     """The columns that every CSV has."""
-    return {
+    columns: _Columns = {
+        "id": [as_cell(str(row_id)) for row_id in ids],
         "label": map(as_cell, task.texts(verdicts.decisions)),
-        "confidence": _numbers(verdicts.confidence),
+        "confidence": _number_cells(verdicts.confidence),
         "set": map(as_cell, task.joined(evidence.sets)),
-        "ood_score": _numbers(evidence.ood_score),
+        "ood_score": _number_cells(evidence.ood_score),
         "ood": evidence.ood.astype(int).tolist(),
-        **{f"p_{name}": _numbers(probs) for name, probs in zip(task.names, evidence.probs.T, strict=True)},
     }
+    for name, probs in zip(task.names, evidence.probs.T, strict=True):
+        columns[f"p_{name}"] = _number_cells(probs)
+    return columns
 
 
-def _columns(
-    answers: dict[str, Any],
-    verdicts: Verdicts,
-    unusual: list[list[str]],
-    kept: pd.DataFrame | None,
-    args: Predict,
-) -> dict[str, Any]:
-    """The answers, followed by the columns that the flags ask for."""
-    columns = dict(answers)
+def _add_requested_columns(
+    columns: _Columns, verdicts: Verdicts, unusual: list[list[str]], kept: pd.DataFrame | None, args: Predict
+) -> None:
+    """Appends the columns that the flags ask for. A name that is already taken gets a prefix."""
     if args.max_error is not None:
         columns["accept"] = verdicts.accept.astype(int).tolist()
     if args.unusual_columns:
         columns["unusual_columns"] = [as_cell("|".join(names)) for names in unusual]
-    for name, cells in () if kept is None else kept.items():
-        header = as_cell(f"input_{name}" if name in columns else name)
-        columns[header] = [as_cell(as_text(cell)) for cell in cells]
+    if kept is not None:
+        for name, cells in kept.items():
+            header = as_cell(f"input_{name}" if name in columns else name)
+            columns[header] = [as_cell(as_text(cell)) for cell in cells]
     if args.max_error is not None:
-        columns["accept_reason" if "reason" in columns else "reason"] = verdicts.reason
-    return columns
+        header = "accept_reason" if "reason" in columns else "reason"
+        columns[header] = verdicts.reason
 
 
-def _numbers(values: np.ndarray) -> "map[str]":
+def _number_cells(values: np.ndarray) -> Iterator[str]:
     return map("{:.7g}".format, values.tolist())

@@ -3,7 +3,7 @@
 import json
 import sys
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import count
 from pathlib import Path
 
@@ -11,10 +11,11 @@ import numpy as np
 from tqdm import tqdm
 
 from pyro_vbc.cli.arguments import Train, flat
-from pyro_vbc.cli.paths import reading_of
+from pyro_vbc.cli.paths import read_options_from
 from pyro_vbc.data.examples import Examples, ImageFiles, ReadOptions, column_names
 from pyro_vbc.data.labels import drop_unlabelled
 from pyro_vbc.data.readers import sources
+from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.tables.overrides import apply_column_overrides
 from pyro_vbc.errors import InputError, warn
 from pyro_vbc.evaluation import measure
@@ -22,6 +23,7 @@ from pyro_vbc.fit.fit import begin, finish, outside_rows
 from pyro_vbc.fit.fresh_rows import fresh_rows
 from pyro_vbc.fit.photo_backbone import BACKBONE
 from pyro_vbc.plugins.custom import config_from
+from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.settings.config import Config
 from pyro_vbc.store import folder as store
 from pyro_vbc.store import private_paths
@@ -31,18 +33,24 @@ from pyro_vbc.utils.devices import pick_device
 from pyro_vbc.utils.files import InUse, locked, to_json
 
 
+@dataclass(frozen=True)
+class _Data:
+    """Everything that the command reads."""
+
+    train: Examples
+    test: Examples | None
+    held_out: np.ndarray | None
+    """The positions of the test rows in --data, if the command held them out itself."""
+    calibration: Examples | None
+    origin: Origin
+
+
 def run(args: Train) -> None:
     if args.test_size is not None and not 0 <= args.test_size < 1:
         raise InputError(f"--test-size is a share from 0 to below 1, not {args.test_size}")
-    config_from(asdict(args))
+    config_from(asdict(args))  # refuses a bad setting before any folder is made
     with distributed.process_group(pick_device(args.device)), ExitStack() as locks:
-        try:
-            claimed: Path | Exception | None = None if distributed.rank() else _claim_folder(args, locks)
-        except (InputError, OSError) as error:
-            claimed = error
-        # All ranks agree on the folder, and on any refusal.
-        if isinstance(folder := distributed.from_first_rank(claimed), Exception):
-            raise folder
+        folder = _claim_folder_for_all_ranks(args, locks)
         checkpoint = folder / store.CHECKPOINT
         if args.resume and store.is_taken(folder) and not checkpoint.exists():
             _check_same_run(args, folder)
@@ -57,90 +65,145 @@ def run(args: Train) -> None:
 
 
 def _say(line: str) -> None:
+    """Prints a line above the progress bar, from the first rank only."""
     if distributed.rank() == 0:
         tqdm.write(line, sys.stderr)
 
 
 def _check_same_run(args: Train, folder: Path) -> None:
+    """Refuses to --resume a finished run that had other settings or other data."""
     saved = private_paths.restored(store.read_json(folder, store.CONFIG))
     origin = saved.get("training", {}).get("origin", {})
-    had = saved.get("config", {}) | {"data": origin.get("data"), "columns": origin.get("extras", {})}
+    used = saved.get("config", {}) | {"data": origin.get("data"), "columns": origin.get("extras", {})}
+    # A round trip through JSON gives these values the types that the saved values have.
     asked = json.loads(to_json(config_from(asdict(args)).to_json()))
-    asked |= {"data": absolute(args.data), "columns": _extras(args)}
-    if args.encoder == "auto" and had.get("encoder") == BACKBONE:
+    asked |= {"data": absolute(args.data), "columns": _extra_columns(args)}
+    if args.encoder == "auto" and used.get("encoder") == BACKBONE:  # "auto" chose the backbone for photos
         asked |= {"encoder": BACKBONE, "freeze": True}
     for name, value in asked.items():
-        if name != "device" and had.get(name, value) != value:
+        if name != "device" and used.get(name, value) != value:
             raise InputError(
-                f"{folder} finished with {name} {had[name]!r}, not {value!r}: choose another --out"
+                f"{folder} finished with {name} {used[name]!r}, not {value!r}: choose another --out"
             )
+
+
+def _claim_folder_for_all_ranks(args: Train, locks: ExitStack) -> Path:
+    """The first rank claims the folder. Every rank then returns that folder, or raises the same refusal."""
+    outcome: Path | Exception | None = None
+    if distributed.rank() == 0:
+        try:
+            outcome = _claim_folder(args, locks)
+        except (InputError, OSError) as error:
+            outcome = error
+    shared = distributed.from_first_rank(outcome)
+    if isinstance(shared, Exception):
+        raise shared
+    return shared
 
 
 def _claim_folder(args: Train, locks: ExitStack) -> Path:
     """The run's folder, which no other command can write to until this one ends."""
     if args.resume and args.overwrite:
         raise InputError("--resume continues a run and --overwrite replaces it: give one of them")
-    if args.out is None:
-        if args.overwrite:
-            raise InputError("--overwrite needs --out, to say which run it may replace")
-        folder = _default_folder(args)
-    elif (folder := args.out).exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file, and a run is a folder: choose another --out")
+    if args.overwrite and args.out is None:
+        raise InputError("--overwrite needs --out, to say which run it may replace")
+    if args.out is not None and args.out.exists() and not args.out.is_dir():
+        raise InputError(f"{args.out} is a file, and a run is a folder: choose another --out")
+    folder = args.out or _default_folder(args)
     try:
         locks.enter_context(locked(folder))
     except InUse:
         if args.out or args.resume:
             raise
-        return _claim_folder(args, locks)
+        return _claim_folder(args, locks)  # another command has just taken this name, so try the next
     if not (args.resume or args.overwrite):
         if (folder / store.CHECKPOINT).exists():
             raise InputError(f"{folder} holds an unfinished run: add --resume, or --overwrite to start again")
         if store.is_taken(folder):
             raise InputError(f"{folder} already holds a run: choose another --out, or add --overwrite")
-    for left_by_a_kill in folder.glob(f".{store.CHECKPOINT}*.partial"):
-        left_by_a_kill.unlink()
+    # A command that was killed while it wrote a checkpoint leaves such a file behind.
+    for partial_file in folder.glob(f".{store.CHECKPOINT}*.partial"):
+        partial_file.unlink()
     return folder
 
 
 def _default_folder(args: Train) -> Path:
+    """The first free name under runs/. With --resume, the latest unfinished run, or else the latest run."""
     base = f"{short_name(args.data)}-{Path(args.guide).stem}"
-    earlier: list[Path] = []
+    existing: list[Path] = []
     for number in count(1):
         folder = Path("runs", base if number == 1 else f"{base}-{number}")
         if not folder.exists():
             break
-        earlier.append(folder)
-    unfinished = [path for path in earlier if (path / store.CHECKPOINT).exists()]
-    return (unfinished or earlier)[-1] if earlier and args.resume else folder
+        existing.append(folder)
+    if not (args.resume and existing):
+        return folder
+    unfinished = [path for path in existing if (path / store.CHECKPOINT).exists()]
+    return unfinished[-1] if unfinished else existing[-1]
 
 
-def _extras(args: Train) -> dict[str, str]:
-    return {role: column for role in ("group", "time", "weight") if (column := getattr(args, role))}
+def _extra_columns(args: Train) -> dict[str, str]:
+    """The columns that --group, --time and --weight name."""
+    columns = {"group": args.group, "time": args.time, "weight": args.weight}
+    return {role: column for role, column in columns.items() if column}
 
 
-def _read(
-    args: Train, config: Config
-) -> tuple[Examples, Examples | None, np.ndarray | None, Examples | None, Origin]:
-    """Training rows, test rows, their positions if held out here, calibration rows, and the origin."""
-    reading = replace(
-        reading_of(args, flat(args.target)),
+def _read(args: Train, config: Config) -> _Data:
+    train_options = replace(
+        read_options_from(args, flat(args.target)),
         tags=args.tags,
         ignore=flat(args.ignore),
         categorical=flat(args.categorical),
-        extras=_extras(args),
+        extras=_extra_columns(args),
     )
-    train, test = sources.read_for_training(args.data, reading)
-    train, tags = apply_column_overrides(train, config), args.tags or ("|" if train.tagged else None)
-    files = absolute(args.data), args.test_data and absolute(args.test_data)
-    origin = Origin(*files, args.test_size, reading.target, tags, reading.ignore, args.decimal)
-    origin = replace(origin, extras=reading.extras, layout=train.layout)
+    train, test = sources.read_for_training(args.data, train_options)
+    tag_separator = args.tags or ("|" if train.tagged else None)
+    train = apply_column_overrides(train, config)
+    origin = Origin(
+        data=absolute(args.data),
+        test_data=args.test_data and absolute(args.test_data),
+        test_size=args.test_size,
+        target=train_options.target,
+        tags=tag_separator,
+        ignore=train_options.ignore,
+        decimal=args.decimal,
+        extras=train_options.extras,
+        layout=train.layout,
+    )
+    other_options = _options_for_other_files(train_options, train, tag_separator, args.group)
+
+    calibration = None
+    if args.calibration_data:
+        is_used_already = absolute(args.calibration_data) in (origin.data, origin.test_data)
+        if is_used_already or args.conformal_size is not None:
+            raise InputError(
+                "--calibration-data must be rows of their own: not --data or --test-data, "
+                "and with no --conformal-size"
+            )
+        calibration = drop_unlabelled(_read_other_file(train, args.calibration_data, other_options))
+    if args.test_data:
+        test = _read_other_file(train, args.test_data, other_options)
+        layout = origin.layout | {"test_image_folder": test.layout.get("image_folder")}
+        origin = replace(origin, layout=layout)
+
+    # A data set's own test part is of no use if it has no labels.
+    if test is None or (test.labels is None and not args.test_data):
+        train, test, held_out = split_off_test(train, args.test_size, args.seed)
+        return _Data(train, test, held_out, calibration, origin)
+    return _Data(train, drop_unlabelled(test), None, calibration, origin)
+
+
+def _options_for_other_files(
+    train_options: ReadOptions, train: Examples, tag_separator: str | None, group: str | None
+) -> ReadOptions:
+    """How to read the test and calibration files, which must have the training file's columns."""
     columns = column_names(train.inputs)
-    reading = replace(
-        reading,
-        target=reading.target or tuple(train.layout.get("target", ())),
-        tags=tags,
+    return replace(
+        train_options,
+        target=train_options.target or tuple(train.layout.get("target", ())),
+        tags=tag_separator,
         ignore=(),
-        extras={"group": args.group} if args.group else {},
+        extras={"group": group} if group else {},
         sheet=None,
         encoding=None,
         expected=columns,
@@ -148,38 +211,28 @@ def _read(
         images=not columns,
         trained=train.layout,
     )
-    calibration = None
-    if args.calibration_data:
-        if absolute(args.calibration_data) in files or args.conformal_size is not None:
-            raise InputError(
-                "--calibration-data must be rows of their own: not --data or --test-data, "
-                "and with no --conformal-size"
-            )
-        calibration = drop_unlabelled(_read_beside(train, args.calibration_data, reading))
-    if args.test_data:
-        test = _read_beside(train, args.test_data, reading)
-        origin = replace(
-            origin, layout=origin.layout | {"test_image_folder": test.layout.get("image_folder")}
-        )
-    if test is None or (test.labels is None and not args.test_data):
-        return *split_off_test(train, args.test_size, args.seed), calibration, origin
-    return train, drop_unlabelled(test), None, calibration, origin
 
 
-def _read_beside(train: Examples, source: str, reading: ReadOptions) -> Examples:
-    """A second list of images may have a folder of its own, even one with the same file names."""
-    if reading.image_folder is None or not isinstance(train.inputs, ImageFiles):
-        return sources.read_for_testing(source, reading)
-    found: list[Examples] = []
+def _read_other_file(train: Examples, source: str, options: ReadOptions) -> Examples:
+    """Reads test or calibration rows.
+
+    A second list of images may have a folder of its own, even one with the same file names. So the folder
+    of --images is used only if the pictures are there, and none of them is a training picture.
+    """
+    if options.image_folder is None or not isinstance(train.inputs, ImageFiles):
+        return sources.read_for_testing(source, options)
+    from_shared_folder = None
     with suppress(InputError):
-        found.append(sources.read_for_testing(source, reading))
-    if found and set(train.inputs.paths).isdisjoint(getattr(found[0].inputs, "paths", ())):
-        return found[0]
-    beside = sources.read_for_testing(source, replace(reading, image_folder=None))
-    if isinstance(beside.inputs, ImageFiles) or not found:
-        return beside
+        from_shared_folder = sources.read_for_testing(source, options)
+    if from_shared_folder is not None:
+        paths = getattr(from_shared_folder.inputs, "paths", ())
+        if set(train.inputs.paths).isdisjoint(paths):
+            return from_shared_folder
+    from_own_folder = sources.read_for_testing(source, replace(options, image_folder=None))
+    if isinstance(from_own_folder.inputs, ImageFiles) or from_shared_folder is None:
+        return from_own_folder
     warn(f"{source} lists pictures of the training rows; --images may name the folder above both sets")
-    return found[0]
+    return from_shared_folder
 
 
 def _prepare_checkpoint(args: Train, checkpoint: Path) -> None:
@@ -194,43 +247,60 @@ def _prepare_checkpoint(args: Train, checkpoint: Path) -> None:
 
 
 def _train(args: Train, folder: Path) -> None:
-    config, checkpoint = config_from(asdict(args)), folder / store.CHECKPOINT
-    train, test, held_out, calibration, origin = _read(args, config)
+    """Reads the data, fits, saves the run and reports on it."""
+    config = config_from(asdict(args))
+    checkpoint = folder / store.CHECKPOINT
+    data = _read(args, config)
+    train = data.train
     if "image_column" in train.layout and isinstance(train.inputs, ImageFiles):
         _say(f"pictures: those that {train.layout['image_column']!r} gives, such as {train.inputs.paths[0]}")
     log = _say if distributed.rank() == 0 else None
-    prepared = begin(train, config, progress=log is not None, own_conformal=calibration is None)
+    prepared = begin(train, config, progress=log is not None, own_conformal=data.calibration is None)
 
     # A fault in the calibration rows or the test rows must show before training.
-    predictor, outside, test_rows = prepared.predictor, None, None
-    if calibration is not None:
-        outside = outside_rows(predictor, calibration, None if held_out is None else test)
+    untrained = prepared.predictor
+    test = data.test
+    calibration_rows = None
+    if data.calibration is not None:
+        held_out_test = None if data.held_out is None else test
+        calibration_rows = outside_rows(untrained, data.calibration, held_out_test)
+    test_rows = None
     if test is not None:
-        test = fresh_rows([predictor], test) if held_out is None else test
-        test_labels = predictor.task.encode(test)
-        test_rows = predictor.schema.encode(test.inputs, check_first=True)
+        if data.held_out is None:
+            test = fresh_rows([untrained], test)
+        test_labels = untrained.task.encode(test)
+        test_rows = untrained.schema.encode(test.inputs, check_first=True)
     _prepare_checkpoint(args, checkpoint)
 
-    fitted = finish(prepared, checkpoint, outside, log)
-    if fitted is None:
+    predictor = finish(prepared, checkpoint, calibration_rows, log)
+    if predictor is None:  # only the first rank saves and reports
         return
-    if held_out is not None:
-        fitted.split = replace(fitted.split, test=held_out)
-        digest = "" if test_rows is None else fitted.schema.digest(test_rows, test_labels)
+    origin = data.origin
+    if data.held_out is not None:
+        predictor.split = replace(predictor.split, test=data.held_out)
+        digest = "" if test_rows is None else predictor.schema.digest(test_rows, test_labels)
         origin = replace(origin, held_out_digest=digest)
-    fitted.record = replace(fitted.record, origin=asdict(origin))
-    store.save(fitted, folder, overwrite=True)
-    from pyro_vbc.report import (
-        results,  # its plots are slow to import, and a refusal should not wait for them
-    )
+    predictor.record = replace(predictor.record, origin=asdict(origin))
+    store.save(predictor, folder, overwrite=True)
 
-    findings = results.Findings(short_name(args.test_data or args.data), trained_on=train)
-    if test is not None:
-        findings.evaluation = measure.evaluate(fitted, test, test_rows)
-        if origin.data == "digits":
-            findings.add_unfamiliar(fitted, ["photo-patches"], reading_for(fitted, ReadOptions()))
-    figures = results.record(fitted, folder, findings, own=True)
+    table = _write_report(predictor, args, folder, replace(data, test=test), test_rows)
     # Last of all: while the checkpoint is there, --resume finishes whatever is missing.
     checkpoint.unlink(missing_ok=True)
-    print(results.table(fitted, figures))
+    print(table)
     print(f"\nSaved in {folder}. Open {folder / store.REPORT} for the report.")
+
+
+def _write_report(
+    predictor: Predictor, args: Train, folder: Path, data: _Data, test_rows: Rows | None
+) -> str:
+    """Measures the test rows, writes the metrics and the report, and returns a table of the figures."""
+    # The report's plots are slow to import, and a refusal should not wait for them.
+    from pyro_vbc.report import results
+
+    findings = results.Findings(short_name(args.test_data or args.data), trained_on=data.train)
+    if data.test is not None:
+        findings.evaluation = measure.evaluate(predictor, data.test, test_rows)
+        if data.origin.data == "digits":
+            findings.add_unfamiliar(predictor, ["photo-patches"], reading_for(predictor, ReadOptions()))
+    figures = results.record(predictor, folder, findings, own=True)
+    return results.table(predictor, figures)
