@@ -1,8 +1,15 @@
-"""Encoders x -> features, one a file. They are plain PyTorch, with no Pyro."""
+"""Encoders, which turn a row of a table or an image into features, and the choice among them.
+
+Each encoder is described by an `EncoderSpec`: the data that it accepts, its default training settings, and
+how its PyTorch modules are built. A spec sizes those modules from the data's schema. Pyro is not used here.
+
+`tables/` has the encoders of tables and text, and `images/` those of images. The MLP, the user's own module
+and the frozen form of a pretrained encoder take either kind of data, and lie in this folder.
+"""
 
 from typing import Any
 
-from pyro_vbc.encoders.custom import OwnModule
+from pyro_vbc.encoders.custom import CustomModule
 from pyro_vbc.encoders.frozen import Frozen
 from pyro_vbc.encoders.images.cifar_resnet import CifarResNet
 from pyro_vbc.encoders.images.cnn import CNN
@@ -34,26 +41,33 @@ KINDS: list[type[EncoderSpec]] = [
 
 
 def find(setting: Any, frozen: bool) -> EncoderSpec:
-    """`setting` is an encoder's name, or the user's module."""
-    kind: type[EncoderSpec] | None = OwnModule
-    if isinstance(setting, str):
-        by_name = {name: one for one in KINDS for name in one.names}
-        family, colon, _ = setting.partition(":")
-        kind = by_name.get(f"{family}:NAME" if colon else setting)
-        if kind is None:
-            names = [name for name in ("auto", *by_name) if name not in Sentences.names]
-            raise InputError(f"there is no encoder {setting!r}: choose from {listing(names, len(names))}")
-    assert kind is not None
-    if frozen and not kind.pretrained:
+    """The spec for `setting`, which is an encoder's name or the user's module."""
+    spec_class = _spec_class(setting) if isinstance(setting, str) else CustomModule
+    if frozen and not spec_class.pretrained:
         raise InputError("only a pretrained encoder can be frozen: name one, such as timm:resnet18.a1_in1k")
-    return Frozen(kind(setting)) if frozen else kind(setting)
+    spec = spec_class(setting)
+    return Frozen(spec) if frozen else spec
 
 
 def choose(setting: Any, frozen: bool, stats: DatasetStats) -> EncoderSpec:
-    """`find`, after `auto` has been chosen for the data. The encoder must accept such data."""
+    """Like `find`, but it also resolves "auto", and checks that the encoder accepts the data."""
     if setting == "auto":
-        setting = [kind for kind in KINDS if kind.auto is not None and holds(kind.auto, stats)][-1].names[0]
-    kind, have = find(setting, frozen), "images" if stats.images else "a table"
-    if have not in kind.accepts:
-        raise InputError(f"the encoder {setting!r} needs {kind.accepts[0]}, and the data is {have}: use auto")
-    return kind
+        candidates = [spec for spec in KINDS if spec.auto is not None and holds(spec.auto, stats)]
+        setting = candidates[-1].names[0]
+    spec = find(setting, frozen)
+    data = "images" if stats.images else "a table"
+    if data not in spec.accepts:
+        raise InputError(f"the encoder {setting!r} needs {spec.accepts[0]}, and the data is {data}: use auto")
+    return spec
+
+
+def _spec_class(setting: str) -> type[EncoderSpec]:
+    """The class for a name such as "mlp". A name such as "timm:resnet18" is listed as "timm:NAME"."""
+    by_name = {name: spec_class for spec_class in KINDS for name in spec_class.names}
+    family, colon, _ = setting.partition(":")
+    listed_name = f"{family}:NAME" if colon else setting
+    if listed_name not in by_name:
+        # A sentence model is chosen with `text_encoder`, and not with `encoder`.
+        names = [name for name in ("auto", *by_name) if name not in Sentences.names]
+        raise InputError(f"there is no encoder {setting!r}: choose from {listing(names, len(names))}")
+    return by_name[listed_name]

@@ -1,4 +1,4 @@
-"""The user's own module."""
+"""The user's own PyTorch module as the encoder."""
 
 import copy
 
@@ -10,7 +10,9 @@ from pyro_vbc.encoders.spec import SMALL_BATCH, ByRows, EncoderSpec
 from pyro_vbc.inference.encoder import Layers
 
 
-class OwnModule(EncoderSpec):
+class CustomModule(EncoderSpec):
+    """Its `setting` is the module. A copy is trained, so the user's module does not change."""
+
     accepts = ("a table", "images")
     pretrained = True
     defaults = (
@@ -21,15 +23,16 @@ class OwnModule(EncoderSpec):
     )
 
     def image_size(self) -> tuple[int, float]:
-        """The module was made for the user's own sizes."""
+        """Images keep their size up to a generous limit, because the module was made for that size."""
         return 1024, 1.0
 
     def backbone(self, download: bool) -> nn.Module:
-        return Layers.of(contiguous=_Contiguous(), module=copy.deepcopy(self.setting).cpu().float())
+        module = copy.deepcopy(self.setting).cpu().float()
+        return Layers.of(contiguous=_Contiguous(), module=module)
 
 
 class _Contiguous(nn.Module):
-    """Undoes channels-last, because the user's module may call `view` on what it gets."""
+    """Undoes the channels-last layout, because the user's module may call `view` on its input."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x.contiguous(memory_format=torch.contiguous_format)

@@ -15,7 +15,10 @@ from pyro_vbc.settings.plan import Plan
 
 
 class Frozen(MLP):
-    largest_latent, costly_stem = 0, True
+    """Wraps the spec of a pretrained encoder. Its backbone joins the stem, and only an MLP is trained."""
+
+    largest_latent = 0
+    costly_stem = True
     defaults = (
         *MLP.defaults,
         ({}, {"members": 8}),
@@ -26,7 +29,8 @@ class Frozen(MLP):
 
     def __init__(self, pretrained: EncoderSpec) -> None:
         super().__init__(pretrained.setting)
-        self.inner, self.accepts = pretrained, pretrained.accepts
+        self.inner = pretrained
+        self.accepts = pretrained.accepts
 
     def image_size(self) -> tuple[int, float]:
         return self.inner.image_size()
@@ -37,9 +41,11 @@ class Frozen(MLP):
     def own_preprocessing(self) -> dict[str, Any] | None:
         return self.inner.own_preprocessing()
 
-    def preprocessing(self, schema: Schema, own: dict[str, Any] | None, standardize: bool) -> nn.Module:
-        """The network has learnt on its inputs as they are, so nothing is fitted to ours."""
-        return self.inner.preprocessing(schema, own, standardize=False)
+    def preprocessing(
+        self, schema: Schema, backbone_settings: dict[str, Any] | None, standardize: bool
+    ) -> nn.Module:
+        """Nothing is standardised to our data, because the backbone expects inputs as it was trained on."""
+        return self.inner.preprocessing(schema, backbone_settings, standardize=False)
 
     def backbone(self, download: bool) -> nn.Module | None:
         return self.inner.backbone(download)
@@ -52,8 +58,13 @@ class Frozen(MLP):
         return Layers.of(
             preprocessing=preprocessing,
             backbone=Headless(backbone, plan.head) if plan.head else backbone,
-            scaling=TableStem(plan.width, [], []),
+            scaling=_feature_scaling(plan),
         )
 
     def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:
-        return super().build(plan, TableStem(plan.width, [], []), None)
+        return super().build(plan, _feature_scaling(plan), backbone=None)
+
+
+def _feature_scaling(plan: Plan) -> TableStem:
+    """Standardises the backbone's features, as a table of numbers alone."""
+    return TableStem(numbers=plan.width, flagged=[], levels=[])

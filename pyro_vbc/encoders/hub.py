@@ -1,21 +1,29 @@
-"""Hugging Face models, by name or from a folder. No code that comes with a model is ever run."""
+"""Loads Hugging Face models, by name or from a folder. No code that comes with a model is ever run."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from pyro_vbc.errors import InputError
 
-_FEW_WORDS = 5
-"""An empty tokenizer may still know a mark or two, such as the start of a word."""
-_SAFE = {"trust_remote_code": False}
-_FETCHING = (
+Loaded = TypeVar("Loaded")
+
+_MODEL_PARTS = {
+    "AutoConfig": "settings",
+    "AutoImageProcessor": "preprocessing",
+    "AutoModel": "weights",
+    "AutoTokenizer": "tokenizer",
+}
+"""What each class of transformers loads, in the words of our messages."""
+_EMPTY_VOCABULARY_SIZE = 5
+"""An empty tokenizer may still have a few tokens besides its special ones, such as the start of a word."""
+_FETCHING_KEYS = (
     "attn_implementation",
     "experts_implementation",
     "auto_map",
@@ -29,33 +37,102 @@ class Unavailable(InputError):
     """The model is not in the cache, and could not be downloaded."""
 
 
-def fetch(kind: str, name: str, **options: Any) -> Any:
-    """What transformers' class `kind` loads for the model."""
+def load_part(auto_class: str, name: str, **options: Any) -> Any:
+    """Loads a part of the model with the class of transformers that is called `auto_class`."""
     import transformers
 
-    what = {"AutoModel": "weights", "AutoTokenizer": "tokenizer", "AutoConfig": "settings"}.get(
-        kind, "preprocessing"
-    )
-
-    def load(place: str, **where: bool) -> Any:
-        found = getattr(transformers, kind).from_pretrained(place, **_SAFE, **options, **where)
+    def load(source: str, local_files_only: bool) -> Any:
+        part = getattr(transformers, auto_class).from_pretrained(
+            source, trust_remote_code=False, local_files_only=local_files_only, **options
+        )
         # Given a config and no tokenizer files, transformers makes a tokenizer that knows no word.
-        if what == "tokenizer" and len(found) <= len(found.all_special_tokens) + _FEW_WORDS:
+        if (
+            auto_class == "AutoTokenizer"
+            and len(part) <= len(part.all_special_tokens) + _EMPTY_VOCABULARY_SIZE
+        ):
             raise OSError("it has no vocabulary")
-        return found
+        return part
 
-    return _cached_first(load, name, what)
+    return _cache_first(load, name, _MODEL_PARTS[auto_class])
 
 
-def _cached_first(load: Callable[..., Any], name: str, what: str) -> Any:
-    place = str(Path(name).expanduser())
-    is_folder = Path(place).is_dir()
+def download_weights(name: str) -> None:
+    """Makes sure that the model's model.safetensors is on this machine, without loading it."""
+    from transformers.utils import SAFE_WEIGHTS_NAME, cached_file
+
+    def locate(source: str, local_files_only: bool) -> None:
+        cached_file(source, SAFE_WEIGHTS_NAME, local_files_only=local_files_only)
+
+    _cache_first(locate, name, "weights")
+
+
+def read_json(name: str, filename: str, parse: Callable[[Any], Loaded]) -> Loaded | None:
+    """What `parse` makes of one of the model's JSON files, or None if the model has no such file.
+
+    A file that cannot be fetched, read or parsed is an error.
+    """
+
+    def load(source: str, local_files_only: bool) -> Loaded | None:
+        path = _locate_file(source, filename, local_files_only)
+        if path is None:
+            return None
+        with open(path, "rb") as file:
+            return parse(json.load(file))
+
+    return _cache_first(load, name, f"file {filename}")
+
+
+def _locate_file(source: str, filename: str, local_files_only: bool) -> str | None:
+    """The local path of a model's file, or None if the model is known to have no such file.
+
+    transformers' `cached_file` will not do: it raises OSError for a missing file and a failed download alike.
+    """
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    if os.path.isdir(source):
+        path = os.path.join(source, filename)
+        return path if os.path.lexists(path) else None  # a broken link is a file that cannot be read
+    if _cached_as_missing(source, filename):
+        return None
     try:
-        with _quiet(bars=False), suppress(*() if is_folder else (OSError, ValueError, TypeError)):
-            return load(place, local_files_only=True)
-        print(f"downloading the {what} of {name} from Hugging Face", file=sys.stderr)
-        with _quiet(bars=True):
-            return load(name)
+        return hf_hub_download(source, filename, local_files_only=local_files_only)
+    except RemoteEntryNotFoundError:
+        return None
+
+
+def _cached_as_missing(name: str, filename: str) -> bool:
+    """Whether the cache records that the model has no such file.
+
+    A request for the file leaves such a record. So does a download of the whole model, which lists its files.
+    """
+    from huggingface_hub import _CACHED_NO_EXIST, get_cached_repo_tree, try_to_load_from_cache
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    try:
+        return all(file.path != filename for file in get_cached_repo_tree(name))
+    except CachedRepoTreeNotFoundError:
+        return try_to_load_from_cache(name, filename) is _CACHED_NO_EXIST
+
+
+def _cache_first(load: Callable[[str, bool], Loaded], name: str, part: str) -> Loaded:
+    """Calls `load(source, local_files_only)` on local files, and only if that fails on the hub.
+
+    Left to itself, `from_pretrained` asks the hub before it uses the cache. On a network that drops requests,
+    every load would wait for timeouts. Nor could we tell the user when a download starts.
+    """
+    # The name stays a string: on Windows, a Path would turn the slash of "owner/model" into a backslash.
+    folder = os.path.expanduser(name)
+    is_folder = os.path.isdir(folder)
+    try:
+        with _quiet(progress_bars=False):
+            if is_folder:
+                return load(folder, True)
+            with suppress(OSError, ValueError, TypeError):  # the part is not in the cache
+                return load(name, True)
+        print(f"downloading the {part} of {name} from Hugging Face", file=sys.stderr)
+        with _quiet(progress_bars=True):
+            return load(name, False)
     except Exception as error:  # the hub's clients raise many kinds
         cause = " ".join(str(error).split())[:200]
         if "trust_remote_code" in str(error):
@@ -63,121 +140,121 @@ def _cached_first(load: Callable[..., Any], name: str, what: str) -> Any:
                 f"{name!r} needs code of its own, which is never run: take another model"
             ) from None
         if is_folder:
-            raise InputError(f"could not read the {what} in the folder {name} ({cause})") from error
+            raise InputError(f"could not read the {part} in the folder {name} ({cause})") from error
         raise Unavailable(
-            f"could not get the {what} of {name!r} ({cause}): check the name and the network, "
+            f"could not get the {part} of {name!r} ({cause}): check the name and the network, "
             "or point HF_HOME at a cache that holds the model"
         ) from error
 
 
 @contextmanager
-def _quiet(bars: bool) -> Iterator[None]:
-    """Otherwise transformers lists the weights of a model's unused head, and draws a bar at each load."""
+def _quiet(progress_bars: bool) -> Iterator[None]:
+    """Stops transformers from listing the weights of a model's unused head, and optionally hides its bars."""
     from transformers.utils import logging
 
-    level = logging.get_verbosity()
+    verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
-    hidden = not bars and logging.is_progress_bar_enabled()
-    if hidden:
+    hides_bars = not progress_bars and logging.is_progress_bar_enabled()
+    if hides_bars:
         logging.disable_progress_bar()
     try:
         yield
     finally:
-        logging.set_verbosity(level)
-        if hidden:
+        logging.set_verbosity(verbosity)
+        if hides_bars:
             logging.enable_progress_bar()
 
 
-def config(name: str, takes: str) -> dict[str, Any]:
-    """The model's architecture as JSON values. `takes` is the input that it must have."""
-    found = json.loads(_tower(fetch("AutoConfig", name)).to_json_string(use_diff=False))
-    found = {key: value for key, value in found.items() if key not in ("id2label", "label2id")}
+def architecture(name: str, input_name: str) -> dict[str, Any]:
+    """The model's config as JSON values. The model must be an encoder whose main input is `input_name`."""
+    config = load_part("AutoConfig", name)
+    config = getattr(config, "vision_config", config)  # of a model like CLIP, the half for images
+    settings = json.loads(config.to_json_string(use_diff=False))
+    settings = {key: value for key, value in settings.items() if key not in ("id2label", "label2id")}
     with torch.device("meta"):
-        model = Model.blank(found).model
-    if model.main_input_name != takes or model.config.is_encoder_decoder:
-        needed = "images" if takes == "pixel_values" else "text"
-        raise InputError(f"{name!r} is a {found['model_type']} model, and not an encoder of {needed}")
-    return _harmless(found)
+        model = Model.untrained(settings).model
+    if model.main_input_name != input_name or model.config.is_encoder_decoder:
+        needed = "images" if input_name == "pixel_values" else "text"
+        raise InputError(f"{name!r} is a {settings['model_type']} model, and not an encoder of {needed}")
+    return _without_fetching(settings)
 
 
-def pools_first(name: str) -> bool:
-    """Whether a sentence-transformers model takes its first token for the text, and not the mean."""
-    from transformers.utils import cached_file
-
-    with suppress(OSError, TypeError):
-        path = cached_file(str(Path(name).expanduser()), "1_Pooling/config.json")
-        saved = json.loads(Path(path).read_bytes())  # type: ignore[arg-type]
-        return bool(saved.get("pooling_mode_cls_token") or saved.get("pooling_mode") == "cls")
-    return False
-
-
-def _tower(part: Any) -> Any:
-    """Of a model like CLIP, or of its config, the half for images."""
-    return getattr(part, "vision_config", part)
-
-
-def _harmless(saved: Any) -> Any:
-    if not isinstance(saved, dict):
-        return saved
-    if "timm" in str(saved.get("model_type")) or saved.get("backbone"):
+def _without_fetching(settings: Any) -> Any:
+    """A config's values without the keys, at any depth, that can make transformers fetch something."""
+    if not isinstance(settings, dict):
+        return settings
+    if "timm" in str(settings.get("model_type")) or settings.get("backbone"):
         raise InputError(
             "this model is built from another one by name: take that one, as timm:NAME or hf:NAME"
         )
-    return {key: _harmless(value) for key, value in saved.items() if not any(k in key for k in _FETCHING)}
+    return {
+        key: _without_fetching(value)
+        for key, value in settings.items()
+        if not any(fetching in key for fetching in _FETCHING_KEYS)
+    }
 
 
 class Model(nn.Module):
-    """Its state dict has the published file's names, since transformers' own change between releases."""
+    """A transformers model whose state dict names the weights as the published file does.
+
+    The names that transformers uses in memory change between its releases, and saved runs must still open.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model.eval()
-        self.register_state_dict_post_hook(_to_published)
-        self.register_load_state_dict_pre_hook(_from_published)
+        self.register_state_dict_post_hook(_to_published_names)
+        self.register_load_state_dict_pre_hook(_from_published_names)
 
     @classmethod
     def pretrained(cls, name: str) -> "Model":
-        whole = fetch("AutoModel", name, dtype=torch.float32)
-        return cls(getattr(whole, "vision_model", whole))
+        """The model with its published weights. Of a model like CLIP, only the half for images is kept."""
+        model = load_part("AutoModel", name, dtype=torch.float32)
+        return cls(getattr(model, "vision_model", model))
 
     @classmethod
-    def blank(cls, saved: dict[str, Any]) -> "Model":
-        """From what `config` gave, with random weights and without the network."""
+    def untrained(cls, settings: dict[str, Any]) -> "Model":
+        """The model with random weights, from the result of `architecture`. Nothing is downloaded."""
         from transformers import AutoConfig, AutoModel
 
+        settings = _without_fetching(settings)
         try:
-            with _quiet(bars=False):
-                settings = AutoConfig.for_model(**_harmless(saved))
-                return cls(AutoModel.from_config(settings, dtype=torch.float32, **_SAFE))
+            with _quiet(progress_bars=False):
+                config = AutoConfig.for_model(**settings)
+                return cls(AutoModel.from_config(config, dtype=torch.float32, trust_remote_code=False))
         except ValueError as error:
-            if isinstance(error, InputError):
-                raise
+            model_type = settings.get("model_type")
             raise InputError(
-                f"this release of transformers cannot build a {saved.get('model_type')!r} model: upgrade it"
+                f"this release of transformers cannot build a {model_type!r} model: upgrade it"
             ) from error
 
     def forward(self, **inputs: Tensor) -> Any:
         return self.model(**inputs, return_dict=True)
 
 
-def _to_published(module: Model, state: dict[str, Tensor], prefix: str, _: Any) -> None:
+def _to_published_names(module: Model, state: dict[str, Tensor], prefix: str, _: Any) -> None:
     from transformers.core_model_loading import revert_weight_conversion
 
-    published = revert_weight_conversion(module.model, _taken(state, prefix + "model."))
-    state.update({f"{prefix}model.{name}": tensor for name, tensor in published.items()})
+    prefix += "model."
+    published = revert_weight_conversion(module.model, _pop_prefixed(state, prefix))
+    state.update({prefix + name: tensor for name, tensor in published.items()})
 
 
-def _from_published(module: Model, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    with _quiet(bars=False), torch.random.fork_rng([]):
-        model, found = type(module.model).from_pretrained(
+def _from_published_names(module: Model, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    prefix += "model."
+    with _quiet(progress_bars=False), torch.random.fork_rng([]):
+        model, loading_info = type(module.model).from_pretrained(
             None,
             config=module.model.config,
-            state_dict=_taken(state, prefix + "model."),
+            state_dict=_pop_prefixed(state, prefix),
             output_loading_info=True,
         )
-    absent = set(found["missing_keys"])
-    state.update({f"{prefix}model.{name}": t for name, t in model.state_dict().items() if name not in absent})
+    missing = set(loading_info["missing_keys"])
+    state.update(
+        {prefix + name: tensor for name, tensor in model.state_dict().items() if name not in missing}
+    )
 
 
-def _taken(state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+def _pop_prefixed(state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Removes the entries whose names start with `prefix`, and returns them without that prefix."""
     return {name.removeprefix(prefix): state.pop(name) for name in list(state) if name.startswith(prefix)}

@@ -1,4 +1,4 @@
-"""One hidden layer on the standardised inputs."""
+"""An MLP with one hidden layer, on the standardised inputs."""
 
 import math
 from typing import Any
@@ -32,11 +32,13 @@ class MLP(EncoderSpec):
     )
 
     def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:
-        settings, shape = plan.architecture, preprocessing.shape
+        settings = plan.architecture
+        shape = preprocessing.shape
         width = math.prod(shape)
         hidden = min(settings["hidden"], max(64, round(MAX_WEIGHTS / width)))
+        flatten_images = {"flatten": nn.Flatten(-3)} if len(shape) > 1 else {}
         body = Layers.of(
-            **({"flatten": nn.Flatten(-3)} if len(shape) > 1 else {}),
+            **flatten_images,
             input_dropout=nn.Dropout(settings["input_dropout"]),
             hidden=nn.Linear(width, hidden),
             activation=nn.ReLU(),
@@ -44,6 +46,8 @@ class MLP(EncoderSpec):
             output=nn.Linear(hidden, plan.dim),
             last_activation=nn.ReLU() if plan.last_relu else nn.Identity(),
         )
-        body.low_level_layers = ("activation",) if shape[0] == width > MAX_LOW_LEVEL_FEATURES else ()
+        # The OOD score reads the inputs themselves, unless a table has too many of them.
+        is_wide_table = shape[0] == width and width > MAX_LOW_LEVEL_FEATURES
+        body.low_level_layers = ("activation",) if is_wide_table else ()
         body.batchable = True
         return body

@@ -1,4 +1,4 @@
-"""What an encoder's file states: what it accepts, how it is built, and its default recipe as data."""
+"""`EncoderSpec`, which describes an encoder: the data it accepts, its default settings and its layers."""
 
 import copy
 import math
@@ -46,11 +46,12 @@ class DatasetStats:
 
 
 Condition = dict[str, bool | tuple[float, float]]
-"""For each field of `DatasetStats` that matters: a truth value, or a range that includes its start and not its end."""
+"""What fields of `DatasetStats` must be: a truth value, or a range (start, end) that excludes its end."""
 Defaults = Sequence[tuple[Condition, dict[str, Any]]]
-"""Settings under conditions. All whose condition holds apply, and later ones overrule earlier ones."""
+"""Pairs of a condition and settings. Every pair whose condition holds applies, and later pairs win."""
 
 MANY = math.inf
+"""The end of a range that has no upper limit."""
 
 
 def holds(condition: Condition, stats: DatasetStats) -> bool:
@@ -58,7 +59,10 @@ def holds(condition: Condition, stats: DatasetStats) -> bool:
 
 
 def _is_met(wanted: bool | tuple[float, float], value: float) -> bool:
-    return wanted[0] <= value < wanted[1] if isinstance(wanted, tuple) else value == wanted
+    if isinstance(wanted, tuple):
+        start, end = wanted
+        return start <= value < end
+    return value == wanted
 
 
 class ByRows(NamedTuple):
@@ -66,12 +70,12 @@ class ByRows(NamedTuple):
 
     factor: float
     power: float
-    least: float
-    most: float
+    minimum: float
+    maximum: float
 
     def at(self, rows: float) -> float:
-        value = max(self.least, min(self.most, self.factor * rows**self.power))
-        return round(value) if isinstance(self.least, int) else value
+        value = max(self.minimum, min(self.maximum, self.factor * rows**self.power))
+        return round(value) if isinstance(self.minimum, int) else value
 
 
 SMALL_BATCH = ByRows(1 / 16, 1, 16, 128)
@@ -79,36 +83,48 @@ SMALL_BATCH = ByRows(1 / 16, 1, 16, 128)
 
 def resolve_defaults(defaults: Defaults, stats: DatasetStats) -> dict[str, Any]:
     """The default settings for data with these statistics."""
-    found = {name: value for when, some in defaults if holds(when, stats) for name, value in some.items()}
-    return {name: v.at(stats.rows) if isinstance(v, ByRows) else v for name, v in found.items()}
+    settings: dict[str, Any] = {}
+    for condition, overrides in defaults:
+        if holds(condition, stats):
+            settings |= overrides
+    return {
+        name: value.at(stats.rows) if isinstance(value, ByRows) else value for name, value in settings.items()
+    }
 
 
 class EncoderSpec:
+    """Describes one kind of encoder, and builds its two parts.
+
+    The stem never trains: it is the preprocessing, and any frozen backbone. The body is trained.
+    """
+
     names: tuple[str, ...] = ()
+    """The values of the setting `encoder` that choose this encoder."""
     accepts: tuple[str, ...] = ("images",)
     """Either or both of "images" and "a table"."""
     auto: Condition | None = None
     """The data for which `auto` takes this encoder."""
     defaults: Defaults = ()
-    """Fields of `Plan`. Any other name goes into `Plan.architecture`."""
+    """A setting that names a field of `Plan` goes there. Any other goes into `Plan.architecture`."""
 
     width = 0
-    """The number of features that it gives, if it cannot be built for any k."""
+    """The number of features, if the architecture fixes it. With 0, it can be built for any k."""
     largest_latent = 512
-    """Up to this width, its features serve as z with no projection."""
+    """Up to this width, the features serve as z with no projection."""
     signed = False
-    """Whether it can give negative features at that width, which some priors' means need."""
+    """Whether those features can be negative, as the means of some priors need."""
     max_levels = 500
     """A column keeps this many of its most frequent categories."""
     pretrained = False
+    """Whether the encoder has a trained backbone, and so may be frozen."""
     costly_stem = False
-    """Whether its stem must run only once for each training row, however many there are."""
+    """Whether the stem is so slow that its output is kept for all training rows, however many there are."""
     compile_from = MANY
-    """The number of rows, counted over all epochs, from which compiling repays its time."""
+    """The number of rows, counted over all epochs, from which compiling saves more time than it takes."""
     bfloat16_from = MANY
-    """The same for bfloat16 on a CPU."""
+    """The number of rows, counted over all epochs, from which bfloat16 is the default on a CPU."""
     mixing_from = MANY
-    """The number of epochs from which mixup and AugMix are its default. A shorter run would underfit."""
+    """The number of epochs from which mixup and AugMix are the default. A shorter run would underfit."""
 
     def __init__(self, setting: Any) -> None:
         self.setting = setting
@@ -118,7 +134,7 @@ class EncoderSpec:
         return 64, 1.0
 
     def framing(self) -> Framing | None:
-        """How a pretrained backbone's pictures are brought to that size."""
+        """How a pretrained backbone wants its images resized to `image_size`."""
         return None
 
     def read_text(self, table: Table, name: str) -> Column | None:
@@ -126,22 +142,27 @@ class EncoderSpec:
         return None
 
     def own_preprocessing(self) -> dict[str, Any] | None:
-        """What a pretrained backbone expects. It is saved as `Plan.preprocessing`."""
+        """The settings that a pretrained backbone comes with. They are saved as `Plan.preprocessing`."""
         return None
 
-    def preprocessing(self, schema: Schema, own: dict[str, Any] | None, standardize: bool) -> nn.Module:
-        """The fixed first layer. It has the `shape` of a row of its output, and a `fit` to training rows."""
+    def preprocessing(
+        self, schema: Schema, backbone_settings: dict[str, Any] | None, standardize: bool
+    ) -> nn.Module:
+        """The fixed first layer. `backbone_settings` is the result of `own_preprocessing`.
+
+        The layer has a method `fit`, which takes training rows, and the `shape` of one row of its output.
+        """
         if isinstance(schema, ImageSchema):
             return ImageStem((schema.channels, schema.height, schema.width), standardize)
         assert isinstance(schema, TableSchema)
         return TableStem(*schema.layout, standardize, schema.date_bounds)
 
     def backbone(self, download: bool) -> nn.Module | None:
-        """The pretrained network."""
+        """The pretrained network, if the encoder has one. Without `download`, its weights may be random."""
         return None
 
     def rebuilt(self, plan: Plan) -> nn.Module | None:
-        """That network for a saved run, whose weights are yet to be loaded."""
+        """The backbone for opening a saved run. The run's weights are loaded into it afterwards."""
         return self.backbone(download=False)
 
     def stem(self, plan: Plan, preprocessing: nn.Module, backbone: nn.Module | None) -> nn.Module:
@@ -149,12 +170,14 @@ class EncoderSpec:
         return preprocessing
 
     def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:
-        """The trainable part: rows [B, *preprocessing.shape] -> features [B, k], or [B, width]."""
+        """The body: rows [B, *preprocessing.shape] -> features [B, k], or [B, width]."""
         assert backbone is not None, "an encoder without a backbone must say how it is built"
         return _FineTuned.of(backbone=copy.deepcopy(backbone))
 
 
 class _FineTuned(Layers):
+    """A pretrained backbone as the body. It trains at a learning rate of its own."""
+
     foldable = False
     backbone: nn.Module
 

@@ -1,4 +1,4 @@
-"""`auto`'s choice for a modest set of photos, which is too few to learn to see from."""
+"""Chooses a pretrained backbone for a set of photos that is too small to train a network from scratch."""
 
 from dataclasses import replace
 
@@ -14,15 +14,16 @@ MOST_PHOTOS = 50_000
 
 
 def with_backbone(config: Config, inputs: Inputs) -> Config:
-    """The config with a frozen backbone in place of `auto`, where that suits the inputs and the settings."""
+    """The config with the frozen default backbone in place of `auto`, if that suits the data and settings.
+
+    If the backbone cannot be downloaded, this warns and returns the config as it is.
+    """
     augmented = config.mixup or config.augmix or config.augment not in ("auto", "none")
     from_scratch = config.image_size or augmented or not config.standardize
     if config.encoder != "auto" or from_scratch or not are_photos(inputs) or count(inputs) > MOST_PHOTOS:
         return config
     try:
-        kind = HuggingFace(BACKBONE)
-        kind.own_preprocessing()
-        kind.backbone(download=True)
+        HuggingFace(BACKBONE).download()
     except hub.Unavailable as error:
         if config.freeze:
             raise

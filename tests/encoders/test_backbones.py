@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -132,7 +133,7 @@ def test_a_run_holds_the_backbone_under_its_published_names(photos, family, free
 
 def test_auto_takes_a_frozen_backbone_for_photos(cli, photos, no_report, monkeypatch):
     name = write_model("dinov2")
-    for module in ("encoders.photos", "cli.train"):
+    for module in ("fit.photo_backbone", "cli.train"):
         monkeypatch.setattr(f"pyro_vbc.{module}.BACKBONE", name)
     words = ["train", "--data", "photos", "--out", "run"]
     assert "hf:dinov2 encoder (frozen), k = 64, 8 members" in cli(*words).err
@@ -149,6 +150,25 @@ def test_with_no_network_auto_warns_and_trains_from_scratch(photos, monkeypatch,
         model = VBClassifier(epochs=1).fit(photos[0][::3], photos[1][::3])
     assert model._predictor.plan.encoder == "fast-cnn"
     assert "downloading the settings of no/such-model" in capsys.readouterr().err
+
+
+def test_the_default_backbone_is_loaded_once(photos, monkeypatch):
+    name = write_model("dinov2")
+    monkeypatch.setattr("pyro_vbc.fit.photo_backbone.BACKBONE", name)
+    load = Mock(wraps=transformers.AutoModel.from_pretrained)
+    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", load)
+    model = VBClassifier(epochs=1, members=1).fit(*photos)
+    assert model._predictor.plan.encoder == name
+    assert load.call_count == 1
+
+
+def test_auto_trains_from_scratch_if_only_the_weights_cannot_be_had(photos, hub_cache, monkeypatch):
+    write_model("dinov2")
+    Path("dinov2/model.safetensors").unlink()
+    monkeypatch.setattr("pyro_vbc.fit.photo_backbone.BACKBONE", f"hf:{hub_cache.add('dinov2')}")
+    with pytest.warns(DataWarning, match="could not get the weights .* from scratch"):
+        model = VBClassifier(epochs=1).fit(photos[0][::3], photos[1][::3])
+    assert model._predictor.plan.encoder == "fast-cnn"
 
 
 def test_a_models_own_code_is_never_run(photos):

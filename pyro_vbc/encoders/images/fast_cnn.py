@@ -14,7 +14,14 @@ from pyro_vbc.inference.encoder import Layers, Roles
 from pyro_vbc.settings.plan import Plan, Role
 from pyro_vbc.utils.devices import is_exporting
 
-RATES = {Role.NORM: (0.4, 1), **dict.fromkeys([Role.OUTPUT, Role.GUIDE, Role.HEAD, Role.PRIOR], (0.04, 1))}
+RATES = {
+    Role.NORM: (0.4, 1),
+    Role.OUTPUT: (0.04, 1),
+    Role.GUIDE: (0.04, 1),
+    Role.HEAD: (0.04, 1),
+    Role.PRIOR: (0.04, 1),
+}
+"""For each role, the factors on the learning rate and on the weight decay."""
 _PATCH_VALUES = 1 << 22
 """The whitening is fitted to images that hold about this many values."""
 
@@ -22,7 +29,8 @@ _PATCH_VALUES = 1 << 22
 class FastCNN(EncoderSpec):
     names: tuple[str, ...] = ("fast-cnn",)
     auto: Condition | None = {"images": True, "channels": (2, MANY), "side": (24, MANY)}
-    bfloat16_from, mixing_from = 100_000, 30
+    bfloat16_from = 100_000
+    mixing_from = 30
     # Chosen on CIFAR-10's validation rows.
     defaults: Defaults = (
         ({}, {"epochs": ByRows(3000, -0.5, 14, 60), "batch_size": ByRows(1 / 16, 1, 16, 256)}),
@@ -31,21 +39,27 @@ class FastCNN(EncoderSpec):
         ({}, {"augment": "auto", "alternate_flips": True, "rates": RATES}),
     )
 
-    def preprocessing(self, schema: Schema, own: dict[str, Any] | None, standardize: bool) -> nn.Module:
+    def preprocessing(
+        self, schema: Schema, backbone_settings: dict[str, Any] | None, standardize: bool
+    ) -> nn.Module:
         assert isinstance(schema, ImageSchema)
         if min(schema.height, schema.width) < 2:
             raise InputError("fast-cnn needs images of at least 2 pixels a side: use the encoder cnn")
         return WhiteningStem((schema.channels, schema.height, schema.width), standardize)
 
     def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:
-        channels, side = preprocessing.shape[0], min(preprocessing.shape[1:])
+        channels = preprocessing.shape[0]
+        side = min(preprocessing.shape[1:])
         stages = {}
         for number, width in enumerate(plan.architecture["widths"], 1):
-            stages[f"stage{number}"] = _stage(channels, width, pool=side >= 4)
-            channels, side = width, side // 2 if side >= 4 else side
-        body = _Stages.of(
+            pool = side >= 4
+            stages[f"stage{number}"] = _stage(channels, width, pool)
+            channels = width
+            if pool:
+                side //= 2
+        body = _Body.of(
             **stages,
-            pool=_Largest(1),
+            pool=_GlobalMaxPool(1),
             flatten=nn.Flatten(),
             output=nn.Linear(channels, plan.dim),
         )
@@ -54,7 +68,8 @@ class FastCNN(EncoderSpec):
 
 
 class WideFastCNN(FastCNN):
-    names, auto = ("fast-cnn-wide",), None
+    names = ("fast-cnn-wide",)
+    auto = None
     defaults = (*FastCNN.defaults, ({}, {"widths": [64, 160, 256]}))
 
 
@@ -70,18 +85,21 @@ class WhiteningStem(ImageStem):
         self.register_buffer("filters", torch.zeros(8 * channels, channels, 2, 2))
 
     def fit(self, x: Tensor) -> None:
+        """Takes the filters from the principal axes of the patches of the training images x."""
         super().fit(x)
-        images = super().forward(x[:: 1 + x.numel() // _PATCH_VALUES])
+        step = 1 + x.numel() // _PATCH_VALUES
+        images = super().forward(x[::step])
         patches = nn.functional.unfold(images, 2).transpose(0, 1).flatten(1).double()
         variances, axes = torch.linalg.eigh(patches @ patches.T / patches.shape[1])
         filters = (axes / (variances + 5e-4 * variances.mean() + 1e-12).sqrt()).T
         self.filters.copy_(torch.cat([filters, -filters]).view_as(self.filters))
 
     def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.silu(nn.functional.conv2d(super().forward(x), self.filters), inplace=True)
+        whitened = nn.functional.conv2d(super().forward(x), self.filters)
+        return nn.functional.silu(whitened, inplace=True)
 
 
-class _Stages(Layers):
+class _Body(Layers):
     output: nn.Linear
 
     def parameter_roles(self) -> Roles:
@@ -92,7 +110,7 @@ class _Stages(Layers):
         }
 
 
-class _Largest(nn.AdaptiveMaxPool2d):
+class _GlobalMaxPool(nn.AdaptiveMaxPool2d):
     def forward(self, x: Tensor) -> Tensor:
         # Some versions of the ONNX exporter have no adaptive max-pooling.
         return x.amax((2, 3), keepdim=True) if is_exporting() else super().forward(x)
@@ -111,14 +129,14 @@ def _stage(channels: int, width: int, pool: bool) -> Layers:
 
 
 def _convolution(channels: int, width: int) -> nn.Conv2d:
-    """Its first filters start by passing the input on."""
+    """A convolution whose first `channels` filters start as the identity."""
     conv = nn.Conv2d(channels, width, 3, padding=1, bias=False)
     nn.init.dirac_(conv.weight.data[:channels])
     return conv
 
 
 def _norm(width: int) -> nn.BatchNorm2d:
-    """Its scale stays at 1."""
+    """A BatchNorm whose scale stays at 1."""
     norm = nn.BatchNorm2d(width, momentum=0.4)
     norm.weight.requires_grad_(False)
     return norm

@@ -12,6 +12,9 @@ from pyro_vbc.encoders.images.pretrained import Pretrained
 from pyro_vbc.errors import InputError
 from pyro_vbc.settings.plan import Plan
 
+_UNSUPPORTED_STEPS = ("do_flip_channel_order", "rescale_offset", "include_top")
+_UNUSED_PARAMETERS = ("pooler.", "mask_token", "post_layernorm", "model.head.")
+
 
 class HuggingFace(Pretrained):
     names = ("hf:NAME",)
@@ -26,58 +29,81 @@ class HuggingFace(Pretrained):
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
-        model = hub.config(self._name, "pixel_values")
-        return _preprocessing(hub.fetch("AutoImageProcessor", self._name).to_dict(), self._name) | {
-            "model": model
-        }
+        architecture = hub.architecture(self._name, "pixel_values")
+        processor = hub.load_part("AutoImageProcessor", self._name).to_dict()
+        return _preprocessing(processor, self._name) | {"model": architecture}
+
+    def download(self) -> None:
+        """Puts the model's settings and weights into the cache. The weights are not loaded."""
+        self.own_preprocessing()
+        hub.download_weights(self._name)
 
     def backbone(self, download: bool) -> nn.Module:
         return Pooled(hub.Model.pretrained(self._name))
 
     def rebuilt(self, plan: Plan) -> nn.Module:
         assert plan.preprocessing is not None
-        return Pooled(hub.Model.blank(plan.preprocessing["model"]))
+        return Pooled(hub.Model.untrained(plan.preprocessing["model"]))
 
 
 def _preprocessing(processor: dict[str, Any], name: str) -> dict[str, Any]:
-    """An image processor's settings in the terms of `Pretrained`."""
+    """Translates an image processor's settings into the keys that `Pretrained` reads."""
+    settings = _resizing(processor, name) | _normalisation(processor)
+    if any(processor.get(step) for step in _UNSUPPORTED_STEPS):
+        raise InputError(f"{name!r} has a step of preprocessing that is not supported: take it as timm:NAME")
+    return settings
+
+
+def _resizing(processor: dict[str, Any], name: str) -> dict[str, Any]:
     size = processor.get("size") or {}
-    cut = (processor.get("do_center_crop") and processor.get("crop_size")) or size
-    resize, crop = (sides.get("shortest_edge") or sides.get("height") for sides in (size, cut))
-    if not resize or any(sides.get("height") != sides.get("width") for sides in (size, cut)):
+    crop_size = size
+    if processor.get("do_center_crop") and processor.get("crop_size"):
+        crop_size = processor["crop_size"]
+    resize = size.get("shortest_edge") or size.get("height")
+    crop = crop_size.get("shortest_edge") or crop_size.get("height")
+    if not resize or any(sides.get("height") != sides.get("width") for sides in (size, crop_size)):
         raise InputError(f"{name!r} takes pictures of the size {size}, and only squares are supported")
     squash = "height" in size
     if processor.get("crop_pct") and not squash:  # ConvNeXt's processor, which ResNets use too
-        squash = resize >= 384
-        resize = resize if squash else int(resize / processor["crop_pct"])
-    # The stem's pixels run from 0 to 1.
-    white = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
-    normalised = processor.get("do_normalize", True)
-    mean, std = (processor["image_mean"], processor["image_std"]) if normalised else ([0] * 3, [1] * 3)
-    if any(processor.get(key) for key in ("do_flip_channel_order", "rescale_offset", "include_top")):
-        raise InputError(f"{name!r} has a step of preprocessing that is not supported: take it as timm:NAME")
+        if resize >= 384:
+            squash = True
+        else:
+            resize = int(resize / processor["crop_pct"])
     return {
         "crop": crop,
         "resize": resize,
         "crop_mode": "squash" if squash else "center",
         "mode": Image.Resampling(processor.get("resample", Image.Resampling.BICUBIC)).name.lower(),
-        "mean": [level / white for level in mean],
-        "std": [level / white for level in std],
     }
 
 
+def _normalisation(processor: dict[str, Any]) -> dict[str, list[float]]:
+    """Each channel's mean and standard deviation, for pixels that run from 0 to 1 as the stem's do."""
+    rescale_factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
+    white = 255 * rescale_factor
+    if processor.get("do_normalize", True):
+        mean, std = processor["image_mean"], processor["image_std"]
+    else:
+        mean, std = [0, 0, 0], [1, 1, 1]
+    return {"mean": [value / white for value in mean], "std": [value / white for value in std]}
+
+
 class Pooled(nn.Module):
-    """Images -> a convolutional model's pooled map, or a transformer's class token and mean token."""
+    """Images [B, C, H, W] -> features [B, width].
+
+    A convolutional model gives its pooled feature map. A transformer gives the mean of its patch tokens,
+    after its class token if it has one.
+    """
 
     def __init__(self, vision: hub.Model) -> None:
         super().__init__()
         self.vision = vision
-        self.class_token = any(
+        self.has_class_token = any(
             name.endswith(("cls_token", "class_embedding")) for name in vision.state_dict()
         )
         for name, parameter in vision.named_parameters():
-            # These get no gradient, which data-parallel training does not allow.
-            if any(unused in name for unused in ("pooler.", "mask_token", "post_layernorm", "model.head.")):
+            # Data-parallel training does not allow a trainable parameter that gets no gradient.
+            if any(unused in name for unused in _UNUSED_PARAMETERS):
                 parameter.requires_grad_(False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -85,4 +111,6 @@ class Pooled(nn.Module):
         hidden = outputs.last_hidden_state
         if hidden.ndim == 4:
             return outputs.get("pooler_output", hidden.mean((2, 3))).flatten(1)
-        return torch.cat([hidden[:, 0], hidden[:, 1:].mean(1)], 1) if self.class_token else hidden.mean(1)
+        if self.has_class_token:
+            return torch.cat([hidden[:, 0], hidden[:, 1:].mean(1)], 1)
+        return hidden.mean(1)

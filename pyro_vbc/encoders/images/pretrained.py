@@ -1,4 +1,4 @@
-"""What pretrained image backbones share: a recipe for fine-tuning, and preprocessing of their own."""
+"""What pretrained image backbones share: defaults for fine-tuning, and their own preprocessing."""
 
 from typing import Any
 
@@ -13,9 +13,17 @@ from pyro_vbc.encoders.stems import ImageStem
 
 
 class Pretrained(EncoderSpec):
-    """`own_preprocessing` has the sides "resize" and "crop", "crop_mode", "mode", "mean" and "std"."""
+    """A subclass says how its backbone wants its images, in the result of `own_preprocessing`.
 
-    pretrained, largest_latent = True, 0
+    "resize": the length to which an image's shorter side is scaled.
+    "crop": the side of the square that the backbone takes.
+    "crop_mode": "center", "squash" or "border", as in timm.
+    "mode": the interpolation.
+    "mean" and "std": each channel's normalisation, for pixels from 0 to 1.
+    """
+
+    pretrained = True
+    largest_latent = 0
     defaults: Defaults = (
         ({}, {"epochs": ByRows(2e4, -1, 3, 15), "batch_size": ByRows(1 / 16, 1, 16, 32), "augment": "auto"}),
         ({}, {"optimizer": "adamw", "learning_rate": 2e-3, "weight_decay": 0.05, "backbone_rate": 0.1}),
@@ -25,19 +33,28 @@ class Pretrained(EncoderSpec):
         raise NotImplementedError
 
     def image_size(self) -> tuple[int, float]:
-        own = self.own_preprocessing()
-        return own["crop"], min(1.0, own["crop"] / own["resize"])
+        settings = self.own_preprocessing()
+        return settings["crop"], min(1.0, settings["crop"] / settings["resize"])
 
     def framing(self) -> Framing:
-        own = self.own_preprocessing()
-        return own["crop_mode"], own["mode"], tuple(round(255 * level) for level in own["mean"])
+        settings = self.own_preprocessing()
+        border_colour = tuple(round(255 * value) for value in settings["mean"])
+        return settings["crop_mode"], settings["mode"], border_colour
 
-    def preprocessing(self, schema: Schema, own: dict[str, Any] | None, standardize: bool) -> nn.Module:
-        assert own is not None and isinstance(schema, ImageSchema)
-        crop = own["crop"]
-        resize = None if schema.shape[:2] == (crop, crop) else own["resize"] if schema.keep == 1 else crop
-        mode = "bilinear" if own["mode"] == "bilinear" else "bicubic"
-        stem = ImageStem((len(own["mean"]), crop, crop), False, resize and max(resize, crop), mode)
-        stem.mean.copy_(torch.tensor(own["mean"]).view(-1, 1, 1))
-        stem.std.copy_(torch.tensor(own["std"]).view(-1, 1, 1))
+    def preprocessing(
+        self, schema: Schema, backbone_settings: dict[str, Any] | None, standardize: bool
+    ) -> nn.Module:
+        assert backbone_settings is not None and isinstance(schema, ImageSchema)
+        crop = backbone_settings["crop"]
+        if schema.shape[:2] == (crop, crop):
+            resize = None
+        elif schema.keep == 1:
+            resize = max(backbone_settings["resize"], crop)
+        else:  # the schema has cropped the centre already
+            resize = crop
+        mode = "bilinear" if backbone_settings["mode"] == "bilinear" else "bicubic"
+        mean, std = backbone_settings["mean"], backbone_settings["std"]
+        stem = ImageStem((len(mean), crop, crop), standardize=False, resize=resize, mode=mode)
+        stem.mean.copy_(torch.tensor(mean).view(-1, 1, 1))
+        stem.std.copy_(torch.tensor(std).view(-1, 1, 1))
         return stem

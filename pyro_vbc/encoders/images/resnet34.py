@@ -13,7 +13,8 @@ from pyro_vbc.settings.plan import Plan
 class ResNet34(EncoderSpec):
     names = ("resnet34",)
     width = 512
-    compile_from, bfloat16_from = 250_000, 100_000
+    compile_from = 250_000
+    bfloat16_from = 100_000
     defaults = (
         ({}, {"epochs": 90, "batch_size": ByRows(1 / 16, 1, 16, 256), "augment": "auto"}),
         ({}, {"optimizer": "sgd", "learning_rate": 0.1, "weight_decay": 1e-4}),
@@ -33,7 +34,7 @@ def resnet34(channels: int) -> Layers:
 
     net = models.resnet34()
     if channels != 3:
-        net.conv1 = nn.Conv2d(channels, 64, 7, 2, 3, bias=False)
+        net.conv1 = nn.Conv2d(channels, 64, 7, stride=2, padding=3, bias=False)
     body = Layers.of(
         input=Layers.of(conv=net.conv1, norm=net.bn1, activation=net.relu, pool=net.maxpool),
         **{f"stage{i}": getattr(net, f"layer{i}") for i in (1, 2, 3, 4)},

@@ -1,6 +1,7 @@
 """Pretrained backbones from timm."""
 
 import re
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from pyro_vbc.errors import InputError, import_extra
 class Timm(Pretrained):
     names = ("timm:NAME",)
 
-    def _model(self) -> tuple[Any, str]:
+    def _timm_and_name(self) -> tuple[ModuleType, str]:
+        """The timm package, and the model's name in it."""
         timm = import_extra("timm", "timm", f"the encoder {self.setting!r}")
         name = self.setting.removeprefix("timm:")
         # Only names from timm's own list: opening a saved run must not fetch whatever its config points at.
@@ -22,7 +24,7 @@ class Timm(Pretrained):
         return timm, name
 
     def own_preprocessing(self) -> dict[str, Any]:
-        timm, name = self._model()
+        timm, name = self._timm_and_name()
         try:
             config = timm.get_pretrained_cfg(name, allow_unregistered=False)
         except RuntimeError as error:
@@ -38,7 +40,7 @@ class Timm(Pretrained):
         }
 
     def backbone(self, download: bool) -> nn.Module:
-        timm, name = self._model()
+        timm, name = self._timm_and_name()
         try:
             network = timm.create_model(name, pretrained=download, num_classes=0)
         except Exception as error:  # the hub's clients raise many kinds

@@ -13,9 +13,11 @@ from pyro_vbc.encoders.tables.quantiles import SPAN, RobustStem
 from pyro_vbc.inference.encoder import Layers, Roles
 from pyro_vbc.settings.plan import Plan, Role
 
-RAMPS, SLOPE = 24, 5.0
-"""A number's rank passes this many ramps, which start at this slope."""
+RAMPS = 24
+"""A number's rank passes through this many ramps. A ramp is a line that is clipped to [-1, 1]."""
+INITIAL_SLOPE = 5.0
 CATEGORY_VALUES = 8
+"""The width of a category's learnt embedding."""
 RATES = {
     Role.INPUT_SCALE: (4, 0),
     Role.INPUT: (3, 0),
@@ -24,6 +26,7 @@ RATES = {
     Role.GUIDE: (1, 0),
     Role.HEAD: (1, 0),
 }
+"""For each role, the factors on the learning rate and on the weight decay."""
 
 
 class Tabular(EncoderSpec):
@@ -42,23 +45,27 @@ class Tabular(EncoderSpec):
         ({"rows": (100_000, MANY)}, {"batch_size": 512, "epochs": ByRows(1.2e6, -1, 3, 12)}),
     )
 
-    def preprocessing(self, schema: Schema, own: dict[str, Any] | None, standardize: bool) -> nn.Module:
+    def preprocessing(
+        self, schema: Schema, backbone_settings: dict[str, Any] | None, standardize: bool
+    ) -> nn.Module:
         assert isinstance(schema, TableSchema)
         return RobustStem(*schema.layout, schema.date_bounds)
 
     def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:
         settings = plan.architecture
         inputs = Embeddings(preprocessing, settings["values"], settings["cells"], settings["input_dropout"])
-        return layers_on(inputs, plan)
+        return residual_mlp(inputs, plan)
 
 
-def layers_on(inputs: Any, plan: Plan) -> Layers:
-    """The residual MLP on a first layer that gives `inputs.width` values."""
-    hidden, dropout, depth = (plan.architecture[name] for name in ("hidden", "dropout", "depth"))
-    blocks = {
-        f"block{i + 1}": HiddenLayer(hidden if i else inputs.width, hidden, dropout, bool(i))
-        for i in range(depth)
-    }
+def residual_mlp(inputs: Any, plan: Plan) -> Layers:
+    """A body of the first layer `inputs`, which gives `inputs.width` values, and a residual MLP."""
+    settings = plan.architecture
+    hidden = settings["hidden"]
+    width = inputs.width
+    blocks = {}
+    for number in range(1, settings["depth"] + 1):
+        blocks[f"block{number}"] = HiddenLayer(width, hidden, settings["dropout"], residual=number > 1)
+        width = hidden
     body = ResidualMLP.of(inputs=inputs, **blocks, output=nn.Linear(hidden, plan.dim))
     body.batchable = True
     return body
@@ -73,26 +80,30 @@ class ResidualMLP(Layers):
 
 
 class Embeddings(nn.Module):
-    """The stem's output [..., B, columns] -> [..., B, width], with a learnt gain on each.
+    """The stem's output [..., B, columns] -> [..., B, width], with a learnt gain on each output.
 
+    The outputs are the stem's numbers and flags, an embedding of each number, and an embedding of each
+    categorical column that is too large for one-hot flags.
     Inside, rows are the last axis, which keeps the many small products fast.
     """
 
     starts: Tensor
+    """[large columns, 1], where each large column's categories start in `table`."""
 
     def __init__(self, stem: RobustStem, values: int, cells: int, dropout: float) -> None:
-        """Each number's ramps are mixed into this many `values`, on a grid of `cells`."""
+        """Each number's embedding has `values` entries, and is computed on a grid of `cells` intervals."""
         super().__init__()
         self.cells = cells
-        self.numbers, self.dense = stem.numbers, stem.shape[0] - len(stem.large)
+        self.numbers = stem.numbers
+        self.dense = stem.shape[0] - len(stem.large)  # the stem's outputs before the category codes
         self.width = self.dense + values * stem.numbers + CATEGORY_VALUES * len(stem.large)
-        # One ramp starts in each of equal bands of the ranks.
+        # The ranks are cut into equal bands, and each ramp starts at a random place in its band.
         bands = (torch.arange(RAMPS)[:, None] + torch.rand(stem.numbers, RAMPS, 1)) / RAMPS
         self.place = nn.Parameter((bands - 0.5) * SPAN)
-        self.slope = nn.Parameter(torch.full_like(bands, SLOPE))
+        self.slope = nn.Parameter(torch.full_like(bands, INITIAL_SLOPE))
         self.mix = nn.Parameter((torch.rand(stem.numbers, values, RAMPS) - 0.5) / RAMPS**0.5)
         self.mix_bias = nn.Parameter(torch.zeros(stem.numbers, values, 1))
-        # All large columns share one table. Each has a first entry for empty and unseen.
+        # All large columns share one table. A column's first entry is for empty and unseen cells.
         ends = torch.tensor([0, *(count + 1 for count in stem.large)]).cumsum(0)
         self.register_buffer("starts", ends[:-1, None].clone(), persistent=False)
         self.table = nn.Parameter(torch.zeros(CATEGORY_VALUES, int(ends[-1]))) if stem.large else None
@@ -109,43 +120,52 @@ class Embeddings(nn.Module):
             parts.append(self.embedded(x[..., : self.numbers, None, :]).flatten(-3, -2))
         if self.table is not None:
             codes = (x[..., self.dense :, :].long() + self.starts).flatten(-2).unsqueeze(-2)
-            found = self.table.gather(-1, codes.expand(*self.table.shape[:-1], -1))
-            parts.append(found.reshape(*x.shape[:-2], -1, x.shape[-1]))
+            vectors = self.table.gather(-1, codes.expand(*self.table.shape[:-1], -1))
+            parts.append(vectors.reshape(*x.shape[:-2], -1, x.shape[-1]))
         return (self.dropout(torch.cat(parts, -2)) * self.gain).mT
 
     def embedded(self, ranks: Tensor) -> Tensor:
-        """[..., numbers, 1, B] -> [..., numbers, values, B].
+        """The numbers' ranks [..., numbers, 1, B] -> their embeddings [..., numbers, values, B].
 
-        The ramps are computed on a grid of ranks and interpolated, at a fraction of the cost of every row's.
+        The embedding is computed on a grid of ranks and interpolated. That is far cheaper than for every row.
         """
-        at = torch.linspace(-SPAN / 2, SPAN / 2, self.cells + 1, device=ranks.device)
-        ramps = nn.functional.hardtanh(torch.addcmul(-self.place * self.slope, self.slope, at))
-        mixed = (self.mix @ ramps + self.mix_bias).relu()
+        grid = torch.linspace(-SPAN / 2, SPAN / 2, self.cells + 1, device=ranks.device)
+        ramps = nn.functional.hardtanh(torch.addcmul(-self.place * self.slope, self.slope, grid))
+        on_grid = (self.mix @ ramps + self.mix_bias).relu()
         position = (ranks / SPAN + 0.5) * self.cells
         cell = position.floor().clamp(0, self.cells - 1)
-        index = cell.long().expand(*mixed.shape[:-1], -1)
-        return torch.addcmul(
-            mixed.gather(-1, index), (mixed[..., 1:] - mixed[..., :-1]).gather(-1, index), position - cell
-        )
+        index = cell.long().expand(*on_grid.shape[:-1], -1)
+        at_cell_start = on_grid.gather(-1, index)
+        rise_over_cell = (on_grid[..., 1:] - on_grid[..., :-1]).gather(-1, index)
+        return torch.addcmul(at_cell_start, rise_over_cell, position - cell)
 
 
 class HiddenLayer(nn.Module):
-    def __init__(self, width: int, out: int, dropout: float, residual: bool) -> None:
+    """A linear layer, ReLU and dropout. With `residual`, the input is added to the result."""
+
+    def __init__(self, in_features: int, out_features: int, dropout: float, residual: bool) -> None:
         super().__init__()
-        self.linear, self.dropout, self.residual = nn.Linear(width, out), WindowDropout(dropout), residual
+        self.linear = nn.Linear(in_features, out_features)
+        self.dropout = WindowDropout(dropout)
+        self.residual = residual
 
     def parameter_roles(self) -> Roles:
         return {Role.HIDDEN_MATRIX: [self.linear.weight]}
 
     def forward(self, x: Tensor) -> Tensor:
-        new = self.linear(x).relu_()
-        if self.residual and self.training:  # one pass over memory in place of two
-            return torch.addcmul(x, new, self.dropout.mask(new))
-        return x + new if self.residual else self.dropout(new)
+        activations = self.linear(x).relu_()
+        if not self.residual:
+            return self.dropout(activations)
+        if self.training:  # dropout and the sum take one pass over memory, and not two
+            return torch.addcmul(x, activations, self.dropout.mask(activations))
+        return x + activations
 
 
 class WindowDropout(nn.Dropout):
-    """Each mask is a random window into one long mask. New random numbers would cost more than the layer."""
+    """Dropout whose mask is a random window into one long, fixed mask.
+
+    Drawing a new mask for each batch would cost more than the layer itself.
+    """
 
     WINDOWS = 1 << 16
 
@@ -154,9 +174,11 @@ class WindowDropout(nn.Dropout):
 
     def mask(self, x: Tensor) -> Tensor:
         start = int(torch.randint(self.WINDOWS, ()))
-        return _long_mask(x.numel() + self.WINDOWS, self.p, x.device)[start : start + x.numel()].view(x.shape)
+        long_mask = _long_mask(x.numel() + self.WINDOWS, self.p, x.device)
+        return long_mask[start : start + x.numel()].view(x.shape)
 
 
 @lru_cache(4)
 def _long_mask(size: int, rate: float, device: torch.device) -> Tensor:
-    return ((torch.rand(size, generator=torch.Generator().manual_seed(0)) >= rate) / (1 - rate)).to(device)
+    kept = torch.rand(size, generator=torch.Generator().manual_seed(0)) >= rate
+    return (kept / (1 - rate)).to(device)
