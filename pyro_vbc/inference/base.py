@@ -1,4 +1,4 @@
-"""The contracts of the model's swappable parts.
+"""The base classes of the model's swappable parts: the guide, the prior and the likelihood.
 
 Shapes: S draws, M members, B rows, k latent dimensions, C classes or labels.
 """
@@ -17,33 +17,124 @@ from pyro_vbc.inference.distributions import ClassMixture, DiagonalNormal
 
 
 class Guide(nn.Module):
-    """q(z|x). It sees the encoder's features and never the label of a row that it predicts."""
+    """Base class of a guide: the variational posterior q(z|x) over the latent vector z.
+
+    A guide turns the encoder's features into a distribution. It never sees the label of a row that it
+    predicts. Subclass it, write `forward`, and pass the class as ``VBClassifier(guide=...)``.
+
+    Write the guide for one model, since an ensemble builds one for each member. Keep all its state in
+    parameters and buffers, or a saved run loses it. `check_part` tests a subclass.
+
+    Parameters
+    ----------
+    dim : int
+        The number of latent dimensions, k. The features have the same width.
+
+    Attributes
+    ----------
+    dim : int
+        The number of latent dimensions.
+    keeps_spread : bool, default=False
+        Set it to True on a subclass to stop calibration from rescaling the standard deviation of q.
+    distance_aware : bool, default=False
+        Whether calibration fits the variance inflation, which widens q far from the training rows.
+        A guide that sets it must have a buffer named `power`, the exponent of its own inflation.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import pyro.distributions as dist
+    >>> from pyro_vbc import Guide
+    >>> class HeavyTailed(Guide):
+    ...     def forward(self, features):
+    ...         return dist.Laplace(features, 0.5).to_event(1)
+    >>> q = HeavyTailed(dim=8)(torch.zeros(5, 8))
+    >>> q.batch_shape, q.event_shape
+    (torch.Size([5]), torch.Size([8]))
+    """
 
     keeps_spread = False
-    """Whether calibration must leave its standard deviation as it is."""
     distance_aware = False
-    """Whether calibration fits how its spread grows with distance. It then has a buffer `power`."""
 
     def __init__(self, dim: int) -> None:
         super().__init__()
         self.dim = dim
 
     def forward(self, features: Tensor) -> Distribution:
-        """[B, k] -> a reparameterised Pyro distribution with batch shape [B] and event shape [k]."""
+        """Return q(z|x) for a batch of rows. Every subclass must write this method.
+
+        Parameters
+        ----------
+        features : Tensor of shape (..., dim)
+            The encoder's output. Its shape is (n_rows, dim) for one class a row, and can be
+            (n_rows, 1, dim) for label sets.
+
+        Returns
+        -------
+        pyro.distributions.Distribution
+            A reparameterised distribution. Its event shape is (dim,), and its batch shape is the leading
+            axes of `features`. In eval mode, a row's distribution must not depend on the other rows.
+        """
         raise NotImplementedError
 
     def observe(self, features: Tensor, y: Tensor) -> None:
-        """Called once after training, with the features [N, k] and the labels of some training rows."""
+        """Fit statistics of the training rows. It is called once after training, and is optional.
+
+        Parameters
+        ----------
+        features : Tensor of shape (n_rows, dim)
+            The features of up to 10,000 training rows.
+        y : Tensor of shape (n_rows,) or (n_rows, n_labels)
+            Their class indices, or their label sets as floats with NaN for an unknown label.
+        """
 
 
 class Prior(nn.Module):
-    """p(z|y) = N(s·u_y, I). A subclass supplies the directions u."""
+    """Base class of a prior over the latent vector, given the label: p(z|y) = N(s·u_y, I).
+
+    Class y has the direction u_y, and all classes share the scale s. Subclass it, write `directions`, and
+    pass the class as ``VBClassifier(prior=...)``. For another family than N(s·u_y, I), also override
+    `forward` and `marginal`. `check_part` tests a subclass.
+
+    Parameters
+    ----------
+    num_classes : int
+        The number of classes or labels, C.
+    dim : int
+        The number of latent dimensions, k.
+    scale : float, default=6.0
+        The scale s. With unit directions, it is the distance of each class mean from the origin.
+    learn_scale : bool, default=False
+        Whether training may change the scale.
+
+    Attributes
+    ----------
+    num_classes : int
+        The number of classes or labels.
+    dim : int
+        The number of latent dimensions.
+    log_scale : Tensor of shape ()
+        log s. It is a parameter if `learn_scale` is set, and otherwise a buffer.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from pyro_vbc import Prior
+    >>> class Axes(Prior):
+    ...     def directions(self):
+    ...         return torch.eye(self.num_classes, self.dim, device=self.log_scale.device)
+    >>> prior = Axes(num_classes=2, dim=3, scale=4.0)
+    >>> prior(torch.tensor([1, 0])).mean
+    tensor([[0., 4., 0.],
+            [4., 0., 0.]])
+    """
 
     log_scale: Tensor
 
     def __init__(self, num_classes: int, dim: int, scale: float = 6.0, learn_scale: bool = False) -> None:
         super().__init__()
-        self.num_classes, self.dim = num_classes, dim
+        self.num_classes = num_classes
+        self.dim = dim
         log_scale = torch.tensor(float(scale)).log()
         if learn_scale:
             self.log_scale = nn.Parameter(log_scale)
@@ -51,27 +142,76 @@ class Prior(nn.Module):
             self.register_buffer("log_scale", log_scale)
 
     def directions(self) -> Tensor:
-        """u, [C, k]."""
+        """Return the direction u of each class. Every subclass must write this method.
+
+        Returns
+        -------
+        Tensor of shape (num_classes, dim)
+            One vector for each class, usually of length 1, on the device of `log_scale`.
+        """
         raise NotImplementedError
 
     def means(self) -> Tensor:
-        """s·u, [C, k]."""
+        """Return the mean s·u of each class.
+
+        Returns
+        -------
+        Tensor of shape (num_classes, dim)
+            The directions times the scale.
+        """
         return self.log_scale.exp() * self.directions()
 
     def forward(self, y: Tensor) -> Distribution:
-        """Class indices [B], or label sets [B, C] of floats in [0, 1] -> batch [B], event [k]."""
+        """Return p(z|y) for a batch of labels.
+
+        Parameters
+        ----------
+        y : Tensor of shape (n_rows,) or (..., num_classes)
+            Class indices as integers, or label sets as floats from 0 to 1. The model passes label sets
+            with the shape (n_rows, 1, num_classes).
+
+        Returns
+        -------
+        pyro.distributions.Distribution
+            Its event shape is (dim,). Its batch shape is (n_rows,), or the leading axes of the label sets.
+        """
         return DiagonalNormal(self.centres(y, self.means()))
 
     @staticmethod
     def centres(y: Tensor, means: Tensor) -> Tensor:
-        """Each row's mean [B, n], from one mean [C, n] a class or label."""
+        """Return the prior mean of each row, given its class or its label set.
+
+        Parameters
+        ----------
+        y : Tensor of shape (n_rows,) or (..., num_classes)
+            Class indices or label sets, as in `forward`.
+        means : Tensor of shape (num_classes, width)
+            One mean for each class or label.
+
+        Returns
+        -------
+        Tensor of shape (n_rows, width) or (..., width)
+            The mean of the row's class. For a label set, it is the sum of its labels' means, divided by
+            the square root of their number.
+        """
         if y.is_floating_point():
             # Dividing by √|y| keeps the mean's length near s however many labels a row has.
             return (y @ means) / y.sum(-1, keepdim=True).clamp(min=1).sqrt()
         return nn.functional.embedding(y, means)
 
     def marginal(self, frequencies: Tensor) -> Distribution:
-        """p(z) = Σ_y p(y) p(z|y), for class frequencies [C]."""
+        """Return the prior with the class summed out, p(z) = Σ_y p(y) p(z|y).
+
+        Parameters
+        ----------
+        frequencies : Tensor of shape (num_classes,)
+            The weight p(y) of each class. The weights are normalised to sum to 1.
+
+        Returns
+        -------
+        pyro.distributions.Distribution
+            A mixture with an empty batch shape and the event shape (dim,).
+        """
         return ClassMixture(frequencies, self.means())
 
 
@@ -88,7 +228,7 @@ class Likelihood(nn.Module):
     offset: Tensor
     """[C], added to the logits before the temperature. Only a recalibration to new base rates sets it."""
     frequencies: Tensor
-    """[C], the classes' shares among the training rows."""
+    """[C], the frequency of each class among the training rows."""
     class_weight: Tensor | None
 
     def __init__(self, dim: int, num_classes: int) -> None:
@@ -107,25 +247,31 @@ class Likelihood(nn.Module):
 
     def logits(self, z: Tensor, y: Tensor | None = None) -> Tensor:
         """z [..., k] -> the logits [..., C] that score the labels y, before the temperature."""
-        classes = torch.arange(self.num_classes, device=z.device).view(-1, *[1] * (z.ndim - 1))
+        batch_axes = [1] * (z.ndim - 1)
+        classes = torch.arange(self.num_classes, device=z.device).view(-1, *batch_axes)
         return self(z).log_prob(classes).movedim(0, -1) + self.offset
 
     def sample(self, z: Tensor, y: Tensor | None = None) -> None:
-        """Declares the label's site. Without y, it also records the calibrated logits, as the site "logits"."""
+        """Declares the sample site "y". Without labels, the site "logits" records the calibrated logits."""
         logits = self.logits(z) / self.temperature
+        weighted = nullcontext()
         if y is None:
             pyro.deterministic("logits", logits, event_dim=1)
-        weights = None if y is None or self.class_weight is None else self.class_weight[y]
-        with nullcontext() if weights is None else poutine.scale(scale=weights):
+        elif self.class_weight is not None:
+            weighted = poutine.scale(scale=self.class_weight[y])
+        with weighted:
             pyro.sample("y", dist.Categorical(logits=logits), obs=y)
 
     def log_prob(self, logits: Tensor, y: Tensor) -> Tensor:
         """log p(y|z), [S, B], from logits [S, B, C]."""
-        chosen = logits.gather(-1, y.expand(logits.shape[:-1]).unsqueeze(-1)).squeeze(-1)
-        return chosen - logits.logsumexp(-1)
+        true_logits = logits.gather(-1, y.expand(logits.shape[:-1]).unsqueeze(-1)).squeeze(-1)
+        return true_logits - logits.logsumexp(-1)
 
     def marginal_log_prob(self, z: Tensor, y: Tensor) -> Tensor:
-        """log p(y|z), [S, B], after the temperature. Its mean over the draws sums unknown labels out."""
+        """log p(y|z), [S, B], after the temperature.
+
+        Averaging these probabilities over the draws marginalises any unknown labels.
+        """
         return self.log_prob(self.logits(z, y) / self.temperature, y)
 
     def probs(self, z: Tensor) -> Tensor:
@@ -133,26 +279,32 @@ class Likelihood(nn.Module):
         return (self.logits(z) / self.temperature).softmax(-1).mean(0)
 
     def start_from(self, y: Tensor, class_weight: Tensor | None = None) -> None:
-        """Takes the base rates, and any class weights [C], from the training labels."""
+        """Sets the base rates from the training labels, and keeps any class weights [C]."""
         counts = torch.bincount(y, minlength=self.num_classes) + 1.0
         self.frequencies.copy_(counts / counts.sum())
         self.class_weight = class_weight
 
     def sampled_labels(self, sites: dict[str, Tensor]) -> Tensor:
-        """The labels in what `Predictive` returns, [S, B] or [S, B, C]."""
+        """The labels [S, B] or [S, B, C] among the sites that `Predictive` returns."""
         return sites["y"]
 
     def complete(self, y: Tensor, embedding: Callable[[], Tensor]) -> Tensor:
-        """The labels as the prior reads them. `embedding` is called only if some are unknown."""
+        """Fills in unknown labels, for the prior. `embedding` is called only if there are any."""
         return y
 
     def earlier_labels(self, z: Tensor, y: Tensor | None) -> dict[str, Tensor]:
-        """Values for the label sites that later ones read: y where it is known, and else repeatable draws."""
+        """Values for the label sites that later sites depend on.
+
+        A known label takes its value from y. The others are repeatable draws.
+        """
         return {}
 
     @contextmanager
     def told_of_unknowns(self, has_unknowns: bool | None) -> Iterator[None]:
-        """Says whether any label is NaN. Looking would make the host wait for a GPU at every step."""
+        """Within this block, the caller states whether any label is NaN.
+
+        Checking the labels themselves would make the host wait for a GPU at every step.
+        """
         self.has_unknowns = has_unknowns
         try:
             yield

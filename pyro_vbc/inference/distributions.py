@@ -11,14 +11,17 @@ from torch.distributions import Distribution, Independent, constraints, kl_diver
 
 
 def diagonal_gaussian(q: Distribution) -> tuple[Tensor, Tensor] | None:
-    """The mean and the standard deviation of q if it is a plain diagonal Gaussian."""
+    """The mean and the standard deviation of q, or None if q is not a plain diagonal Gaussian."""
     if isinstance(q, Independent) and isinstance(q.base_dist, torch.distributions.Normal):
         return q.base_dist.loc, q.base_dist.scale
     return None
 
 
 def shared_noise(num_draws: int, dim: int, generator: torch.Generator | None = None) -> Tensor:
-    """[S, k] standard normal noise for all rows. Each draw has its mirror image, which halves the error."""
+    """Standard normal noise [S, k] that all rows share.
+
+    The draws come in antithetic pairs, ε and -ε, which halves the error.
+    """
     half = torch.randn((num_draws + 1) // 2, dim, generator=generator)
     return torch.stack([half, -half], 1).flatten(0, 1)[:num_draws]
 
@@ -29,41 +32,50 @@ def log_mean(log_values: Tensor) -> Tensor:
 
 
 def stack(parts: Sequence[Distribution]) -> Distribution:
-    """One distribution for each member, of batch shape [...] -> one of batch shape [M, ...]."""
-    gaussians = [gaussian for part in parts if (gaussian := diagonal_gaussian(part))]
+    """Joins the distributions of M members, each of batch shape [...], into one of batch shape [M, ...]."""
+    moments = [diagonal_gaussian(part) for part in parts]
+    gaussians = [pair for pair in moments if pair is not None]
     if len(gaussians) < len(parts):
         return Stacked(parts)
-    loc, scale = (torch.stack(t) if len(t) > 1 else t[0][None] for t in zip(*gaussians, strict=True))
-    return DiagonalNormal(loc, scale, checked=True)
+    locs, scales = zip(*gaussians, strict=True)
+    if len(parts) == 1:  # a view saves the copy
+        return DiagonalNormal(locs[0][None], scales[0][None], checked=True)
+    return DiagonalNormal(torch.stack(locs), torch.stack(scales), checked=True)
 
 
 def from_noise(q: Distribution, noise: Tensor) -> Tensor | None:
-    """Draws [S, B, k] of a Gaussian q, from standard normal noise [S, k] that all rows share. Else None."""
-    if gaussian := diagonal_gaussian(q):
-        return torch.addcmul(gaussian[0], gaussian[1], noise.unsqueeze(1))
+    """Draws [S, B, k] of q, from standard normal noise [S, k] that all rows share.
+
+    Returns None unless q is a diagonal or a low-rank Gaussian.
+    """
+    gaussian = diagonal_gaussian(q)
+    if gaussian is not None:
+        loc, scale = gaussian
+        return torch.addcmul(loc, scale, noise.unsqueeze(1))
     if not isinstance(q, torch.distributions.LowRankMultivariateNormal):
         return None
     # With L Lᵀ = I + UᵀU, the matrix I + U (I + L)⁻¹ Uᵀ is a square root of I + U Uᵀ.
     scale = q.cov_diag.sqrt()
     u = q.cov_factor / scale.unsqueeze(-1)
-    eye = torch.eye(u.shape[-1], device=u.device)
-    along = torch.linalg.solve_triangular(
-        eye + torch.linalg.cholesky(eye + u.mT @ u), u.mT @ noise.T, upper=False
-    )
-    return q.loc + scale * (noise.unsqueeze(1) + (u @ along).permute(2, 0, 1))
+    identity = torch.eye(u.shape[-1], device=u.device)
+    cholesky = torch.linalg.cholesky(identity + u.mT @ u)
+    coefficients = torch.linalg.solve_triangular(identity + cholesky, u.mT @ noise.T, upper=False)
+    return q.loc + scale * (noise.unsqueeze(1) + (u @ coefficients).permute(2, 0, 1))
 
 
 class DiagonalNormal(dist.Independent):
     """`Normal(loc, scale).to_event(1)` with less arithmetic: the scale is not repeated for every particle.
 
-    A scale of None is 1. `checked` says that the values are valid already, which saves two passes over them.
+    A scale of None means 1. `checked` says that loc and scale are known to be valid, which saves two passes
+    over them.
     """
 
     def __init__(self, loc: Tensor, scale: Tensor | None = None, *, checked: bool = False) -> None:
-        spread = loc.new_ones(()) if scale is None else scale
-        super().__init__(dist.Normal(loc, spread, validate_args=False if checked else None), 1)
+        base_scale = loc.new_ones(()) if scale is None else scale
+        super().__init__(dist.Normal(loc, base_scale, validate_args=False if checked else None), 1)
         self._scale = scale
-        self._drawn: tuple[Tensor, Tensor] | None = None
+        self._last_draw: Tensor | None = None
+        self._last_noise: Tensor | None = None
 
     def expand(self, batch_shape: tuple[int, ...], _instance: None = None) -> "DiagonalNormal":
         return DiagonalNormal(self.base_dist.loc.expand(*batch_shape, -1), self._scale)
@@ -72,35 +84,43 @@ class DiagonalNormal(dist.Independent):
         loc = self.base_dist.loc
         noise = torch.randn(self._extended_shape(sample_shape), dtype=loc.dtype, device=loc.device)
         z = loc + noise if self._scale is None else torch.addcmul(loc, self._scale, noise)
-        self._drawn = z, noise
+        self._last_draw = z
+        self._last_noise = noise
         return z
 
     def log_prob(self, z: Tensor) -> Tensor:
-        if self._drawn is not None and z is self._drawn[0]:
+        if z is self._last_draw and self._last_noise is not None:
             # (z - loc) / scale is the noise itself, in its value and in its gradient of zero.
-            white = self._drawn[1]
+            whitened = self._last_noise
         else:
-            white = z - self.base_dist.loc
-            white = white if self._scale is None else white / self._scale
-        log_prob = -0.5 * ((white * white).sum(-1) + z.shape[-1] * math.log(2 * math.pi))
+            whitened = z - self.base_dist.loc
+            if self._scale is not None:
+                whitened = whitened / self._scale
+        log_prob = -0.5 * ((whitened * whitened).sum(-1) + z.shape[-1] * math.log(2 * math.pi))
         return log_prob if self._scale is None else log_prob - self._scale.log().sum(-1)
 
 
-class _OverVectors(dist.TorchDistribution):
+class _VectorDistribution(dist.TorchDistribution):
     arg_constraints: ClassVar[dict[str, Any]] = {}
-    support, has_rsample = constraints.real_vector, True
+    support = constraints.real_vector
+    has_rsample = True
 
 
-class Stacked(_OverVectors):
-    """Any distributions of one shape, along a new leading batch axis."""
+class Stacked(_VectorDistribution):
+    """Distributions of any family and of equal shape, along a new leading batch axis.
+
+    `leading` is the shape of the axes that plates have put before the new one.
+    """
 
     def __init__(self, parts: Sequence[Distribution], leading: tuple[int, ...] = ()) -> None:
-        """`leading` are the axes that plates have put before the new one."""
-        self.parts, self.leading = parts, torch.Size(leading)
+        self.parts = parts
+        self.leading = torch.Size(leading)
         shape = torch.Size([*leading, len(parts), *parts[0].batch_shape])
         super().__init__(shape, parts[0].event_shape, validate_args=False)
+        # The new axis's position in a draw. A log probability has no event axis, so there it is axis + 1.
         self.axis = -2 - len(parts[0].batch_shape)
-        self._drawn: tuple[Tensor | None, Sequence[Tensor]] = None, ()
+        self._last_draw: Tensor | None = None
+        self._last_part_draws: Sequence[Tensor] = ()
 
     def expand(self, batch_shape: tuple[int, ...], _instance: None = None) -> "Stacked":
         return Stacked(self.parts, tuple(batch_shape)[: self.axis + 1])
@@ -111,49 +131,56 @@ class Stacked(_OverVectors):
 
     def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         shape = torch.Size(sample_shape) + self.leading
-        return self._joined([part.rsample(shape) for part in self.parts])
+        return self._stack_draws([part.rsample(shape) for part in self.parts])
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         shape = torch.Size(sample_shape) + self.leading
-        return self._joined([part.sample(shape) for part in self.parts])
+        return self._stack_draws([part.sample(shape) for part in self.parts])
 
-    def _joined(self, draws: list[Tensor]) -> Tensor:
-        """It keeps the draws: a flow with no inverse scores only the very tensor that it last gave."""
-        self._drawn = (z := torch.stack(draws, self.axis)), draws
-        return z
+    def _stack_draws(self, draws: list[Tensor]) -> Tensor:
+        # A flow with no inverse can score only the very tensor that it last drew, so the draws are kept.
+        self._last_part_draws = draws
+        self._last_draw = torch.stack(draws, self.axis)
+        return self._last_draw
 
     def log_prob(self, z: Tensor) -> Tensor:
-        each = zip(self.parts, self._drawn[1] if z is self._drawn[0] else z.unbind(self.axis), strict=True)
-        return torch.stack([part.log_prob(own) for part, own in each], self.axis + 1)
+        draws = self._last_part_draws if z is self._last_draw else z.unbind(self.axis)
+        log_probs = [part.log_prob(draw) for part, draw in zip(self.parts, draws, strict=True)]
+        return torch.stack(log_probs, self.axis + 1)
 
 
 def unstack(q: Distribution, axis: int) -> Sequence[Distribution]:
-    """The inverse of `stack`. `axis` is the members' in a draw."""
+    """The inverse of `stack`. `axis` is the position of the member axis in a draw."""
     if isinstance(q, Stacked):
         return q.parts
     gaussian = diagonal_gaussian(q)
     assert gaussian is not None
-    return [DiagonalNormal(*own) for own in zip(*(t.unbind(axis) for t in gaussian), strict=True)]
+    locs, scales = (moment.unbind(axis) for moment in gaussian)
+    return [DiagonalNormal(loc, scale) for loc, scale in zip(locs, scales, strict=True)]
 
 
 @register_kl(Stacked, Stacked)
 @register_kl(Stacked, Independent)
 @register_kl(Independent, Stacked)
 def _stacked_kl(q: Distribution, p: Distribution) -> Tensor:
-    axis = getattr(q if isinstance(q, Stacked) else p, "axis")  # noqa: B009
-    each = [kl_divergence(*pair) for pair in zip(unstack(q, axis), unstack(p, axis), strict=True)]
-    return torch.stack(each, axis + 1).expand(q.batch_shape)
+    stacked = q if isinstance(q, Stacked) else p
+    assert isinstance(stacked, Stacked)
+    pairs = zip(unstack(q, stacked.axis), unstack(p, stacked.axis), strict=True)
+    divergences = [kl_divergence(q_part, p_part) for q_part, p_part in pairs]
+    return torch.stack(divergences, stacked.axis + 1).expand(q.batch_shape)
 
 
-class MemberMixture(_OverVectors):
-    """(1/M) Σ_m q_m, of members with the batch shape [M, ...].
+class MemberMixture(_VectorDistribution):
+    """The equal mixture (1/M) Σ_m q_m of an ensemble's posteriors, which have the batch shape [M, ...].
 
-    The weights are constant, so a draw from a random member is reparameterised as it stands.
+    The mixture weights are constant, so a draw from a randomly chosen member is already reparameterised.
+    `leading` is the shape of the axes that plates have put before the member axis.
     """
 
     def __init__(self, members: Distribution, leading: tuple[int, ...] = ()) -> None:
-        """`leading` are the axes that plates have put before the members' own."""
-        self.members, self.leading, self.axis = members, torch.Size(leading), -1 - len(members.batch_shape)
+        self.members = members
+        self.leading = torch.Size(leading)
+        self.axis = -1 - len(members.batch_shape)  # the position of the member axis in the members' draws
         super().__init__(self.leading + members.batch_shape[1:], members.event_shape, validate_args=False)
 
     def expand(self, batch_shape: tuple[int, ...], _instance: None = None) -> "MemberMixture":
@@ -164,29 +191,42 @@ class MemberMixture(_OverVectors):
         return self.members.mean.mean(0).expand(self.shape())
 
     def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        leading, shape = torch.Size(sample_shape) + self.leading, self.members.batch_shape
+        leading = torch.Size(sample_shape) + self.leading
         gaussian = diagonal_gaussian(self.members)
-        tensors = gaussian or (self.members.rsample(leading),)
-        which = torch.randint(shape[0], (*leading, 1, *shape[1:], 1), device=tensors[0].device)
-        chosen = [
-            t.expand(*leading, *shape, -1).gather(self.axis, which.expand(*which.shape[:-1], t.shape[-1]))
-            for t in tensors
-        ]
-        return (DiagonalNormal(*chosen).rsample() if gaussian else chosen[0]).squeeze(self.axis)
+        if gaussian is None:
+            (z,) = self._from_random_members(leading, self.members.rsample(leading))
+        else:
+            # Choosing the moments first takes one draw a row, and not one for each member.
+            loc, scale = self._from_random_members(leading, *gaussian)
+            z = DiagonalNormal(loc, scale).rsample()
+        return z.squeeze(self.axis)
+
+    def _from_random_members(self, leading: tuple[int, ...], *tensors: Tensor) -> list[Tensor]:
+        """Chooses a member for each draw and row: each tensor [..., M, B, k] -> [*leading, 1, B, k]."""
+        num_members, *row_shape = self.members.batch_shape
+        chosen = torch.randint(num_members, (*leading, 1, *row_shape, 1), device=tensors[0].device)
+        index = chosen.expand(*chosen.shape[:-1], tensors[0].shape[-1])
+        expanded = [tensor.expand(*leading, num_members, *row_shape, -1) for tensor in tensors]
+        return [tensor.gather(self.axis, index) for tensor in expanded]
 
     def log_prob(self, z: Tensor) -> Tensor:
-        count, z = self.members.batch_shape[0], z.unsqueeze(self.axis)
-        each = self.members.log_prob(z.expand(*z.shape[: self.axis], count, *z.shape[self.axis + 1 :]))
-        return each.logsumexp(self.axis + 1) - math.log(count)
+        num_members = self.members.batch_shape[0]
+        z = z.unsqueeze(self.axis)
+        z = z.expand(*z.shape[: self.axis], num_members, *z.shape[self.axis + 1 :])
+        return self.members.log_prob(z).logsumexp(self.axis + 1) - math.log(num_members)
 
 
-class ClassMixture(_OverVectors):
-    """Σ_c w_c N(m_c, I). `MixtureSameFamily` would build a [rows, C, k] tensor for the same answers."""
+class ClassMixture(_VectorDistribution):
+    """Σ_c w_c N(m_c, I), for weights [C] and means [C, k].
+
+    `MixtureSameFamily` would build a [rows, C, k] tensor for the same answers.
+    """
 
     has_rsample = False
 
     def __init__(self, weights: Tensor, means: Tensor, batch_shape: tuple[int, ...] = ()) -> None:
-        self.weights, self.means = weights / weights.sum(), means
+        self.weights = weights / weights.sum()
+        self.means = means
         super().__init__(torch.Size(batch_shape), means.shape[-1:], validate_args=False)
 
     def expand(self, batch_shape: tuple[int, ...], _instance: None = None) -> "ClassMixture":
@@ -194,9 +234,13 @@ class ClassMixture(_OverVectors):
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         shape = torch.Size(sample_shape) + self.batch_shape
-        loc = self.means[torch.multinomial(self.weights, shape.numel(), replacement=True).view(shape)]
+        classes = torch.multinomial(self.weights, shape.numel(), replacement=True).view(shape)
+        loc = self.means[classes]
         return loc.detach() + torch.randn_like(loc)
 
     def log_prob(self, z: Tensor) -> Tensor:
-        squared = z.square().sum(-1, keepdim=True) - 2 * z @ self.means.T + self.means.square().sum(-1)
-        return (self.weights.log() - squared / 2).logsumexp(-1) - z.shape[-1] / 2 * math.log(2 * math.pi)
+        squared_distances = (
+            z.square().sum(-1, keepdim=True) - 2 * z @ self.means.T + self.means.square().sum(-1)
+        )
+        log_normaliser = z.shape[-1] / 2 * math.log(2 * math.pi)
+        return (self.weights.log() - squared_distances / 2).logsumexp(-1) - log_normaliser

@@ -1,8 +1,8 @@
-"""M modules of one shape as one module, whose inputs and outputs have a leading member axis."""
+"""Runs the M members of an ensemble as one module, whose inputs and outputs have a leading member axis."""
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,10 @@ from pyro_vbc.inference.distributions import stack
 
 
 class Members(nn.ModuleList):
-    """Any modules, run one after the other. Each sees its own rows, with no member axis."""
+    """Members of any class, run in a loop. Each gets its slice of the input, with no member axis."""
 
     def forward(self, x: Tensor) -> Any:
-        outputs = [module(own) for module, own in zip(self, x.unbind(), strict=True)]
+        outputs = [module(rows) for module, rows in zip(self, x.unbind(), strict=True)]
         return torch.stack(outputs) if isinstance(outputs[0], Tensor) else stack(outputs)
 
 
@@ -33,52 +33,57 @@ class MemberLinear(nn.Module):
 
     def member(self, index: int) -> nn.Linear:
         layer = nn.Linear(self.weight.shape[1], self.weight.shape[2], device="meta")
-        layer.weight, layer.bias = (
-            nn.Parameter(t.detach()) for t in (self.weight[index].T, self.bias[index, 0])
-        )
+        layer.weight = nn.Parameter(self.weight[index].T.detach())
+        layer.bias = nn.Parameter(self.bias[index, 0].detach())
         return layer
 
 
 def is_batchable(module: nn.Module) -> bool:
-    """Whether its own class says that it runs with a member axis on its parameters.
+    """Whether the module, or its exact class, declares that it runs with a member axis on its parameters.
 
-    A subclass does not inherit that, because it may use the parameters in another way.
+    A subclass does not inherit `batchable`, because it may use the parameters in another way.
     """
-    return bool(vars(module).get("batchable", vars(type(module)).get("batchable")))
+    class_default = vars(type(module)).get("batchable")
+    return bool(vars(module).get("batchable", class_default))
 
 
 def joined(build: Callable[[], nn.Module], count: int) -> Any:
-    """`count` new modules as one. A single one stays as it is, with no member axis."""
+    """Builds `count` members, and returns them as one module. A single member gets no member axis."""
     modules = [build() for _ in range(count)]
     if count == 1:
         return modules[0]
     return _batched(modules) if is_batchable(modules[0]) else Members(modules)
 
 
-def _batched(modules: Sequence[Any]) -> nn.Module:
-    """Linear layers become `MemberLinear`, and every other tensor gets a leading member axis."""
-    first = modules[0]
-    if type(first) is nn.Linear:
-        return MemberLinear(modules)
-    for name, _ in list(first.named_parameters(recurse=False)):
-        setattr(first, name, nn.Parameter(torch.stack([getattr(one, name).detach() for one in modules])))
-    for name, _ in list(first.named_buffers(recurse=False)):
-        setattr(first, name, torch.stack([getattr(one, name) for one in modules]))
-    for name, _ in list(first.named_children()):
-        setattr(first, name, _batched([getattr(one, name) for one in modules]))
-    return first
+def _batched(modules: Sequence[nn.Module]) -> nn.Module:
+    """Merges all modules into the first, in place.
+
+    Linear layers become `MemberLinear`, and every other tensor gets a leading member axis.
+    """
+    merged = modules[0]
+    if type(merged) is nn.Linear:
+        return MemberLinear(cast(Sequence[nn.Linear], modules))
+    for name, _ in list(merged.named_parameters(recurse=False)):
+        stacked = torch.stack([getattr(module, name).detach() for module in modules])
+        setattr(merged, name, nn.Parameter(stacked))
+    for name, _ in list(merged.named_buffers(recurse=False)):
+        setattr(merged, name, torch.stack([getattr(module, name) for module in modules]))
+    for name, _ in list(merged.named_children()):
+        setattr(merged, name, _batched([getattr(module, name) for module in modules]))
+    return merged
 
 
 def member(module: nn.Module, index: int) -> Any:
-    """One of several joined modules, as it was before. It shares their weights."""
+    """One member of a module from `joined`, without the member axis. It shares the ensemble's weights."""
     if isinstance(module, Members):
         return module[index]
     if isinstance(module, MemberLinear):
         return module.member(index)
-    own = copy.copy(module)
-    own._buffers = {name: buffer[index] for name, buffer in module.named_buffers(recurse=False)}
-    own._parameters = module._parameters | {
-        name: nn.Parameter(p.detach()[index]) for name, p in module.named_parameters(recurse=False)
+    single = copy.copy(module)
+    single._buffers = {name: buffer[index] for name, buffer in module.named_buffers(recurse=False)}
+    single._parameters = module._parameters | {
+        name: nn.Parameter(parameter.detach()[index])
+        for name, parameter in module.named_parameters(recurse=False)
     }
-    own._modules = {name: member(child, index) for name, child in module.named_children()}
-    return own
+    single._modules = {name: member(child, index) for name, child in module.named_children()}
+    return single

@@ -13,8 +13,11 @@ class Mahalanobis(SizedByData):
     """
 
     centre: Tensor
+    """[width], the mean of all rows. Fitted to an ensemble, every buffer has a leading member axis."""
     whitening: Tensor
+    """[width, width], which maps centred rows to a space where the covariance is the identity."""
     means: Tensor
+    """[classes, width], the class means in that whitened space."""
 
     def __init__(self, width: int = 0, num_means: int = 0) -> None:
         super().__init__()
@@ -23,38 +26,44 @@ class Mahalanobis(SizedByData):
         self.register_buffer("means", torch.zeros(num_means, width))
 
     def fit(self, x: Tensor, groups: Tensor) -> None:
-        """From rows x [N, width], or each member's [M, N, width], and the class [N] of each row."""
-        each = [_fitted(own, groups) for own in x.reshape(-1, *x.shape[-2:])]
-        fitted = map(torch.stack, zip(*each, strict=True)) if x.ndim == 3 else each[0]
-        self.centre, self.whitening, self.means = fitted
+        """Fits to rows x [N, width], or to each member's [M, N, width]. `groups` [N] holds their classes."""
+        if x.ndim == 3:
+            fits = [_fit_gaussians(rows, groups) for rows in x]
+            self.centre, self.whitening, self.means = map(torch.stack, zip(*fits, strict=True))
+        else:
+            self.centre, self.whitening, self.means = _fit_gaussians(x, groups)
 
     def join(self, members: list["Mahalanobis"]) -> None:
-        """Becomes these fitted distances, one for each member."""
+        """Stacks the buffers of distances that were fitted separately, one for each member."""
         self.centre = torch.stack([member.centre for member in members])
         self.whitening = torch.stack([member.whitening for member in members])
         # A member may lack the last classes. A repeated mean leaves the nearest one as it is.
-        most = max(len(member.means) for member in members)
-        self.means = torch.stack([member.means[torch.arange(most) % len(member.means)] for member in members])
+        num_means = max(len(member.means) for member in members)
+        padded = [member.means[torch.arange(num_means) % len(member.means)] for member in members]
+        self.means = torch.stack(padded)
 
     def forward(self, x: Tensor) -> Tensor:
-        """[..., width] -> [...]. If it was fitted to members, they are the first axis."""
-        white = (x.flatten(self.centre.ndim - 1, -2) - self.centre.unsqueeze(-2)) @ self.whitening
-        nearest = (self.means.square().sum(-1).unsqueeze(-2) - 2 * white @ self.means.mT).argmin(
-            -1, keepdim=True
-        )
-        return (white - self.means.gather(-2, nearest.expand_as(white))).norm(dim=-1).view(x.shape[:-1])
+        """[..., width] -> [...]. If it was fitted to an ensemble, the first axis is the member axis."""
+        rows = x.flatten(self.centre.ndim - 1, -2)
+        whitened = (rows - self.centre.unsqueeze(-2)) @ self.whitening
+        # The squared distances without the row's squared norm, which is the same for every class.
+        scores = self.means.square().sum(-1).unsqueeze(-2) - 2 * whitened @ self.means.mT
+        nearest = scores.argmin(-1, keepdim=True)
+        nearest_means = self.means.gather(-2, nearest.expand_as(whitened))
+        return (whitened - nearest_means).norm(dim=-1).view(x.shape[:-1])
 
 
-def _fitted(x: Tensor, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _fit_gaussians(x: Tensor, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The centre, the whitening matrix and the whitened class means of rows x [N, width]."""
     centre = x.mean(0)
     x = (x - centre).double()
-    sizes = torch.bincount(groups).clamp(min=1).unsqueeze(1)
-    means = x.new_zeros(len(sizes), x.shape[1]).index_add_(0, groups, x) / sizes
-    least = 1e-6 * x.square().mean()
+    class_sizes = torch.bincount(groups).clamp(min=1).unsqueeze(1)
+    means = x.new_zeros(len(class_sizes), x.shape[1]).index_add_(0, groups, x) / class_sizes
+    min_ridge = 1e-6 * x.square().mean()
     residuals = x.sub_(means[groups])
     variances, axes = torch.linalg.eigh(residuals.T @ residuals / len(x))
-    # Few rows leave some directions with no spread at all; the floor grows as rows get scarce.
-    share = min(1.0, max(1e-3, 0.1 * x.shape[1] / len(x)))
-    floor = share * variances.mean() + least + 1e-12
-    whitening = axes / (variances.clamp(min=0) + floor).sqrt()
+    # Few rows leave some directions with no variance at all, so the ridge grows as rows get scarce.
+    shrinkage = min(1.0, max(1e-3, 0.1 * x.shape[1] / len(x)))
+    ridge = shrinkage * variances.mean() + min_ridge + 1e-12
+    whitening = axes / (variances.clamp(min=0) + ridge).sqrt()
     return centre, whitening.float().contiguous(), (means @ whitening).float()

@@ -8,12 +8,16 @@ from pyro_vbc.utils.devices import is_exporting
 
 LEAST_ROWS = 3
 """Each centre is the mean of at least this many different rows, so that a run stores no training row."""
-_ROWS_A_CLUSTER, _MOST_CLUSTERS = 5, 1024
-_MOST_VALUES = 1 << 18
+_ROWS_PER_CLUSTER = 5
+_MAX_CLUSTERS = 1024
+_MAX_CENTRE_VALUES = 1 << 18
 """Wide inputs get fewer clusters, so that the centres stay under a megabyte."""
-_KNOTS, _RANKED_ROWS = 33, 2000
-_ROUNDS = 3
+_NUM_KNOTS = 33
+_QUANTILE_ROWS = 2000
+"""The quantiles of each column are estimated from at most this many rows."""
+_K_MEANS_ROUNDS = 3
 _PRIOR_ROWS = 2
+"""A cluster's radius is shrunk toward the overall radius, which counts as this many rows."""
 
 
 class NearestCluster(SizedByData):
@@ -23,8 +27,9 @@ class NearestCluster(SizedByData):
     """
 
     knots: Tensor
+    """[E, knots], the quantiles of each column."""
     ranks: Tensor
-    """[E, knots] each: the quantiles of each column, and their ranks from 0 to 1."""
+    """[E, knots], the ranks of those quantiles, from 0 to 1."""
     centres: Tensor
     """[clusters, E], in ranks."""
     scales: Tensor
@@ -37,19 +42,14 @@ class NearestCluster(SizedByData):
         self.register_buffer("scales", torch.zeros(0))
 
     def fit(self, x: Tensor) -> None:
-        """From training rows x [N, E]."""
+        """Fits to training rows x [N, E]."""
         generator = torch.Generator().manual_seed(0)
         x = x[torch.randperm(len(x), generator=generator)]
-        columns = x[:_RANKED_ROWS].T.sort(1).values.contiguous()
-        rows = columns.shape[1]
-        self.knots = columns[:, torch.linspace(0, rows - 1, _KNOTS).long()].contiguous()
-        below = torch.searchsorted(columns, self.knots)
-        up_to = torch.searchsorted(columns, self.knots, right=True)
-        self.ranks = (below + up_to) / (2 * rows)
-        clusters = min(_MOST_CLUSTERS, _MOST_VALUES // x.shape[1])
-        points = ranked(x[: 2 * clusters * _ROWS_A_CLUSTER], self.knots, self.ranks)
+        self.knots, self.ranks = _quantiles(x[:_QUANTILE_ROWS])
+        max_clusters = min(_MAX_CLUSTERS, _MAX_CENTRE_VALUES // x.shape[1])
+        points = ranked(x[: 2 * max_clusters * _ROWS_PER_CLUSTER], self.knots, self.ranks)
         points, counts = _distinct(points, generator)
-        self.centres = _k_means(points, counts, min(clusters, len(points) // _ROWS_A_CLUSTER))
+        self.centres = _k_means(points, counts, min(max_clusters, len(points) // _ROWS_PER_CLUSTER))
         # Dividing by the whole radius would hide unseen classes, which mostly lie beside wide clusters.
         self.scales = _radii(points, self.centres).sqrt()
 
@@ -63,20 +63,35 @@ class NearestCluster(SizedByData):
 
 
 def ranked(x: Tensor, knots: Tensor, ranks: Tensor) -> Tensor:
-    """Maps each column of x [B, E] from its knots to its ranks [E, n]: linear between, and level beyond."""
+    """Replaces each value of x [B, E] by its rank in its column, given knots [E, n] and their ranks [E, n].
+
+    The rank is interpolated linearly between two knots, and is constant beyond the outer knots.
+    """
     values = x.T.contiguous()
     if is_exporting():  # ONNX has no binary search
         above = (knots[:, None] < values[..., None]).sum(-1)
     else:
         above = torch.searchsorted(knots, values)
     above = above.clamp(1, knots.shape[1] - 1)
-    low, high = knots.gather(1, above - 1), knots.gather(1, above)
-    first, last = ranks.gather(1, above - 1), ranks.gather(1, above)
-    return (first + (last - first) * ((values - low) / (high - low).clamp(min=1e-30)).clamp(0, 1)).T
+    low_knot = knots.gather(1, above - 1)
+    high_knot = knots.gather(1, above)
+    low_rank = ranks.gather(1, above - 1)
+    high_rank = ranks.gather(1, above)
+    fraction = ((values - low_knot) / (high_knot - low_knot).clamp(min=1e-30)).clamp(0, 1)
+    return (low_rank + (high_rank - low_rank) * fraction).T
+
+
+def _quantiles(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The quantiles [E, knots] of each column of x [N, E], and their ranks. Ties get their middle rank."""
+    columns = x.T.sort(1).values.contiguous()
+    knots = columns[:, torch.linspace(0, len(x) - 1, _NUM_KNOTS).long()].contiguous()
+    below = torch.searchsorted(columns, knots)
+    up_to = torch.searchsorted(columns, knots, right=True)
+    return knots, (below + up_to) / (2 * len(x))
 
 
 def _distinct(points: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """The different rows in their order, and how often each occurs.
+    """The distinct rows in their original order, and how often each occurs.
 
     Rows are compared by a random projection, which is far quicker than by all their values.
     """
@@ -89,9 +104,12 @@ def _distinct(points: Tensor, generator: torch.Generator) -> tuple[Tensor, Tenso
 
 
 def _k_means(points: Tensor, counts: Tensor, clusters: int) -> Tensor:
-    """A few rounds of Lloyd's algorithm from the first points. A cluster that gets too small is dropped."""
+    """The centres after a few rounds of Lloyd's algorithm, which starts from the first points.
+
+    `counts` weights the points. A cluster that gets too small is dropped.
+    """
     centres = points[:clusters]
-    for _ in range(_ROUNDS):
+    for _ in range(_K_MEANS_ROUNDS):
         if not len(centres):
             break
         nearest = _nearest(points, centres)
@@ -114,4 +132,5 @@ def _radii(points: Tensor, centres: Tensor) -> Tensor:
 
 
 def _nearest(points: Tensor, centres: Tensor) -> Tensor:
+    """[N], the index of each point's nearest centre."""
     return torch.addmm(centres.square().sum(1), points, centres.T, alpha=-2).argmin(1)

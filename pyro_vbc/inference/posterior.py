@@ -12,7 +12,11 @@ from pyro_vbc.inference.stretch import Stretch
 
 
 class AmortizedPosterior(nn.Module):
-    """q(z|x) = (1/M) Σ_m q_m(z|x), where member m has an encoder and a guide of its own."""
+    """q(z|x) = (1/M) Σ_m q_m(z|x), where member m has an encoder and a guide of its own.
+
+    Calibration can change the standard deviation of a diagonal Gaussian q in two ways. `spread` is one
+    factor for all rows. `stretch` is the variance inflation, a factor that grows for unfamiliar rows.
+    """
 
     spread: Tensor
     """A factor on the standard deviation of a diagonal Gaussian q. It is fitted with the temperature."""
@@ -30,10 +34,10 @@ class AmortizedPosterior(nn.Module):
         """q(z|x) of encoded rows, with batch shape [B], or [B, 1] under label plates."""
         inflation: Tensor | float = 1.0
         if self.stretch.is_on and not self.training:
-            prepared = self.encoder.stem(x)
-            features, low_level_features = self.encoder.views(prepared)
-            if self.encoder.reads_dates:
-                _, low_level_features = self.encoder.views(self.encoder.without_dates(prepared))
+            stem_output = self.encoder.stem(x)
+            features, low_level_features = self.encoder.views(stem_output)
+            if self.encoder.reads_dates:  # a new date alone should not make a row unfamiliar
+                _, low_level_features = self.encoder.views(self.encoder.without_dates(stem_output))
             inflation = self.on_data_axis(self.stretch(low_level_features))
         else:
             features = self.encoder(x)
@@ -43,10 +47,12 @@ class AmortizedPosterior(nn.Module):
     def member_posteriors(self, features: Tensor, low_level_features: Tensor) -> Distribution:
         """Features [M, B, k] and low-level ones [B, E] -> each member's q(z|x), with batch shape [M, B]."""
         q = self.q(features) if self.members > 1 else stack([self.q(features[0])])
-        return self._calibrated(q, self.stretch(low_level_features) if self.stretch.is_on else 1.0)
+        inflation = self.stretch(low_level_features) if self.stretch.is_on else 1.0
+        return self._calibrated(q, inflation)
 
     @property
     def distance_guides(self) -> list[Any]:
+        """The modules within q that set `distance_aware`."""
         return [module for module in self.q.modules() if getattr(module, "distance_aware", False)]
 
     def on_data_axis(self, tensor: Tensor) -> Tensor:
@@ -54,6 +60,7 @@ class AmortizedPosterior(nn.Module):
         return tensor.unsqueeze(-2) if self.has_label_plates else tensor
 
     def _calibrated(self, q: Distribution, inflation: Tensor | float) -> Distribution:
+        """Rescales a diagonal Gaussian in eval mode. Any other q is returned unchanged."""
         gaussian = diagonal_gaussian(q)
         if self.training or gaussian is None:
             return q

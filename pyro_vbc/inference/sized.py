@@ -6,10 +6,10 @@ from torch import nn
 
 
 class SizedByData(nn.Module):
-    """A module whose own buffers take the shapes of those that it loads."""
+    """A module that resizes its buffers to the shapes in the state dict that it loads."""
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *more: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         for name, buffer in list(self.named_buffers(recurse=False)):
             if prefix + name in state:
                 setattr(self, name, buffer.new_empty(state[prefix + name].shape))
-        super()._load_from_state_dict(state, prefix, *more)
+        super()._load_from_state_dict(state, prefix, *args)

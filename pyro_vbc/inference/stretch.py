@@ -1,4 +1,4 @@
-"""The factor by which a distance-aware guide's spread grows with the distance of the low-level features."""
+"""Variance inflation: widens a distance-aware guide for rows whose low-level features are unfamiliar."""
 
 import torch
 from torch import Tensor, nn
@@ -7,11 +7,17 @@ from pyro_vbc.inference.mahalanobis import Mahalanobis
 
 
 class Stretch(nn.Module):
-    """max(1, d(e) / r)^a up to a limit, where d is the distance to the nearest class. Unfitted, it is off."""
+    """The variance inflation, as a factor on q's standard deviation: min(max(1, d / radius)^power, most).
+
+    d is the Mahalanobis distance from a row's low-level features to the nearest class.
+    The inflation is off until that distance is fitted.
+    """
 
     radius: Tensor
+    """The distance up to which the factor is 1."""
     power: Tensor
     most: Tensor
+    """The upper limit of the factor."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -26,6 +32,6 @@ class Stretch(nn.Module):
 
     def forward(self, low_level_features: Tensor) -> Tensor:
         """[B, E] -> [B, 1]."""
-        return ((self.distance(low_level_features) / self.radius).clamp(min=1) ** self.power).minimum(
-            self.most
-        )[:, None]
+        relative_distance = (self.distance(low_level_features) / self.radius).clamp(min=1)
+        inflation = (relative_distance**self.power).minimum(self.most)
+        return inflation[:, None]
