@@ -1,4 +1,4 @@
-"""LVVC whose spread grows away from the training embeddings, where LVVC's own shrinks."""
+"""LVVC with a variance that grows far from the training embeddings. Plain LVVC's variance shrinks there."""
 
 import torch
 from pyro_vbc.guides.lvvc import LVVC
@@ -15,13 +15,15 @@ POWER = 1.5
 class DistanceAware(LVVC, SizedByData):
     """q(z|x) = N(μ(h), (σ(h) · max(1, d(h) / r)^a)²).
 
-    d is the Mahalanobis distance to the nearest class, and r holds 95% of the training rows. Both are
-    known only after training, which is therefore exactly LVVC's. Calibration adds a factor for the
-    low-level features, and sets a to 0 where the two together would be too wide.
+    d is the Mahalanobis distance from the features h to the nearest class, and the radius r holds 95% of
+    the training rows. Both are known only after training, so training is exactly that of LVVC.
+
+    Calibration adds a second variance inflation, from the low-level features. It sets the power a to 0 if
+    the two factors together would make q too wide.
     """
 
     batchable = True
-    keeps_spread = True  # familiar rows would narrow it, and it is there for the others
+    keeps_spread = True  # calibrating on familiar rows would narrow q, whose width is for unfamiliar ones
     distance_aware = True
     radius: Tensor
     power: Tensor
@@ -41,8 +43,9 @@ class DistanceAware(LVVC, SizedByData):
         loc, scale = super().moments(features)
         if self.training:
             return loc, scale
+        member_shape = (-1, *[1] * (features.ndim - 2))
+        radius = self.radius.view(member_shape)
+        power = self.power.view(member_shape)
         # The cap keeps the draws finite for absurd inputs. The prediction stops changing long before it.
-        each_member = (-1, *[1] * (features.ndim - 2))
-        radius, power = self.radius.view(each_member), self.power.view(each_member)
-        stretch = (self.distance(features) / radius).clamp(1.0, 1e3) ** power
-        return loc, scale * stretch.unsqueeze(-1)
+        inflation = (self.distance(features) / radius).clamp(1.0, 1e3) ** power
+        return loc, scale * inflation.unsqueeze(-1)

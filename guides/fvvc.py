@@ -8,7 +8,7 @@ from pyro_vbc.inference.distributions import DiagonalNormal
 
 
 class FVVC(Guide):
-    """q(z|x) = N(h, I): the features h are the mean, the scale is the prior's, and nothing is added."""
+    """q(z|x) = N(h, I): the mean is the features h, and the variance is the prior's. It has no parameters."""
 
     batchable = True
 

@@ -14,10 +14,11 @@ class LowRank(LVVC):
     def __init__(self, dim: int) -> None:
         super().__init__(dim)
         self.factor = nn.Linear(dim, dim * RANK)
-        # Small, and not zero, where U's gradient vanishes.
+        # U starts small but not at zero, where its gradient vanishes.
         nn.init.normal_(self.factor.weight, std=0.1 / dim)
         nn.init.zeros_(self.factor.bias)
 
     def forward(self, features: Tensor) -> Distribution:
         loc, scale = self.moments(features)
-        return dist.LowRankMultivariateNormal(loc, self.factor(features).unflatten(-1, (-1, RANK)), scale**2)
+        cov_factor = self.factor(features).unflatten(-1, (-1, RANK))
+        return dist.LowRankMultivariateNormal(loc, cov_factor, scale**2)

@@ -1,4 +1,4 @@
-"""One class a row."""
+"""The softmax likelihood, for one class a row."""
 
 import torch
 from pyro import distributions as dist
@@ -8,9 +8,9 @@ from torch.distributions import Distribution
 from pyro_vbc.inference.base import Likelihood
 
 _MAX_TABLE = 1 << 21
-"""Entries of the noise-times-weights table beyond which scaling the noise for each row takes less memory."""
+"""The largest table of noise × weights, in entries. Above it, scaling each row's noise takes less memory."""
 _FEW_DRAWS = 32
-"""Fewer draws a member than this make too short a last axis to vectorise, so the rows take their place."""
+"""With fewer draws a member, the draws are too short a last axis to vectorise, so the rows go last."""
 
 
 class CategoricalLikelihood(Likelihood):
@@ -28,9 +28,10 @@ class CategoricalLikelihood(Likelihood):
         super().start_from(y, class_weight)
         counts = torch.bincount(y, minlength=self.num_classes) + 1.0
         rates = counts if class_weight is None else counts * class_weight
-        self.head.bias.data.copy_(rates.log() - rates.log().mean())
+        log_rates = rates.log()
+        self.head.bias.data.copy_(log_rates - log_rates.mean())
 
-    # The rest are faster ways to what the base class computes.
+    # The methods below compute what the base class does, only faster.
 
     def logits(self, z: Tensor, y: Tensor | None = None) -> Tensor:
         return self.head(z) + self.offset
@@ -40,34 +41,40 @@ class CategoricalLikelihood(Likelihood):
         return nn.functional.linear(z / self.temperature, self.head.weight, bias).softmax(-1).mean(0)
 
     def has_shortcut(self, noise: Tensor) -> bool:
-        """Whether `gaussian_probs` serves for noise [M, S, k]. It needs mirrored pairs and a linear head."""
+        """Whether `gaussian_probs` can take noise [M, S, k]. It needs antithetic pairs and a linear head."""
         return noise.shape[1] % 2 == 0 and type(self.head) is nn.Linear
 
     def gaussian_probs(self, loc: Tensor, scale: Tensor, noise: Tensor) -> Tensor:
-        """`probs` of loc [M, B, k] + scale [M, B, k] · noise [M, S, k], drawn in logit space.
+        """`probs` [B, C] for the draws z = loc [M, B, k] + scale [M, B, k] · noise [M, S, k].
 
-        z is never built, and a draw shares one product with its mirror image.
+        The draws are made in logit space, so z is never built. An antithetic pair shares one product.
         """
-        has_table = noise.numel() * self.num_classes <= _MAX_TABLE
-        if has_table and noise.shape[1] < _FEW_DRAWS:
-            return self._with_rows_last(loc.mT, scale.mT, noise).T
-        centre, half = self.logits(loc) / self.temperature, noise[:, ::2]
-        if has_table:
-            table = (self.head.weight / self.temperature).T.unsqueeze(-1) * half.mT.contiguous().unsqueeze(2)
-            spread, classes, draws = (scale @ table.flatten(2)).unflatten(2, table.shape[2:]), 2, 3
+        table_fits = noise.numel() * self.num_classes <= _MAX_TABLE
+        if table_fits and noise.shape[1] < _FEW_DRAWS:
+            return self._gaussian_probs_rows_last(loc.mT, scale.mT, noise).T
+        mean_logits = self.logits(loc) / self.temperature
+        half_noise = noise[:, ::2]  # one draw of each pair
+        if table_fits:
+            weight = self.head.weight / self.temperature
+            table = weight.T.unsqueeze(-1) * half_noise.mT.contiguous().unsqueeze(2)  # [M, k, C, S/2]
+            deviations = (scale @ table.flatten(2)).unflatten(2, table.shape[2:])  # [M, B, C, S/2]
+            class_axis, draw_axis = 2, 3
         else:
-            scaled = (scale / self.temperature).unsqueeze(2) * half.unsqueeze(1)
-            spread, classes, draws = nn.functional.linear(scaled, self.head.weight), 3, 2
-        centre = centre.unsqueeze(draws)
-        above, below = ((centre + spread).softmax(classes), (centre - spread).softmax(classes))
-        return (above.mean(draws) + below.mean(draws)).mean(0) / 2
+            scaled_noise = (scale / self.temperature).unsqueeze(2) * half_noise.unsqueeze(1)
+            deviations = nn.functional.linear(scaled_noise, self.head.weight)  # [M, B, S/2, C]
+            class_axis, draw_axis = 3, 2
+        mean_logits = mean_logits.unsqueeze(draw_axis)
+        probs = (mean_logits + deviations).softmax(class_axis)
+        mirrored_probs = (mean_logits - deviations).softmax(class_axis)
+        return (probs.mean(draw_axis) + mirrored_probs.mean(draw_axis)).mean(0) / 2
 
-    def _with_rows_last(self, loc: Tensor, scale: Tensor, noise: Tensor) -> Tensor:
-        """[C, B] from loc and scale [M, k, B]."""
-        head, temperature = self.head, self.temperature
-        weight, bias = head.weight / temperature, (head.bias + self.offset) / temperature
-        centre = torch.baddbmm(bias[:, None], weight.expand(len(noise), -1, -1), loc)
-        table = weight.unsqueeze(1) * noise.unsqueeze(1)
-        spread = torch.bmm(table.flatten(1, 2), scale).unflatten(1, table.shape[1:3])
-        probs = (spread + centre.unsqueeze(2)).softmax(1)
-        return probs.sum(0).sum(1) / (len(noise) * noise.shape[1])  # both axes at once take 20 times as long
+    def _gaussian_probs_rows_last(self, loc: Tensor, scale: Tensor, noise: Tensor) -> Tensor:
+        """Probabilities [C, B], from loc and scale [M, k, B] and noise [M, S, k]."""
+        members, draws = noise.shape[:2]
+        weight = self.head.weight / self.temperature
+        bias = (self.head.bias + self.offset) / self.temperature
+        mean_logits = torch.baddbmm(bias[:, None], weight.expand(members, -1, -1), loc)  # [M, C, B]
+        table = weight.unsqueeze(1) * noise.unsqueeze(1)  # [M, C, S, k]
+        deviations = torch.bmm(table.flatten(1, 2), scale).unflatten(1, table.shape[1:3])  # [M, C, S, B]
+        probs = (deviations + mean_logits.unsqueeze(2)).softmax(1)
+        return probs.sum(0).sum(1) / (members * draws)  # one sum over both axes takes 20 times as long

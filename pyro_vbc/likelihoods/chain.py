@@ -1,8 +1,9 @@
-"""A set of labels a row, in the chained layers of "ADIOS: Architectures Deep In Output Space".
+"""The likelihood of a set of labels, as the chain of "ADIOS: Architectures Deep In Output Space".
 
     p(y|x,z) = p(G1|z) · p(G2|G1,z) ···, with independent Bernoullis within a layer.
 
-Labels are floats [B, C] in the user's order, with NaN for unknown. Only this file sees the chain's order.
+G1, G2 and so on are the layers, each a group of labels. Labels are floats [B, C] in the user's order, with
+NaN for unknown. Only this file sees the chain's order, which lists the labels layer by layer.
 """
 
 from collections.abc import Callable
@@ -20,35 +21,53 @@ from pyro_vbc.inference.base import Likelihood
 from pyro_vbc.settings.plan import Role
 
 Feed = Callable[[int, slice, Tensor], Tensor]
-"""(layer number, its place in the chain's order, its logits) -> the values that later layers read."""
+"""(a layer's number, its span in the chain's order, its logits) -> the values that later layers read."""
 
-_RAMP = 20.0
-"""Steepness, in logits, of a draw made from fixed noise. A step would let rounding errors flip labels."""
+_RAMP_SLOPE = 20.0
+"""A draw from fixed noise rises from 0 to 1 at this slope, per logit.
+
+With a hard step, rounding errors could flip labels.
+"""
 
 
 class LabelChain(Likelihood):
+    """A classifier chain over layers of labels. A layer's logits are linear in z and in the earlier labels.
+
+    `layers` holds the labels' positions for each layer. In a `soft` chain, later layers read the earlier
+    labels' probabilities in place of their values. `num_draws` is the most draws that a prediction can take.
+    """
+
     plate_nesting = 1
     visible: Tensor | None
+    """Which entries of `links` lead from an earlier layer to a later one. With None, all of them do."""
     order: Tensor
+    """[C], the indices that put labels from the user's order into the chain's."""
     inverse: Tensor
+    """[C], the indices that put them back."""
     noise: Tensor
+    """[S, labels before the last layer], logistic noise that all rows share."""
 
     def __init__(self, dim: int, layers: list[list[int]], soft: bool, num_draws: int) -> None:
         order = torch.tensor([label for layer in layers for label in layer])
         super().__init__(dim, len(order))
         self.soft = soft
-        self.spans = [slice(*ends) for ends in pairwise([0, *accumulate(map(len, layers))])]
+        boundaries = [0, *accumulate(map(len, layers))]
+        self.spans = [slice(start, stop) for start, stop in pairwise(boundaries)]
         self.head = nn.Linear(dim, len(order))
-        # A row for each label after the first layer, and a column for each label before the last.
-        self.links = nn.Parameter(torch.zeros(len(order) - self.spans[0].stop, self.spans[-1].start))
-        starts = torch.tensor([span.start for span in self.spans[1:] for _ in range(span.start, span.stop)])
-        visible = torch.arange(self.spans[-1].start) < starts[:, None] if len(layers) > 2 else None
+        num_children = len(order) - self.spans[0].stop  # the labels after the first layer
+        num_parents = self.spans[-1].start  # the labels before the last layer
+        self.links = nn.Parameter(torch.zeros(num_children, num_parents))
+        visible = None
+        if len(layers) > 2:
+            layer_starts = [span.start for span in self.spans[1:] for _ in range(span.start, span.stop)]
+            visible = torch.arange(num_parents) < torch.tensor(layer_starts)[:, None]
         self.register_buffer("visible", visible, persistent=False)
         self.register_buffer("order", order, persistent=False)
         self.register_buffer("inverse", order.argsort(), persistent=False)
-        # Logistic noise that all rows share. Each label gets one draw from each of S equal strata.
-        strata = torch.rand(num_draws, self.spans[-1].start).argsort(0)
-        self.register_buffer("noise", torch.logit((strata + torch.rand(strata.shape)) / num_draws, 1e-6))
+        # Stratified sampling: each label gets one draw from each of S equal strata.
+        strata = torch.rand(num_draws, num_parents).argsort(0)
+        uniform = (strata + torch.rand(strata.shape)) / num_draws
+        self.register_buffer("noise", torch.logit(uniform, 1e-6))
 
     def parameter_roles(self) -> dict[Role, list[Tensor]]:
         return {Role.LABEL_LINKS: [self.links]}
@@ -58,27 +77,32 @@ class LabelChain(Likelihood):
         return dist.Bernoulli(logits=self.logits(z, y))
 
     def sample(self, z: Tensor, y: Tensor | None = None) -> None:
-        """One site for each layer, in a label plate of its own.
+        """Declares one sample site for each layer, in a label plate of its own.
 
-        z is [S, B, 1, k] and y is [B, 1, C]: the axis of size 1 is the label plates'.
+        z is [S, B, 1, k] and y is [B, 1, C]. The axis of size 1 belongs to the label plates.
         """
-        z = z.squeeze(-2)
         if y is None:
+            self._sample_layers(z.squeeze(-2))
+        else:
+            self._observe_layers(z.squeeze(-2), y.squeeze(-2))
 
-            def draw(number: int, span: slice, logits: Tensor) -> Tensor:
-                return self._fed(logits, self._layer_site(number, logits))
+    def _sample_layers(self, z: Tensor) -> None:
+        def feed(number: int, span: slice, logits: Tensor) -> Tensor:
+            return self._values_to_feed(logits, self._layer_site(number, logits))
 
-            layers = self._walk(z, draw, self.temperature)
-            pyro.deterministic("logits", self._in_user_order(layers).unsqueeze(-2), event_dim=1)
-            return
+        layer_logits = self._run_chain(z, feed, self.temperature)
+        pyro.deterministic("logits", self._in_user_order(layer_logits).unsqueeze(-2), event_dim=1)
+
+    def _observe_layers(self, z: Tensor, y: Tensor) -> None:
         # No layer waits for a draw from the one before, so all logits can be computed at once.
-        given = y.squeeze(-2)[..., self.order]
+        given = y[..., self.order]
         sizes = [span.stop - span.start for span in self.spans]
-        logits = (self._chain_logits(z, given) / self.temperature).split(sizes, -1)
+        layer_logits = (self._chain_logits(z, given) / self.temperature).split(sizes, -1)
         for number, labels in enumerate(given.split(sizes, -1)):
-            self._layer_site(number, logits[number], labels)
+            self._layer_site(number, layer_logits[number], labels)
 
     def _layer_site(self, number: int, logits: Tensor, given: Tensor | None = None) -> Tensor:
+        """Declares the site "y_<number>", which observes the `given` labels or else draws them."""
         with ExitStack() as handlers:
             handlers.enter_context(
                 pyro.plate(f"labels_{number}", logits.shape[-1], dim=-1, device=logits.device)
@@ -95,57 +119,70 @@ class LabelChain(Likelihood):
         if self.soft or self._has_unknown(given):
 
             def feed(number: int, span: slice, logits: Tensor) -> Tensor:
-                last = span == self.spans[-1]
-                return logits if last else self._fed(logits / self.temperature, given[..., span])
+                if span == self.spans[-1]:  # nothing reads the last layer
+                    return logits
+                return self._values_to_feed(logits / self.temperature, given[..., span])
 
-            return torch.cat(self._walk(z, feed, 1.0), -1)
+            return torch.cat(self._run_chain(z, feed, 1.0), -1)
         # With the true labels fed in, the whole chain is one masked matrix product.
         links = self.links if self.visible is None else self.links * self.visible
-        return nn.functional.linear(z, self.head.weight, self._bias()) + nn.functional.pad(
-            given[..., : links.shape[1]] @ links.T, (self.spans[0].stop, 0)
-        )
+        from_z = nn.functional.linear(z, self.head.weight, self._bias())
+        from_labels = given[..., : links.shape[1]] @ links.T
+        return from_z + nn.functional.pad(from_labels, (self.spans[0].stop, 0))
 
     def _bias(self) -> Tensor:
         return self.head.bias + self.offset[self.order]
 
-    def _walk(self, z: Tensor, feed: Feed, temperature: Tensor | float) -> list[Tensor]:
-        """Each layer's logits, [..., its labels], as `feed` passes its values down the chain.
+    def _run_chain(self, z: Tensor, feed: Feed, temperature: Tensor | float) -> list[Tensor]:
+        """Each layer's logits [..., its labels]. `feed` gives the values that a layer passes down the chain.
 
-        The chain is halved again and again, so that most links are crossed in a few large products.
+        The chain is halved recursively, so that a few large matrix products apply most of the links.
         """
-        spans, offset = self.spans, self.spans[0].stop
-        logits: list[Tensor] = []
+        spans = self.spans
+        first_child = spans[0].stop  # the label that row 0 of `links` belongs to
+        layer_logits: list[Tensor] = []
 
-        def descend(first: int, last: int, so_far: Tensor) -> list[Tensor]:
-            if last - first == 1:
-                logits.append(so_far)
-                return [feed(first, spans[first], so_far)]
-            middle = (first + last) // 2
-            start, cut, stop = spans[first].start, spans[middle].start, spans[last - 1].stop
-            fed = descend(first, middle, so_far[..., : cut - start])
-            lead = torch.broadcast_shapes(*(values.shape[:-1] for values in fed)) if len(fed) > 1 else None
-            fed = fed if lead is None else [torch.cat([values.expand(*lead, -1) for values in fed], -1)]
-            links = self.links[cut - offset : stop - offset, start:cut] / temperature
-            return fed + descend(middle, last, so_far[..., cut - start :] + fed[0] @ links.T)
+        def run_layers(first: int, end: int, logits: Tensor) -> list[Tensor]:
+            """Runs the layers in range(first, end), and returns the values that they feed on.
 
-        weight, bias = self.head.weight / temperature, self._bias() / temperature
-        descend(0, len(spans), nn.functional.linear(z, weight, bias))
-        return logits
+            `logits` are those of these layers, and already include the links from all layers before `first`.
+            """
+            if end - first == 1:
+                layer_logits.append(logits)
+                return [feed(first, spans[first], logits)]
+            middle = (first + end) // 2
+            start = spans[first].start
+            cut = spans[middle].start
+            stop = spans[end - 1].stop
+            parents = _concat_labels(run_layers(first, middle, logits[..., : cut - start]))
+            links = self.links[cut - first_child : stop - first_child, start:cut] / temperature
+            return [parents, *run_layers(middle, end, logits[..., cut - start :] + parents @ links.T)]
 
-    def _fed(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """What later layers read. An unknown label is its predicted probability, without gradient."""
+        weight = self.head.weight / temperature
+        bias = self._bias() / temperature
+        run_layers(0, len(spans), nn.functional.linear(z, weight, bias))
+        return layer_logits
+
+    def _values_to_feed(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """What later layers read of one layer, given its logits after the temperature.
+
+        An unknown label is replaced by its predicted probability, without gradient.
+        """
         if self.soft:
-            return (logits * self.temperature).sigmoid()
-        return (
-            torch.where(labels.isnan(), logits.detach().sigmoid(), labels)
-            if self._has_unknown(labels)
-            else labels
-        )
+            return self._soft_values(logits)
+        if self._has_unknown(labels):
+            return torch.where(labels.isnan(), logits.detach().sigmoid(), labels)
+        return labels
+
+    def _soft_values(self, logits: Tensor) -> Tensor:
+        """What a soft chain feeds on: the probabilities, with the temperature undone."""
+        return (logits * self.temperature).sigmoid()
 
     def _has_unknown(self, labels: Tensor) -> bool:
         return bool(labels.isnan().any()) if self.has_unknowns is None else self.has_unknowns
 
     def _weights(self, observed: Tensor, span: slice) -> Tensor:
+        """A label has its class weight where it is on, and the weight 1 where it is off."""
         assert self.class_weight is not None
         return torch.where(observed > 0, self.class_weight[self.order[span]], 1.0)
 
@@ -153,7 +190,8 @@ class LabelChain(Likelihood):
         return torch.cat(layers, -1).index_select(-1, self.inverse)
 
     def start_from(self, y: Tensor, class_weight: Tensor | None = None) -> None:
-        self.frequencies.copy_((y.nansum(0) + 0.5) / ((~y.isnan()).sum(0) + 1))
+        num_known = (~y.isnan()).sum(0)
+        self.frequencies.copy_((y.nansum(0) + 0.5) / (num_known + 1))
         self.class_weight = class_weight
         self.head.bias.data.copy_(self.frequencies[self.order].logit())
 
@@ -168,80 +206,100 @@ class LabelChain(Likelihood):
         return self._chain_logits(z, y[..., self.order]).index_select(-1, self.inverse)
 
     def log_prob(self, logits: Tensor, y: Tensor) -> Tensor:
-        losses = nn.functional.softplus(logits * (1 - 2 * y.nan_to_num()))
-        return -(losses * ~y.isnan()).sum(-1) if y.isnan().any() else -losses.sum(-1)
+        losses = nn.functional.softplus(logits * (1 - 2 * y.nan_to_num()))  # binary cross-entropy
+        if y.isnan().any():
+            losses = losses * ~y.isnan()
+        return -losses.sum(-1)
 
     def marginal_log_prob(self, z: Tensor, y: Tensor) -> Tensor:
         if not y.isnan().any():
             return super().marginal_log_prob(z, y)
-        layers = self._walk(z, self._drawing(y[..., self.order], len(z)), self.temperature)
-        return self.log_prob(self._in_user_order(layers), y)
+        feed = self._sampling_feed(y[..., self.order], len(z))
+        layer_logits = self._run_chain(z, feed, self.temperature)
+        return self.log_prob(self._in_user_order(layer_logits), y)
 
     def earlier_labels(self, z: Tensor, y: Tensor | None) -> dict[str, Tensor]:
-        draw, sites = self._drawing(None if y is None else y[..., self.order], len(z)), {}
+        if self.soft or len(self.spans) == 1:
+            return {}
+        given = None if y is None else y[..., self.order]
+        draw = self._sampling_feed(given, len(z))
+        sites: dict[str, Tensor] = {}
 
         def feed(number: int, span: slice, logits: Tensor) -> Tensor:
-            sites[f"y_{number}"] = draw(number, span, logits).expand(logits.shape)
-            return sites[f"y_{number}"]
+            labels = draw(number, span, logits).expand(logits.shape)
+            sites[f"y_{number}"] = labels
+            return labels
 
-        if not self.soft and len(self.spans) > 1:
-            self._walk(z, feed, self.temperature)
-            sites.popitem()
+        self._run_chain(z, feed, self.temperature)
+        sites.popitem()  # nothing reads the last layer
         return sites
 
-    def _drawing(self, given: Tensor | None, num_draws: int) -> Feed:
-        """Feeds on the given labels, and draws the others from the shared noise."""
+    def _sampling_feed(self, given: Tensor | None, num_draws: int) -> Feed:
+        """A feed that passes on the given labels, and draws the others from the shared noise."""
 
         def feed(number: int, span: slice, logits: Tensor) -> Tensor:
-            if span == self.spans[-1]:
+            if span == self.spans[-1]:  # nothing reads the last layer
                 return logits
             if self.soft:
-                return self._fed(logits, logits)
-            if given is not None and not given[..., span].isnan().any():
-                return given[..., span]
-            drawn = (logits - self.noise[:num_draws, None, span]).mul_(_RAMP).add_(0.5).clamp_(0, 1)
-            return drawn if given is None else torch.where(given[..., span].isnan(), drawn, given[..., span])
+                return self._soft_values(logits)
+            labels = None if given is None else given[..., span]
+            if labels is not None and not labels.isnan().any():
+                return labels
+            margins = logits - self.noise[:num_draws, None, span]
+            drawn = margins.mul_(_RAMP_SLOPE).add_(0.5).clamp_(0, 1)
+            return drawn if labels is None else torch.where(labels.isnan(), drawn, labels)
 
         return feed
 
     def probs(self, z: Tensor) -> Tensor:
-        layers = self._walk(z, self._drawing(None, z.shape[0]), self.temperature)
-        return self._in_user_order([layer.sigmoid().mean(0) for layer in layers])
+        layer_logits = self._run_chain(z, self._sampling_feed(None, z.shape[0]), self.temperature)
+        return self._in_user_order([logits.sigmoid().mean(0) for logits in layer_logits])
 
     def condition(self, z: Tensor, known: Tensor, uniform: Tensor) -> Tensor:
-        """p(y_j | x, known labels), [B, C], from draws z [S, B, k].
+        """p(y_j | x, known labels), [B, C], from draws z [S, B, k] and `known` [B, C].
 
-        Likelihood weighting: unknown labels are drawn down the chain, and each draw is weighted by the
-        probability that it gives the known ones. That is how evidence reaches z and the earlier layers.
+        It uses likelihood weighting. Unknown labels are drawn down the chain, and each draw is weighted by
+        the probability that it gives the known labels. That is how evidence reaches z and the earlier layers.
         `uniform` [S, 1, labels before the last layer] is the noise of those draws.
         """
         given = known[..., self.order]
         drawn: list[Tensor] = []
 
         def feed(number: int, span: slice, logits: Tensor) -> Tensor:
-            if self.soft or span == self.spans[-1]:
-                return self._fed(logits, logits) if self.soft else logits
-            drawn.append(
-                torch.where(given[:, span].isnan(), uniform[..., span] < logits.sigmoid(), given[:, span])
-            )
+            if self.soft:
+                return self._soft_values(logits)
+            if span == self.spans[-1]:  # nothing reads the last layer
+                return logits
+            labels = given[:, span]
+            drawn.append(torch.where(labels.isnan(), uniform[..., span] < logits.sigmoid(), labels))
             return drawn[-1]
 
-        layers = self._walk(z, feed, self.temperature)
-        evidence = torch.stack(
-            [self.log_prob(g, given[:, s]) for g, s in zip(layers, self.spans, strict=True)]
-        )
-        totals = evidence.cumsum(0)
-        weights = totals[-1].softmax(0).unsqueeze(-1)
-        probs = []
-        for number, layer in enumerate(layers):
-            p = layer.sigmoid()
-            probs.append((weights * p).sum(0))
+        layer_logits = self._run_chain(z, feed, self.temperature)
+        log_evidence = [
+            self.log_prob(logits, given[:, span])
+            for logits, span in zip(layer_logits, self.spans, strict=True)
+        ]
+        log_evidence_so_far = torch.stack(log_evidence).cumsum(0)  # [layers, S, B]
+        weights = log_evidence_so_far[-1].softmax(0).unsqueeze(-1)
+        layer_probs = []
+        for number, logits in enumerate(layer_logits):
+            draw_probs = logits.sigmoid()
+            probs = (weights * draw_probs).sum(0)
             if number < len(drawn):
-                # The part of the weights that later layers cause is the only one that depends on this
-                # layer's draws. Counting the draws outright would give rare labels a probability of 0.
-                so_far = totals[number].softmax(0).unsqueeze(-1)
-                probs[-1] += ((weights - so_far) * (drawn[number] - p)).sum(0)
-        return torch.where(known.isnan(), self._in_user_order(probs).clamp(0, 1), known)
+                # Only the part of the weights that later layers cause depends on this layer's draws.
+                # Counting the draws outright would give rare labels a probability of 0.
+                weights_so_far = log_evidence_so_far[number].softmax(0).unsqueeze(-1)
+                probs += ((weights - weights_so_far) * (drawn[number] - draw_probs)).sum(0)
+            layer_probs.append(probs)
+        return torch.where(known.isnan(), self._in_user_order(layer_probs).clamp(0, 1), known)
 
     def sampled_labels(self, sites: dict[str, Tensor]) -> Tensor:
         return self._in_user_order([sites[f"y_{number}"] for number in range(len(self.spans))]).bool()
+
+
+def _concat_labels(layers: list[Tensor]) -> Tensor:
+    """Joins layers along the label axis. Given labels have no axis of draws, so the other axes broadcast."""
+    if len(layers) == 1:
+        return layers[0]
+    batch_shape = torch.broadcast_shapes(*(layer.shape[:-1] for layer in layers))
+    return torch.cat([layer.expand(*batch_shape, -1) for layer in layers], -1)

@@ -18,8 +18,11 @@ def hadamard_transform(x: Tensor) -> Tensor:
 
 
 def fast_jl(num_points: int, in_dim: int, out_dim: int) -> Tensor:
-    """The matrix [out_dim, in_dim] of a fast Johnson–Lindenstrauss map, f(x) = P·H·D·x / √k."""
-    d = 1 << (in_dim - 1).bit_length()
+    """The matrix [out_dim, in_dim] of a fast Johnson–Lindenstrauss map, f(x) = P·H·D·x / √k.
+
+    P is a sparse Gaussian matrix, H is the Hadamard transform, and D holds random signs.
+    """
+    d = 1 << (in_dim - 1).bit_length()  # rounded up to a power of 2
     density = min(math.log(num_points) ** 2 / d, 1.0)
     sparse = torch.randn(out_dim, d) * (torch.rand(out_dim, d) < density) / math.sqrt(density)
     signs = torch.randint(2, (d,)) * 2 - 1
@@ -32,9 +35,9 @@ def spread_directions(num_classes: int, dim: int) -> Tensor:
     if dim >= num_classes:
         # Disjoint blocks of coordinates have no negative entry, so a mean that comes out of a ReLU
         # can reach them. Random orthogonal vectors leave FVVC at chance.
-        owner = torch.arange(dim) * num_classes // dim
-        vectors = nn.functional.one_hot(owner, num_classes).T.float()
+        class_of_coordinate = torch.arange(dim) * num_classes // dim
+        vectors = nn.functional.one_hot(class_of_coordinate, num_classes).T.float()
     else:
         vectors = fast_jl(num_classes, num_classes, dim).T
-    # At usable k the lemma does not hold the lengths near 1.
+    # At practical values of k, the Johnson–Lindenstrauss map does not keep the lengths near 1.
     return nn.functional.normalize(vectors, dim=1).contiguous()

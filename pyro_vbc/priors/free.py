@@ -15,8 +15,9 @@ class FreePrior(Prior):
     def __init__(self, num_classes: int, dim: int, scale: float = 6.0, learn_scale: bool = False) -> None:
         super().__init__(num_classes, dim, scale, learn_scale)
         start = torch.randn(num_classes, dim)
-        # With k ≥ C the encoder may end in a ReLU, so start where it can reach.
-        start = start.abs() ** 3 if dim >= num_classes else start
+        if dim >= num_classes:
+            # With k ≥ C the encoder may end in a ReLU, so the means start with no negative coordinate.
+            start = start.abs() ** 3
         self.vectors = nn.Parameter(nn.functional.normalize(start, dim=1))
 
     def directions(self) -> Tensor:

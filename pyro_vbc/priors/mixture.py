@@ -13,7 +13,7 @@ MODES = 3
 
 
 class MixturePrior(OrthogonalPrior):
-    """p(z|y) = Σ_m N(s·u_ym, I) / M. The modes are learnt, and start around the class's direction.
+    """p(z|y) = Σ_m N(s·u_ym, I) / MODES. The modes are learnt, and start around the class's direction.
 
     Their weights stay equal: learnt ones would let a single mode take the class.
     """
@@ -26,13 +26,13 @@ class MixturePrior(OrthogonalPrior):
         self.offsets = nn.Parameter(offsets.transpose(0, 1).contiguous() / 2)
 
     def modes(self) -> Tensor:
-        """[C, M, k], each of length s."""
+        """The mean of each mode, [C, MODES, k]. Each has the length s."""
         return self.log_scale.exp() * nn.functional.normalize(self.units.unsqueeze(1) + self.offsets, dim=2)
 
     def forward(self, y: Tensor) -> Distribution:
         locs = self.centres(y, self.modes().flatten(1)).unflatten(-1, (MODES, self.dim))
-        which = dist.Categorical(logits=torch.zeros_like(locs[..., 0]))
-        return dist.MixtureSameFamily(which, dist.Normal(locs, 1.0).to_event(1))
+        equal_weights = dist.Categorical(logits=torch.zeros_like(locs[..., 0]))
+        return dist.MixtureSameFamily(equal_weights, dist.Normal(locs, 1.0).to_event(1))
 
     def marginal(self, frequencies: Tensor) -> Distribution:
         return ClassMixture(frequencies.repeat_interleave(MODES), self.modes().flatten(0, 1))

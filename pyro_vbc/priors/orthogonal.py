@@ -7,7 +7,7 @@ from pyro_vbc.priors._directions import spread_directions
 
 
 class OrthogonalPrior(Prior):
-    """Orthonormal directions when k ≥ C, else a fast JL map of the C unit vectors."""
+    """Orthonormal directions when k ≥ C, and otherwise a Johnson–Lindenstrauss map of the C unit vectors."""
 
     units: Tensor
 

@@ -17,11 +17,12 @@ class SimplexPrior(Prior):
         super().__init__(num_classes, dim, scale, learn_scale)
         if dim < num_classes - 1:
             raise InputError(
-                f"a simplex of {num_classes} classes needs a latent_dim from {num_classes - 1}, not {dim}"
+                f"a simplex of {num_classes} classes needs a latent_dim of at least {num_classes - 1}, "
+                f"not {dim}"
             )
         corners = spread_directions(num_classes, max(dim, num_classes))
         corners = corners - corners.mean(0)
-        if dim < num_classes:  # the centred corners span one dimension less
+        if dim < num_classes:  # the centred corners span only C - 1 dimensions
             corners = corners @ torch.linalg.qr(corners.T).Q[:, :dim]
         self.register_buffer("units", nn.functional.normalize(corners, dim=1))
 
