@@ -1,6 +1,7 @@
-"""The one contract that every guide and prior keeps, built in or the user's own."""
+"""Checks the contract that every guide and prior must keep, whether it is built in or custom."""
 
 import copy
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
@@ -14,7 +15,7 @@ from torch.distributions import Distribution
 from torch.utils._pytree import tree_leaves
 
 from pyro_vbc.errors import InputError, listing
-from pyro_vbc.inference.base import Guide, Prior
+from pyro_vbc.inference.base import Guide, Likelihood, Prior
 from pyro_vbc.inference.elbo import make_elbo
 from pyro_vbc.inference.encoder import Encoder
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
@@ -23,166 +24,234 @@ from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.plugins import registry
 from pyro_vbc.utils.devices import in_float32, seeded
 
-# All different, so that a mixed-up axis shows.
+# The sizes all differ, so that a mixed-up axis shows.
 DRAWS, ROWS, DIM, CLASSES = 5, 7, 12, 4
-_TASKS = {True: "one class a row", False: "label sets"}
-_OTHER_CLASSES = (*range(2, 201), 1000)
+_TASK_NAMES = {True: "one class a row", False: "label sets"}
+"""By `is_multiclass`."""
+_OTHER_CLASS_COUNTS = (*range(2, 201), 1000)
+"""The numbers of classes to try on a prior that refuses CLASSES."""
 
 
 @in_float32()
-def check_part(part: Any) -> list[str]:
-    """Checks a guide or a prior: a class, an instance, a name, or every one that a .py file defines.
+def check_part(part: type | nn.Module | str | os.PathLike[str]) -> list[str]:
+    """Check that a guide or a prior keeps the contract of `Guide` or `Prior`.
 
-    Returns what was checked, with the task or the number of classes of a part that serves only one.
-    Raises an `InputError` that names the first rule that is broken.
+    It runs the part on small made-up batches on the CPU, for one class a row and for label sets. It checks
+    the shapes, the gradients, and that saving loses no state. For a guide, a row's distribution must not
+    depend on its batch. For a prior, the marginal must be the mixture of the classes.
+
+    Parameters
+    ----------
+    part : class, instance, str or path
+        A subclass of `Guide` or `Prior`, an instance of one, the name of a built-in part, or a .py file.
+        A file is run, and every guide and prior that it defines is checked. An instance is not changed.
+
+    Returns
+    -------
+    list of str
+        The class name of each part that was checked. A part may serve only one of the two tasks, and a prior
+        only one number of classes. Its entry then says so, as in "Grades (only for 5 classes)".
+
+    Raises
+    ------
+    InputError
+        If a part breaks the contract, or if `part` is no guide or prior. The message names the first rule
+        that is broken.
+
+    Examples
+    --------
+    >>> import pyro.distributions as dist
+    >>> from pyro_vbc import Guide, check_part
+    >>> class HeavyTailed(Guide):
+    ...     def forward(self, features):
+    ...         return dist.Laplace(features, 0.5).to_event(1)
+    >>> check_part(HeavyTailed)
+    ['HeavyTailed']
+    >>> check_part("simplex")
+    ['SimplexPrior']
     """
-    checked = []
-    for one in _candidates(part):
-        kind = one if isinstance(one, type) else type(one)
-        if not issubclass(kind, Guide | Prior):
-            raise InputError(f"{kind.__name__} must be a subclass of pyro_vbc.Guide or pyro_vbc.Prior")
-        with _blamed(kind.__name__), pyro.validation_enabled(True), torch.enable_grad():
-            if issubclass(kind, Guide):
-                limits = _check_tasks(partial(_check_guide, _builder(one, DIM)))
-            else:
-                build, limits = _prior_builder(one)
-                limits += _check_tasks(partial(_check_prior, build))
-        checked.append(kind.__name__ + f" (only for {' and '.join(limits)})" * bool(limits))
-    return checked
+    return [_check_candidate(candidate) for candidate in _candidates(part)]
 
 
-def built(kind: str, part: Any, is_multiclass: bool, *sizes: Any) -> Any:
-    """A copy of the user's instance, or a new one of their class, after the checks that cost nothing.
+def build_checked(kind: str, part: Any, is_multiclass: bool, *sizes: Any) -> Any:
+    """A copy of the user's instance, or a new instance of their class, after the quick checks.
 
+    `kind` is "guide" or "prior", and `sizes` are the constructor's arguments.
     `is_multiclass` says that the data has one class a row, and not label sets.
     """
     name = getattr(part, "__name__", type(part).__name__)
-    if issubclass(part if isinstance(part, type) else type(part), Prior if kind == "guide" else Guide):
+    wrong_base = Prior if kind == "guide" else Guide
+    if issubclass(_class_of(part), wrong_base):
         raise InputError(f"{name} is no {kind}")
     arguments = "dim" if kind == "guide" else "num_classes, dim, scale, learn_scale"
-    with _blamed(name, seed=False), _rule(f"it must be built as {name}({arguments})"):
-        new = _builder(part, *sizes)()
-    with _blamed(name), torch.no_grad():
-        duplicate = copied(new).eval()
+    with _checking(name, seed=False), _rule(f"it must be built as {name}({arguments})"):
+        instance = _builder(part, *sizes)()
+    with _checking(name), torch.no_grad():
+        duplicate = cpu_copy(instance).eval()
         if kind == "guide":
-            _check_output(duplicate, _features(sizes[0], is_multiclass))
+            dim = sizes[0]
+            _check_guide_output(duplicate, _features(dim, is_multiclass))
         else:
-            _check_given_labels(duplicate, getattr(new, "num_classes", sizes[0]), sizes[1], is_multiclass)
-    return new
+            num_classes, dim = sizes[:2]
+            _check_prior_output(duplicate, getattr(instance, "num_classes", num_classes), dim, is_multiclass)
+    return instance
 
 
-def copied(part: nn.Module) -> Any:
-    """A copy on the CPU. A flow keeps its last results, which cannot be copied with their gradients."""
-    kept = tree_leaves([list(vars(module).values()) for module in part.modules()])
-    detached = {id(t): t.detach() for t in kept if isinstance(t, Tensor) and not t.is_leaf}
-    return copy.deepcopy(part, detached).cpu().float()
+def cpu_copy(part: nn.Module) -> nn.Module:
+    """A deep copy on the CPU, in float32."""
+    # A flow caches its last results, and `deepcopy` refuses tensors that are part of a gradient graph.
+    attributes = tree_leaves([list(vars(module).values()) for module in part.modules()])
+    cached = [value for value in attributes if isinstance(value, Tensor) and not value.is_leaf]
+    memo = {id(tensor): tensor.detach() for tensor in cached}
+    return copy.deepcopy(part, memo).cpu().float()
 
 
-def signature(given: Distribution, z: Tensor) -> Tensor:
-    """What tells one distribution from another: its density at z, or a seeded draw if a flow has none."""
+def signature(distribution: Distribution, z: Tensor) -> Tensor:
+    """Numbers that tell one distribution from another: its log density at z.
+
+    A flow with no inverse cannot score z, so a seeded draw stands in for the density.
+    """
     try:
-        return given.log_prob(z)
+        return distribution.log_prob(z)
     except (KeyError, NotImplementedError):
         with seeded(0, z.device):
-            return (given.sample() * z).sum(-1)
+            return (distribution.sample() * z).sum(-1)
+
+
+def _class_of(part: object) -> type:
+    return part if isinstance(part, type) else type(part)
 
 
 def _candidates(part: Any) -> list[Any]:
+    """The classes or instances that the argument of `check_part` stands for."""
     if registry.is_file(part):
-        if found := registry.defined_in(registry.run_file(Path(part)), (Guide, Prior)):
-            return found
-        raise InputError(f"{part} defines no subclass of pyro_vbc.Guide or pyro_vbc.Prior")
+        classes = registry.defined_in(registry.run_file(Path(part)), (Guide, Prior))
+        if not classes:
+            raise InputError(f"{part} defines no subclass of pyro_vbc.Guide or pyro_vbc.Prior")
+        return classes
     if not isinstance(part, str):
         return [part]
-    kinds = {name: kind for kind in ("guide", "prior") for name in registry.names(kind)}
-    if part not in kinds:
-        raise InputError(f"{part!r} is no .py file, and none of {listing(kinds, len(kinds))}")
-    return [registry.find(kinds[part], part)]
+    kind_by_name = {name: kind for kind in ("guide", "prior") for name in registry.names(kind)}
+    if part not in kind_by_name:
+        raise InputError(f"{part!r} is no .py file, and none of {listing(kind_by_name, len(kind_by_name))}")
+    return [registry.find(kind_by_name[part], part)]
 
 
-class _Broken(Exception):
+def _check_candidate(part: Any) -> str:
+    """Checks one class or instance, and returns its entry in the result of `check_part`."""
+    part_class = _class_of(part)
+    name = part_class.__name__
+    if not issubclass(part_class, Guide | Prior):
+        raise InputError(f"{name} must be a subclass of pyro_vbc.Guide or pyro_vbc.Prior")
+    with _checking(name), pyro.validation_enabled(True), torch.enable_grad():
+        if issubclass(part_class, Guide):
+            limits = _check_both_tasks(partial(_check_guide, _builder(part, DIM)))
+        else:
+            build, limits = _prior_builder(part)
+            limits += _check_both_tasks(partial(_check_prior, build))
+    return f"{name} (only for {' and '.join(limits)})" if limits else name
+
+
+class _BrokenRule(Exception):
     pass
 
 
 @contextmanager
 def _rule(text: str) -> Iterator[Callable[..., None]]:
-    def require(holds: Any, found: object = None) -> None:
+    """A block that tests the rule `text`. It yields `require`, which raises unless its condition holds.
+
+    An exception from the part's own code also counts as breaking the rule.
+    """
+
+    def require(holds: Any, actual: object = None) -> None:
         if not holds:
-            raise _Broken(text if found is None else f"{text}, and has {found}")
+            raise _BrokenRule(text if actual is None else f"{text}, and has {actual}")
 
     try:
         yield require
-    except (_Broken, InputError):
+    except (_BrokenRule, InputError):
         raise
     except Exception as error:
-        raise _Broken(f"{text} ({type(error).__name__}: {' '.join(str(error).split())[:200]})") from error
+        one_line = " ".join(str(error).split())
+        raise _BrokenRule(f"{text} ({type(error).__name__}: {one_line[:200]})") from error
 
 
 @contextmanager
-def _blamed(name: str, seed: bool = True) -> Iterator[None]:
+def _checking(name: str, seed: bool = True) -> Iterator[None]:
+    """Turns a broken rule into an `InputError` that names the part. `seed` fixes the random draws."""
     try:
         with seeded(0, torch.device("cpu")) if seed else nullcontext():
             yield
-    except _Broken as error:
+    except _BrokenRule as error:
         raise InputError(f"{name} breaks the contract: {error}") from error.__cause__
 
 
 def _builder(part: Any, *sizes: Any) -> Callable[[], Any]:
-    return lambda: copied(part) if isinstance(part, nn.Module) else part(*sizes)
+    """A function that gives a fresh part: a copy of an instance, or a new instance of a class."""
+    return lambda: cpu_copy(part) if isinstance(part, nn.Module) else part(*sizes)
 
 
-def _check_tasks(check: Callable[[bool], None]) -> list[str]:
-    """The task that a part is limited to, if any. It must serve at least one."""
-    faults = {}
-    for is_multiclass in _TASKS:
+def _check_both_tasks(check: Callable[[bool], None]) -> list[str]:
+    """Runs `check(is_multiclass)` for both tasks. The part must pass for at least one.
+
+    Returns the name of the task that the part is limited to, or an empty list if it serves both.
+    """
+    failures = {}
+    for is_multiclass in _TASK_NAMES:
         try:
             check(is_multiclass)
-        except _Broken as error:
-            faults[is_multiclass] = error
-    if len(faults) == len(_TASKS):
-        raise faults[True]
-    return [_TASKS[not is_multiclass] for is_multiclass in faults]
+        except _BrokenRule as error:
+            failures[is_multiclass] = error
+    if len(failures) == len(_TASK_NAMES):
+        raise failures[True]
+    return [_TASK_NAMES[not is_multiclass] for is_multiclass in failures]
 
 
 def _features(dim: int, is_multiclass: bool) -> Tensor:
     return torch.randn((ROWS, dim) if is_multiclass else (ROWS, 1, dim))
 
 
-def _labels(classes: int, is_multiclass: bool, rows: int = ROWS) -> Tensor:
-    return (-1 - torch.arange(rows)) % classes if is_multiclass else torch.randint(2, (rows, classes)).float()
+def _labels(num_classes: int, is_multiclass: bool, rows: int = ROWS) -> Tensor:
+    """Class indices [rows], counting down from the last class, or random label sets [rows, C]."""
+    if is_multiclass:
+        return (-1 - torch.arange(rows)) % num_classes
+    return torch.randint(2, (rows, num_classes)).float()
 
 
-def _check_guide(build: Callable[[], Any], is_multiclass: bool) -> None:
+def _check_guide(build: Callable[[], Guide], is_multiclass: bool) -> None:
     with _rule("it must be built as Class(dim), and call super().__init__(dim)"):
         guide = build()
         dim = guide.dim
     features = _features(dim, is_multiclass).requires_grad_()
-    _check_output(guide, features)
+    _check_guide_output(guide, features)
     with _rule("rsample must carry a gradient to the features") as require:
         guide(features).rsample((DRAWS,)).square().sum().backward()
         require(features.grad is not None and features.grad.any())
     _check_training(guide, registry.find("prior", "orthogonal")(CLASSES, dim), is_multiclass)
     with _rule("observe(features, y) must take training rows and their labels"), torch.no_grad():
         guide.eval().observe(torch.randn(200, dim), _labels(CLASSES, is_multiclass, 200))
-    rows, others, z = torch.randn(3, ROWS, dim)
+    rows, other_rows, z = torch.randn(3, ROWS, dim)
     with _rule("in eval mode, a row's distribution must depend on that row alone") as require:
-        batches = rows, torch.cat([rows[:2], others[2:]])
-        require(_close(*(signature(guide(batch), z)[:2] for batch in batches)))
-    _check_saving(guide, build, lambda one: signature(one(rows), z))
+        same_first_two = torch.cat([rows[:2], other_rows[2:]])
+        require(_close(signature(guide(rows), z)[:2], signature(guide(same_first_two), z)[:2]))
+    _check_saving(guide, build, lambda instance: signature(instance(rows), z))
 
 
-def _check_output(guide: nn.Module, features: Tensor) -> None:
-    given = "features [B, k]" if features.ndim == 2 else "the features [B, 1, k] of label sets"
-    _check_shapes(given, lambda: guide(features), features.shape[:-1], features.shape[-1])
+def _check_guide_output(guide: nn.Module, features: Tensor) -> None:
+    inputs = "features [B, k]" if features.ndim == 2 else "the features [B, 1, k] of label sets"
+    _check_shapes(inputs, lambda: guide(features), features.shape[:-1], features.shape[-1])
     with _rule("its mean is the embedding, and must be finite") as require, suppress(NotImplementedError):
         require(guide(features).mean.isfinite().all())
 
 
-def _prior_builder(part: Any) -> tuple[Callable[[], Any], list[str]]:
-    """With it comes the number of classes that the prior is limited to, if it refuses the usual one."""
+def _prior_builder(part: Any) -> tuple[Callable[[], Prior], list[str]]:
+    """A function that builds the prior, and a list of its limits.
 
-    def builder(classes: int) -> Callable[[], Any]:
-        build = _builder(part, classes, max(DIM, classes + 1), 3.0, True)
+    The list is empty unless the prior refuses CLASSES classes. Then it names the first number that works.
+    """
+
+    def checked_builder(num_classes: int) -> Callable[[], Prior]:
+        build = _builder(part, num_classes, max(DIM, num_classes + 1), 3.0, True)
         with _rule("it must be built as Class(num_classes, dim, scale, learn_scale), and pass those on"):
             prior = build()
             shape = prior.num_classes, prior.dim
@@ -191,64 +260,78 @@ def _prior_builder(part: Any) -> tuple[Callable[[], Any], list[str]]:
         return build
 
     try:
-        return builder(CLASSES), []
-    except (_Broken, InputError):
-        for classes in _OTHER_CLASSES if isinstance(part, type) else ():
-            with suppress(_Broken, InputError):
-                return builder(classes), [f"{classes} classes"]
+        return checked_builder(CLASSES), []
+    except (_BrokenRule, InputError):
+        if isinstance(part, type):  # an instance has its number of classes already
+            for num_classes in _OTHER_CLASS_COUNTS:
+                with suppress(_BrokenRule, InputError):
+                    return checked_builder(num_classes), [f"{num_classes} classes"]
         raise
 
 
-def _check_prior(build: Callable[[], Any], is_multiclass: bool) -> None:
+def _check_prior(build: Callable[[], Prior], is_multiclass: bool) -> None:
     prior = build()
-    classes, dim = prior.num_classes, prior.dim
-    y = _check_given_labels(prior, classes, dim, is_multiclass)
+    num_classes, dim = prior.num_classes, prior.dim
+    y = _check_prior_output(prior, num_classes, dim, is_multiclass)
     _check_training(registry.find("guide", "lvvc")(dim), prior, is_multiclass)
-    z, shares = torch.randn(ROWS, dim), torch.rand(classes).softmax(0)
+    z = torch.randn(ROWS, dim)
+    frequencies = torch.rand(num_classes).softmax(0)
     with _rule("marginal(frequencies) must equal Σ_y p(y) p(z|y)") as require:
-        alone = torch.arange(classes) if is_multiclass else torch.eye(classes)
-        each = prior.eval()(alone).log_prob(z[:, None])
-        require(_close(prior.marginal(shares).log_prob(z), (each + shares.log()).logsumexp(1)))
-    _check_saving(prior, build, lambda one: one(y).log_prob(z))
+        every_class = torch.arange(num_classes) if is_multiclass else torch.eye(num_classes)
+        class_log_probs = prior.eval()(every_class).log_prob(z[:, None])
+        expected = (class_log_probs + frequencies.log()).logsumexp(1)
+        require(_close(prior.marginal(frequencies).log_prob(z), expected))
+    _check_saving(prior, build, lambda instance: instance(y).log_prob(z))
 
 
-def _check_given_labels(prior: nn.Module, classes: int, dim: int, is_multiclass: bool) -> Tensor:
-    """Returns the labels that it tried."""
-    y = _labels(classes, is_multiclass) if is_multiclass else _labels(classes, is_multiclass)[:, None]
-    given, batch = ("classes [B]", (ROWS,)) if is_multiclass else ("label sets [B, 1, C]", (ROWS, 1))
-    _check_shapes(given, lambda: prior(y), batch, dim)
+def _check_prior_output(prior: nn.Module, num_classes: int, dim: int, is_multiclass: bool) -> Tensor:
+    """Checks the shapes of p(z|y), and returns the labels y that it tried."""
+    y = _labels(num_classes, is_multiclass)
+    if is_multiclass:
+        _check_shapes("classes [B]", lambda: prior(y), (ROWS,), dim)
+    else:
+        y = y[:, None]
+        _check_shapes("label sets [B, 1, C]", lambda: prior(y), (ROWS, 1), dim)
     return y
 
 
-def _check_shapes(given: str, make: Callable[[], Any], batch: tuple[int, ...], dim: int) -> None:
-    text = f"for {given} it must give a Pyro distribution of the batch {list(batch)} and the event [{dim}]"
+def _check_shapes(inputs: str, call_part: Callable[[], Any], batch: tuple[int, ...], dim: int) -> None:
+    """Checks the distribution from `call_part`. `inputs` says, for the message, what the part was given."""
+    text = f"for {inputs} it must give a Pyro distribution of the batch {list(batch)} and the event [{dim}]"
     with _rule(text) as require:
-        found = make()
-        require(isinstance(found, pyro.distributions.Distribution), f"a {type(found).__module__} object")
-        shapes = f"{list(found.batch_shape)} and {list(found.event_shape)} (is .to_event(1) missing?)"
-        require((found.batch_shape, found.event_shape) == (batch, (dim,)), shapes)
+        output = call_part()
+        require(isinstance(output, pyro.distributions.Distribution), f"a {type(output).__module__} object")
+        shapes = f"{list(output.batch_shape)} and {list(output.event_shape)} (is .to_event(1) missing?)"
+        require((output.batch_shape, output.event_shape) == (batch, (dim,)), shapes)
 
 
 def _check_training(guide: Guide, prior: Prior, is_multiclass: bool) -> None:
-    classes, dim = prior.num_classes, prior.dim
-    layers = [[0], list(range(1, classes))]
-    likelihood = CategoricalLikelihood(dim, classes) if is_multiclass else LabelChain(dim, layers, False, 8)
+    num_classes, dim = prior.num_classes, prior.dim
+    likelihood: Likelihood
+    if is_multiclass:
+        likelihood = CategoricalLikelihood(dim, num_classes)
+    else:
+        likelihood = LabelChain(dim, layers=[[0], list(range(1, num_classes))], soft=False, num_draws=8)
     network = VariationalClassifier(Encoder(nn.Identity(), nn.Linear(3, dim)), guide, prior, likelihood)
     with _rule("the ELBO and its gradients must be finite, and reach every parameter") as require:
         network.train().zero_grad()
-        elbo, y = make_elbo("elbo", DRAWS, network.max_plate_nesting), _labels(classes, is_multiclass)
+        elbo = make_elbo("elbo", DRAWS, network.max_plate_nesting)
+        y = _labels(num_classes, is_multiclass)
         loss = elbo.differentiable_loss(network.model, network.guide, torch.randn(ROWS, 3), y)
         loss.backward()
         require(loss.isfinite())
         for name, parameter in network.named_parameters():
-            reached = parameter.grad is not None and parameter.grad.isfinite().all()
-            require(reached or not parameter.requires_grad, f"no finite gradient for {name}")
+            has_gradient = parameter.grad is not None and parameter.grad.isfinite().all()
+            require(has_gradient or not parameter.requires_grad, f"no finite gradient for {name}")
 
 
-def _check_saving(part: nn.Module, build: Callable[[], nn.Module], output: Callable[[Any], Tensor]) -> None:
+def _check_saving(
+    part: nn.Module, build: Callable[[], nn.Module], output: Callable[[nn.Module], Tensor]
+) -> None:
+    """A fresh part that loads this part's state dict must give the same `output`."""
     with _rule("all its state must be in parameters and buffers, or a saved run loses it") as require:
         fresh = build().eval()
-        fresh.load_state_dict(copied(part).state_dict())
+        fresh.load_state_dict(cpu_copy(part).state_dict())
         require(_close(output(part), output(fresh)))
 
 

@@ -1,4 +1,4 @@
-"""The user's own guide, prior and encoder: how they enter a config, and how a saved run knows them again."""
+"""The user's own guide, prior and encoder: how they enter a config, and how a run recognises them."""
 
 from typing import Any
 
@@ -15,66 +15,74 @@ from pyro_vbc.utils.devices import seeded
 
 
 def config_from(settings: dict[str, Any]) -> Config:
-    """The settings as the user gave them, checked, and with the class in place of a part's file."""
+    """Checks the user's settings. A guide or a prior that was given as a file is replaced by its class."""
     parts = {kind: registry.loaded(kind, settings[kind]) for kind in ("guide", "prior")}
     for kind, part in (parts | {"encoder": settings["encoder"]}).items():
-        if not isinstance(part, str | nn.Module) and (kind == "encoder" or not callable(part)):
+        is_factory = kind != "encoder" and callable(part)
+        if not (isinstance(part, str | nn.Module) or is_factory):
             raise InputError(f"{kind} must be a name or a torch module, not {part!r}")
     config = checked_config(settings | parts)
     for name, limit in LARGEST.items():
-        if (getattr(config, name) or 0) > limit:
-            raise InputError(f"{name} is {getattr(config, name):,}, and the limit is {limit:,}")
+        value = getattr(config, name)
+        if value is not None and value > limit:
+            raise InputError(f"{name} is {value:,}, and the limit is {limit:,}")
     return config
 
 
 def passed_again(saved: dict[str, Any], passed: dict[str, Any]) -> dict[str, Any]:
-    """The objects for those parts of a saved config that were the user's own."""
+    """The custom parts of a saved config, taken from those that the user `passed` when loading the run."""
     parts = {}
     for kind in ("guide", "prior", "encoder"):
-        own, part = saved[kind].startswith(CUSTOM), passed.get(kind)
-        if own and part is None:
-            flag = "" if kind == "encoder" else f"pass its file as --{kind} FILE.py, or "
+        is_custom = saved[kind].startswith(CUSTOM)
+        part = passed.get(kind)
+        if is_custom and part is None:
+            flag_hint = "" if kind == "encoder" else f"pass its file as --{kind} FILE.py, or "
             raise InputError(
                 f"the {kind} is your own {saved[kind].removeprefix(CUSTOM)}, and a run holds no code: "
-                f"{flag}in Python, pass it as VBClassifier.load(path, {kind}=...)"
+                f"{flag_hint}in Python, pass it as VBClassifier.load(path, {kind}=...)"
             )
-        if not own and part is not None:
+        if not is_custom and part is not None:
             raise InputError(f"the run's {kind} is the built-in {saved[kind]!r}: leave yours out")
-        if own:
+        if is_custom:
             parts[kind] = part if kind == "encoder" else registry.loaded(kind, part)
     return parts
 
 
 def build_part(kind: str, part: Any, is_multiclass: bool, *sizes: Any) -> Any:
-    """`is_multiclass` is the task's, and `sizes` are the arguments of `Guide` or of `Prior`."""
+    """Builds a guide or a prior, and checks it if it is custom. `sizes` are its constructor's arguments."""
     if isinstance(part, str):
         return registry.find(kind, part)(*sizes)
-    return checks.built(kind, part, is_multiclass, *sizes)
+    return checks.build_checked(kind, part, is_multiclass, *sizes)
 
 
 @torch.no_grad()
 def fingerprints(config: Config, network: VariationalClassifier, dim: int) -> dict[str, list[float]]:
-    """What the user's own guide and prior give for made-up rows, by which a run knows them again."""
-    found, z, classes = {}, torch.arange(3.0 * dim).view(3, dim).cos(), torch.tensor([0, 1, 1])
+    """The outputs of a custom guide and prior for fixed inputs. A saved run recognises the parts by them."""
+    z = torch.arange(3.0 * dim).view(3, dim).cos()
+    classes = torch.tensor([0, 1, 1])
 
-    def outputs(part: nn.Module, rows: torch.Tensor) -> list[float]:
+    def fingerprint(part: nn.Module, inputs: torch.Tensor) -> list[float]:
         with seeded(0, z.device), pyro.validation_enabled(False):
-            values = checks.signature(checks.copied(part).eval()(rows), z)
+            distribution = checks.cpu_copy(part).eval()(inputs)
+            values = checks.signature(distribution, z)
         return values.nan_to_num(0.0, 0.0, 0.0).tolist()
 
+    by_kind = {}
     if not isinstance(config.guide, str):
-        found["guide"] = outputs((network.member(0) if network.members > 1 else network).q, z.flip(0))
+        first_member = network.member(0) if network.members > 1 else network
+        by_kind["guide"] = fingerprint(first_member.q, z.flip(0))
     if not isinstance(config.prior, str):
         try:
-            found["prior"] = outputs(network.prior, classes)
-        except Exception:  # it takes only label sets
-            sets = nn.functional.one_hot(classes, network.likelihood.num_classes)
-            found["prior"] = outputs(network.prior, sets[:, None].float())
-    return found
+            by_kind["prior"] = fingerprint(network.prior, classes)
+        except Exception:  # this prior takes only label sets
+            label_sets = nn.functional.one_hot(classes, network.likelihood.num_classes)
+            by_kind["prior"] = fingerprint(network.prior, label_sets[:, None].float())
+    return by_kind
 
 
-def check_same_parts(found: dict[str, list[float]], saved: dict[str, list[float]]) -> None:
-    for kind, outputs in found.items():
+def check_same_parts(current: dict[str, list[float]], saved: dict[str, list[float]]) -> None:
+    """Refuses a part whose `fingerprints` differ from those that the run saved."""
+    for kind, outputs in current.items():
         if not np.allclose(outputs, saved.get(kind, outputs), rtol=1e-3, atol=1e-3):
             raise InputError(
                 f"this {kind} gives different outputs from the one the run was trained with: "

@@ -1,4 +1,7 @@
-"""Finds guides and priors: by name, which is that of the file that defines one, or in the user's own file."""
+"""Finds guides and priors, by name or in the user's own file.
+
+A built-in part has the name of the file that defines it. `kind` is always "guide" or "prior".
+"""
 
 import hashlib
 import os
@@ -12,21 +15,26 @@ from typing import Any
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.inference.base import Guide, Prior
 
-_KINDS = {"guide": ("pyro_vbc.guides", Guide), "prior": ("pyro_vbc.priors", Prior)}
+_PACKAGES = {"guide": "pyro_vbc.guides", "prior": "pyro_vbc.priors"}
+_BASE_CLASSES = {"guide": Guide, "prior": Prior}
 
 
 def names(kind: str) -> list[str]:
-    modules = pkgutil.iter_modules(import_module(_KINDS[kind][0]).__path__)
+    """The names of the built-in guides or priors."""
+    modules = pkgutil.iter_modules(import_module(_PACKAGES[kind]).__path__)
     return sorted(module.name for module in modules if not module.name.startswith("_"))
 
 
 def find(kind: str, name: str) -> Any:
-    """The class of the guide or prior called `name`. A path is no name, so a saved run cannot load a file."""
+    """The class of the guide or prior called `name`.
+
+    A path is refused as a name, so that a saved run cannot make the package run a file.
+    """
     if name not in names(kind):
         raise InputError(
             f"there is no {kind} {name!r}: choose from {listing(names(kind))}, or pass a .py file of your own"
         )
-    return _only(kind, import_module(f"{_KINDS[kind][0]}.{name}"))
+    return _part_class(kind, import_module(f"{_PACKAGES[kind]}.{name}"))
 
 
 def is_file(part: Any) -> bool:
@@ -34,26 +42,31 @@ def is_file(part: Any) -> bool:
 
 
 def loaded(kind: str, part: Any) -> Any:
-    """The class in `part` if that is a file, and else `part` itself. Only for what the user has passed in."""
-    return _only(kind, run_file(Path(part))) if is_file(part) else part
+    """The class that `part` defines if it is a file, and otherwise `part` itself.
+
+    It runs the file, so call it only on what the user has passed in.
+    """
+    return _part_class(kind, run_file(Path(part))) if is_file(part) else part
 
 
-def defined_in(module: ModuleType, base: Any) -> list[Any]:
-    found = (v for v in vars(module).values() if isinstance(v, type) and issubclass(v, base))
-    return [value for value in dict.fromkeys(found) if value.__module__ == module.__name__]
+def defined_in(module: ModuleType, base: type | tuple[type, ...]) -> list[type]:
+    """The subclasses of `base` that the module defines itself, and does not merely import."""
+    classes = [value for value in vars(module).values() if isinstance(value, type)]
+    distinct = dict.fromkeys(cls for cls in classes if issubclass(cls, base))
+    return [cls for cls in distinct if cls.__module__ == module.__name__]
 
 
 def run_file(path: Path) -> ModuleType:
-    """Runs the file once for each content, so that an edit shows in a live process."""
+    """Runs a Python file as a module. It is cached by its content, so an edit shows in a live process."""
     path = path.expanduser()
     if not path.is_file():
         raise InputError(f"there is no file {path}")
     source = path.read_bytes()
     name = f"_pyro_vbc_part_{hashlib.sha256(source).hexdigest()[:12]}"
     if name not in sys.modules:
-        # pickle and dataclasses look a class's module up by name.
-        module = sys.modules[name] = ModuleType(name)
+        module = ModuleType(name)
         module.__file__ = str(path)
+        sys.modules[name] = module  # pickle and dataclasses look a class's module up by name
         try:
             exec(compile(source, path, "exec"), vars(module))
         except Exception as error:
@@ -62,12 +75,13 @@ def run_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def _only(kind: str, module: ModuleType) -> Any:
-    base = _KINDS[kind][1]
+def _part_class(kind: str, module: ModuleType) -> type:
+    """The one guide or prior that the module defines. Its base classes in the same module do not count."""
+    base = _BASE_CLASSES[kind]
     defined = defined_in(module, base)
-    found = [one for one in defined if not any(one in other.__mro__[1:] for other in defined)]
-    if len(found) != 1:
+    leaves = [cls for cls in defined if not any(cls in other.__mro__[1:] for other in defined)]
+    if len(leaves) != 1:
         raise InputError(
-            f"{module.__file__} must define one subclass of pyro_vbc.{base.__name__}, not {len(found)}"
+            f"{module.__file__} must define one subclass of pyro_vbc.{base.__name__}, not {len(leaves)}"
         )
-    return found[0]
+    return leaves[0]

@@ -9,11 +9,13 @@ from pyro_vbc.tasks.multilabel import Multilabel
 
 
 def task_of(examples: Examples) -> Task:
+    """The task that fits these labelled examples, with its classes taken from them."""
     assert examples.labels is not None
-    return (Multilabel if examples.labels.ndim == 2 else Multiclass).fit(examples)
+    task_class = Multilabel if examples.labels.ndim == 2 else Multiclass
+    return task_class.fit(examples)
 
 
 def task_from_json(saved: dict[str, Any]) -> Task:
-    return {kind.name: kind for kind in (Multiclass, Multilabel)}[saved["task"]](
-        saved["classes"], saved["dtype"]
-    )
+    """The inverse of `Task.to_json`."""
+    task_classes = {cls.name: cls for cls in (Multiclass, Multilabel)}
+    return task_classes[saved["task"]](saved["classes"], saved["dtype"])

@@ -23,17 +23,22 @@ from pyro_vbc.stats import calibration
 
 @dataclass(frozen=True)
 class Task:
+    """The classes of a dataset, and everything that depends on whether a row has one class or several."""
+
     name: ClassVar[str]
     noun: ClassVar[str]
-    """What messages call its classes."""
+    """The word that messages use for the classes: "classes" or "labels"."""
     is_multiclass: ClassVar[bool]
     """Whether a row has exactly one class, so that its decision is wholly right or wholly wrong."""
     nll: ClassVar[str]
-    """The name of its negative log-likelihood among the figures."""
+    """The name of the negative log-likelihood among the metrics."""
     headline: ClassVar[tuple[str, ...]]
-    """The figures that say how often it is right."""
+    """The names of the main metrics, which say how often the classifier is right."""
     defaults: ClassVar[dict[str, Any]]
-    """The objective's. `kl_share` is the KL weight times k, and `signed` says that z needs both signs."""
+    """Default settings of the objective.
+
+    `kl_share` is the KL weight times k. `signed` says that z needs negative values as well as positive ones.
+    """
 
     classes: list[Any]
     dtype: str
@@ -41,13 +46,14 @@ class Task:
 
     @classmethod
     def fit(cls, examples: Examples) -> Self:
+        """The task whose classes are those in the examples."""
         classes = cls._classes_in(examples)
         if len(classes) > MAX_CLASSES:
             raise InputError(
                 f"{examples.name} has {len(classes):,} classes, and the limit is {MAX_CLASSES:,}"
             )
-        plain = [c.item() if isinstance(c, np.generic) else c for c in classes.tolist()]
-        if not all(isinstance(c, str | int | float) for c in plain):
+        plain = [label.item() if isinstance(label, np.generic) else label for label in classes.tolist()]
+        if not all(isinstance(label, str | int | float) for label in plain):
             raise InputError(
                 f"Unknown label type: {type(plain[0]).__name__}. Labels must be text or whole numbers"
             )
@@ -62,22 +68,23 @@ class Task:
 
     @cached_property
     def names(self) -> list[str]:
-        return [as_text(c) for c in self.classes]
+        return [as_text(label) for label in self.classes]
 
     @cached_property
     def _positions(self) -> dict[str, int]:
-        return {category_text(c): i for i, c in enumerate(self.classes)}
+        return {category_text(label): position for position, label in enumerate(self.classes)}
 
     def index(self, label: Any) -> int:
         """The position of a class, given in any spelling."""
-        if (found := self._positions.get(category_text(label))) is None:
+        position = self._positions.get(category_text(label))
+        if position is None:
             raise InputError(
                 f"the model does not know the label {as_text(label)!r}; it knows {listing(self.names)}"
             )
-        return found
+        return position
 
     def joined(self, chosen: np.ndarray) -> list[str]:
-        """Booleans [N, C] -> each row's names, joined with a bar."""
+        """Booleans [N, C] -> the names of each row's classes, joined with "|"."""
         names = np.array([name.replace("|", "\\|") for name in self.names], dtype=object)
         return ["|".join(names[row]) for row in chosen]
 
@@ -86,7 +93,7 @@ class Task:
         return [self.array[row].tolist() for row in chosen]
 
     def given_weights(self, setting: Any) -> Tensor:
-        """A dict from class to weight -> [C]."""
+        """The user's dict from class to weight -> weights [C]. A class that it leaves out gets 1."""
         if not isinstance(setting, dict) or not all(0 <= weight < np.inf for weight in setting.values()):
             raise InputError(
                 f"class_weight must be 'balanced' or a dict of weights that are not negative, not {setting!r}"
@@ -107,7 +114,7 @@ class Task:
             "brier": self.brier(probs, y),
         }
 
-    # Labels, from the user and back.
+    # Encoding and decoding labels.
 
     @classmethod
     def _classes_in(cls, examples: Examples) -> np.ndarray:
@@ -135,18 +142,18 @@ class Task:
 
     @property
     def target_columns(self) -> tuple[str, ...]:
-        """The columns of a labelled table, where the classes themselves name them."""
+        """The names of a table's label columns, if each class has a column with its name."""
         return ()
 
     # Training.
 
     @property
     def folds_can_conform(self) -> bool:
-        """Whether a member predicts its own fold as it would new rows."""
+        """Whether folds can serve as conformal rows: a member must predict its fold as it would new rows."""
         return True
 
     def strata(self, y: Tensor) -> Tensor:
-        """[N] groups that a split keeps in proportion, and that each get a mean in the OOD distances."""
+        """[N], each row's stratum. A split keeps their proportions, and the OOD score fits a mean to each."""
         raise NotImplementedError
 
     def indicators(self, y: Tensor) -> Tensor:
@@ -154,11 +161,11 @@ class Task:
         raise NotImplementedError
 
     def class_weights(self, setting: Any, y: Tensor) -> Tensor:
-        """[C], from "balanced" or a dict."""
+        """[C], from the setting `class_weight`, which is "balanced" or a dict."""
         raise NotImplementedError
 
     def row_weights(self, y: Tensor, class_weight: Tensor | None) -> Tensor:
-        """[N], for validation: the temperature must not undo what class weights did in training."""
+        """[N], the weights of validation rows. Without them, the temperature would undo the class weights."""
         return torch.ones(len(y), device=y.device)
 
     def layers(self, config: Config, y: Tensor) -> list[list[int]]:
@@ -166,7 +173,7 @@ class Task:
         return []
 
     def rates(self, learning_rate: float) -> dict[str, tuple[float, float]]:
-        """Its entries of `Plan.rates`, beside an encoder with this default learning rate."""
+        """The task's entries of `Plan.rates`, given the encoder's default learning rate."""
         return {}
 
     def likelihood(self, plan: Plan, config: Config) -> Likelihood:
@@ -191,11 +198,11 @@ class Task:
         raise NotImplementedError
 
     def conformity(self, probs: Tensor, y: Tensor) -> Tensor:
-        """[B], the lowest probability that a prediction set must take in to hold the row's truth."""
+        """[B], the conformity score: the lowest probability that any true class of the row gets."""
         return torch.where(self.indicators(y), probs, 1).amin(1)
 
     def expected_error(self, probs: Tensor, labels: Tensor) -> Tensor:
-        """[B, n], the probability that each of a row's n labels is wrong: one class, or C yes/no labels."""
+        """[B, n], the probability that each label is wrong. n is 1 for a class, and C for a label set."""
         raise NotImplementedError
 
     def error(self, decisions: Tensor, y: Tensor) -> Tensor:
@@ -208,11 +215,11 @@ class Task:
         return self.error(decisions, y)
 
     def expected_loss(self, probs: Tensor, decisions: Tensor) -> Tensor:
-        """[B], what the probabilities expect `bounded_loss` to be. It ranks the rows for automation."""
+        """[B], the expected `bounded_loss` under `probs`. It ranks the rows for automation."""
         return self.expected_error(probs, decisions)[:, 0]
 
     def confidence(self, probs: np.ndarray, decisions: np.ndarray) -> np.ndarray:
-        """[N], how sure it is of each decision, as the user sees it."""
+        """[N], the confidence in each decision, as the user sees it."""
         raise NotImplementedError
 
     # Metrics.
@@ -229,9 +236,9 @@ class Task:
         raise NotImplementedError
 
     def decision_metrics(self, decisions: np.ndarray, y: np.ndarray) -> dict[str, float]:
-        """The figures that need no probabilities. The first is the one to show alone."""
+        """The metrics that need no probabilities. Where only one is shown, it is the first."""
         raise NotImplementedError
 
     def metrics(self, probs: np.ndarray, decisions: np.ndarray, y: np.ndarray) -> dict[str, float]:
-        """All figures of how often it is right."""
+        """All metrics of how often the classifier is right. `calibration_metrics` has the others."""
         raise NotImplementedError

@@ -19,12 +19,16 @@ from pyro_vbc.stats import calibration
 from pyro_vbc.tasks.base import Task
 
 RISKS = (0.01, 0.05)
+"""The error rates at which the metrics give the share of rows that could be automated."""
 
 
 @dataclass(frozen=True)
 class Multiclass(Task):
-    name, noun, nll, headline = "multiclass", "classes", "nll", ("accuracy",)
+    name = "multiclass"
+    noun = "classes"
     is_multiclass = True
+    nll = "nll"
+    headline = ("accuracy",)
     defaults = {"kl_share": 1.0, "prior_scale": 6.0, "num_particles": 10, "signed": False}
 
     @classmethod
@@ -37,12 +41,14 @@ class Multiclass(Task):
         if examples.labels.ndim == 2:
             raise InputError(f"{examples.name} has a set of labels a row, and the model predicts one class")
         codes, texts = distinct_texts(pd.Series(examples.labels))
-        if unknown := [text for text in texts if text not in self._positions]:
+        unknown = [text for text in texts if text not in self._positions]
+        if unknown:
             raise InputError(
                 f"{examples.name} has the classes {listing(unknown)}, which the model does not know "
                 f"(it knows {listing(self.names)}): remove them, or pass them as unfamiliar data with --ood"
             )
-        return torch.from_numpy(np.array([self._positions[text] for text in texts], np.int64)[codes])
+        positions = np.array([self._positions[text] for text in texts], np.int64)
+        return torch.from_numpy(positions[codes])
 
     def encode_known(self, known: Any, rows: int) -> Tensor:
         raise InputError("known labels need a multi-label model: this one predicts one class a row")
@@ -103,28 +109,30 @@ class Multiclass(Task):
         return {"accuracy": float((decisions == y).mean())}
 
     def metrics(self, probs: np.ndarray, decisions: np.ndarray, y: np.ndarray) -> dict[str, float]:
-        rank = (probs > probs[np.arange(len(y)), y][:, None]).sum(1)
-        ranked = self.confidence(probs, decisions), self.loss(decisions, y)
-        return {
-            **self.decision_metrics(decisions, y),
-            "majority_accuracy": float(np.bincount(y).max() / len(y)),
-            "top5_accuracy": float((rank < 5).mean()),
-            **{
-                f"automated_at_{100 * risk:.0f}pct": calibration.automation(*ranked, risk)[0]
-                for risk in RISKS
-            },
-        }
+        true_probs = probs[np.arange(len(y)), y]
+        true_rank = (probs > true_probs[:, None]).sum(1)
+        metrics = self.decision_metrics(decisions, y)
+        metrics["majority_accuracy"] = float(np.bincount(y).max() / len(y))
+        metrics["top5_accuracy"] = float((true_rank < 5).mean())
+        confidence = self.confidence(probs, decisions)
+        losses = self.loss(decisions, y)
+        for risk in RISKS:
+            metrics[f"automated_at_{100 * risk:.0f}pct"] = calibration.automation(confidence, losses, risk)[0]
+        return metrics
 
 
 def _distinct_classes(labels: np.ndarray, name: str) -> np.ndarray:
+    """The sorted classes among labels [N]. `name` is the dataset's, for messages."""
     distinct = pd.unique(labels)
     if labels.dtype.kind in "OUS":
-        distinct = np.array(list({category_text(c): c for c in distinct[::-1]}.values()), dtype=labels.dtype)
+        # Spellings of one class are merged. Going backwards keeps the spelling that comes first in the data.
+        spellings = {category_text(label): label for label in distinct[::-1]}
+        distinct = np.array(list(spellings.values()), dtype=labels.dtype)
     try:
         classes = np.sort(distinct)
     except TypeError:  # numbers and text together
         classes = np.array(sorted(distinct, key=as_text), dtype=object)
-    if any(isinstance(c, float | np.floating) and not float(c).is_integer() for c in classes):
+    if any(isinstance(label, float | np.floating) and not float(label).is_integer() for label in classes):
         raise InputError(
             f"Unknown label type: continuous. The labels of {name} are measurements, not classes"
         )

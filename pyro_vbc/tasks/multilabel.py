@@ -22,14 +22,17 @@ from pyro_vbc.stats import metrics
 from pyro_vbc.tasks.base import Task
 
 MAX_DEFAULT_LAYERS = 16
-"""Up to here each label has its own layer. Prediction walks the layers one after the other."""
-MOST_LABELS_FOR_FOLDS = 16
+"""Up to this many labels, each gets its own layer. More layers are slower, since they run one at a time."""
+MAX_LABELS_FOR_FOLDS = 16
 """With more labels, conformal rows are set aside. With fewer, the chain is too small to memorise rows."""
 
 
 @dataclass(frozen=True)
 class Multilabel(Task):
-    name, noun, nll, is_multiclass = "multilabel", "labels", "joint_nll", False
+    name = "multilabel"
+    noun = "labels"
+    is_multiclass = False
+    nll = "joint_nll"
     headline = ("p_at_1", "p_at_5", "micro_f1", "macro_f1")
     # With many labels the head costs more than the encoder, and it runs once for each particle.
     defaults = {"kl_share": 0.5, "prior_scale": 12.0, "num_particles": 2, "signed": True}
@@ -49,40 +52,45 @@ class Multilabel(Task):
         assert examples.labels is not None
         if examples.labels.ndim != 2:
             raise InputError(f"{examples.name} has one class a row, and the model predicts a set of labels")
-        matrix = torch.from_numpy(self._aligned(examples, examples.labels)).float()
+        matrix = torch.from_numpy(self._align_columns(examples, examples.labels)).float()
         return matrix.masked_fill_(matrix == UNKNOWN, torch.nan)
 
-    def _aligned(self, examples: Examples, labels: np.ndarray) -> np.ndarray:
+    def _align_columns(self, examples: Examples, labels: np.ndarray) -> np.ndarray:
+        """The labels [N, C], with their columns in the order of the model's classes."""
         if examples.label_names is None or not (self.target_columns or examples.tagged):
+            # There are no names to match, so the columns are taken by position.
             if labels.shape[1] != len(self.classes):
                 raise InputError(
                     f"{examples.name} has {labels.shape[1]} labels, and the model {len(self.classes)}"
                 )
             return labels
-        key = category_text if examples.tagged or set(examples.label_names) <= set(self.classes) else name_key
-        given = {key(name): i for i, name in enumerate(examples.label_names)}
-        wanted = [key(name) for name in self.classes]
-        if not examples.tagged and (missing := [c for c in self.classes if key(c) not in given]):
+        names_are_exact = examples.tagged or set(examples.label_names) <= set(self.classes)
+        key = category_text if names_are_exact else name_key
+        column_by_key = {key(name): column for column, name in enumerate(examples.label_names)}
+        class_keys = [key(name) for name in self.classes]
+        missing = [name for name in self.classes if key(name) not in column_by_key]
+        if missing and not examples.tagged:
             raise InputError(f"{examples.name} lacks the labels {listing(missing)}")
-        if extra := given.keys() - set(wanted):
+        extra = column_by_key.keys() - set(class_keys)
+        if extra:
             warn(
                 f"{examples.name}: {len(extra)} labels that the model does not know are left "
                 f"out: {listing(sorted(extra))}"
             )
+        # A tag that no row has is off everywhere, so it reads an added column of zeros.
         padded = np.pad(labels, ((0, 0), (0, 1)))
-        return padded[:, [given.get(name, -1) for name in wanted]]
+        return padded[:, [column_by_key.get(class_key, -1) for class_key in class_keys]]
 
     def encode_known(self, known: Any, rows: int) -> Tensor:
         matrix = np.full((rows, len(self.classes)), np.nan, np.float32)
-        # A dict or a DataFrame names some labels, and an array has them all.
-        places = (
-            [(self.index(k), v) for k, v in known.items()]
-            if hasattr(known, "items")
-            else [(slice(None), known)]
-        )
+        assignments: list[tuple[int | slice, Any]]
+        if hasattr(known, "items"):  # a dict or a DataFrame names some labels
+            assignments = [(self.index(label), values) for label, values in known.items()]
+        else:  # an array has them all
+            assignments = [(slice(None), known)]
         try:
-            for place, values in places:
-                matrix[:, place] = on_host(values)
+            for columns, values in assignments:
+                matrix[:, columns] = on_host(values)
         except (ValueError, TypeError) as error:
             raise InputError(
                 f"known must be a dict from label to 0 or 1, or an array of the shape {matrix.shape}"
@@ -107,8 +115,8 @@ class Multilabel(Task):
 
     @property
     def folds_can_conform(self) -> bool:
-        """All members share the chain, which so learns each fold's rare labels from the other members."""
-        return len(self.classes) <= MOST_LABELS_FOR_FOLDS
+        """The members share the chain, so it learns each fold's rare labels through the other members."""
+        return len(self.classes) <= MAX_LABELS_FOR_FOLDS
 
     def strata(self, y: Tensor) -> Tensor:
         return y.new_zeros(len(y), dtype=torch.long)
@@ -123,28 +131,41 @@ class Multilabel(Task):
         return self.given_weights(setting)
 
     def layers(self, config: Config, y: Tensor) -> list[list[int]]:
-        named, is_text = config.partition, isinstance(config.partition, str)
-        count = config.label_layers or (2 if config.chain == "soft" else MAX_DEFAULT_LAYERS)
-        if is_text and named == "learnt" and count > 1:
-            return layers_from(markov_blanket_order(y.numpy()), count)
-        if is_text and named in ("learnt", "random"):
-            return layers_from(np.random.default_rng(config.seed).permutation(y.shape[1]), count)
-        named = _read_partition(Path(named)) if is_text else named
-        if not named or not all(isinstance(layer, list | tuple | np.ndarray | range) for layer in named):
+        partition = config.partition
+        num_layers = config.label_layers or (2 if config.chain == "soft" else MAX_DEFAULT_LAYERS)
+        if not isinstance(partition, str):
+            return self._index_layers(partition)
+        if partition == "learnt" and num_layers > 1:
+            return layers_from(markov_blanket_order(y.numpy()), num_layers)
+        if partition in ("learnt", "random"):
+            return layers_from(np.random.default_rng(config.seed).permutation(y.shape[1]), num_layers)
+        layers = self._index_layers(_read_partition(Path(partition)))
+        if len(layers) == 1:  # a file with no blank line is an order, to be cut into equal layers
+            return layers_from(np.array(layers[0]), num_layers)
+        return layers
+
+    def _index_layers(self, partition: Any) -> list[list[int]]:
+        """Checks the user's layers of labels, and returns them as layers of positions."""
+        if not partition or not all(
+            isinstance(layer, list | tuple | np.ndarray | range) for layer in partition
+        ):
             raise InputError(
                 "partition must be 'learnt', 'random' or a list of layers, each a list of labels"
             )
-        layers = [[self.index(label) for label in layer] for layer in named if len(layer)]
-        times = Counter(label for layer in layers for label in layer)
-        if wrong := [name for i, name in enumerate(self.names) if times[i] != 1]:
+        layers = [[self.index(label) for label in layer] for layer in partition if len(layer)]
+        counts = Counter(position for layer in layers for position in layer)
+        wrong = [name for position, name in enumerate(self.names) if counts[position] != 1]
+        if wrong:
             raise InputError(f"the partition must name each label once, and does not for {listing(wrong)}")
-        # A file with no blank line is an order, to be cut into equal layers.
-        return layers_from(np.array(layers[0]), count) if is_text and len(layers) == 1 else layers
+        return layers
 
     def rates(self, learning_rate: float) -> dict[str, tuple[float, float]]:
-        """The links start at zero. A few need large steps to reach several nats; many would overfit."""
-        share = min(0.3, max(0.002, 10 / len(self.classes) ** 1.5)) / learning_rate
-        return {Role.LABEL_LINKS: (share, 1 / share)}
+        # The chain's links start at zero. With few labels, they need large steps to reach several nats.
+        # With many labels, large steps would overfit.
+        link_rate = min(0.3, max(0.002, 10 / len(self.classes) ** 1.5))
+        rate_factor = link_rate / learning_rate
+        decay_factor = 1 / rate_factor
+        return {Role.LABEL_LINKS: (rate_factor, decay_factor)}
 
     def likelihood(self, plan: Plan, config: Config) -> Likelihood:
         return LabelChain(plan.dim, plan.layers, config.chain == "soft", plan.draws(config.num_draws))
@@ -153,7 +174,7 @@ class Multilabel(Task):
         return logits.sigmoid()
 
     def entropy(self, probs: Tensor) -> Tensor:
-        """The sum of the labels' own entropies."""
+        """The sum of the labels' marginal entropies."""
         p = probs.clamp(1e-12, 1 - 1e-7)
         return -(p * p.log() + (1 - p) * (1 - p).log()).sum(-1)
 
@@ -168,21 +189,25 @@ class Multilabel(Task):
 
     def bounded_loss(self, decisions: Tensor, y: Tensor) -> Tensor:
         """One minus the Jaccard index of the known labels. Giving no label costs 1 if the row has any."""
-        chosen, true = decisions & ~y.isnan(), y == 1
+        chosen = decisions & ~y.isnan()
+        true = y == 1
         return (chosen ^ true).sum(1) / (chosen | true).sum(1).clamp(min=1)
 
     def expected_loss(self, probs: Tensor, decisions: Tensor) -> Tensor:
         """The expected number of wrong labels, over the expected size of the union of both sets."""
-        missed = probs.masked_fill(decisions, 0).sum(1)
-        false = (1 - probs).masked_fill(~decisions, 0).sum(1)
-        chosen = decisions.sum(1)
-        has_a_label = 1 - (1 - probs).prod(1)
-        return torch.where(chosen > 0, (missed + false) / (chosen + missed).clamp(min=1), has_a_label)
+        false_negatives = probs.masked_fill(decisions, 0).sum(1)
+        false_positives = (1 - probs).masked_fill(~decisions, 0).sum(1)
+        num_chosen = decisions.sum(1)
+        union = (num_chosen + false_negatives).clamp(min=1)
+        prob_any_label = 1 - (1 - probs).prod(1)
+        return torch.where(num_chosen > 0, (false_negatives + false_positives) / union, prob_any_label)
 
     def confidence(self, probs: np.ndarray, decisions: np.ndarray) -> np.ndarray:
-        """The mean probability of the chosen labels; with none chosen, the probability that all are off."""
-        chosen = decisions.sum(1)
-        return np.where(chosen > 0, (probs * decisions).sum(1) / np.maximum(chosen, 1), (1 - probs).prod(1))
+        """The mean probability of the chosen labels. With none chosen, the probability that all are off."""
+        num_chosen = decisions.sum(1)
+        mean_prob = (probs * decisions).sum(1) / np.maximum(num_chosen, 1)
+        prob_all_off = (1 - probs).prod(1)
+        return np.where(num_chosen > 0, mean_prob, prob_all_off)
 
     def loss(self, decisions: np.ndarray, y: np.ndarray) -> np.ndarray:
         return 1 - metrics.f1(decisions, y, axis=1, empty=1.0)
@@ -192,7 +217,8 @@ class Multilabel(Task):
         return probs[known], y[known] == 1
 
     def brier(self, probs: np.ndarray, y: np.ndarray) -> float:
-        return float(np.square(np.subtract(*self.calibration_pairs(probs, y))).mean(dtype=float))
+        known_probs, outcomes = self.calibration_pairs(probs, y)
+        return float(np.square(known_probs - outcomes).mean(dtype=float))
 
     def decision_metrics(self, decisions: np.ndarray, y: np.ndarray) -> dict[str, float]:
         return metrics.f1_scores(decisions, y)
@@ -202,6 +228,7 @@ class Multilabel(Task):
 
 
 def _read_partition(path: Path) -> list[list[str]]:
+    """Reads a file with one label a line. A blank line starts a new layer."""
     if not path.is_file():
         raise InputError(f"partition must be learnt, random or a file of labels, and {path} is no file")
     layers: list[list[str]] = [[]]
