@@ -1,4 +1,4 @@
-"""Fits everything that comes after the weights: the temperature, the post-hoc steps and the promises."""
+"""Fits everything that comes after the weights: the temperature, the post-hoc steps and their thresholds."""
 
 import copy
 from collections.abc import Callable
@@ -25,8 +25,10 @@ from pyro_vbc.utils.devices import seeded
 FEW_ROWS = 30
 _REFERENCE_ROWS = 10_000
 """The number of training rows that the guide and the steps observe."""
-_SHIFTED_ROWS, _SHIFTED_VALUES = 3000, 1 << 24
-"""At most this many validation rows are perturbed, and fewer of large ones."""
+_SHIFTED_ROWS = 3000
+"""At most this many validation rows are perturbed."""
+_SHIFTED_VALUES = 1 << 24
+"""Fewer rows are perturbed if they would hold more values than this."""
 
 RowMap = Callable[[Rows], Rows]
 
@@ -52,12 +54,16 @@ def calibrate(
     _fit_on_validation_rows(predictor, folds, data, as_rows)
 
     split = predictor.split
-    has_own_rows = outside is not None or predictor.config.conformal_size is not None or len(split.conformal)
-    folds_conform = has_folds and not has_own_rows
+    has_conformal_rows = (
+        outside is not None or predictor.config.conformal_size is not None or len(split.conformal)
+    )
+    cross_conformal = has_folds and not has_conformal_rows
     scores = []
     for fold in folds:
-        scores += score_held_out(predictor, fold.engine, _can_judge(fold, y), data, conformal=folds_conform)
-    if folds_conform:
+        scores += score_held_out(
+            predictor, fold.engine, _scorable_rows(fold, y), data, conformal=cross_conformal
+        )
+    if cross_conformal:
         conformalize(predictor, scores)
     elif outside is None:
         set_aside = score_held_out(predictor, predictor, split.conformal, data)
@@ -70,23 +76,28 @@ def calibrate(
 
 
 def fit_steps(predictor: Predictor, train: list[Prediction], validation: list[Prediction]) -> None:
-    """Fits the post-hoc steps. `train` has each fold's training rows and then all of them, or nothing."""
-    config, of_folds = predictor.config, train[:-1]
+    """Fits the post-hoc steps.
+
+    `train` has a prediction for each fold's training rows, and then one for all training rows.
+    If `train` is empty, the steps keep what they have observed before.
+    """
+    config = predictor.config
+    train_of_folds = train[:-1]
     for name, step in predictor.steps.items():
-        for fold in of_folds:
+        for fold in train_of_folds:
             fold.steps[name].observe(fold, config)
-        if step.joins_folds and len(of_folds) == predictor.plan.members:
-            step.take_from_folds([fold.steps[name] for fold in of_folds])
+        if step.joins_folds and len(train_of_folds) == predictor.plan.members:
+            step.take_from_folds([fold.steps[name] for fold in train_of_folds])
         elif train:
             step.observe(train[-1], config)
         predictor.record = replace(predictor.record, **(step.fit(validation, config) or {}))
 
 
 def _fit_on_validation_rows(predictor: Predictor, folds: list[Fold], data: Labelled, as_rows: RowMap) -> None:
-    most = max(_REFERENCE_ROWS, 10 * (int(predictor.task.strata(data.y).max()) + 1))
-    train = [data.encoded_by(fold.engine, subsample_evenly(fold.train, most)) for fold in folds]
+    max_rows = max(_REFERENCE_ROWS, 10 * (int(predictor.task.strata(data.y).max()) + 1))
+    train = [data.encoded_by(fold.engine, subsample_evenly(fold.train, max_rows)) for fold in folds]
     if predictor.split.fold is not None:
-        train.append(data.encoded_by(predictor, subsample_evenly(predictor.split.train, most)))
+        train.append(data.encoded_by(predictor, subsample_evenly(predictor.split.train, max_rows)))
     for rows in train:
         _show_to_guide(rows)
     validation = [data.encoded_by(fold.engine, fold.validation) for fold in folds if len(fold.validation)]
@@ -132,11 +143,11 @@ def _fit_spread_growth(
     for rows in train:
         rows.network.stretch.distance.fit(rows.low_level_features, predictor.task.strata(rows.labels))
     source = data.rows.source or data.rows
-    most = max(16, min(_SHIFTED_ROWS, _SHIFTED_VALUES // source.row_values) // len(folds))
+    max_rows = max(16, min(_SHIFTED_ROWS, _SHIFTED_VALUES // source.row_values) // len(folds))
     shifted = []
     with seeded(predictor.config.seed, predictor.device):
         for fold in folds:
-            positions = subsample_evenly(fold.validation, most)
+            positions = subsample_evenly(fold.validation, max_rows)
             changed = perturbed(source.subset(positions), predictor.schema)
             shifted.append(fold.engine.encoded(as_rows(changed), data.y[positions]))
     growth = fit_growth(validation, shifted)
@@ -158,14 +169,15 @@ def _detach(predictor: Predictor, folds: list[Fold]) -> None:
         fold.engine.network.spread = spread
 
 
-def _can_judge(fold: Fold, y: Tensor) -> np.ndarray:
+def _scorable_rows(fold: Fold, y: Tensor) -> np.ndarray:
     """The fold's held-out rows, apart from those of a class that its network never trained on."""
     strata = fold.engine.task.strata(y).numpy()
     return fold.held_out[np.isin(strata[fold.held_out], strata[fold.train])]
 
 
 def _show_to_guide(train: Prediction) -> None:
-    q, features = train.network.q, train.features
+    q = train.network.q
+    features = train.features
     pairs = zip(q, features, strict=True) if isinstance(q, Members) else [(q, features.squeeze(0))]
     for guide, guide_features in pairs:
         if isinstance(guide, Guide):

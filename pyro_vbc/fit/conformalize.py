@@ -1,4 +1,7 @@
-"""Sets the promises' thresholds from the conformal rows, of which only a few scores each stay in memory."""
+"""Sets the thresholds of the prediction sets, the OOD flag and the error bound from the conformal rows.
+
+Only a few scores of each row stay in memory.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -40,7 +43,10 @@ class Scores:
 def score_held_out(
     predictor: Predictor, engine: Engine, positions: np.ndarray, data: Labelled, conformal: bool = True
 ) -> list[Scores]:
-    """Scores rows of the fit that `engine` did not train on. Unless they are `conformal`, only their labels."""
+    """Scores rows of the fit that `engine` did not train on.
+
+    Without `conformal`, only their label probabilities are kept.
+    """
     representatives = predictor.split.representatives
     is_representative = np.isin(positions, positions if representatives is None else representatives)
     encoded_rows = (data.rows.source or data.rows).subset(positions)
@@ -64,11 +70,11 @@ def score_outside(predictor: Predictor, outside: OutsideRows) -> list[Scores]:
 
 
 def conformalize(predictor: Predictor, batches: list[Scores]) -> None:
-    """Hands each of the predictor's steps its scores of all conformal rows."""
+    """Gives each post-hoc step its scores of all conformal rows, from which the step sets its thresholds."""
     for name, step in predictor.steps.items():
-        kept = [batch.of_steps[name] for batch in batches]
-        joined = {score: torch.cat([scores[score] for scores in kept]) for score in kept[0]} if kept else {}
-        step.take_scores(joined)
+        by_batch = [batch.of_steps[name] for batch in batches]
+        score_names = by_batch[0] if by_batch else ()
+        step.take_scores({score: torch.cat([scores[score] for scores in by_batch]) for score in score_names})
         step.conformalize(predictor.task, predictor.config)
 
 
@@ -84,8 +90,10 @@ def _scores(
     predictor: Predictor, batch: Prediction, conformal: bool, positions: np.ndarray | None = None
 ) -> Scores:
     of_steps = {name: step.scores_to_keep(batch) for name, step in predictor.steps.items() if conformal}
-    return Scores(of_steps, 1 - predictor.task.expected_error(batch.probs, batch.labels).amax(1), positions)
+    label_probability = 1 - predictor.task.expected_error(batch.probs, batch.labels).amax(1)
+    return Scores(of_steps, label_probability, positions)
 
 
 def _odd_cells(predictor: Predictor, rows: Rows) -> Tensor:
+    """[N] booleans that mark the rows with a cell unlike any of its column in training."""
     return torch.from_numpy(predictor.cell_limits.faults(rows) != NO_FAULT)

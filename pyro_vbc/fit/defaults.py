@@ -23,9 +23,9 @@ RECIPE = ("epochs", "batch_size", "learning_rate", "weight_decay")
 _MOST_VALUES = 1 << 25
 """By default, neither the members' guides nor a batch's logits hold more values than this."""
 _MOST_LOGITS = 1 << 16
-"""Nor do all members together give a row more logits than this, down to four members."""
+"""By default, all members together give a row at most this many logits. Four members are always allowed."""
 _MIXING = {"mixup": 0.5, "augmix": 1.0}
-"""Chosen on validation rows, clean and under the spare corruptions."""
+"""The shares of images that are mixed. Chosen on validation rows, clean and under the spare corruptions."""
 _MIXABLE: Condition = {"pixels": True, "multiclass": True, "side": (16, MANY)}
 _PLAN_FIELDS = {field.name for field in fields(Plan)}
 
@@ -56,46 +56,63 @@ def describe(
     )
 
 
-def make_plan(config: Config, kind: EncoderSpec, task: Task, stats: DatasetStats) -> Plan:
-    settings = resolve_defaults(kind.defaults, stats)
-    if config.optimizer not in ("auto", settings["optimizer"]):
-        rate, decay = (0.05, 5e-4) if config.optimizer == "sgd" else (2e-3, 0.05)
-        if (settings["optimizer"], config.optimizer) == (
-            "muon",
-            "adamw",
-        ):  # the other parameters have it already
-            rate, decay = settings["learning_rate"] / 2, settings["weight_decay"]
-        settings |= {"optimizer": config.optimizer, "learning_rate": rate, "weight_decay": decay}
+def make_plan(config: Config, spec: EncoderSpec, task: Task, stats: DatasetStats) -> Plan:
+    """Settles every setting that the config leaves open."""
+    settings = resolve_defaults(spec.defaults, stats)
+    settings |= _optimizer(config, settings)
     settings["rates"] = settings.get("rates", {}) | task.rates(settings["learning_rate"])
-    settings |= _latent(config, kind, task, stats.width, settings.get("dim"))
-    room = min(max(2, _MOST_VALUES // settings["dim"] ** 2), max(4, _MOST_LOGITS // len(task.classes)))
-    members = config.members or min(settings.get("members", 1), room)
-    rows = max(16, _MOST_VALUES // (members * len(task.classes)))
-    settings |= {"members": members, "batch_size": min(settings["batch_size"], rows)}
+    settings |= _latent(config, spec, task, stats.width, settings.get("dim"))
+    settings |= _members_and_batch_size(config, settings, len(task.classes))
     settings |= given(config, *RECIPE, "dropout", "input_dropout")
-    settings |= {} if config.epochs is None else {"patience": 1.0}  # epochs that were asked for are all run
+    if config.epochs is not None:
+        settings["patience"] = 1.0  # epochs that were asked for are all run
     plan = Plan(
         **{name: value for name, value in settings.items() if name in _PLAN_FIELDS},
         architecture={name: value for name, value in settings.items() if name not in _PLAN_FIELDS},
-        encoder=kind.setting if isinstance(kind.setting, str) else config.name_of("encoder"),
-        preprocessing=kind.own_preprocessing(),
+        encoder=spec.setting if isinstance(spec.setting, str) else config.name_of("encoder"),
+        preprocessing=spec.own_preprocessing(),
         frozen=config.freeze,
         lr_drops=config.lr_drops,
     )
-    seen, device = plan.epochs * stats.rows, pick_device(config.device)
-    bfloat16 = has_bfloat16(device) and (device.type == "cuda" or seen >= kind.bfloat16_from)
+    rows_seen = plan.epochs * stats.rows
+    device = pick_device(config.device)
+    bfloat16 = has_bfloat16(device) and (device.type == "cuda" or rows_seen >= spec.bfloat16_from)
     return replace(
         plan,
         **objective(config, task, plan.dim, plan.architecture),
-        **_augmentation(config, kind, plan, stats),
-        compile=seen >= kind.compile_from if config.compile == "auto" else config.compile == "on",
+        **_augmentation(config, spec, plan, stats),
+        compile=rows_seen >= spec.compile_from if config.compile == "auto" else config.compile == "on",
         bfloat16=bfloat16 if config.precision == "auto" else config.precision == "bfloat16",
     )
 
 
+def _optimizer(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that change if the user asks for another optimizer than the encoder's default."""
+    if config.optimizer in ("auto", settings["optimizer"]):
+        return {}
+    if config.optimizer == "sgd":
+        rate, decay = 0.05, 5e-4
+    elif config.optimizer == "adamw" and settings["optimizer"] == "muon":
+        # A Muon recipe already trains its other parameters with AdamW.
+        rate, decay = settings["learning_rate"] / 2, settings["weight_decay"]
+    else:
+        rate, decay = 2e-3, 0.05
+    return {"optimizer": config.optimizer, "learning_rate": rate, "weight_decay": decay}
+
+
+def _members_and_batch_size(config: Config, settings: dict[str, Any], classes: int) -> dict[str, int]:
+    """The encoder's defaults, cut down to what fits in memory."""
+    max_by_guides = max(2, _MOST_VALUES // settings["dim"] ** 2)
+    max_by_logits = max(4, _MOST_LOGITS // classes)
+    members = config.members or min(settings.get("members", 1), max_by_guides, max_by_logits)
+    max_batch_size = max(16, _MOST_VALUES // (members * classes))
+    return {"members": members, "batch_size": min(settings["batch_size"], max_batch_size)}
+
+
 def given(config: Config, *names: str) -> dict[str, Any]:
     """Those of the settings that the user has set."""
-    return {name: value for name in names if (value := getattr(config, name)) is not None}
+    values = {name: getattr(config, name) for name in names}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def objective(config: Config, task: Task, dim: int, architecture: dict[str, Any]) -> dict[str, Any]:
@@ -107,25 +124,42 @@ def objective(config: Config, task: Task, dim: int, architecture: dict[str, Any]
 
 
 def asked_dims(config: Config) -> set[int]:
+    """The sizes of z that `latent_dim`, the guide and the prior ask for."""
     sizes = (config.latent_dim, getattr(config.guide, "dim", None), getattr(config.prior, "dim", None))
     return {size for size in sizes if isinstance(size, int)}
 
 
 def _latent(
-    config: Config, kind: EncoderSpec, task: Task, width: int, preferred: int | None
+    config: Config, spec: EncoderSpec, task: Task, width: int, preferred: int | None
 ) -> dict[str, Any]:
     """The size of z, and how the encoder's features reach it."""
-    asked, classes = asked_dims(config), len(task.classes)
+    asked = asked_dims(config)
+    classes = len(task.classes)
     if len(asked) > 1:
         raise InputError(f"latent_dim, the guide and the prior disagree on the size of z: {sorted(asked)}")
-    # The OOD score keeps each member's class means, so z narrows again where those would fill the memory.
-    usual = 64 if classes <= 64 else 512 if 512 < classes <= 10_000 else 256
-    usual = preferred if preferred and classes <= preferred else usual
-    dim = asked.pop() if asked else width if 0 < width <= kind.largest_latent else usual
+    if asked:
+        dim = asked.pop()
+    elif 0 < width <= spec.largest_latent:
+        dim = width
+    elif preferred and classes <= preferred:
+        dim = preferred
+    else:
+        dim = _default_dim(classes)
     # Features out of a ReLU cannot reach a mean with negative entries.
     signed = task.defaults["signed"] or dim < classes or _has_signed_means(config.prior, task, dim)
-    projected = bool(width) and not config.freeze and (width != dim or (signed and not kind.signed))
+    projected = bool(width) and not config.freeze and (width != dim or (signed and not spec.signed))
     return {"dim": dim, "width": width, "projected": projected, "last_relu": not signed}
+
+
+def _default_dim(classes: int) -> int:
+    if classes <= 64:
+        return 64
+    if classes <= 512:
+        return 256
+    if classes <= 10_000:
+        return 512
+    # The OOD score keeps each member's class means, so z narrows again where those would fill the memory.
+    return 256
 
 
 def _has_signed_means(setting: Any, task: Task, dim: int) -> bool:
@@ -134,7 +168,7 @@ def _has_signed_means(setting: Any, task: Task, dim: int) -> bool:
         return isinstance(prior, Prior) and bool((prior.directions() < 0).any())
 
 
-def _augmentation(config: Config, kind: EncoderSpec, plan: Plan, stats: DatasetStats) -> dict[str, Any]:
+def _augmentation(config: Config, spec: EncoderSpec, plan: Plan, stats: DatasetStats) -> dict[str, Any]:
     if not stats.images or plan.frozen:
         if config.augment not in ("auto", "none"):
             raise InputError("augment needs images and an encoder that is not frozen: leave it at auto")
@@ -143,8 +177,10 @@ def _augmentation(config: Config, kind: EncoderSpec, plan: Plan, stats: DatasetS
         return {}
     if config.augmix and not stats.pixels:
         raise InputError("augmix changes tones, so it needs pixels and not normalised images: leave it out")
-    mixes = config.augment == "auto" and plan.epochs >= kind.mixing_from and holds(_MIXABLE, stats)
-    return _crops_and_flips(config, plan, stats) | (_MIXING if mixes else {}) | given(config, *_MIXING)
+    settings = _crops_and_flips(config, plan, stats)
+    if config.augment == "auto" and plan.epochs >= spec.mixing_from and holds(_MIXABLE, stats):
+        settings |= _MIXING
+    return settings | given(config, *_MIXING)
 
 
 def _crops_and_flips(config: Config, plan: Plan, stats: DatasetStats) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,7 +46,10 @@ def fit(
 
 
 def begin(examples: Examples, config: Config, progress: bool = False, own_conformal: bool = True) -> Prepared:
-    """`prepare` under the config's seed. A caller may check more rows against the result before `finish`."""
+    """Runs `prepare` under the config's seed.
+
+    Between `begin` and `finish`, a caller may check more rows against the untrained predictor.
+    """
     with seeded(config.seed, pick_device(config.device)), torch.enable_grad():
         return prepare(examples, config, progress, own_conformal)
 
@@ -98,17 +102,34 @@ def _summary(predictor: Predictor) -> list[str]:
 
 
 def training_step(predictor: Predictor, rows: Rows, y: Tensor) -> tuple[SVIStep, loop.Batches, int]:
-    """The step, the batches for it, and their number in an epoch."""
+    """The SVI step, a function that gives an epoch's batches, and the number of steps in an epoch."""
     network, plan = predictor.network, predictor.plan
     indices = [predictor.split.of_member(index).train for index in range(plan.members)]
     steps = max(1, min(map(len, indices)) // plan.batch_size)
-    stem, weights = network.encoder.stem, predictor.sample_weight.cpu().numpy()
-    epoch = partial(batches, rows, y, indices, steps, plan, stem, predictor.device, weights)
+    weights = predictor.sample_weight.cpu().numpy()
+    epoch_batches = partial(
+        batches, rows, y, indices, steps, plan, network.encoder.stem, predictor.device, weights
+    )
     body = network.encoder.body.train()
     elbo = make_elbo(predictor.config.objective, plan.num_particles, network.max_plate_nesting)
     optimizer = make_optimizer(plan, network)
-    fast = compiled(body, next(epoch(0, 0))[0], plan.bfloat16) if plan.compile else None
-    return SVIStep(network, elbo, optimizer, fast, plan.bfloat16, bool(y.isnan().any())), epoch, steps
+    compiled_body = None
+    if plan.compile:
+        example = next(epoch_batches(0, 0))[0]
+        compiled_body = compiled(body, example, plan.bfloat16)
+    has_unknown_labels = bool(y.isnan().any())
+    step = SVIStep(network, elbo, optimizer, compiled_body, plan.bfloat16, has_unknown_labels)
+    return step, epoch_batches, steps
+
+
+def _identity(predictor: Predictor) -> dict[str, Any]:
+    """What a checkpoint must share with this fit in order to continue it. The device may differ."""
+    config = predictor.config
+    identity = config.to_json() | {"class_weight": repr(config.class_weight), "data": predictor.record.digest}
+    arrays = (*predictor.split.arrays().values(), predictor.sample_weight.cpu().numpy())
+    identity["split"] = zlib.crc32(b"".join(array.tobytes() for array in arrays))
+    del identity["device"]
+    return identity
 
 
 def train(
@@ -121,11 +142,7 @@ def train(
 ) -> None:
     """Trains the network in place. A checkpoint at `path` is continued."""
     config, plan = predictor.config, predictor.plan
-    identity = config.to_json() | {"class_weight": repr(config.class_weight), "data": predictor.record.digest}
-    drawn = (*predictor.split.arrays().values(), predictor.sample_weight.cpu().numpy())
-    identity["split"] = zlib.crc32(b"".join(part.tobytes() for part in drawn))
-    del identity["device"]
-    checkpoint = Checkpoint(path, identity) if path else None
+    checkpoint = Checkpoint(path, _identity(predictor)) if path else None
     folds = folds_of(predictor)
     data = Labelled(rows, y, predictor.sample_weight)
 

@@ -1,5 +1,6 @@
-"""Who predicts the rows that training left out: each member its own fold, or the whole predictor."""
+"""Pairs held-out rows with the network that never trained on them: one member, or the whole predictor."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from pyro_vbc.predictor.predictor import Predictor
 _MOST_ROWS = 20_000
 """The number of out-of-fold rows, over all members, that validate."""
 _MOST_VALUES = 1 << 22
-"""With hundreds of classes there are fewer of them, though never under 3,000."""
+"""Fewer rows validate if they would have more logits than this, though never under 3,000."""
 _TEMPERATURES = (0.5, 0.7, 0.85, 1.0, 1.2, 1.5, 2.0, 3.0)
 
 
@@ -63,20 +64,24 @@ def folds_of(predictor: Predictor) -> list[Fold]:
     split, members = predictor.split, predictor.plan.members
     if split.fold is None:
         return [Fold(predictor, split.train, split.validation, split.validation)]
-    most = min(_MOST_ROWS, max(3000, _MOST_VALUES // len(predictor.task.classes)))
+    max_rows = min(_MOST_ROWS, max(3000, _MOST_VALUES // len(predictor.task.classes)))
     folds = []
     for index in range(members):
         rows = split.of_member(index)
         if len(rows.validation):
-            validation = subsample_evenly(rows.validation, -(-most // members))
+            validation = subsample_evenly(rows.validation, math.ceil(max_rows / members))
             folds.append(Fold(predictor.member(index), rows.train, rows.validation, validation, index))
     return folds
 
 
 @torch.no_grad()
 def validation_scores(folds: list[Fold], data: Labelled) -> dict[str, float]:
-    """Each epoch's figures. The NLL is at the best of a few temperatures, since one is fitted later."""
-    task, likelihood = folds[0].engine.task, folds[0].engine.network.likelihood
+    """The validation NLL after an epoch, and the accuracy if each row has one class.
+
+    The NLL is taken at the best of a few temperatures, since a temperature is fitted later.
+    """
+    task = folds[0].engine.task
+    likelihood = folds[0].engine.network.likelihood
     parts = []
     for fold in folds:
         noise = fold.engine.noise[: 2 * fold.engine.plan.members]
@@ -85,19 +90,20 @@ def validation_scores(folds: list[Fold], data: Labelled) -> dict[str, float]:
     if not parts:
         return {}
     draws, labels, batch_weights = zip(*parts, strict=True)
-    z, y = torch.cat(draws, 1), torch.cat(labels)
+    z = torch.cat(draws, 1)
+    y = torch.cat(labels)
     weights = torch.cat(batch_weights)
     weights = weights / weights.sum()
     nlls = z.new_zeros(len(_TEMPERATURES))
     accuracy = 0.0
-    size = min(BATCH_ROWS, _MOST_VALUES // len(task.classes))
-    for start in range(0, len(y), size):
-        some = slice(start, start + size)
-        logits = likelihood.logits(z[:, some], y[some])
-        log_probs = torch.stack([log_mean(likelihood.log_prob(logits / t, y[some])) for t in _TEMPERATURES])
-        nlls -= log_probs @ weights[some]
+    chunk_rows = min(BATCH_ROWS, _MOST_VALUES // len(task.classes))
+    for start in range(0, len(y), chunk_rows):
+        chunk = slice(start, start + chunk_rows)
+        logits = likelihood.logits(z[:, chunk], y[chunk])
+        log_probs = torch.stack([log_mean(likelihood.log_prob(logits / t, y[chunk])) for t in _TEMPERATURES])
+        nlls -= log_probs @ weights[chunk]
         if task.is_multiclass:
-            accuracy += float(task.hits(logits.mean(0), y[some]).float() @ weights[some])
+            accuracy += float(task.hits(logits.mean(0), y[chunk]).float() @ weights[chunk])
     scores = {"val_nll": float(nlls.min())}
     if task.is_multiclass:
         scores["val_accuracy"] = accuracy

@@ -22,17 +22,22 @@ def fresh_rows(predictors: Sequence[Predictor], examples: Examples) -> Examples:
 
 
 def without_test_rows(schema: Schema, calibration: Examples, test: Examples) -> Examples:
-    """Calibration rows without the run's own test rows, on which the promises would then seem to hold."""
+    """Drops the run's test rows from the calibration rows.
+
+    If the two shared rows, the guarantees would seem to hold on the test rows whether or not they do.
+    """
     tested = schema.encode(test.inputs, Missing()).hashes()[~test.extras["common"]]
     is_tested = np.isin(schema.encode(calibration.inputs, Missing()).hashes(), tested)
     return _without(calibration, is_tested, "among the test rows")
 
 
-def _without(examples: Examples, is_used: np.ndarray, what: str) -> Examples:
-    used, total = int(is_used.sum()), len(examples)
+def _without(examples: Examples, is_used: np.ndarray, description: str) -> Examples:
+    """Drops the examples that `is_used` [N] marks, and warns. Raises if too few would remain."""
+    used = int(is_used.sum())
+    total = len(examples)
     if not used:
         return examples
-    counted = f"{used:,} of the {total:,} rows of {examples.name} are {what}"
+    counted = f"{used:,} of the {total:,} rows of {examples.name} are {description}"
     if total - used < min(LEAST_ROWS, total / 2):
         raise InputError(f"{counted}, and too few others remain: give rows that the run has never seen")
     warn(f"{counted}, and are left out")
@@ -40,7 +45,7 @@ def _without(examples: Examples, is_used: np.ndarray, what: str) -> Examples:
 
 
 def _was_fitted_on(predictor: Predictor, examples: Examples) -> np.ndarray:
-    """[N] booleans."""
+    """[N] booleans that mark the examples that were among the predictor's rows."""
     schema = predictor.schema
     rows = schema.encode(examples.inputs, Missing())
     if len(predictor.row_hashes):

@@ -5,25 +5,28 @@ import numpy as np
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import listing
 
-MOST_ROWS, MOST_FIELDS = 4000, 2000
+MOST_ROWS = 4000
+MOST_FIELDS = 2000
 _MOST_COMPARISONS = 1 << 28
 _LEAST_CHANGES = 30
 """With fewer changes of label among the rows in a random order, a column may separate them by luck."""
 _TOLERANCE = 0.03
+"""A column leaks if sorting by it leaves at most this share of the label changes of a random order."""
 
 
 def leaking_columns(schema: TableSchema, x: np.ndarray, y: np.ndarray) -> list[str]:
     """The columns that alone give the class, or one of the labels, of nearly every row.
 
-    x [N, fields and more] are encoded rows that are independent of each other. y is [N], or [N, C] for label
-    sets. With the rows sorted by such a column, the label almost never changes from one row to the next.
+    With the rows sorted by such a column, the label almost never changes from one row to the next.
+    `x` holds independent encoded rows [N, width], whose first values are the schema's fields.
+    `y` is [N], or [N, C] for label sets.
     """
     if len(schema.fields) > MOST_FIELDS:
         return []
     labels = np.nan_to_num(y.reshape(len(y), -1), nan=-1).astype(np.int16)
-    most = _MOST_COMPARISONS // max(len(schema.fields) * labels.shape[1], 1)
+    max_rows = _MOST_COMPARISONS // max(len(schema.fields) * labels.shape[1], 1)
     # A file that is sorted by class must not put equal labels next to each other.
-    rows = np.random.default_rng(0).permutation(len(x))[: min(MOST_ROWS, most)]
+    rows = np.random.default_rng(0).permutation(len(x))[: min(MOST_ROWS, max_rows)]
     x, labels = x[rows], labels[rows]
     by_chance = (labels[1:] != labels[:-1]).sum(0)
     unavoidable = np.array([len(np.unique(column)) - 1 for column in labels.T])
@@ -46,9 +49,10 @@ def leak_warning(columns: list[str]) -> str:
 
 
 def _label_changes(values: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """How often each label changes between neighbours in the sorted rows: of equal value, and of another.
+    """Sorts the rows by `values` [N], and counts how often each of the `labels` [N, C] changes.
 
-    A change between two values that both recur is not counted, since each can be learnt on its own.
+    Returns the counts [C] between neighbours of equal value, and between neighbours of different values.
+    A change between two values that both recur is not counted, since each value can be learnt on its own.
     """
     _, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
     order = codes.argsort(kind="stable")

@@ -14,26 +14,35 @@ from pyro_vbc.data.tables.schema import TableSchema
 
 
 def perturbed(rows: Rows, schema: Schema) -> Rows:
-    """Each row changed in one way, at a strength of its own. It draws from torch's global generator."""
+    """Changes each row in one way, at a random strength. Draws from torch's global generator."""
     x = rows.take(slice(None))
     if isinstance(schema, TableSchema):
         return Rows.of(_drifted(x.clone(), schema.layout[0], len(schema.fields)).numpy())
-    x = x / 255 if x.dtype == torch.uint8 else x
-    low, span = x.min(), (x.max() - x.min()).clamp(min=1e-12)
+    if x.dtype == torch.uint8:
+        x = x / 255
+    low = x.min()
+    span = (x.max() - low).clamp(min=1e-12)
     images = (x - low) / span
-    for number, change in enumerate(_CHANGES):
-        if len(own := images[number :: len(_CHANGES)]):
-            own.copy_(change(own, 2 * torch.rand(len(own), 1, 1, 1)))
+    for index, change in enumerate(_CHANGES):
+        chosen = images[index :: len(_CHANGES)]
+        if len(chosen):
+            strength = 2 * torch.rand(len(chosen), 1, 1, 1)
+            chosen.copy_(change(chosen, strength))
     return Rows.of((low + span * images.clamp(0, 1)).permute(0, 2, 3, 1).numpy())
 
 
 def _drifted(x: Tensor, numbers: int, fields: int) -> Tensor:
-    """Up to half the cells change: a number by a multiple of its distance from another row's, and a
-    category to another row's. Free text stays as it is."""
-    cells, others = x[:, :fields], x[torch.randperm(len(x)), :fields]
+    """Changes up to half the cells of each row, in place. The first `numbers` of the `fields` are numeric.
+
+    A number moves by a random multiple of its distance from another row's number.
+    A category becomes another row's category. Free text stays as it is.
+    """
+    cells = x[:, :fields]
+    others = x[torch.randperm(len(x)), :fields]
     moves = 2 * torch.randn(len(x), numbers) * (others[:, :numbers] - cells[:, :numbers]).nan_to_num()
     others[:, :numbers] = cells[:, :numbers] + moves
-    cells.copy_(others.where(torch.rand(cells.shape) < torch.rand(len(x), 1) / 2, cells))
+    is_changed = torch.rand(cells.shape) < torch.rand(len(x), 1) / 2
+    cells.copy_(others.where(is_changed, cells))
     return x
 
 
@@ -44,6 +53,7 @@ def _coordinates(images: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _grating(images: Tensor, strength: Tensor) -> Tensor:
+    """Adds a sine wave of random direction and frequency."""
     rows, columns = _coordinates(images)
     down, across, phase = torch.rand(3, *strength.shape) - 0.5
     cycles = min(images.shape[2:]) * (down * rows + across * columns) + phase
@@ -51,10 +61,12 @@ def _grating(images: Tensor, strength: Tensor) -> Tensor:
 
 
 def _banding(images: Tensor, strength: Tensor) -> Tensor:
+    """Brightens or darkens each column of pixels."""
     return images + 0.4 * strength * torch.randn(*images.shape[:2], 1, images.shape[3])
 
 
 def _occlusion(images: Tensor, strength: Tensor) -> Tensor:
+    """Covers a square with one shade of grey."""
     rows, columns = _coordinates(images)
     y, x, shade = torch.rand(3, *strength.shape)
     return images.where(torch.maximum((rows - y).abs(), (columns - x).abs()) > 0.5 * strength, shade)

@@ -1,6 +1,7 @@
 """Settles everything before the first step: the task, the split, the schema, the plan and the network."""
 
 import copy
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -66,7 +67,7 @@ class _Inputs(NamedTuple):
 def prepare(
     examples: Examples, config: Config, progress: bool = False, own_conformal: bool = True
 ) -> Prepared:
-    """Everything before the first training step. It draws from torch's global generator.
+    """Builds an untrained predictor, and encodes the examples. Draws from torch's global generator.
 
     Without `own_conformal`, the conformal rows come from other data and none is set aside here.
     """
@@ -82,20 +83,23 @@ def prepare(
     device = pick_device(config.device)
     config = with_backbone(config, examples.inputs)
 
-    # `auto` depends on the schema, which depends on the encoder. A first guess needs only the kind of input.
-    images = holds_images(examples.inputs)
-    guess = encoders.choose(
-        _encoder_setting(config), config.freeze, DatasetStats(images=images, text=not images)
+    # The choice of encoder depends on the schema, and the schema on the encoder.
+    # So the encoder is first guessed from the kind of input alone.
+    has_images = holds_images(examples.inputs)
+    guessed_spec = encoders.choose(
+        _encoder_setting(config), config.freeze, DatasetStats(images=has_images, text=not has_images)
     )
     warn_of_doubtful(task.names, examples.name)
-    split = _split(examples, config, guess, task, y, own_conformal)
-    inputs = _read_inputs(examples, config, guess, task, y, split.train)
+    split = _split(examples, config, guessed_spec, task, y, own_conformal)
+    inputs = _read_inputs(examples, config, guessed_spec, task, y, split.train)
     predictor, input_width = _build(config, task, inputs, y[split.train], device)
     start(predictor, split, y)
     _describe_rows(predictor, examples, inputs, y)
 
     spec, rows = inputs.spec, inputs.rows
-    is_small_table = not images and not inputs.stats.mostly_zero and len(rows) * input_width <= _KEPT_VALUES
+    is_small_table = (
+        not has_images and not inputs.stats.mostly_zero and len(rows) * input_width <= _KEPT_VALUES
+    )
     if spec.costly_stem or is_small_table:
         rows = _through_stem(
             predictor.network.encoder, rows, inputs.sampled, device, progress and spec.costly_stem
@@ -121,14 +125,14 @@ def _split(
 
 
 def _read_inputs(
-    examples: Examples, config: Config, guess: EncoderSpec, task: Task, y: Tensor, train: np.ndarray
+    examples: Examples, config: Config, guessed_spec: EncoderSpec, task: Task, y: Tensor, train: np.ndarray
 ) -> _Inputs:
     """Fits the schema to the training rows, encodes all rows, and settles the encoder."""
-    schema = _fit_schema(examples.inputs, train, config, guess)
+    schema = _fit_schema(examples.inputs, train, config, guessed_spec)
     rows = schema.encode(examples.inputs, check_first=True)
-    least = max(4, min(64, _KEPT_VALUES // rows.row_values))
-    most = max(least, min(100_000, _SAMPLE_VALUES // rows.row_values))
-    sampled = np.sort(np.random.default_rng(config.seed).permutation(train)[:most])
+    min_rows = max(4, min(64, _KEPT_VALUES // rows.row_values))
+    max_rows = max(min_rows, min(100_000, _SAMPLE_VALUES // rows.row_values))
+    sampled = np.sort(np.random.default_rng(config.seed).permutation(train)[:max_rows])
     sample = rows.take(sampled)
     stats = defaults.describe(config, schema, task, sample, y[sampled], len(train))
     spec = encoders.choose(_encoder_setting(config), config.freeze, stats)
@@ -157,9 +161,10 @@ def _build(
     preprocessing.fit(inputs.sample)  # type: ignore[operator]
     backbone = spec.backbone(download=True)
     example = preprocessing(inputs.sample[:4])
-    head, width = "", spec.width
+    head = ""
+    width = spec.width
     if backbone is not None and config.freeze and not isinstance(config.encoder, str):
-        _check_own_columns(schema)
+        _check_columns_unchanged(schema)
         head = find_head(backbone, example, len(task.classes))
     if backbone is not None and not inputs.stats.text:
         width = _width(backbone, head, example)
@@ -171,7 +176,7 @@ def _build(
 
 
 def _describe_rows(predictor: Predictor, examples: Examples, inputs: _Inputs, y: Tensor) -> None:
-    """Gives the predictor what it must know of its rows later: for drift, the gates, and leaks."""
+    """Stores what the drift check, the gates and the leak warning need to know of the rows."""
     schema, rows, sampled = inputs.schema, inputs.rows, inputs.sampled
     predictor.profile.fit(inputs.sample)
     predictor.cell_limits.fit(rows.subset(predictor.split.train), inputs.stats.mostly_zero)
@@ -190,11 +195,13 @@ def _describe_rows(predictor: Predictor, examples: Examples, inputs: _Inputs, y:
 
 @torch.no_grad()
 def start(predictor: Predictor, split: Split, y: Tensor) -> None:
-    """Gives a new predictor its rows, starts its likelihood from their labels, and moves it to its device."""
+    """Gives a new predictor its split, starts its likelihood from the labels, and moves it to its device."""
     config, task, network = predictor.config, predictor.task, predictor.network
     split = split.dealt_to(predictor.plan.members)
     has_folds = split.fold is not None
-    y, weights, likelihood = y[split.train], config.class_weight, network.likelihood
+    y = y[split.train]
+    weights = config.class_weight
+    likelihood = network.likelihood
     likelihood.start_from(y, None if weights is None else task.class_weights(weights, y))
     aims_head = predictor.plan.aim_head or has_folds
     if aims_head and isinstance(likelihood, CategoricalLikelihood) and isinstance(network.prior, Prior):
@@ -215,11 +222,11 @@ def start(predictor: Predictor, split: Split, y: Tensor) -> None:
     predictor.to(pick_device(config.device))
 
 
-def _leaks(schema: Schema, sample: Tensor, y: Tensor, units: np.ndarray) -> list[str]:
-    """The columns that alone give the label, of which it warns. One row of each unit is looked at."""
+def _leaks(schema: Schema, sample: Tensor, y: Tensor, group_ids: np.ndarray) -> list[str]:
+    """Finds the columns that alone give the label, and warns of them. Only one row of each group counts."""
     if not isinstance(schema, TableSchema):
         return []
-    rows = np.unique(units, return_index=True)[1]
+    rows = np.unique(group_ids, return_index=True)[1]
     leaks = leaking_columns(schema, sample.numpy()[rows], y.numpy()[rows])
     if leaks:
         warn(leak_warning(leaks))
@@ -242,10 +249,11 @@ def _drop_zero_weight(examples: Examples) -> Examples:
     return examples if weights is None or weights.all() else examples[np.flatnonzero(weights)]
 
 
-def _check_own_columns(schema: Schema) -> None:
-    """A trained network needs X's columns as they are, and the schema drops, expands and flags some."""
+def _check_columns_unchanged(schema: Schema) -> None:
+    """Refuses columns that the schema would drop, expand or flag. A trained network needs them unchanged."""
     columns = schema.columns if isinstance(schema, TableSchema) else []
-    if changed := [column.name for column in columns if getattr(column, "has_gaps", True)]:
+    changed = [column.name for column in columns if getattr(column, "has_gaps", True)]
+    if changed:
         raise InputError(
             f"the columns {listing(changed)} would not reach your frozen network as they are: "
             "pass the array of numbers that it expects, with no empty cell"
@@ -265,8 +273,8 @@ def _width(backbone: nn.Module, head: str, sample_batch: Tensor) -> int:
         ) from error
     backbone.train(was_training)
     if not isinstance(features, Tensor) or features.ndim != 2:
-        found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
-        raise InputError(f"the encoder must return features [rows, width], not {found}")
+        returned = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        raise InputError(f"the encoder must return features [rows, width], not {returned}")
     return features.shape[1]
 
 
@@ -274,14 +282,19 @@ def _width(backbone: nn.Module, head: str, sample_batch: Tensor) -> int:
 def _through_stem(
     encoder: Encoder, rows: Rows, sampled: np.ndarray, device: torch.device, progress: bool
 ) -> Rows:
-    """The stem never changes, so it runs once. A frozen backbone's features are standardised here."""
-    stem, scaling = encoder.stem, getattr(encoder.stem, "scaling", None)
-    first = stem if scaling is None else nn.Sequential(*list(stem.children())[:-1])
-    step = encoder.chunk_rows(rows.take(slice(0, 1)).shape[1:], device)
+    """Runs the stem on all rows once, since it never changes. Standardises a frozen backbone's features."""
+    stem = encoder.stem
+    scaling = getattr(stem, "scaling", None)
+    unscaled_stem = stem if scaling is None else nn.Sequential(*list(stem.children())[:-1])
+    batch_rows = encoder.chunk_rows(rows.take(slice(0, 1)).shape[1:], device)
     batches = tqdm(
-        rows.batches(step), "frozen features", -(-len(rows) // step), disable=not progress, mininterval=2
+        rows.batches(batch_rows),
+        "frozen features",
+        math.ceil(len(rows) / batch_rows),
+        disable=not progress,
+        mininterval=2,
     )
-    values = torch.cat([first(to_device(batch, device)).cpu() for batch in batches])
+    values = torch.cat([unscaled_stem(to_device(batch, device)).cpu() for batch in batches])
     if scaling is not None:
         scaling.cpu().fit(values[subsample_evenly(sampled, 20_000)])
         values = scaling(values)

@@ -28,16 +28,22 @@ _OFFSET_SPREAD = 1.5
 
 @torch.no_grad()
 def recalibrate(old: Predictor, examples: Examples, false_alarm_rate: float | None = None) -> Predictor:
-    """A copy with the same weights. The rows serve both as its validation rows and as its conformal rows."""
+    """A copy with the same weights, calibrated on `examples`.
+
+    The examples serve both as validation rows and as conformal rows.
+    """
     examples = fresh_rows([old], examples)
     new = copy.deepcopy(old)
     if false_alarm_rate is not None:
         checked = checked_config({"false_alarm_rate": false_alarm_rate})
         new.config = replace(new.config, false_alarm_rate=checked.false_alarm_rate)
-    rows, y = new.schema.encode(examples.inputs), new.task.encode(examples)
+    rows = new.schema.encode(examples.inputs)
+    y = new.task.encode(examples)
     if len(y) < FEW_ROWS:
         warn(f"only {len(y)} rows: too few to calibrate well, so use the probabilities with care")
-    likelihood, weights = new.network.likelihood, new.config.class_weight
+
+    likelihood = new.network.likelihood
+    weights = new.config.class_weight
     likelihood.class_weight = None if weights is None else new.task.class_weights(weights, y).to(new.device)
     chosen = subsample_evenly(np.arange(len(y)), _FITTED_ROWS)
     validation = new.encoded(rows.subset(chosen), y[chosen])
@@ -48,6 +54,7 @@ def recalibrate(old: Predictor, examples: Examples, false_alarm_rate: float | No
         new.profile.fit(rows.take(chosen))
     if not new.cell_limits.is_fitted:
         new.cell_limits.fit(rows)
+
     outside = OutsideRows(rows, y, group_representatives(examples, new.record.grouped))
     conformalize(new, score_outside(new, outside))
     new.record = replace(new.record, recalibrated=Recalibration(len(y), new.schema.digest(rows, y)))
@@ -56,29 +63,41 @@ def recalibrate(old: Predictor, examples: Examples, false_alarm_rate: float | No
 
 
 def _keep_absent_classes(predictor: Predictor) -> None:
-    """A well-trained class that neither these rows nor a pool can speak for stays in every set."""
-    sets, least, task = predictor.steps.sets, rows_needed(0.9), predictor.task
+    """Warns of classes that were common in training and have no conformal row now.
+
+    If even the pool of rare classes is too small to give them a threshold, they stay in every set.
+    """
+    sets = predictor.steps.sets
+    task = predictor.task
+    min_rows = rows_needed(0.9)
     counts = torch.bincount(sets.labels.long(), minlength=len(task.classes))
-    trained = predictor.network.likelihood.frequencies * predictor.record.rows.train
-    absent = ((counts == 0) & (trained >= least)).nonzero()[:, 0]
+    training_counts = predictor.network.likelihood.frequencies * predictor.record.rows.train
+    absent = ((counts == 0) & (training_counts >= min_rows)).nonzero()[:, 0]
     if len(absent):
         warn(
             f"no row has {listing(task.names[c] for c in absent.tolist())}, so the model now takes such "
             "rows to be very rare, and can promise nothing for them: recalibrate on more rows"
         )
-        if counts[counts < least].sum() < least:
+        pooled_rows = counts[counts < min_rows].sum()
+        if pooled_rows < min_rows:
             sets.keep_in_every_set(absent)
 
 
 def _base_rate_offsets(validation: Prediction) -> Tensor:
-    """An offset to each class's logit, by as much as the rows can tell it from none.
+    """[C], an offset to each class's logit, shrunk toward 0 where the evidence is weak.
 
-    The temperature is free meanwhile, so that the offsets do not stand in for it. Chance alone gains about
-    1 for each offset, and the James–Stein factor takes that much off.
+    The temperature is fitted alongside, so that the offsets do not do its job.
+    Chance alone gains about 1 for each offset, and the James–Stein factor takes that much off.
     """
-    likelihood, (total_nll, count, _) = validation.network.likelihood, validation_nll([validation])
-    spreads = torch.tensor([*PRIOR_SPREADS[:count], *[_OFFSET_SPREAD] * likelihood.num_classes])
-    _, without = most_probable(lambda logs: total_nll(logs.exp()), spreads[:count], 3.0)
-    found, gain = most_probable(lambda own: total_nll(own[:count].exp(), own[count:]), spreads, 8.0)
-    share = max(0.0, 1 - likelihood.num_classes / max(gain - without, 1e-9))
-    return likelihood.temperature * likelihood.offset.new_tensor(share * np.exp(found[0]) * found[count:])
+    likelihood = validation.network.likelihood
+    total_nll, num_factors, _ = validation_nll([validation])
+
+    def nll_with_offsets(values: Tensor) -> Tensor:
+        return total_nll(values[:num_factors].exp(), values[num_factors:])
+
+    prior_scales = torch.tensor([*PRIOR_SPREADS[:num_factors], *[_OFFSET_SPREAD] * likelihood.num_classes])
+    _, factors_gain = most_probable(lambda logs: total_nll(logs.exp()), prior_scales[:num_factors], 3.0)
+    estimate, joint_gain = most_probable(nll_with_offsets, prior_scales, 8.0)
+    shrinkage = max(0.0, 1 - likelihood.num_classes / max(joint_gain - factors_gain, 1e-9))
+    offsets = shrinkage * np.exp(estimate[0]) * estimate[num_factors:]
+    return likelihood.temperature * likelihood.offset.new_tensor(offsets)

@@ -14,7 +14,7 @@ from pyro_vbc.predictor.prediction import Prediction
 
 FAMILIAR_SHARE = 0.95
 CANDIDATES = ((0.0, 1.0), *product((0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0), (2.0, 4.0, 8.0)))
-"""The power and the largest factor. Far beyond 8, the draws and not the mean would pick the class."""
+"""Pairs of a power and a largest factor. Far beyond a factor of 8, noise and not the mean picks the class."""
 
 
 class Growth(NamedTuple):
@@ -23,16 +23,18 @@ class Growth(NamedTuple):
     guide_power: float
     """The power of the guide's own factor, which reads the features. 0 turns that factor off."""
     radius: float
+    """A second factor reads the low-level features. It is 1 up to this distance."""
     power: float
-    most: float
-    """The three settings of the factor that reads the low-level features."""
+    """The power with which the second factor grows beyond the radius."""
+    max_factor: float
+    """The cap on the second factor."""
 
     def apply_to(self, network: VariationalClassifier) -> None:
         for guide in network.distance_guides:
             guide.power.fill_(self.guide_power)
         network.stretch.radius.fill_(self.radius)
         network.stretch.power.fill_(self.power)
-        network.stretch.most.fill_(self.most)
+        network.stretch.most.fill_(self.max_factor)
 
 
 def fit_growth(validation: list[Prediction], shifted: list[Prediction]) -> Growth:
@@ -49,11 +51,16 @@ def fit_growth(validation: list[Prediction], shifted: list[Prediction]) -> Growt
         return _brier(rows)
 
     guide_powers = (float(trials[0].distance_guides[0].power.max()), 0.0)
-    return min((Growth(first, radius, *rest) for first, rest in product(guide_powers, CANDIDATES)), key=score)
+    candidates = [
+        Growth(guide_power, radius, power, max_factor)
+        for guide_power in guide_powers
+        for power, max_factor in CANDIDATES
+    ]
+    return min(candidates, key=score)
 
 
 def _for_trial(network: VariationalClassifier) -> VariationalClassifier:
-    """A network on which candidates can be tried, while this one stays as it is."""
+    """A copy on which candidates can be tried without changing `network`."""
     trial = VariationalClassifier(
         network.encoder, copy.deepcopy(network.q), network.prior, network.likelihood
     )
@@ -63,7 +70,7 @@ def _for_trial(network: VariationalClassifier) -> VariationalClassifier:
 
 
 def _brier(folds: list[Prediction]) -> float:
-    """The NLL would go by the few draws that reach the true class of a wrong row."""
+    """The Brier score. The NLL of a wrong row would hang on the few draws that reach its true class."""
     probs = torch.cat([fold[:].probs for fold in folds])
     y = torch.cat([fold.labels for fold in folds])
     return folds[0].task.brier(probs.cpu().numpy(), y.cpu().numpy())

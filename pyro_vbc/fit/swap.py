@@ -37,9 +37,19 @@ SWAPPABLE = (
 )
 """The settings that have no bearing on the encoder or on the split."""
 _RECIPE: dict[str, Any] = {
-    **{"optimizer": "adamw", "learning_rate": 5e-3, "weight_decay": 0.01, "lr_drops": (), "aim_head": True},
-    **{"augment": "none", "shift": 0, "mixup": 0.0, "augmix": 0.0, "keep_best": False, "patience": 1.0},
-    **{"compile": False, "bfloat16": False},
+    "optimizer": "adamw",
+    "learning_rate": 5e-3,
+    "weight_decay": 0.01,
+    "lr_drops": (),
+    "aim_head": True,
+    "augment": "none",
+    "shift": 0,
+    "mixup": 0.0,
+    "augmix": 0.0,
+    "keep_best": False,
+    "patience": 1.0,
+    "compile": False,
+    "bfloat16": False,
 }
 _DIGESTED_VALUES = 50_000_000
 
@@ -56,15 +66,15 @@ class FeatureCache:
 
 
 class _OnCache(Encoder):
-    """Stands in for the kept encoder.
+    """Stands in for the kept encoder, and reads its output from cached rows.
 
-    A row is every member's features [k], then their undated features if it reads dates, and then the
-    low-level features.
+    A cached row holds, in order: every member's features [k], every member's features without dates if the
+    encoder reads dates, and the low-level features.
     """
 
     def __init__(self, plan: Plan, reads_dates: bool) -> None:
         body = Layers.of(
-            own=_OwnFeatures(plan), adapter=joined(lambda: adapter(plan.adapted, plan.dim), plan.members)
+            own=_MemberFeatures(plan), adapter=joined(lambda: adapter(plan.adapted, plan.dim), plan.members)
         )
         super().__init__(nn.Identity(), body, plan.members)
         self.width = plan.members * plan.adapted
@@ -82,25 +92,33 @@ class _OnCache(Encoder):
         return self(prepared), prepared[:, self.low_level_start :]
 
     def member(self, index: int) -> Encoder:
-        own: Any = copy.deepcopy(self)
-        own.members, own.body.own.index, own.body.adapter = 1, index, member(own.body.adapter, index)
-        return own
+        single: Any = copy.deepcopy(self)
+        single.members = 1
+        single.body.own.index = index
+        single.body.adapter = member(single.body.adapter, index)
+        return single
 
 
-class _OwnFeatures(nn.Module):
+class _MemberFeatures(nn.Module):
     """Cached rows [M, B, columns] -> [M, B, k], or [B, columns] -> [B, k] for the member `index`."""
 
     def __init__(self, plan: Plan) -> None:
         super().__init__()
-        self.members, self.dim, self.index = plan.members, plan.adapted, 0
+        self.members = plan.members
+        self.dim = plan.adapted
+        self.index = 0
 
     def forward(self, rows: Tensor) -> Tensor:
-        every = rows[..., : self.members * self.dim].unflatten(-1, (self.members, self.dim))
-        return every[:, self.index] if rows.ndim == 2 else every.diagonal(0, 0, 2).movedim(-1, 0)
+        by_member = rows[..., : self.members * self.dim].unflatten(-1, (self.members, self.dim))
+        if rows.ndim == 2:
+            return by_member[:, self.index]
+        # Each member takes its own features from its own batch.
+        return by_member.diagonal(0, 0, 2).movedim(-1, 0)
 
 
 def check_changes(changes: dict[str, object]) -> None:
-    if wrong := [name for name in changes if name not in SWAPPABLE]:
+    wrong = [name for name in changes if name not in SWAPPABLE]
+    if wrong:
         raise InputError(
             f"swap keeps the encoder and the split, so it cannot change {listing(wrong)}: "
             f"choose from {listing(SWAPPABLE, len(SWAPPABLE))}, or fit anew"
@@ -125,7 +143,8 @@ def swap(
     if old.split.source is not None and had_all_rows:
         examples = examples[old.split.source]
     examples = drop_unlabelled(examples)
-    rows, y = old.schema.encode(examples.inputs), old.task.encode(examples)
+    rows = old.schema.encode(examples.inputs)
+    y = old.task.encode(examples)
     width = old.plan.adapted or old.plan.dim
     dim = _latent_size(config, old.plan.dim, width)
     same_rows = old.record.digest == old.schema.digest(rows, y)
@@ -150,11 +169,12 @@ def swap(
         cached = replace(_features(kept, rows, cache), source=rows)
         train(new, cached, y, callbacks=callbacks)
         calibrate(new, cached, y, as_rows=lambda changed_rows: _features(kept, changed_rows, FeatureCache()))
-    trained: Any = new.network.encoder.body.adapter
+    trained_adapter: Any = new.network.encoder.body.adapter
     for index, body in enumerate(bodies):
-        body.adapter = trained if len(bodies) == 1 else member(trained, index)
+        body.adapter = trained_adapter if len(bodies) == 1 else member(trained_adapter, index)
     new.network.encoder = kept.network.encoder.eval()
-    if not same_rows:  # they may include the first fit's test rows, and the digest is still the first fit's
+    if not same_rows:
+        # The digest is still that of the first fit, and the new rows may include that fit's test rows.
         new.split = replace(old.split, test=None)
         new.label_quality = old.label_quality
         new.sample_weight = old.sample_weight
@@ -162,7 +182,7 @@ def swap(
 
 
 def _latent_size(config: Config, old_size: int, width: int) -> int:
-    """The adapter can widen the encoder's features, for a part that was built with a size of its own."""
+    """The size of z. The adapter can widen the encoder's features for a guide or prior of a larger size."""
     sizes = defaults.asked_dims(config) or {old_size}
     if len(sizes) > 1 or min(sizes) < width:
         raise InputError(
@@ -200,10 +220,11 @@ def _inherit_rows(
 
 
 def _plan(plan: Plan, task: Task, config: Config, changed: set[str], rows: int) -> Plan:
-    """Some 600 steps, which linear layers on trained features need whatever the number of rows."""
-    batch = max(16, min(256, round(rows / 16)))
-    epochs, rates = max(2, min(40, round(600 * batch / rows))), task.rates(_RECIPE["learning_rate"])
-    recipe: dict[str, Any] = _RECIPE | {"epochs": epochs, "batch_size": batch, "rates": rates}
+    """Plans some 600 steps, which linear layers on trained features need whatever the number of rows."""
+    batch_size = max(16, min(256, round(rows / 16)))
+    epochs = max(2, min(40, round(600 * batch_size / rows)))
+    rates = task.rates(_RECIPE["learning_rate"])
+    recipe: dict[str, Any] = _RECIPE | {"epochs": epochs, "batch_size": batch_size, "rates": rates}
     recipe |= defaults.given(config, *changed.intersection(defaults.RECIPE))
     return replace(plan, **recipe, **defaults.objective(config, task, plan.dim, plan.architecture))
 
@@ -222,21 +243,24 @@ def _new_split(old: Predictor, examples: Examples, y: Tensor) -> Split:
 
 
 def _without_adapter(old: Predictor) -> tuple[Predictor, list[Any]]:
-    """A copy whose encoder is the one to keep, and its members' bodies."""
+    """A copy of the predictor without the adapter of any earlier swap, and its members' encoder bodies."""
     kept = copy.deepcopy(old)
     body = kept.network.encoder.body
     bodies = list(body) if isinstance(body, Members) else [body]
-    for own in bodies if old.plan.adapted else ():
-        del own.adapter
+    if old.plan.adapted:
+        for member_body in bodies:
+            del member_body.adapter
     return kept, bodies
 
 
 def _features(kept: Predictor, rows: Rows, cache: FeatureCache) -> Rows:
+    """The kept encoder's output for `rows`, laid out as `_OnCache` reads it."""
     key = rows.digest(torch.zeros(0), _DIGESTED_VALUES)
     if cache.values is None or cache.key != key:
         values = []
         for _, batch in kept.predictions(rows):
             undated = () if batch.undated_features is None else batch.undated_features
             values.append(torch.cat([*batch.features, *undated, batch.low_level_features], 1).cpu())
-        cache.key, cache.values = key, torch.cat(values)
+        cache.values = torch.cat(values)
+        cache.key = key
     return Rows.of(cache.values.numpy())

@@ -1,7 +1,10 @@
-"""Temperature scaling, and a factor on the spread of z: T divides signal and noise alike."""
+"""Fits the temperature T, and a factor on the spread of z.
+
+Both are needed because T divides signal and noise alike.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +13,7 @@ import torch
 from torch import Tensor
 
 from pyro_vbc.data.rows import subsample_evenly
+from pyro_vbc.inference.base import Likelihood
 from pyro_vbc.inference.distributions import diagonal_gaussian, log_mean
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.predictor.prediction import Prediction
@@ -19,12 +23,19 @@ PRIOR_SPREADS = (0.7, 1.5)
 _KEPT_LOGITS = 1 << 19
 """The search keeps about this many logits, by using fewer draws."""
 _MOST_LOGITS = 1 << 25
-"""Beyond this many, with 8 draws, it uses fewer rows."""
-_AVERAGE_DRAWS, _MOST_CLASSES_FOR_MORE_DRAWS = 32, 500
-"""The members' offsets are wide, so few draws would often miss the true class and make T too high."""
+"""If 8 draws give more logits than this, the search uses fewer rows."""
+_AVERAGE_DRAWS = 32
+"""The fewest draws for an ensemble's average.
+
+The members' offsets are wide, so few draws would often miss the true class and make T too high.
+"""
+_MOST_CLASSES_FOR_MORE_DRAWS = 500
 _CONFIDENCE_SHARE = 2 / 3
-"""This share of the average's loss scores only whether its top class is right. By the NLL alone, the average
-of members that disagree stays underconfident. It was chosen on validation rows."""
+"""This share of an ensemble's loss scores only whether its top class is right.
+
+By the NLL alone, the average of members that disagree stays underconfident.
+The share was chosen on validation rows.
+"""
 
 
 class Factors(NamedTuple):
@@ -34,107 +45,179 @@ class Factors(NamedTuple):
     spread: float = 1.0
 
     def apply_to(self, network: VariationalClassifier) -> None:
-        """They become part of the network, so that the Pyro model is calibrated too."""
+        """Multiplies the factors into the network, so that the Pyro model is calibrated too."""
         network.likelihood.temperature *= self.temperature
         network.spread *= self.spread
 
 
+class ValidationNLL(NamedTuple):
+    """The loss that calibration minimises. The fields are the arguments of `fit_factors`."""
+
+    total_nll: Callable[..., Tensor]
+    """The factors, and optionally an offset [C] to the calibrated logits -> the NLL summed over the rows."""
+    num_factors: int
+    """1 for the temperature alone, or 2 for the temperature and the spread."""
+    informative: bool
+    """Whether some rows are predicted right and some wrong."""
+
+
+class _Logits(NamedTuple):
+    """The logits of B validation rows, split so that they can be rescaled. M members have S draws each."""
+
+    centre: Tensor
+    """[M, 1 or S, B, C], the part that the spread does not scale."""
+    deviation: Tensor
+    """[M, S, B, C], the part that the spread scales."""
+    labels: Tensor
+    weights: Tensor
+    top_class: Tensor
+    """[B], the class with the highest mean logit."""
+    hits: Tensor
+    """Booleans that say where the mean logits are right."""
+
+
 def fit_temperature(validation: list[Prediction], of_average: bool = False) -> Factors:
-    """The factors for the network that predicted these rows, or else for the ensemble of its members."""
+    """The factors for the network that predicted these rows.
+
+    With `of_average`, each prediction is one member's, and the factors are for the average of all members.
+    """
     return Factors(*fit_factors(*validation_nll(validation, of_average)))
 
 
 def member_offsets(fold: Prediction, count: int) -> Tensor:
-    """[count, B, k]: where members that had not trained on these rows would put z, from this member's z.
+    """[count, B, k], offsets from this member's z to that of other members, had they not seen these rows.
 
-    Only one member left each row out. The others trained on it, so their mean says nothing about new rows,
-    but their differences show how far members lie apart. Each offset is the difference of another pair.
+    Only one member left each row out. The others trained on the row, so their mean says nothing about new
+    rows. But their differences show how far members lie apart. Each offset comes from a different pair.
     """
     assert fold.ensemble is not None
     means = fold.ensemble.member_embeddings
     others = means[torch.arange(len(means)) != fold.member_index]
-    number = torch.arange(count)
-    first = number % len(others)
-    step = 1 + (number // len(others) + fold.member_index) % max(len(others) - 1, 1)
-    # In the average of M members, a member is its own partner once, with no difference.
-    return (others[first] - others[(first + step) % len(others)]) * math.sqrt(1 - 1 / len(means))
+    pair = torch.arange(count)
+    first = pair % len(others)
+    step = 1 + (pair // len(others) + fold.member_index) % max(len(others) - 1, 1)
+    second = (first + step) % len(others)
+    # In the average of M members, a member is paired with itself once, and that difference is 0.
+    return (others[first] - others[second]) * math.sqrt(1 - 1 / len(means))
 
 
-def validation_nll(
-    validation: list[Prediction], of_average: bool = False
-) -> tuple[Callable[..., Tensor], int, bool]:
-    """The rows' total NLL as a function of the factors and of an offset [C] to the calibrated logits.
+def validation_nll(validation: list[Prediction], of_average: bool = False) -> ValidationNLL:
+    """The rows' NLL as a function of the factors. `validation` has one prediction for each fold.
 
-    With it come the number of factors, and whether some rows are right and some wrong.
     `of_average` estimates the loss of all members' average from folds of single members.
     """
-    network, task = validation[0].network, validation[0].task
-    likelihood, pairs, classes = network.likelihood, 2 * network.members, len(task.classes)
-    draws = max(8, _KEPT_LOGITS // (sum(map(len, validation)) * classes))
-    if of_average and classes <= _MOST_CLASSES_FOR_MORE_DRAWS:
-        draws = max(draws, _AVERAGE_DRAWS)
-    keeps_spread = any(getattr(module, "keeps_spread", False) for module in network.q.modules())
-    # A slice, so that the fold itself does not keep a q from before the fit.
-    free = diagonal_gaussian(validation[0][:1].q) is not None and not keeps_spread
-    scores_confidence = of_average and task.is_multiclass and classes > 2
-    kept, hits = [], []
-    for number, fold in enumerate(validation):
-        # Each fold takes other draws, so that the chance of a few does not pass for their spread.
-        noise = fold.noise.roll(draws // 2 * 2 * number, 0)[: -(-draws // pairs) * pairs]
-        most = _MOST_LOGITS // (len(noise) * classes * len(validation))
-        for chunk in fold[subsample_evenly(np.arange(len(fold)), most)].chunks(len(noise)):
-            z = chunk.draws(noise)
-            logits = likelihood.logits(z, chunk.labels).unflatten(0, (network.members, -1))
-            centre = likelihood.logits(chunk.q.mean, chunk.labels)[:, None] if free else logits
-            deviation = logits - centre
-            if of_average:
-                centre = likelihood.logits(z + member_offsets(chunk, len(z)), chunk.labels) - deviation
-            mean_logits = logits.mean((0, 1))
-            kept.append((centre, deviation, chunk.labels, mean_logits.argmax(-1), chunk.weights))
-            hits.append(task.hits(mean_logits, chunk.labels))
+    likelihood = validation[0].network.likelihood
+    task = validation[0].task
+    fits_spread = _can_scale_spread(validation[0])
+    scores_confidence = of_average and task.is_multiclass and len(task.classes) > 2
+    chunks = [
+        _split_logits(likelihood, chunk, noise, fits_spread, of_average)
+        for chunk, noise in _chunks_with_noise(validation, _count_draws(validation, of_average))
+    ]
 
     def total_nll(factors: Tensor, offset: Tensor | None = None) -> Tensor:
-        temperature, spread = factors if free else (factors[0], 1.0)
+        temperature, spread = factors if fits_spread else (factors[0], 1.0)
         total = torch.zeros((), dtype=torch.float64, device=likelihood.temperature.device)
-        for centre, deviation, y, top_class, weights in kept:
-            logits = (centre + spread * deviation) / (temperature * likelihood.temperature)
-            logits = (logits if offset is None else logits + offset.to(logits.device)).flatten(0, 1)
-            losses = -log_mean(likelihood.log_prob(logits, y))
-            if scores_confidence:
-                confidence = log_mean(likelihood.log_prob(logits, top_class)).exp().clamp(max=1 - 1e-6)
-                of_confidence = torch.where(top_class == y, losses, -(-confidence).log1p())
-                losses = torch.lerp(losses, of_confidence, _CONFIDENCE_SHARE)
-            total = total + losses @ weights
+        for chunk in chunks:
+            logits = (chunk.centre + spread * chunk.deviation) / (temperature * likelihood.temperature)
+            if offset is not None:
+                logits = logits + offset.to(logits.device)
+            losses = _row_losses(likelihood, logits.flatten(0, 1), chunk, scores_confidence)
+            total = total + losses @ chunk.weights
         return total
 
-    outcomes = torch.cat(hits)
-    return total_nll, 1 + free, bool(outcomes.any() and not outcomes.all())
+    hits = torch.cat([chunk.hits for chunk in chunks])
+    return ValidationNLL(
+        total_nll, num_factors=2 if fits_spread else 1, informative=bool(hits.any() and not hits.all())
+    )
+
+
+def _can_scale_spread(fold: Prediction) -> bool:
+    """Whether the guide is a diagonal Gaussian that lets calibration change its spread."""
+    keeps_spread = any(getattr(module, "keeps_spread", False) for module in fold.network.q.modules())
+    # A slice is asked, so that the fold itself does not cache a q from before calibration.
+    return diagonal_gaussian(fold[:1].q) is not None and not keeps_spread
+
+
+def _count_draws(validation: list[Prediction], of_average: bool) -> int:
+    classes = len(validation[0].task.classes)
+    draws = max(8, _KEPT_LOGITS // (sum(map(len, validation)) * classes))
+    if of_average and classes <= _MOST_CLASSES_FOR_MORE_DRAWS:
+        return max(draws, _AVERAGE_DRAWS)
+    return draws
+
+
+def _chunks_with_noise(validation: list[Prediction], draws: int) -> Iterator[tuple[Prediction, Tensor]]:
+    """Chunks of as many rows as fit in memory, each with the noise for its draws of z."""
+    classes = len(validation[0].task.classes)
+    # Every member takes whole pairs of draws.
+    multiple = 2 * validation[0].network.members
+    rounded_draws = math.ceil(draws / multiple) * multiple
+    for index, fold in enumerate(validation):
+        # Each fold takes different draws, so that the luck of a few draws is not mistaken for spread.
+        noise = fold.noise.roll(draws // 2 * 2 * index, 0)[:rounded_draws]
+        max_rows = _MOST_LOGITS // (len(noise) * classes * len(validation))
+        for chunk in fold[subsample_evenly(np.arange(len(fold)), max_rows)].chunks(len(noise)):
+            yield chunk, noise
+
+
+def _split_logits(
+    likelihood: Likelihood, chunk: Prediction, noise: Tensor, fits_spread: bool, of_average: bool
+) -> _Logits:
+    z = chunk.draws(noise)
+    logits = likelihood.logits(z, chunk.labels).unflatten(0, (chunk.network.members, -1))
+    centre = likelihood.logits(chunk.q.mean, chunk.labels)[:, None] if fits_spread else logits
+    deviation = logits - centre
+    if of_average:
+        centre = likelihood.logits(z + member_offsets(chunk, len(z)), chunk.labels) - deviation
+    mean_logits = logits.mean((0, 1))
+    hits = chunk.task.hits(mean_logits, chunk.labels)
+    return _Logits(centre, deviation, chunk.labels, chunk.weights, mean_logits.argmax(-1), hits)
+
+
+def _row_losses(likelihood: Likelihood, logits: Tensor, chunk: _Logits, scores_confidence: bool) -> Tensor:
+    """[B], each row's loss under calibrated logits [draws, B, C]."""
+    nll = -log_mean(likelihood.log_prob(logits, chunk.labels))
+    if not scores_confidence:
+        return nll
+    confidence = log_mean(likelihood.log_prob(logits, chunk.top_class)).exp().clamp(max=1 - 1e-6)
+    confidence_nll = torch.where(chunk.top_class == chunk.labels, nll, -(-confidence).log1p())
+    return torch.lerp(nll, confidence_nll, _CONFIDENCE_SHARE)
 
 
 def fit_factors(
-    total_nll: Callable[[Tensor], Tensor], count: int = 1, informative: bool = True
+    total_nll: Callable[[Tensor], Tensor], num_factors: int = 1, informative: bool = True
 ) -> list[float]:
     """The factors that make validation rows most probable, shrunk toward 1 where the evidence is weak.
 
-    Both factors act on confidence alone. So where 1 is right, twice the gain in log-likelihood is about 1 by
-    chance. Such a gain keeps a fifth of the correction, and twice as much keeps half. Rows that are all
-    right, or all wrong, are not `informative`: they would drive a factor to 0 or to infinity.
+    Both factors act on confidence alone. So if no correction is needed, the likelihood-ratio statistic is
+    about 1 by chance. A statistic of 1 keeps a fifth of the correction, and one of 2 keeps half.
+
+    Rows that are all right, or all wrong, are not `informative`. They would drive a factor to 0 or to
+    infinity, so the search then stays within a factor of 2.
     """
-    spreads, reach = torch.tensor(PRIOR_SPREADS[:count]), math.log(20 if informative else 2)
-    logs, gain = most_probable(lambda logs: total_nll(logs.exp()), spreads, reach)
-    return np.exp(logs * gain**2 / (gain**2 + 4)).tolist()
+    prior_scales = torch.tensor(PRIOR_SPREADS[:num_factors])
+    bound = math.log(20 if informative else 2)
+    log_factors, gain = most_probable(lambda logs: total_nll(logs.exp()), prior_scales, bound)
+    return np.exp(log_factors * gain**2 / (gain**2 + 4)).tolist()
 
 
-def most_probable(nll: Callable[[Tensor], Tensor], spreads: Tensor, reach: float) -> tuple[np.ndarray, float]:
-    """The best values within ±`reach` under normal priors around 0, and twice their gain over 0 in nats."""
+def most_probable(
+    nll: Callable[[Tensor], Tensor], prior_scales: Tensor, bound: float
+) -> tuple[np.ndarray, float]:
+    """The MAP estimate within ±`bound`, under normal priors around 0.
+
+    Also returns the gain: twice the log posterior that the estimate gains over all zeros, in nats.
+    """
 
     @torch.enable_grad()
     def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
-        free = torch.tensor(values, dtype=torch.float32, requires_grad=True)
-        loss = nll(free).cpu() + (free / spreads).square().sum() / 2
-        return loss.item(), torch.autograd.grad(loss, free)[0].double().numpy()
+        parameters = torch.tensor(values, dtype=torch.float32, requires_grad=True)
+        loss = nll(parameters).cpu() + (parameters / prior_scales).square().sum() / 2
+        return loss.item(), torch.autograd.grad(loss, parameters)[0].double().numpy()
 
-    start, options = np.zeros(len(spreads)), {"ftol": 1e-5, "maxfun": 40}
-    bounds = [(-reach, reach)] * len(start)
-    found = scipy.optimize.minimize(objective, start, jac=True, bounds=bounds, options=options)
-    return found.x, 2 * (objective(start)[0] - found.fun)
+    start = np.zeros(len(prior_scales))
+    options = {"ftol": 1e-5, "maxfun": 40}
+    bounds = [(-bound, bound)] * len(start)
+    result = scipy.optimize.minimize(objective, start, jac=True, bounds=bounds, options=options)
+    return result.x, 2 * (objective(start)[0] - result.fun)
