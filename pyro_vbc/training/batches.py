@@ -15,8 +15,10 @@ from pyro_vbc.training.augmix import augmixed
 from pyro_vbc.utils.devices import to_device
 
 Batch = tuple[Tensor, Tensor, int, Tensor | None]
-"""Prepared inputs, their labels, the number of rows of all ranks and members, and under mixup the part of
-each input that comes from the row before it."""
+"""The stem's output, the labels, the number of rows over all ranks and members, and the mixup shares.
+
+A mixup share is the part of an input that comes from the row before it. Without mixup, the shares are None.
+"""
 
 
 def batches(
@@ -40,46 +42,58 @@ def batches(
     The few rows left over differ from epoch to epoch.
     """
     ranks = distributed.world_size()
-    size, rng = max(min(map(len, indices)) // steps, 2 * ranks), np.random.default_rng(seed)
-    order = np.stack(
-        [np.resize(rng.permutation(_repeated(own, weights, rng)), (steps, size)) for own in indices], 1
-    )
+    batch_size = max(min(map(len, indices)) // steps, 2 * ranks)
+    rng = np.random.default_rng(seed)
+    shuffled = [rng.permutation(_resampled(positions, weights, rng)) for positions in indices]
+    order = np.stack([np.resize(positions, (steps, batch_size)) for positions in shuffled], 1)
     shards = order[..., distributed.rank() :: ranks].reshape(steps, -1)
+    batch_shape = (len(indices), -1) if len(indices) > 1 else (-1,)
+    # Rows that can crop while they are read leave only the flip to do.
     crops = rows.random_crops if plan.augment == "resized-crop" else None
-    kind = "flip" if crops else plan.augment
+    augment = "flip" if crops else plan.augment
 
     def load(shard: np.ndarray) -> Tensor:
         return to_tensor(crops(shard, seed)) if crops else rows.take(shard)
 
-    loaded = _ahead(load, shards) if rows.on_disk or crops else map(load, shards)
+    loaded = _prefetched(load, shards) if rows.on_disk or crops else map(load, shards)
     for shard, batch in zip(shards, loaded, strict=True):
         x = to_device(batch, device)
-        x = augmixed(x, plan.augmix) if plan.augmix else x
-        if kind != "none":
-            turn = torch.from_numpy((shard + epoch) % 2 == 1)
-            x = augmented(x, kind, plan.shift, to_device(turn, device) if plan.alternate_flips else None)
-        members, mixup_share = (len(indices), -1) if len(indices) > 1 else (-1,), None
+        if plan.augmix:
+            x = augmixed(x, plan.augmix)
+        if augment != "none":
+            mirrored = None
+            if plan.alternate_flips:
+                mirrored = to_device(torch.from_numpy((shard + epoch) % 2 == 1), device)
+            x = augmented(x, augment, plan.shift, mirrored)
+        mixup_share = None
         if plan.mixup:
-            x, mixup_share = blended(x.unflatten(0, members), plan.mixup)
+            x, mixup_share = blended(x.unflatten(0, batch_shape), plan.mixup)
             x = x.flatten(0, -4)
-        x, labels = x if rows.prepared else stem(x), to_device(y[shard], device)
-        yield x.unflatten(0, members), labels.unflatten(0, members), size * len(indices), mixup_share
+        if not rows.prepared:
+            x = stem(x)
+        labels = to_device(y[shard], device).unflatten(0, batch_shape)
+        yield x.unflatten(0, batch_shape), labels, batch_size * len(indices), mixup_share
 
 
-def _repeated(rows: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """As many rows, each in proportion to its weight. A heavy row comes often, so no one step is large."""
+def _resampled(rows: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Systematic resampling: the same number of rows, each repeated in proportion to its weight.
+
+    A heavy row comes often and is not scaled up, so no single step is large.
+    """
     if not len(weights):
         return rows
     rows = rng.permutation(rows)
-    ends = weights[rows].cumsum(dtype=float)
-    return rows[ends.searchsorted((np.arange(len(rows)) + rng.random()) / len(rows) * ends[-1])]
+    cumulative = weights[rows].cumsum(dtype=float)
+    points = (np.arange(len(rows)) + rng.random()) / len(rows) * cumulative[-1]
+    return rows[cumulative.searchsorted(points)]
 
 
-def _ahead(load: Callable[[np.ndarray], Tensor], shards: np.ndarray) -> Iterator[Tensor]:
+def _prefetched(load: Callable[[np.ndarray], Tensor], shards: np.ndarray) -> Iterator[Tensor]:
     """Reads the next batch from disk while this one trains."""
     with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(load, shards[0])
+        pending = pool.submit(load, shards[0])
         for shard in shards[1:]:
-            ready, coming = coming.result(), pool.submit(load, shard)
+            ready = pending.result()
+            pending = pool.submit(load, shard)
             yield ready
-        yield coming.result()
+        yield pending.result()

@@ -13,7 +13,8 @@ from pyro_vbc.utils.tensor_files import write_tensors
 
 FORMAT = 6
 """The run format in which a checkpoint's own contents last changed."""
-_OTHER = {"data": "other data", "split": "other groups, times, weights or calibration rows"}
+_DESCRIPTIONS = {"data": "other data", "split": "other groups, times, weights or calibration rows"}
+"""How a message describes a change in a part of the identity that is only a digest."""
 
 
 @dataclass(frozen=True)
@@ -23,16 +24,21 @@ class Checkpoint:
     """The settings and a digest of the data. A checkpoint continues only the fit that wrote it."""
 
     def save(self, tensors: dict[str, Tensor], history: list[dict[str, float]]) -> None:
-        notes = {"identity": json.dumps(self.identity | {"format": FORMAT}), "history": json.dumps(history)}
-        write_tensors(self.path, tensors, notes)
+        metadata = {
+            "identity": json.dumps(self.identity | {"format": FORMAT}),
+            "history": json.dumps(history),
+        }
+        write_tensors(self.path, tensors, metadata)
 
     def load(self) -> tuple[dict[str, Tensor], list[dict[str, float]]] | None:
+        """The saved tensors and history, or None if there is no checkpoint yet."""
         if not self.path.exists():
             return None
         try:
             with safetensors.safe_open(self.path, "pt") as file:
-                notes = file.metadata()
-            saved, history = json.loads(notes["identity"]), json.loads(notes["history"])
+                metadata = file.metadata()
+            saved = json.loads(metadata["identity"])
+            history = json.loads(metadata["history"])
             tensors = safetensors.torch.load(self.path.read_bytes())
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{self.path} is damaged ({error}): start again with --overwrite") from error
@@ -41,8 +47,9 @@ class Checkpoint:
                 f"{self.path.parent} was started by an earlier release: finish it with that one, "
                 "or start again with --overwrite"
             )
+        # The round trip through JSON turns tuples into lists, as it did for the saved identity.
         for name, value in json.loads(json.dumps(self.identity)).items():
             if saved.get(name, value) != value:
-                change = _OTHER.get(name) or f"{name} {saved[name]!r}, not {value!r}"
+                change = _DESCRIPTIONS.get(name) or f"{name} {saved[name]!r}, not {value!r}"
                 raise InputError(f"{self.path.parent} was started with {change}: resume it as it was started")
         return tensors, history

@@ -15,17 +15,17 @@ def compiled(body: nn.Module, example: Tensor, bfloat16: bool = False) -> Callab
 
     The module keeps its own state-dict keys, and the trial step leaves no trace in it.
     """
-    before = copy.deepcopy(body.state_dict())
+    state_before = copy.deepcopy(body.state_dict())
     try:
-        fast: Callable[[Tensor], Tensor] = torch.compile(body, dynamic=False)
+        compiled_body: Callable[[Tensor], Tensor] = torch.compile(body, dynamic=False)
         with FASTEST_CONVOLUTIONS:
             with autocast(example.device, bfloat16):
-                features = fast(example)
+                features = compiled_body(example)
             features.float().square().sum().backward()
-    except Exception as error:  # a fault of the body's own shows again at the first real step
+    except Exception as error:  # a bug in the body itself is raised again at the first real step
         cause = " ".join(str(error).split())[:200]
         warn(f"the encoder could not be compiled, so it trains more slowly ({cause})")
-        fast = body
+        compiled_body = body
     body.zero_grad()
-    body.load_state_dict(before)
-    return fast
+    body.load_state_dict(state_before)
+    return compiled_body

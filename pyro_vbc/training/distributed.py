@@ -3,11 +3,13 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeVar
 
 import torch
 import torch.distributed as group
 from torch import nn
+
+T = TypeVar("T")
 
 _active = False
 """Only a group that `process_group` opened counts. A user's own ranks may each fit their own model."""
@@ -23,6 +25,7 @@ def rank() -> int:
 
 @contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
+    """Joins torchrun's process group for the duration, if there is more than one rank."""
     global _active
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield
@@ -39,11 +42,14 @@ def process_group(device: torch.device) -> Iterator[None]:
 
 
 def synchronised(loss: nn.Module, has_unused: bool) -> nn.Module:
-    """`has_unused` says that some parameters get no gradient, as a prior's do without the KL term."""
+    """Wraps the module so that ranks average their gradients.
+
+    `has_unused` says that some parameters get no gradient, as a prior's do without the KL term.
+    """
     return nn.parallel.DistributedDataParallel(loss, find_unused_parameters=has_unused) if _active else loss
 
 
-def from_first_rank(value: Any) -> Any:
+def from_first_rank(value: T) -> T:
     if not _active:
         return value
     box = [value]

@@ -25,6 +25,8 @@ Batches = Callable[[int, int], Iterable[Batch]]
 
 
 class Trainable(Protocol):
+    """What the loop trains. `step` trains on one `Batch`, and returns its mean loss."""
+
     network: Any
     optimizer: torch.optim.Optimizer
 
@@ -47,25 +49,17 @@ def train(
     `validate` gives "val_nll" if there are rows for it. Each epoch's randomness comes from the seed and the
     epoch's number alone, so a checkpoint needs no generator state to resume exactly.
     """
-    network, average = learner.network, WeightAverage(learner.network, plan.averaged * plan.epochs * steps)
+    network = learner.network
+    average = WeightAverage(network, plan.averaged * plan.epochs * steps)
     history: History = []
     best: dict[str, Tensor] = {}
-    if checkpoint and (saved := checkpoint.load()):
+    saved = checkpoint.load() if checkpoint else None
+    if saved:
         tensors, history = saved
-        best = _restore(tensors, learner)
-        for name, value in under("average.", tensors).items():
-            average.state[name].copy_(value)
-    with tqdm(
-        total=plan.epochs * steps,
-        initial=len(history) * steps,
-        disable=not progress,
-        mininterval=0.2 if sys.stderr.isatty() else 15,
-        maxinterval=60,
-        smoothing=0.05,
-        bar_format="{percentage:3.0f}%|{bar:20}| {elapsed}, {remaining} left{postfix}",
-    ) as bar:
+        best = _restore(tensors, learner, average)
+    with _progress_bar(plan.epochs * steps, len(history) * steps, progress) as bar:
         for epoch in range(len(history), plan.epochs):
-            if history and epoch - kept_epoch(history, plan) >= max(3, plan.patience * plan.epochs):
+            if _stopped_improving(history, plan):
                 bar.total = bar.n
                 bar.set_postfix_str(f"{bar.postfix}; no longer improving")
                 break
@@ -73,16 +67,14 @@ def train(
             loss = run_epoch(learner, batches, steps, plan, epoch, derived_seed(seed, epoch, 0), bar, average)
             network.eval()
             with average.applied():
-                is_first = distributed.rank() == 0
-                scores = validate() if is_first and _is_finite(network) else {"val_nll": math.nan}
-                scores = distributed.from_first_rank(scores)
-                _check_finite(sum(scores.values()), plan, epoch)
+                scores = _validate_on_first_rank(network, validate)
+                if not math.isfinite(sum(scores.values())):
+                    raise _diverged(plan, epoch)
                 history.append({"epoch": epoch + 1, "loss": loss, **scores})
                 if plan.keep_best and kept_epoch(history, plan) == epoch + 1:
                     best = copied_state(network)
             if checkpoint and distributed.rank() == 0:
-                means = {f"average.{name}": value.cpu().contiguous() for name, value in average.state.items()}
-                checkpoint.save(_snapshot(learner, best) | means, history)
+                checkpoint.save(_snapshot(learner, best, average), history)
             for callback in callbacks:
                 callback(dict(history[-1]))
             shown = "".join(f", {name.replace('_', ' ')} {value:.3f}" for name, value in scores.items())
@@ -95,9 +87,14 @@ def train(
 
 
 def kept_epoch(history: History, plan: Plan) -> int:
-    """The last epoch whose validation NLL, plus 0.02 nats, is within the tolerance of the lowest."""
-    levels = [row.get("val_nll", 0.0) + 0.02 if plan.keep_best else 0.0 for row in history]
-    return max(epoch for epoch, level in enumerate(levels, 1) if level <= min(levels) * (1 + plan.tolerance))
+    """The epoch whose weights are kept, counted from 1. Without `keep_best`, that is the last epoch.
+
+    Otherwise it is the last epoch whose validation NLL is within the plan's relative tolerance of the lowest.
+    Every NLL first has 0.02 nats added, so that differences near 0 do not count.
+    """
+    nlls = [row.get("val_nll", 0.0) + 0.02 if plan.keep_best else 0.0 for row in history]
+    limit = min(nlls) * (1 + plan.tolerance)
+    return max(epoch for epoch, nll in enumerate(nlls, 1) if nll <= limit)
 
 
 def run_epoch(
@@ -110,56 +107,90 @@ def run_epoch(
     bar: tqdm,
     average: WeightAverage | None = None,
 ) -> float:
-    device, total = next(learner.network.parameters()).device, 0.0
+    """Trains for one epoch, and returns the mean loss of its steps."""
+    device = next(learner.network.parameters()).device
+    total_loss = 0.0
     with seeded(derived_seed(seed, distributed.rank()), device), FASTEST_CONVOLUTIONS:
-        for number, batch in enumerate(batches(seed, epoch)):
-            rate = plan.rate((epoch + (number + 0.5) / steps) / plan.epochs)
+        for step, batch in enumerate(batches(seed, epoch)):
+            rate = plan.rate((epoch + (step + 0.5) / steps) / plan.epochs)
             for group in learner.optimizer.param_groups:
                 group["lr"] = rate * group["share"]
             try:
-                total += learner.step(*batch)
-            except (ValueError, RuntimeError):  # some distributions refuse what a NaN gradient has left
-                _check_finite(0.0 if _is_finite(learner.network) else math.nan, plan, epoch)
+                total_loss += learner.step(*batch)
+            except (ValueError, RuntimeError) as error:
+                # Some distributions refuse the weights that a NaN gradient has left.
+                if not _is_finite(learner.network):
+                    raise _diverged(plan, epoch) from error
                 raise
             if average:
-                average.update(epoch * steps + number + 1)
+                average.update(epoch * steps + step + 1)
             # A rank that stopped alone would leave the others waiting, so ranks check once an epoch.
-            if distributed.world_size() == 1:
-                _check_finite(total, plan, epoch)
+            if distributed.world_size() == 1 and not math.isfinite(total_loss):
+                raise _diverged(plan, epoch)
             bar.update()
-    total = distributed.mean_over_ranks(total, device)
-    _check_finite(total, plan, epoch)
-    return total / steps
+    total_loss = distributed.mean_over_ranks(total_loss, device)
+    if not math.isfinite(total_loss):
+        raise _diverged(plan, epoch)
+    return total_loss / steps
+
+
+def _progress_bar(total_steps: int, steps_done: int, is_shown: bool) -> tqdm:
+    return tqdm(
+        total=total_steps,
+        initial=steps_done,
+        disable=not is_shown,
+        mininterval=0.2 if sys.stderr.isatty() else 15,
+        maxinterval=60,
+        smoothing=0.05,
+        bar_format="{percentage:3.0f}%|{bar:20}| {elapsed}, {remaining} left{postfix}",
+    )
+
+
+def _stopped_improving(history: History, plan: Plan) -> bool:
+    patience = max(3, plan.patience * plan.epochs)
+    return bool(history) and len(history) - kept_epoch(history, plan) >= patience
+
+
+def _validate_on_first_rank(
+    network: torch.nn.Module, validate: Callable[[], dict[str, float]]
+) -> dict[str, float]:
+    """Every rank gets the scores. The NLL is NaN if a weight is not finite."""
+    can_validate = distributed.rank() == 0 and _is_finite(network)
+    scores = validate() if can_validate else {"val_nll": math.nan}
+    return distributed.from_first_rank(scores)
 
 
 def _is_finite(network: torch.nn.Module) -> bool:
     return bool(torch.stack([tensor.isfinite().all() for tensor in network.state_dict().values()]).all())
 
 
-def _check_finite(value: float, plan: Plan, epoch: int) -> None:
-    if not math.isfinite(value):
-        raise TrainingDiverged(
-            f"the loss or its gradient stopped being finite in epoch {epoch + 1}: try a learning rate "
-            f"below {plan.learning_rate:g}, and check any guide or prior of your own"
-        )
+def _diverged(plan: Plan, epoch: int) -> TrainingDiverged:
+    return TrainingDiverged(
+        f"the loss or its gradient stopped being finite in epoch {epoch + 1}: try a learning rate "
+        f"below {plan.learning_rate:g}, and check any guide or prior of your own"
+    )
 
 
-def _snapshot(learner: Trainable, best: dict[str, Tensor]) -> dict[str, Tensor]:
+def _snapshot(learner: Trainable, best: dict[str, Tensor], average: WeightAverage) -> dict[str, Tensor]:
+    """The tensors of a checkpoint: the current, best and averaged weights, and the optimizer's state."""
     tensors = {f"now.{name}": value for name, value in copied_state(learner.network).items()}
     tensors |= {f"best.{name}": value for name, value in best.items()}
-    for number, state in learner.optimizer.state_dict()["state"].items():
-        tensors |= {f"optimizer.{number}.{name}": value.cpu().contiguous() for name, value in state.items()}
+    for index, state in learner.optimizer.state_dict()["state"].items():
+        tensors |= {f"optimizer.{index}.{name}": value.cpu().contiguous() for name, value in state.items()}
+    tensors |= {f"average.{name}": value.cpu().contiguous() for name, value in average.state.items()}
     return tensors
 
 
-def _restore(tensors: dict[str, Tensor], learner: Trainable) -> dict[str, Tensor]:
+def _restore(tensors: dict[str, Tensor], learner: Trainable, average: WeightAverage) -> dict[str, Tensor]:
+    """Loads a snapshot into the learner and the average. Returns the best weights so far."""
     learner.network.load_state_dict(under("now.", tensors))
     parameters = [parameter for group in learner.optimizer.param_groups for parameter in group["params"]]
-    for number, parameter in enumerate(parameters):
-        for name, value in under(f"optimizer.{number}.", tensors).items():
+    for index, parameter in enumerate(parameters):
+        for name, value in under(f"optimizer.{index}.", tensors).items():
             # A fused optimizer needs its state in the parameter's own memory layout.
-            like = torch.empty_like(
-                parameter if value.shape == parameter.shape else value, device=parameter.device
-            )
-            learner.optimizer.state[parameter][name] = like.copy_(value)
+            template = parameter if value.shape == parameter.shape else value
+            state = torch.empty_like(template, device=parameter.device)
+            learner.optimizer.state[parameter][name] = state.copy_(value)
+    for name, value in under("average.", tensors).items():
+        average.state[name].copy_(value)
     return under("best.", tensors)

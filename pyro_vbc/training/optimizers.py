@@ -11,12 +11,12 @@ from pyro_vbc.training.muon import Muon
 _SHARED_BY_MEMBERS = (Role.PRIOR, Role.HEAD, Role.LABEL_LINKS)
 
 
-class Treatment(NamedTuple):
+class GroupSettings(NamedTuple):
     """What the parameters of one group share."""
 
     weight_decay: float
     share: float
-    """It multiplies the schedule's learning rate."""
+    """A factor on the schedule's learning rate."""
     muon: bool
 
 
@@ -25,23 +25,23 @@ def make_optimizer(plan: Plan, network: nn.Module) -> torch.optim.Optimizer:
     biases = {
         module.bias for module in network.modules() if isinstance(getattr(module, "bias", None), nn.Parameter)
     }
-    groups: dict[Treatment, list[nn.Parameter]] = {}
+    groups: dict[GroupSettings, list[nn.Parameter]] = {}
     for parameter in network.parameters():
         if not parameter.requires_grad:
             continue
         role = roles.get(parameter, Role.OTHER)
         if plan.optimizer == "sgd":
-            treatment = _under_sgd(plan, role)
+            settings = _under_sgd(plan, role)
         else:
-            treatment = _under_adamw(plan, role, is_matrix=parameter.ndim > 1 and parameter not in biases)
-        groups.setdefault(treatment, []).append(parameter)
-    settings = [{"params": parameters, **treatment._asdict()} for treatment, parameters in groups.items()]
+            settings = _under_adamw(plan, role, is_matrix=parameter.ndim > 1 and parameter not in biases)
+        groups.setdefault(settings, []).append(parameter)
+    param_groups = [{"params": parameters, **settings._asdict()} for settings, parameters in groups.items()]
     if plan.optimizer == "sgd":
         return torch.optim.SGD(
-            settings, plan.learning_rate, momentum=0.9, nesterov=not plan.lr_drops, fused=True
+            param_groups, plan.learning_rate, momentum=0.9, nesterov=not plan.lr_drops, fused=True
         )
-    kind = Muon if plan.optimizer == "muon" else torch.optim.AdamW
-    return kind(settings, plan.learning_rate, (0.9, plan.beta2), fused=True)
+    optimizer_class = Muon if plan.optimizer == "muon" else torch.optim.AdamW
+    return optimizer_class(param_groups, plan.learning_rate, (0.9, plan.beta2), fused=True)
 
 
 def parameter_roles(network: nn.Module) -> dict[nn.Parameter, Role]:
@@ -54,23 +54,23 @@ def parameter_roles(network: nn.Module) -> dict[nn.Parameter, Role]:
     return roles
 
 
-def _base(plan: Plan, role: Role) -> tuple[float, float]:
+def _decay_and_share(plan: Plan, role: Role) -> tuple[float, float]:
     """The weight decay and the share of the learning rate that a role has under every optimizer."""
     decay = 0.0 if role == Role.PRIOR else plan.weight_decay
     share = plan.backbone_rate if role == Role.BACKBONE else 1.0
     return decay, share
 
 
-def _under_sgd(plan: Plan, role: Role) -> Treatment:
+def _under_sgd(plan: Plan, role: Role) -> GroupSettings:
     """Biases and BatchNorm decay too, as in the ResNet recipes."""
-    decay, share = _base(plan, role)
+    decay, share = _decay_and_share(plan, role)
     # The loss is a mean over the members, so a member's own gradients are M times too small.
     members = 1 if role in _SHARED_BY_MEMBERS else plan.members
-    return Treatment(decay / members, share * members, muon=False)
+    return GroupSettings(decay / members, share * members, muon=False)
 
 
-def _under_adamw(plan: Plan, role: Role, is_matrix: bool) -> Treatment:
-    decay, share = _base(plan, role)
+def _under_adamw(plan: Plan, role: Role, is_matrix: bool) -> GroupSettings:
+    decay, share = _decay_and_share(plan, role)
     rate_factor, decay_factor = plan.rates.get(role, (1.0, 1.0))
     takes_muon = plan.optimizer == "muon" and role in (Role.HIDDEN_MATRIX, Role.FILTERS)
-    return Treatment(decay * decay_factor if is_matrix else 0.0, share * rate_factor, takes_muon)
+    return GroupSettings(decay * decay_factor if is_matrix else 0.0, share * rate_factor, takes_muon)

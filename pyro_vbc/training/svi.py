@@ -25,7 +25,7 @@ Program = Callable[[Tensor, Tensor], None]
 
 
 class OneOptimizer(PyroOptim):
-    """One torch optimizer for all parameters. `pyro.optim` makes one a tensor, which is far slower."""
+    """One torch optimizer for all parameters. `pyro.optim` makes one per tensor, which is far slower."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer
@@ -71,9 +71,10 @@ class OnFeatures(VariationalClassifier):
 
 
 class SVIStep(nn.Module):
-    """Owns every parameter, and `forward` returns the loss: that is what DistributedDataParallel must wrap.
+    """Trains a network on one batch at a time.
 
-    Wrapped around the encoder alone, it would let the head and the prior drift apart across ranks.
+    This module owns every parameter and its `forward` returns the loss, so DistributedDataParallel can wrap
+    it. Wrapping the encoder alone would let the head and the prior drift apart across ranks.
     """
 
     def __init__(
@@ -85,18 +86,22 @@ class SVIStep(nn.Module):
         bfloat16: bool = False,
         unknowns: bool | None = None,
     ) -> None:
-        """`body` is a compiled view of the encoder's. `unknowns` says whether any label is NaN."""
+        """`body` is a compiled view of the encoder's body. `unknowns` says whether any label is NaN."""
         super().__init__()
-        self.network, self.elbo, self.optimizer, self.in_bfloat16 = network, elbo, optimizer, bfloat16
+        self.network = network
+        self.elbo = elbo
+        self.optimizer = optimizer
+        self.in_bfloat16 = bfloat16
         on_features = OnFeatures(network)
         self.model = on_features.for_each_member(on_features.model)
         self.guide = on_features.for_each_member(on_features.guide)
-        # Both are wrapped, or their parameters would be registered a second time.
+        # `partial` hides these two modules, whose parameters would otherwise be registered a second time.
         self.encode = partial(network.encoder.body if body is None else body)
         self.loss = partial(distributed.synchronised(self, has_unused=not network.kl_weight))
         # Given the ELBO object itself as the loss, SVI would ignore loss_and_grads.
         self.svi = SVI(self.model, self.guide, OneOptimizer(optimizer), elbo.loss, self._loss_and_grads)
-        self.validate, self.unknowns = True, unknowns
+        self.validate = True
+        self.unknowns = unknowns
 
     def forward(self, prepared: Tensor, y: Tensor, mixup_share: Tensor | None = None) -> Tensor:
         """The stem's output and the labels -> the loss, summed over the rows."""
@@ -109,24 +114,25 @@ class SVIStep(nn.Module):
             # A blended row counts once under each of its two labels, in proportion. Under a Gaussian prior
             # that is, up to a constant, the KL term toward the blend of the two means.
             axis = mixup_share.ndim - 1
-            features, y = torch.cat([features, features], axis), torch.cat([y, y.roll(1, axis)], axis)
-            shares = torch.cat([1 - mixup_share, mixup_share], axis).clamp(
-                min=1e-9
-            )  # Pyro refuses a scale of 0
+            features = torch.cat([features, features], axis)
+            y = torch.cat([y, y.roll(1, axis)], axis)
+            shares = torch.cat([1 - mixup_share, mixup_share], axis)
+            shares = shares.clamp(min=1e-9)  # Pyro refuses a scale of 0
             shares = shares.view(*shares.shape, *[1] * self.network.likelihood.plate_nesting)
             model, guide = poutine.scale(model, shares), poutine.scale(guide, shares)
         return self.elbo.differentiable_loss(model, guide, features, y)
 
     def step(self, prepared: Tensor, y: Tensor, rows: int, mixup_share: Tensor | None = None) -> float:
         """Trains on one batch and returns its mean loss. `rows` counts the rows of all ranks."""
-        # Validation reads from the device some 20 times a step. Shapes do not change, so once is enough.
+        # Pyro's validation reads from the device some 20 times a step.
+        # Shapes do not change, so only the first step is validated.
         with PYRO_LOCK, pyro.validation_enabled(self.validate), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Encountered")  # the loop reports a NaN loss itself
             self.validate = False
             with self.network.likelihood.told_of_unknowns(self.unknowns):
                 return float(self.svi.step(rows, prepared, y, mixup_share))
 
-    def _loss_and_grads(self, model: Any, guide: Any, rows: int, *batch: Tensor | None) -> Tensor:
+    def _loss_and_grads(self, model: Program, guide: Program, rows: int, *batch: Tensor | None) -> Tensor:
         # Ranks average their gradients, so this gives the mean over all rows even when shards differ.
         loss = self.loss(*batch) * (distributed.world_size() / rows)
         loss.backward()
