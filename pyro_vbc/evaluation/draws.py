@@ -11,21 +11,32 @@ from torch import Tensor
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.evaluation.inference_data import to_arviz
 from pyro_vbc.inference.distributions import MemberMixture
-from pyro_vbc.predictor.prediction import through_predictive
+from pyro_vbc.predictor.prediction import Prediction, through_predictive
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.utils.devices import derived_seed, gathered, seeded
 
 
 @dataclass(frozen=True)
 class Draws:
-    """S posterior-predictive draws for each of N rows."""
+    """Posterior-predictive draws, as `VBClassifier.sample` returns them.
+
+    Each of the S draws takes an embedding z from q(z|x), and then a label from p(y|x,z).
+    The shapes below are for N rows, C classes and k latent dimensions.
+
+    Attributes
+    ----------
+    z : ndarray of shape (S, N, k)
+        The drawn embeddings.
+    probs : ndarray of shape (S, N, C)
+        The class probabilities given each embedding. Columns follow `classes_`. For label sets, the
+        probabilities of a later layer of the chain are also conditioned on the labels drawn before it.
+    y : ndarray of shape (S, N) or (S, N, C)
+        The drawn labels: positions in `classes_`, or booleans of shape (S, N, C) for label sets.
+    """
 
     z: np.ndarray
-    """[S, N, k] embeddings."""
     probs: np.ndarray
-    """[S, N, C] probabilities under each z. A later layer's are given the labels drawn before it."""
     y: np.ndarray
-    """[S, N] positions in `classes_`, or [S, N, C] booleans for label sets."""
 
 
 def sample(predictor: Predictor, rows: Rows, num_draws: int, seed: int) -> Draws:
@@ -41,7 +52,10 @@ def inference_data(
     ids: np.ndarray | None = None,
     by_member: bool = False,
 ) -> Any:
-    """`ids` label the rows, which are otherwise numbered from 0."""
+    """The draws as ArviZ reads them. With `by_member`, each member is a chain of `num_draws` draws.
+
+    `ids` label the rows, which are otherwise numbered from 0.
+    """
     z, probs, labels, *log_likelihood = _sampled(predictor, rows, y, num_draws, seed, by_member)
     observed = () if y is None else (y.numpy(), log_likelihood[0], ids)
     chains = predictor.plan.members if by_member else 1
@@ -53,22 +67,29 @@ def _sampled(
     predictor: Predictor, rows: Rows, y: Tensor | None, num_draws: int, seed: int, by_member: bool = False
 ) -> list[np.ndarray]:
     """The fields of `Draws` and, with labels, log p(y|z) [S, N]. Every row has its own noise."""
-    network, likelihood, members = predictor.network, predictor.network.likelihood, predictor.plan.members
+    network = predictor.network
+    likelihood = network.likelihood
+    members = predictor.plan.members
+    total_draws = num_draws * members if by_member else num_draws
+
+    def chunks() -> Iterator[Prediction]:
+        for _, batch in predictor.predictions(rows, y=y):
+            yield from batch.chunks(total_draws)
 
     def parts() -> Iterator[list[Tensor]]:
-        start, size = 0, num_draws * (members if by_member else 1)
-        for chunk in (chunk for _, own in predictor.predictions(rows, y=y) for chunk in own.chunks(size)):
+        start = 0
+        for chunk in chunks():
             with seeded(derived_seed(seed, start, 0), predictor.device):
                 if by_member or members == 1:
                     z = chunk.q.sample(torch.Size([num_draws])).transpose(0, 1).flatten(0, 1)
                 else:
                     z = MemberMixture(chunk.q).sample((num_draws,))
             logits, sites = through_predictive(network, z, derived_seed(seed, start, 1))
-            found = [z, predictor.task.link(logits), likelihood.sampled_labels(sites)]
+            fields = [z, predictor.task.link(logits), likelihood.sampled_labels(sites)]
             if y is not None:  # Predictive's own traces hold a log_prob of 0
                 logits = likelihood.logits(z, chunk.labels) / likelihood.temperature
-                found.append(likelihood.log_prob(logits, chunk.labels))
-            yield found
+                fields.append(likelihood.log_prob(logits, chunk.labels))
+            yield fields
             start += len(chunk)
 
     return [whole.numpy() for whole in gathered(parts(), len(rows), axis=1)]

@@ -12,18 +12,21 @@ from pyro_vbc.errors import listing, warn
 from pyro_vbc.predictor.predictor import Predictor
 
 EFFECT = 0.25
-"""A share has moved if Cohen's h surely exceeds this, as from 50% to 62%, or from 2% to 7%."""
+"""A share has moved if Cohen's h exceeds this by more than chance. This h is 50% to 62%, or 2% to 7%."""
 UNFAMILIAR_EFFECT = 0.1
-"""The same for the share of rows with a high OOD score, as from 5% to 7.4%, or from 1% to 2.2%."""
+"""The same limit for the share of rows with a high OOD score. This h is 5% to 7.4%, or 1% to 2.2%."""
 SCORE_TAILS = (0.2, 0.05, 0.01)
-"""High means within one of these top shares of the familiar rows' scores."""
+"""An OOD score is high if it lies in one of these upper tails of the familiar rows' scores."""
 SHOWN_COLUMNS = 5
 _CHANCE = 0.01
 """How often each of the three checks may raise an alarm by chance."""
 
 
 def drift(predictor: Predictor, rows: Rows, groups: np.ndarray | None = None) -> dict[str, Any]:
-    """The figures that docs/decisions.md lists. Rows of one of the `groups` count as one observation."""
+    """Compares the rows with the familiar rows, and returns the figures that docs/decisions.md lists.
+
+    Rows that share a value of `groups` [N] count as one observation.
+    """
     names = ("decisions", "ood_score", "ood", "expected_error")
     decisions, scores, flags, expected_error = predictor.outputs(rows, *names, predictive=True)
     check = DriftCheck(predictor)
@@ -53,7 +56,9 @@ class DriftCheck:
         self.class_counts = np.zeros(len(predictor.task.classes))
         self.column_counts = np.zeros(predictor.profile.shares.shape)
 
-    def add(self, rows: Rows, decisions: np.ndarray, scores: np.ndarray, groups: Any = None) -> None:
+    def add(
+        self, rows: Rows, decisions: np.ndarray, scores: np.ndarray, groups: np.ndarray | None = None
+    ) -> None:
         """Takes in encoded rows, with their predicted labels and OOD scores."""
         self.rows += len(rows)
         self.scores.append(scores)
@@ -69,17 +74,21 @@ class DriftCheck:
 
     def reasons(self) -> list[str]:
         """What has moved, in words. The list is empty if nothing has."""
-        task, reasons = self.predictor.task, []
+        reasons = []
         if self._has_more_unfamiliar_rows():
             reasons.append("more rows are unfamiliar than usual")
-        if classes := self._moved_classes():
-            reasons.append(f"the shares of the predicted {task.noun} {listing(classes, 5)} have moved")
-        if columns := self.column_effects()[1]:
+        classes = self._moved_classes()
+        if classes:
+            noun = self.predictor.task.noun
+            reasons.append(f"the shares of the predicted {noun} {listing(classes, 5)} have moved")
+        _, columns = self.column_effects()
+        if columns:
             reasons.append(f"the columns {listing(columns, 5)} have moved")
         return reasons
 
     def warn_if_drifted(self) -> None:
-        if reasons := self.reasons():
+        reasons = self.reasons()
+        if reasons:
             warn(
                 f"these {self.rows:,} rows have drifted, so the error bound and the sets may not hold for "
                 f"them: {'; '.join(reasons)}"
@@ -90,9 +99,9 @@ class DriftCheck:
         profile = self.predictor.profile
         if not self.column_counts.size:
             return {}, []
-        usual = profile.shares.cpu().numpy()
-        effects = np.abs(_cohens_h(self.column_counts / self.rows, usual)).max(1)
-        limit = EFFECT + self._by_chance(int(profile.rows), usual.size)
+        reference = profile.shares.cpu().numpy()
+        effects = np.abs(_cohens_h(self.column_counts / self.rows, reference)).max(1)
+        limit = EFFECT + self._chance_margin(int(profile.rows), reference.size)
         order = [j for j in np.argsort(-effects, kind="stable") if not profile.is_calendar[j]]
         by_name = {profile.names[j]: float(effects[j]) for j in order}
         return by_name, [name for name, effect in by_name.items() if effect > limit]
@@ -101,49 +110,55 @@ class DriftCheck:
         familiar = self.predictor.steps.ood.familiar_scores.cpu().numpy()
         if not len(familiar):
             return False
-        levels = np.quantile(familiar, 1 - np.array(SCORE_TAILS))
-        now = (np.concatenate(self.scores)[:, None] > levels).mean(0)
-        limit = UNFAMILIAR_EFFECT + self._by_chance(len(familiar), len(SCORE_TAILS))
-        return bool((_cohens_h(now, np.array(SCORE_TAILS)) > limit).any())
+        thresholds = np.quantile(familiar, 1 - np.array(SCORE_TAILS))
+        observed = (np.concatenate(self.scores)[:, None] > thresholds).mean(0)
+        limit = UNFAMILIAR_EFFECT + self._chance_margin(len(familiar), len(SCORE_TAILS))
+        return bool((_cohens_h(observed, np.array(SCORE_TAILS)) > limit).any())
 
     def _moved_classes(self) -> list[str]:
         steps = self.predictor.steps
         if not steps.drift.counts.numel():
             return []
         familiar_rows = len(steps.ood.familiar_scores)
-        usual = steps.drift.counts[0].cpu().numpy() / familiar_rows
-        limit = EFFECT + self._by_chance(familiar_rows, len(usual))
-        moved = np.abs(_cohens_h(self.class_shares, usual)) > limit
+        reference = steps.drift.counts[0].cpu().numpy() / familiar_rows
+        limit = EFFECT + self._chance_margin(familiar_rows, len(reference))
+        moved = np.abs(_cohens_h(self.class_shares, reference)) > limit
         return np.array(self.predictor.task.names)[moved].tolist()
 
-    def _by_chance(self, usual_rows: int, comparisons: int) -> float:
-        """The largest Cohen's h that chance gives any of the comparisons with so many familiar rows."""
+    def _chance_margin(self, reference_rows: int, comparisons: int) -> float:
+        """The largest Cohen's h that chance plausibly gives in any of so many `comparisons`."""
         steps = self.predictor.steps
         # The rows of a group may be all alike, so only one of them is taken to be independent.
-        groups, familiar_rows = len(steps.drift.errors), len(steps.ood.familiar_scores)
-        independent = groups / familiar_rows if groups and self.predictor.record.grouped else 1.0
+        groups = len(steps.drift.errors)
+        familiar_rows = len(steps.ood.familiar_scores)
+        independent_share = groups / familiar_rows if groups and self.predictor.record.grouped else 1.0
         if self.group_sizes:
             variance = sum(size**2 for size in self.group_sizes.values()) / self.rows**2
         else:  # if training had groups, these rows are taken to have groups of the same size
-            variance = 1 / max(self.rows * independent, 1)
-        variance += 1 / max(usual_rows * independent, 1)
+            variance = 1 / max(self.rows * independent_share, 1)
+        variance += 1 / max(reference_rows * independent_share, 1)
         return float(ndtri(1 - _CHANCE / comparisons) * np.sqrt(variance))
 
 
-def _cohens_h(now: np.ndarray, usual: np.ndarray) -> np.ndarray:
+def _cohens_h(observed: np.ndarray, reference: np.ndarray) -> np.ndarray:
     """The change in a share, on a scale where its standard error is 1/√rows."""
-    return 2 * (np.arcsin(np.sqrt(now)) - np.arcsin(np.sqrt(np.minimum(usual, 1))))
+    return 2 * (np.arcsin(np.sqrt(observed)) - np.arcsin(np.sqrt(np.minimum(reference, 1))))
 
 
 def _expected_error(predictor: Predictor, expected_error: np.ndarray) -> float:
-    """The mean doubt. Where weights have skewed the probabilities, the conformal rows say what it means."""
-    config, familiar = predictor.config, predictor.steps.drift
+    """The mean of the rows' expected errors [N].
+
+    If the probabilities are skewed by weights or uncalibrated, the expected errors are first mapped to the
+    error rates that the conformal rows had.
+    """
+    config = predictor.config
+    familiar = predictor.steps.drift
     skewed = config.class_weight is not None or len(predictor.sample_weight) or not config.calibrate
     if skewed and len(familiar.errors):
         from sklearn.isotonic import IsotonicRegression  # slow to import, and `predict` never needs it
 
-        meaning = IsotonicRegression(out_of_bounds="clip").fit(
+        isotonic = IsotonicRegression(out_of_bounds="clip").fit(
             familiar.expected_errors.cpu(), familiar.errors.cpu()
         )
-        expected_error = meaning.predict(expected_error)
+        expected_error = isotonic.predict(expected_error)
     return float(expected_error.mean(dtype=float))

@@ -5,17 +5,19 @@ from sklearn.decomposition import PCA
 from sklearn.manifold import TSNE
 
 
-def class_angles(embedding: np.ndarray, members: np.ndarray) -> np.ndarray:
-    """The mean angle in degrees between two rows' embeddings, [C, C], for memberships [N, C].
+def class_angles(embedding: np.ndarray, indicators: np.ndarray) -> np.ndarray:
+    """[C, C], the mean angle in degrees between the embeddings [N, k] of two classes' rows.
 
-    A row is never paired with itself. The cost is N², so pass a sample.
+    `indicators` [N, C] mark each row's classes. A row is never paired with itself.
+    The cost is N², so pass a sample.
     """
     unit = embedding / np.linalg.norm(embedding, axis=1, keepdims=True).clip(1e-12)
     angles = np.degrees(np.arccos((unit @ unit.T).clip(-1, 1)))
     np.fill_diagonal(angles, 0)
-    members = members.astype(float)
-    pairs = np.outer(members.sum(0), members.sum(0)) - members.T @ members
-    return np.divide(members.T @ angles @ members, pairs, out=np.full(pairs.shape, np.nan), where=pairs > 0)
+    indicators = indicators.astype(float)
+    pairs = np.outer(indicators.sum(0), indicators.sum(0)) - indicators.T @ indicators
+    totals = indicators.T @ angles @ indicators
+    return np.divide(totals, pairs, out=np.full(pairs.shape, np.nan), where=pairs > 0)
 
 
 def flat_map(embedding: np.ndarray) -> np.ndarray:

@@ -27,20 +27,25 @@ def to_arviz(
     def chained(draws: np.ndarray) -> np.ndarray:
         return draws.reshape(chains, -1, *draws.shape[1:])
 
+    is_multilabel = sampled.ndim == 3
+    label_dtype = np.int8 if is_multilabel else np.int32
     groups: dict[str, Any] = {
         "posterior": {"z": chained(z), "probs": chained(probs)},
-        "posterior_predictive": {"y": chained(sampled).astype(np.int8 if sampled.ndim == 3 else np.int32)},
+        "posterior_predictive": {"y": chained(sampled).astype(label_dtype)},
     }
     coords = {
         "row": np.arange(z.shape[1]) if ids is None else ids,
         "latent": np.arange(z.shape[2]),
         "class": class_names,
     }
-    dims = {"z": ["row", "latent"], "probs": ["row", "class"], "y": ["row", "class"][: sampled.ndim - 1]}
+    dims = {
+        "z": ["row", "latent"],
+        "probs": ["row", "class"],
+        "y": ["row", "class"] if is_multilabel else ["row"],
+    }
     if y is not None and log_likelihood is not None:
-        groups["observed_data"] = {
-            "y": y if np.isnan(y).any() else y.astype(groups["posterior_predictive"]["y"].dtype)
-        }
+        # Unknown labels are NaN, which no integer type can hold.
+        groups["observed_data"] = {"y": y if np.isnan(y).any() else y.astype(label_dtype)}
         # A label set has one joint likelihood, so it cannot share the name and the axes of y.
         name = "y" if y.ndim == 1 else "label_set"
         groups["log_likelihood"] = {name: chained(log_likelihood)}

@@ -2,7 +2,6 @@
 
 import warnings
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,112 +21,187 @@ from pyro_vbc.stats import calibration, metrics
 COVERAGES = (0.9, 0.95)
 MAX_ERRORS = (0.01, 0.02, 0.05)
 
-Outputs = SimpleNamespace
-"""Attributes of `Prediction` for all rows, as arrays. `scores` holds every OOD score by name."""
+
+@dataclass(frozen=True)
+class Outputs:
+    """What evaluation reads of a `Prediction`, as arrays for all N rows."""
+
+    probs: np.ndarray
+    """[N, C], the calibrated probabilities."""
+    decisions: np.ndarray
+    """The likeliest class [N], or the chosen labels [N, C]."""
+    embedding: np.ndarray
+    """[N, k], the mean of z."""
+    expected_entropy: np.ndarray
+    """[N], the mean over the draws of each draw's entropy."""
+    mutual_information: np.ndarray
+    """[N], the entropy that the draws of z add, within the members and between them."""
+    energy: np.ndarray
+    """[N], the energy score of the logits."""
+    epistemic: np.ndarray
+    """[N], the mutual information between the label and the member."""
+    ood_score: np.ndarray
+    """[N], the default OOD score. Higher is less familiar."""
+    ood: np.ndarray
+    """[N] booleans, the OOD flag."""
+    ood_parts: np.ndarray
+    """[N, 5], the parts of the OOD score, in the order of `PARTS`."""
+    expected_error: np.ndarray
+    """[N], the share of a row's labels that the decisions are expected to have wrong."""
+    scores: dict[str, np.ndarray]
+    """Every OOD score [N] by name. "default" is `ood_score`."""
+    prior_density: np.ndarray | None = None
+    """[N], -log p(z) of the embedding. None for label sets."""
+    log_likelihood: np.ndarray | None = None
+    """[N], log p(y|x). None without labels."""
+    raw_probs: np.ndarray | None = None
+    """[N, C], the probabilities before calibration. None without labels."""
+    raw_log_likelihood: np.ndarray | None = None
+    """[N], log p(y|x) before calibration. None without labels."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """All that was measured on N labelled rows."""
+
     examples: Examples
     rows: Rows
     y: np.ndarray
     prediction: Outputs
     confidence: np.ndarray
+    """[N], the confidence in each row's decision."""
     loss: np.ndarray
+    """[N], from 0 for a right decision to 1 for a wholly wrong one."""
     figures: dict[str, float]
+    """The metrics of all rows together, by name."""
     classes: dict[str, dict[str, Any]]
+    """Each class's metrics and curves."""
     verdicts: dict[float, Verdicts]
     """For each of MAX_ERRORS. A run without an error bound has none."""
 
 
 def predict(predictor: Predictor, rows: Rows, y: Tensor | None = None) -> Outputs:
+    """The outputs for all rows. Those that only labelled rows need are computed if `y` is given."""
     names = ["probs", "decisions", "embedding", "expected_entropy", "mutual_information", "energy"]
     names += ["epistemic", "ood_score", "ood", "ood_parts", "expected_error"]
-    # For label sets, p(z) would be a sum over every possible set.
-    names += ["prior_density"] * (not predictor.plan.layers)
-    names += ["log_likelihood", "raw.probs", "raw.log_likelihood"] * (y is not None)
-    arrays = predictor.outputs(rows, *names, y=y, predictive=True)
-    found = {name.replace(".", "_"): array for name, array in zip(names, arrays, strict=True)}
+    if not predictor.plan.layers:  # for label sets, p(z) would be a sum over every possible set
+        names.append("prior_density")
+    if y is not None:
+        names += ["log_likelihood", "raw.probs", "raw.log_likelihood"]
+    values = predictor.outputs(rows, *names, y=y, predictive=True)
+    arrays = {name.replace(".", "_"): array for name, array in zip(names, values, strict=True)}
+    return Outputs(**arrays, scores=_ood_scores(arrays, predictor.plan.members))
+
+
+def _ood_scores(arrays: dict[str, np.ndarray], members: int) -> dict[str, np.ndarray]:
     scores = {
-        "default": found["ood_score"],
-        "confidence": 1 - found["probs"].max(1),
-        "energy": found["energy"],
+        "default": arrays["ood_score"],
+        "confidence": 1 - arrays["probs"].max(1),
+        "energy": arrays["energy"],
     }
-    scores |= {"epistemic": found["epistemic"]} if predictor.plan.members > 1 else {}
-    scores |= dict(zip(PARTS, found["ood_parts"].T, strict=True))
-    return Outputs(**found, scores=scores | {name: found[name] for name in {"prior_density"} & set(found)})
+    if members > 1:
+        scores["epistemic"] = arrays["epistemic"]
+    scores |= dict(zip(PARTS, arrays["ood_parts"].T, strict=True))
+    if "prior_density" in arrays:
+        scores["prior_density"] = arrays["prior_density"]
+    return scores
 
 
 def evaluate(predictor: Predictor, examples: Examples, rows: Rows | None = None) -> Evaluation:
-    """`rows` are the examples already encoded, in which case all of them must have labels."""
-    examples, task = drop_unlabelled(examples), predictor.task
+    """Measures the predictor on the labelled examples.
+
+    `rows` are the examples already encoded. If they are given, all examples must have labels.
+    """
+    task = predictor.task
+    examples = drop_unlabelled(examples)
     labels = task.encode(examples)
-    rows, y = rows or predictor.schema.encode(examples.inputs), labels.numpy()
-    renewed = predictor.record.recalibrated
-    if renewed and renewed.digest == predictor.schema.digest(rows, labels):
+    y = labels.numpy()
+    rows = rows or predictor.schema.encode(examples.inputs)
+    recalibration = predictor.record.recalibrated
+    if recalibration and recalibration.digest == predictor.schema.digest(rows, labels):
         warn("the run was recalibrated on these very rows, so the figures are too optimistic")
-    found = predict(predictor, rows, labels)
-    confidence, loss = task.confidence(found.probs, found.decisions), task.loss(found.decisions, y)
-    raw = task.calibration_metrics(found.raw_probs, y, found.raw_log_likelihood)
-    figures = {
-        **task.metrics(found.probs, found.decisions, y),
-        **task.calibration_metrics(found.probs, y, found.log_likelihood),
-        "aurc": calibration.aurc(confidence, loss),
-        "entropy": float(found.expected_entropy.mean() + found.mutual_information.mean()),
-        "expected_entropy": float(found.expected_entropy.mean()),
-        "mutual_information": float(found.mutual_information.mean()),
+
+    outputs = predict(predictor, rows, labels)
+    confidence = task.confidence(outputs.probs, outputs.decisions)
+    loss = task.loss(outputs.decisions, y)
+    figures = _overall_figures(predictor, outputs, y, calibration.aurc(confidence, loss))
+
+    decisions = torch.from_numpy(outputs.decisions)
+    truth = task.indicators(labels).numpy()
+    chosen = task.indicators(decisions).numpy()
+    masks = {"flagged": outputs.ood[:, None]}
+    for coverage in COVERAGES:
+        level = f"{coverage * 100:.0f}"
+        sets = _prediction_sets(predictor, outputs, coverage)
+        masks[f"coverage_{level}"] = sets
+        figures[f"coverage_{level}"] = float((sets | ~truth).all(1).mean())
+        figures[f"set_size_{level}"] = float(sets.sum(1).mean())
+
+    bounded_loss = task.bounded_loss(decisions, labels).numpy()
+    verdicts = _verdicts(predictor, rows, outputs, masks["coverage_90"])
+    for bound, verdict in verdicts.items():
+        accepted = verdict.accept
+        suffix = f"at_{100 * bound:.0f}pct"
+        figures[f"accepted_{suffix}"] = float(accepted.mean())
+        figures[f"accepted_error_{suffix}"] = float(bounded_loss[accepted].sum() / max(accepted.sum(), 1))
+        masks[f"accepted_and_missed_{suffix}"] = accepted[:, None] & ~chosen
+    figures["rows"] = len(y)
+
+    known = np.broadcast_to(~np.isnan(y.reshape(len(y), -1)), truth.shape)
+    classes = class_figures(task.names, truth, known, chosen, outputs.probs, masks)
+    return Evaluation(examples, rows, y, outputs, confidence, loss, figures, classes, verdicts)
+
+
+def _overall_figures(predictor: Predictor, outputs: Outputs, y: np.ndarray, aurc: float) -> dict[str, float]:
+    """Accuracy, calibration, uncertainty and false alarms."""
+    task = predictor.task
+    assert outputs.log_likelihood is not None
+    assert outputs.raw_probs is not None and outputs.raw_log_likelihood is not None
+    raw = task.calibration_metrics(outputs.raw_probs, y, outputs.raw_log_likelihood)
+    return {
+        **task.metrics(outputs.probs, outputs.decisions, y),
+        **task.calibration_metrics(outputs.probs, y, outputs.log_likelihood),
+        "aurc": aurc,
+        "entropy": float(outputs.expected_entropy.mean() + outputs.mutual_information.mean()),
+        "expected_entropy": float(outputs.expected_entropy.mean()),
+        "mutual_information": float(outputs.mutual_information.mean()),
         **{f"raw_{name}": value for name, value in raw.items()},
-        "epistemic": float(found.epistemic.mean()),
+        "epistemic": float(outputs.epistemic.mean()),
         "spread": float(predictor.network.spread),
         "temperature": float(predictor.network.likelihood.temperature),
-        "false_alarm_rate": float(found.ood.mean()),
+        "false_alarm_rate": float(outputs.ood.mean()),
         "stated_false_alarm_rate": predictor.steps.ood.stated_rate(predictor.config),
     }
-    probs, decisions, steps = (
-        torch.from_numpy(found.probs),
-        torch.from_numpy(found.decisions),
-        predictor.steps,
-    )
-    truth, chosen = task.indicators(labels).numpy(), task.indicators(decisions).numpy()
-    marks = {"flagged": found.ood[:, None]}
-    for coverage in COVERAGES:
-        # The report says if the conformal rows are too few, and nobody asked for these sets.
-        with warnings.catch_warnings(action="ignore", category=DataWarning):
-            sets = steps.sets.of(probs, steps.sets.floors(task, coverage)[0]).numpy()
-        marks[f"coverage_{coverage * 100:.0f}"] = sets
-        figures[f"coverage_{coverage * 100:.0f}"] = float((sets | ~truth).all(1).mean())
-        figures[f"set_size_{coverage * 100:.0f}"] = float(sets.sum(1).mean())
-    losses = task.bounded_loss(decisions, labels).numpy()
-    verdicts = _verdicts(predictor, rows, found, marks["coverage_90"]) if len(steps.accept.losses) else {}
-    for bound, verdict in verdicts.items():
-        accepted, at = verdict.accept, f"at_{100 * bound:.0f}pct"
-        figures[f"accepted_{at}"] = float(accepted.mean())
-        figures[f"accepted_error_{at}"] = float(losses[accepted].sum() / max(accepted.sum(), 1))
-        marks[f"accepted_and_missed_{at}"] = accepted[:, None] & ~chosen
-    known = np.broadcast_to(~np.isnan(y.reshape(len(y), -1)), truth.shape)
-    classes = class_figures(task.names, truth, known, chosen, found.probs, marks)
-    return Evaluation(
-        examples, rows, y, found, confidence, loss, figures | {"rows": len(y)}, classes, verdicts
-    )
 
 
-def _verdicts(predictor: Predictor, rows: Rows, found: Outputs, sets: np.ndarray) -> dict[float, Verdicts]:
+def _prediction_sets(predictor: Predictor, outputs: Outputs, coverage: float) -> np.ndarray:
+    """[N, C] booleans."""
+    sets = predictor.steps.sets
+    # Nobody asked for these sets, and the report says so if the conformal rows are too few.
+    with warnings.catch_warnings(action="ignore", category=DataWarning):
+        thresholds = sets.floors(predictor.task, coverage)[0]
+        return sets.of(torch.from_numpy(outputs.probs), thresholds).numpy()
+
+
+def _verdicts(predictor: Predictor, rows: Rows, outputs: Outputs, sets: np.ndarray) -> dict[float, Verdicts]:
     """What `decide` answers at each of MAX_ERRORS. `sets` are those at its default coverage."""
+    if not len(predictor.steps.accept.losses):
+        return {}
     faults = predictor.cell_limits.faults(rows)
-    evidence = Evidence(found.probs, found.decisions, sets, 0.9, found.ood_score, found.ood, faults)
+    evidence = Evidence(outputs.probs, outputs.decisions, sets, 0.9, outputs.ood_score, outputs.ood, faults)
     with warnings.catch_warnings(action="ignore", category=DataWarning):
         return {bound: decide(predictor, evidence, bound) for bound in MAX_ERRORS}
 
 
 def detection_figures(familiar: Outputs, unfamiliar: Outputs) -> dict[str, Any]:
-    """The default score's figures, and under "scores" those of every other score."""
-    each = {
+    """How well the default OOD score tells familiar from unfamiliar rows. Other scores are under "scores"."""
+    by_score = {
         name: metrics.detection_metrics(score, unfamiliar.scores[name])
         for name, score in familiar.scores.items()
     }
     return {
-        **each.pop("default"),
+        **by_score.pop("default"),
         "flagged": float(unfamiliar.ood.mean()),
         "rows": len(unfamiliar.ood),
-        "scores": each,
+        "scores": by_score,
     }

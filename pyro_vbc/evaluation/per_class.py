@@ -6,8 +6,9 @@ import numpy as np
 
 from pyro_vbc.data.rows import subsample_evenly
 
-CURVE_CLASSES, CURVE_POINTS = 100, 60
-"""Only the commonest classes get curves."""
+CURVE_CLASSES = 100
+"""Only this many of the commonest classes get curves."""
+CURVE_POINTS = 60
 
 
 def class_figures(
@@ -16,28 +17,31 @@ def class_figures(
     known: np.ndarray,
     chosen: np.ndarray,
     probs: np.ndarray,
-    marks: dict[str, np.ndarray],
+    masks: dict[str, np.ndarray],
 ) -> dict[str, dict[str, Any]]:
-    """`truth`, `known` and `chosen` are booleans [N, C]. A share of no rows is NaN.
+    """Each class's figures, by the class's name. A share of zero rows is NaN.
 
-    For each of the `marks`, [N, C] or [N, 1], the result has the share of a class's rows that it marks.
+    `truth`, `known` and `chosen` are booleans [N, C]: the true labels, the labels that are not unknown, and
+    the predicted labels. Each of the `masks`, [N, C] or [N, 1], adds a figure of the same name: the share of
+    a class's rows that the mask marks.
     """
-    rows, found = truth.sum(0), (truth & chosen).sum(0)
+    rows = truth.sum(0)
+    true_positives = (truth & chosen).sum(0)
     with np.errstate(invalid="ignore"):
         columns = {
             "rows": rows,
-            "missed": rows - found,
-            "precision": found / (chosen & known).sum(0),
-            "recall": found / rows,
+            "missed": rows - true_positives,
+            "precision": true_positives / (chosen & known).sum(0),
+            "recall": true_positives / rows,
         }
-        columns |= {name: (truth & marked).sum(0) / rows for name, marked in marks.items()}
-    each = {
+        columns |= {name: (truth & mask).sum(0) / rows for name, mask in masks.items()}
+    by_class = {
         name: {figure: values[c].item() for figure, values in columns.items()} for c, name in enumerate(names)
     }
     for c in np.argsort(-rows, kind="stable")[:CURVE_CLASSES]:
         if 0 < rows[c] < known[:, c].sum():
-            each[names[c]] |= _curves(truth[known[:, c], c], probs[known[:, c], c])
-    return each
+            by_class[names[c]] |= _curves(truth[known[:, c], c], probs[known[:, c], c])
+    return by_class
 
 
 def _curves(truth: np.ndarray, score: np.ndarray) -> dict[str, Any]:
