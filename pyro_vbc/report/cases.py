@@ -23,10 +23,11 @@ from pyro_vbc.utils.formatting import percent
 
 SHOWN = 12
 _COLUMNS = 6
+_LABELS = 6
 
 
 def cases(predictor: Predictor, evaluation: Evaluation, order: np.ndarray, caption: str) -> page.Element:
-    """The first test rows of `order`."""
+    """A table or gallery of the first test rows in `order`, which holds their positions."""
     chosen = order[:SHOWN]
     facts = {
         "true": _labels(predictor, evaluation.y[chosen]),
@@ -40,19 +41,24 @@ def cases(predictor: Predictor, evaluation: Evaluation, order: np.ndarray, capti
 
 
 def doubtful_labels(predictor: Predictor, examples: Examples) -> page.Section:
-    """`examples` are the labelled ones that the classifier was fitted on."""
+    """Shows the training rows whose labels are least probable.
+
+    `examples` are the labelled examples that the predictor was fitted on.
+    """
     quality = predictor.label_quality.cpu().numpy()
-    rated, worst = int(np.isfinite(quality).sum()), quality.argsort(kind="stable")[:SHOWN]
-    if not len(worst := worst[quality[worst] < 0.5]):
+    rated = int(np.isfinite(quality).sum())
+    worst = quality.argsort(kind="stable")[:SHOWN]
+    worst = worst[quality[worst] < 0.5]
+    if not len(worst):
         return page.Section(
             "Labels to check", [page.text(f"None of the {rated:,} labels that could be rated looks wrong.")]
         )
-    places = worst if predictor.split.source is None else predictor.split.source[worst]
-    some = examples[examples.positions.searchsorted(places)]
+    positions = worst if predictor.split.source is None else predictor.split.source[worst]
+    suspects = examples[examples.positions.searchsorted(positions)]
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # training has warned of these rows
-        rows = predictor.schema.encode(some.inputs)
+        rows = predictor.schema.encode(suspects.inputs)
     facts = {
-        "labelled": _labels(predictor, predictor.task.encode(some).numpy()),
+        "labelled": _labels(predictor, predictor.task.encode(suspects).numpy()),
         "predicted": _labels(predictor, predictor.outputs(rows, "decisions")[0]),
         "probability of the label": [percent(float(value)) for value in quality[worst]],
     }
@@ -61,37 +67,44 @@ def doubtful_labels(predictor: Predictor, examples: Examples) -> page.Section:
         "These labels are the least probable. They may be wrong, or the rows may only be hard.",
     )
     return page.Section(
-        "Labels to check", [about, _shown(predictor, some, rows, facts, "Likely wrong labels")]
+        "Labels to check", [about, _shown(predictor, suspects, rows, facts, "Likely wrong labels")]
     )
 
 
 def _labels(predictor: Predictor, values: np.ndarray) -> list[str]:
+    """Each row's class [N] or label set [N, C] as a short text."""
     names = np.array(predictor.task.names, dtype=object)
     if values.ndim == 1:
         return [_cut(name) for name in names[values]]
-    each = (names[row == 1] for row in values)
-    return [
-        _cut(", ".join(on[:6]), 90) + f" and {len(on) - 6} more" * (len(on) > 6) or "(none)" for on in each
-    ]
+    return [_label_set(names[row == 1]) for row in values]
+
+
+def _label_set(names: np.ndarray) -> str:
+    text = _cut(", ".join(names[:_LABELS]), 90)
+    if len(names) > _LABELS:
+        text += f" and {len(names) - _LABELS} more"
+    return text or "(none)"
 
 
 def _shown(
     predictor: Predictor, examples: Examples, rows: Rows, facts: dict[str, list[str]], caption: str
 ) -> page.Element:
-    ids, values = [str(name) for name in examples.ids], rows.take(slice(None))
+    """A table of rows, or a gallery of images. `facts` has a text for each row under each heading."""
+    ids = [str(row_id) for row_id in examples.ids]
+    values = rows.take(slice(None))
     if isinstance(predictor.schema, TableSchema):
         header, cells = _cells(predictor.schema, values.numpy(), examples.inputs)
-        lines = [[*own, *row] for *own, row in zip(ids, *facts.values(), cells, strict=True)]
+        lines = [[*leading, *row] for *leading, row in zip(ids, *facts.values(), cells, strict=True)]
         return page.table(["row", *facts, *header], lines, caption)
     cards = [
         {
-            "png": _thumbnail(examples.inputs, values, i, predictor.schema),
+            "png": _thumbnail(examples.inputs, values, index, predictor.schema),
             "lines": [
-                *(f"{fact}: {own[i]}" for fact, own in facts.items()),
-                f"row {name}" if name.isdigit() else shown_name(name),
+                *(f"{heading}: {texts[index]}" for heading, texts in facts.items()),
+                f"row {row_id}" if row_id.isdigit() else shown_name(row_id),
             ],
         }
-        for i, name in enumerate(ids)
+        for index, row_id in enumerate(ids)
     ]
     return {"kind": "gallery", "caption": caption, "cards": cards}
 
@@ -101,15 +114,19 @@ def _cut(text: str, length: int = 40) -> str:
 
 
 def _cells(schema: TableSchema, values: np.ndarray, inputs: Inputs) -> tuple[list[str], list[list[str]]]:
-    """The first few columns, texts first. One that is not learnt from may be private, and is left out."""
-    if not schema.texts and values.shape[1] > _COLUMNS and np.count_nonzero(values) < 0.2 * values.size:
+    """The header and cells of the first few columns, with texts first.
+
+    A column that the model does not use may be private, and is left out.
+    """
+    is_sparse = values.shape[1] > _COLUMNS and np.count_nonzero(values) < 0.2 * values.size
+    if is_sparse and not schema.texts:
         present = [[schema.fields[j].name for j in np.flatnonzero(row)[:_COLUMNS]] for row in values]
         return ["first features that are not 0"], [[_cut(", ".join(names), 90)] for names in present]
     if not isinstance(inputs, Table):
         header = [column.name for column in schema.fields[:_COLUMNS]]
         return header, [[f"{value:.4g}" for value in row[:_COLUMNS]] for row in values]
-    learnt = sorted(zip(schema.used, schema.match(inputs), strict=True), key=lambda pair: not pair[0].slots)
-    shown = learnt[: _COLUMNS // 2 if schema.texts else _COLUMNS]
+    used = sorted(zip(schema.used, schema.match(inputs), strict=True), key=lambda pair: not pair[0].slots)
+    shown = used[: _COLUMNS // 2 if schema.texts else _COLUMNS]
     cells = [[_cell(cell, bool(column.slots)) for cell in inputs.frame[name]] for column, name in shown]
     return [_cut(column.name, 16) for column, _ in shown], [list(row) for row in zip(*cells, strict=True)]
 
@@ -128,5 +145,6 @@ def _thumbnail(inputs: Inputs, values: Tensor, row: int, schema: Schema) -> str:
         pixels = pixels if pixels.shape[2] == 3 else pixels[..., 0]
         picture = Image.fromarray((255 * (pixels - pixels.min()) / (np.ptp(pixels) or 1)).astype(np.uint8))
     picture.thumbnail((96, 96))
-    picture.save(buffer := io.BytesIO(), "png", icc_profile=None)
+    buffer = io.BytesIO()
+    picture.save(buffer, "png", icc_profile=None)
     return page.encoded(buffer)

@@ -16,6 +16,7 @@ from pyro_vbc.utils.files import to_json, write_whole
 from pyro_vbc.utils.formatting import fraction
 
 Element = dict[str, Any]
+"""A block of a section, as JSON. Its "kind" is text, table, figure or gallery."""
 
 
 @dataclass(frozen=True)
@@ -33,17 +34,19 @@ def table(header: list[str], rows: list[list[Any]], caption: str = "") -> Elemen
     return {"kind": "table", "header": header, "rows": cells, "caption": caption}
 
 
-def figure(drawn: Figure, caption: str) -> Element:
-    buffer, kind = io.BytesIO(), "png"
+def figure(plot: Figure, caption: str) -> Element:
+    image_format = "png"
+    buffer = io.BytesIO()
     with warnings.catch_warnings(record=True, action="always") as caught:
-        drawn.savefig(buffer, format=kind, dpi=130, metadata={"Software": None})
+        plot.savefig(buffer, format=image_format, dpi=130, metadata={"Software": None})
         if any("Glyph" in str(warning.message) for warning in caught):
             # Matplotlib's font lacks some name's script. In an SVG the text is left to the browser's fonts.
-            buffer, kind = io.BytesIO(), "svg"
+            image_format = "svg"
+            buffer = io.BytesIO()
             with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
-                drawn.savefig(buffer, format=kind, dpi=130, metadata={"Date": None, "Creator": None})
-    width = round(drawn.get_figwidth() * 96)
-    return {"kind": "figure", kind: encoded(buffer), "caption": caption, "width": width}
+                plot.savefig(buffer, format=image_format, dpi=130, metadata={"Date": None, "Creator": None})
+    width = round(plot.get_figwidth() * 96)
+    return {"kind": "figure", image_format: encoded(buffer), "caption": caption, "width": width}
 
 
 def encoded(buffer: io.BytesIO) -> str:
@@ -53,9 +56,9 @@ def encoded(buffer: io.BytesIO) -> str:
 def extend(
     folder: Path, sections: dict[str, Section], training: Section, chapter: str = "", alert: str = ""
 ) -> None:
-    """Adds sections, or replaces those of the same key. A `chapter` holds other data than the run's own.
+    """Adds sections to the folder's report, replacing those of the same key, and writes the page again.
 
-    An `alert` stands above everything else.
+    `chapter` names the data if they are not the run's test rows. An `alert` stands above everything else.
     """
     saved = store.read_json(folder, store.REPORT_DATA) if (folder / store.REPORT_DATA).exists() else {"": {}}
     saved.setdefault(chapter, {}).update({key: asdict(section) for key, section in sections.items()})

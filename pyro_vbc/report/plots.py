@@ -11,34 +11,41 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from pyro_vbc.stats import calibration
 
-BLUE, ORANGE, GREY = "#1f6fb2", "#d9730d", "#8a8f98"
+BLUE = "#1f6fb2"
+ORANGE = "#d9730d"
+GREY = "#8a8f98"
 Pairs = tuple[np.ndarray, np.ndarray]
+"""The confidence of each prediction, and whether it was right."""
 
 
 def _figure(columns: int = 1, width: float = 4.6, height: float = 3.6) -> tuple[Figure, list[Axes]]:
     figure = Figure((width * columns, height), layout="constrained")
     axes = list(figure.subplots(1, columns, squeeze=False)[0])
-    for one in axes:
-        one.spines[["top", "right"]].set_visible(False)
+    for panel in axes:
+        panel.spines[["top", "right"]].set_visible(False)
     return figure, axes
 
 
-def _short(names: Sequence[str]) -> list[str]:
-    return [(name if len(name) <= 20 else f"{name[:9]}…{name[-10:]}").replace("$", r"\$") for name in names]
+def _short_labels(names: Sequence[str]) -> list[str]:
+    """Cuts the middle out of long names, and escapes the dollar signs that would start TeX."""
+    shortened = [name if len(name) <= 20 else f"{name[:9]}…{name[-10:]}" for name in names]
+    return [name.replace("$", r"\$") for name in shortened]
 
 
 def reliability(calibrated: Pairs, raw: Pairs) -> Figure:
-    """Each is (confidence, outcome)."""
+    """Reliability diagrams before and after calibration, beside histograms of the confidence."""
     figure, (curve, counts) = _figure(2)
     curve.plot([0, 1], [0, 1], ":", color=GREY)
     for label, pairs, colour in (("raw", raw, ORANGE), ("calibrated", calibrated, BLUE)):
         table = calibration.reliability(*pairs)
         # The area of a dot shows how many rows stand behind it, so that a bin of two does not alarm.
         size = 6 + 150 * np.sqrt(table.rows / table.rows.max())
-        solid = table.rows >= 10
-        curve.plot(table.confidence[solid], table.accuracy[solid], color=colour, linewidth=1)
-        titled = f"{label}, ECE {calibration.ece(*pairs):.3f}"
-        curve.scatter(*table[:2], size, colour, alpha=0.65, linewidths=0, label=titled)
+        has_enough_rows = table.rows >= 10
+        curve.plot(
+            table.confidence[has_enough_rows], table.accuracy[has_enough_rows], color=colour, linewidth=1
+        )
+        legend = f"{label}, ECE {calibration.ece(*pairs):.3f}"
+        curve.scatter(table.confidence, table.accuracy, size, colour, alpha=0.65, linewidths=0, label=legend)
         counts.hist(pairs[0], calibration.BINS, range=(0, 1), histtype="step", log=True, color=colour)
     curve.set(xlabel="confidence", ylabel="share right", xlim=(-0.03, 1.05), ylim=(-0.05, 1.06))
     counts.set(xlabel="confidence", ylabel="predictions")
@@ -47,21 +54,22 @@ def reliability(calibrated: Pairs, raw: Pairs) -> Figure:
 
 
 def risk_and_entropy(
-    confidence: np.ndarray, loss: np.ndarray, risk: str, parts: dict[str, np.ndarray]
+    confidence: np.ndarray, loss: np.ndarray, risk_name: str, parts: dict[str, np.ndarray]
 ) -> Figure:
-    figure, (curve, split) = _figure(2)
+    """The risk–coverage curve, beside a scatter plot of the two `parts` of each row's entropy."""
+    figure, (curve, scatter) = _figure(2)
     coverage, risks = calibration.risk_coverage(confidence, loss)
     curve.plot(coverage, risks, color=BLUE)
-    curve.set(xlabel="share automated, most confident first", ylabel=risk, xlim=(0, 1))
+    curve.set(xlabel="share automated, most confident first", ylabel=risk_name, xlim=(0, 1))
     curve.set_ylim(-0.02 * max(risks.max(), 0.01), 1.1 * max(risks.max(), 0.01))
     curve.xaxis.set_major_formatter(PercentFormatter(1))
     curve.yaxis.set_major_formatter(PercentFormatter(1))
     (x_name, x), (y_name, y) = parts.items()
     shown = slice(None, None, len(loss) // 3000 + 1)
     x, y, loss = x[shown], y[shown], loss[shown]
-    dots = split.scatter(x, y, 9, loss, cmap="coolwarm", vmin=0, vmax=1, alpha=0.7, linewidths=0)
-    figure.colorbar(dots, ax=split).set_ticks([0, 1], labels=["right", "wrong"])
-    split.set(xlabel=f"{x_name} (nats)", ylabel=f"{y_name} (nats)")
+    dots = scatter.scatter(x, y, 9, loss, cmap="coolwarm", vmin=0, vmax=1, alpha=0.7, linewidths=0)
+    figure.colorbar(dots, ax=scatter).set_ticks([0, 1], labels=["right", "wrong"])
+    scatter.set(xlabel=f"{x_name} (nats)", ylabel=f"{y_name} (nats)")
     return figure
 
 
@@ -70,30 +78,38 @@ def class_curves(classes: dict[str, dict[str, Any]], total: int) -> Figure:
     figure, (roc, recall) = _figure(2, width=5.2)
     roc.plot([0, 1], [0, 1], ":", color=GREY)
     lines = []
-    for i, own in enumerate(classes.values()):
-        lines += roc.plot(*own["roc"].values(), color=colormaps["tab10"](i), linewidth=1.3)
-        recall.plot(*own["precision_recall"].values(), color=colormaps["tab10"](i), linewidth=1.3)
-        recall.axhline(own["rows"] / total, color=colormaps["tab10"](i), linestyle=":", linewidth=0.8)
+    for index, figures in enumerate(classes.values()):
+        colour = colormaps["tab10"](index)
+        lines += roc.plot(*figures["roc"].values(), color=colour, linewidth=1.3)
+        recall.plot(*figures["precision_recall"].values(), color=colour, linewidth=1.3)
+        recall.axhline(figures["rows"] / total, color=colour, linestyle=":", linewidth=0.8)
     roc.set(xlabel="false positive rate", ylabel="true positive rate")
     recall.set(xlabel="recall", ylabel="precision", ylim=(-0.03, 1.03))
-    recall.legend(lines, _short(list(classes)), frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    recall.legend(
+        lines, _short_labels(list(classes)), frameon=False, loc="center left", bbox_to_anchor=(1, 0.5)
+    )
     return figure
 
 
 def matrix(
-    values: np.ndarray, names: Sequence[str], x: str, y: str, unit: str, shade: np.ndarray | None = None
+    values: np.ndarray,
+    names: Sequence[str],
+    x_label: str,
+    y_label: str,
+    unit: str,
+    shade: np.ndarray | None = None,
 ) -> Figure:
-    """A square table. `shade` colours the cells, if not their own values."""
+    """A square table of `values`. Its cells are coloured by `shade`, or else by their values."""
     side = max(4.6, 2.4 + 0.3 * len(names))
     figure, (axes,) = _figure(width=side + 0.8, height=side)
     shade = values if shade is None else shade
     image = axes.imshow(shade, cmap="Blues", vmin=0)
     figure.colorbar(image, ax=axes, label=unit, shrink=0.7)
-    labels = _short(names)
+    labels = _short_labels(names)
     slanted: dict[str, Any] = {"rotation": 45, "ha": "right"} if max(map(len, labels)) > 3 else {}
     axes.set_xticks(range(len(names)), labels, **slanted)
     axes.set_yticks(range(len(names)), labels)
-    axes.set(xlabel=x, ylabel=y)
+    axes.set(xlabel=x_label, ylabel=y_label)
     for (row, column), value in np.ndenumerate(values):
         if value > 0:
             dark = shade[row, column] > 0.6 * np.nanmax(shade)
@@ -110,7 +126,7 @@ def embedding_map(points: np.ndarray, groups: np.ndarray, names: Sequence[str]) 
         axes.scatter(x[groups == i], y[groups == i], s=10, color=colormaps["tab10"](i), linewidths=0)
         for i in range(len(names))
     ]
-    labels = _short(names)
+    labels = _short_labels(names)
     if (groups < 0).any():
         dots.append(axes.scatter(x[groups < 0], y[groups < 0], s=6, color="#d0d3d8", linewidths=0, zorder=0))
         labels.append("others")
@@ -127,19 +143,20 @@ def label_quality(frequency: np.ndarray, f1: np.ndarray) -> Figure:
     return figure
 
 
-def detection(familiar: dict[str, np.ndarray], unfamiliar: dict[str, np.ndarray], level: float) -> Figure:
+def detection(familiar: dict[str, np.ndarray], unfamiliar: dict[str, np.ndarray], threshold: float) -> Figure:
     """The default score's histograms, and the confidence and entropy curves of the paper's Figure 3."""
     figure, (scores, confidence, entropy) = _figure(3, width=3.4, height=3.2)
-    every = np.concatenate([familiar["default"], unfamiliar["default"]]).clip(0.05, 1e9)
-    edges = np.geomspace(every.min() * 0.99, every.max() * 1.01, 40)
+    all_scores = np.concatenate([familiar["default"], unfamiliar["default"]]).clip(0.05, 1e9)
+    edges = np.geomspace(all_scores.min() * 0.99, all_scores.max() * 1.01, 40)
     for label, rows, colour in (("familiar", familiar, BLUE), ("unfamiliar", unfamiliar, ORANGE)):
-        count, score = len(rows["default"]), rows["default"].clip(0.05, 1e9)
+        score = rows["default"].clip(0.05, 1e9)
+        count = len(score)
         weights = np.full(count, 1 / count)
         scores.hist(score, edges.tolist(), weights=weights, color=colour, alpha=0.6, label=label)
         confidence.plot(np.sort(1 - rows["confidence"]), np.linspace(1, 0, count), color=colour)
         entropy.plot(np.sort(rows["entropy"]), np.linspace(0, 1, count), color=colour)
-    if 0 < level < np.inf:
-        scores.axvline(level, color="black", linestyle=":", label="flag")
+    if 0 < threshold < np.inf:
+        scores.axvline(threshold, color="black", linestyle=":", label="flag")
     scores.set(xscale="log", xlabel="OOD score", ylabel="share of rows")
     scores.legend(frameon=False)
     confidence.set(xlabel="confidence τ", ylabel="share above τ")
@@ -148,21 +165,21 @@ def detection(familiar: dict[str, np.ndarray], unfamiliar: dict[str, np.ndarray]
 
 
 def shift_boxes(by_level: dict[str, np.ndarray]) -> Figure:
-    """Each value is [kinds, levels]: a box spans the kinds, as in the paper's Figure 2."""
+    """Box plots as in the paper's Figure 2. Each value is [corruptions, levels], and gets a box per level."""
     figure, axes = _figure(len(by_level))
-    for one, (name, values) in zip(axes, by_level.items(), strict=True):
-        one.boxplot(values, medianprops={"color": ORANGE})
-        one.set(xlabel="corruption level", ylabel=name, ylim=(0, None))
+    for panel, (name, values) in zip(axes, by_level.items(), strict=True):
+        panel.boxplot(values, medianprops={"color": ORANGE})
+        panel.set(xlabel="corruption level", ylabel=name, ylim=(0, None))
     return figure
 
 
-def training_curves(history: list[dict[str, float]], kept: int) -> Figure:
+def training_curves(history: list[dict[str, float]], kept_epoch: int) -> Figure:
     titles = {"loss": "training loss", "val_nll": "validation NLL", "val_accuracy": "validation accuracy"}
     names = [name for name in titles if name in history[0]]
     figure, axes = _figure(len(names), width=3.4, height=2.9)
-    for one, name in zip(axes, names, strict=True):
-        one.plot([row["epoch"] for row in history], [row[name] for row in history], ".-", color=BLUE)
-        one.axvline(kept, color=GREY, linestyle=":")
-        one.set(xlabel="epoch", ylabel=titles[name])
-        one.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6))
+    for panel, name in zip(axes, names, strict=True):
+        panel.plot([row["epoch"] for row in history], [row[name] for row in history], ".-", color=BLUE)
+        panel.axvline(kept_epoch, color=GREY, linestyle=":")
+        panel.set(xlabel="epoch", ylabel=titles[name])
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6))
     return figure

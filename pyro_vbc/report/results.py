@@ -19,6 +19,8 @@ from pyro_vbc.utils.formatting import fraction, percent
 
 @dataclass
 class Findings:
+    """All that one command has measured."""
+
     name: str
     """What the report calls the labelled data."""
     evaluation: measure.Evaluation | None = None
@@ -33,12 +35,13 @@ class Findings:
         reading: ReadOptions,
         pick: Callable[[Examples], Examples] = lambda rows: rows,
     ) -> None:
-        short = [short_name(name) for name in names]
-        for source, name in zip(names, short, strict=True):
+        """Reads and predicts each named source of unfamiliar rows. `pick` chooses the rows to use."""
+        short_names = [short_name(source) for source in names]
+        for source, short in zip(names, short_names, strict=True):
             examples = sources.read_for_testing(source, replace(reading, labelled=False))
-            self.unfamiliar[name if short.count(name) == 1 else shown_name(source)] = measure.predict(
-                predictor, predictor.schema.encode(pick(examples).inputs)
-            )
+            rows = predictor.schema.encode(pick(examples).inputs)
+            name = short if short_names.count(short) == 1 else shown_name(source)
+            self.unfamiliar[name] = measure.predict(predictor, rows)
 
     def figures(self) -> dict[str, Any]:
         if self.evaluation is None:
@@ -46,7 +49,9 @@ class Findings:
         familiar = self.evaluation.prediction
         ood = {name: measure.detection_figures(familiar, other) for name, other in self.unfamiliar.items()}
         figures = {"test": self.evaluation.figures, "classes": self.evaluation.classes, "ood": ood}
-        return figures | ({"shift": self.shift} if self.shift else {})
+        if self.shift:
+            figures["shift"] = self.shift
+        return figures
 
 
 def record(predictor: Predictor, folder: Path, findings: Findings, own: bool) -> dict[str, Any]:
@@ -56,24 +61,25 @@ def record(predictor: Predictor, folder: Path, findings: Findings, own: bool) ->
         earlier = store.read_json(folder, store.METRICS) if (folder / store.METRICS).exists() else {}
         merged = earlier | figures | {"ood": earlier.get("ood", {}) | figures["ood"]}
         write_whole(folder / store.METRICS, to_json(merged).encode())
-    new: dict[str, page.Section] = {}
+    new_sections: dict[str, page.Section] = {}
     if findings.evaluation:
-        new = sections.of_evaluation(predictor, findings.evaluation)
+        new_sections = sections.of_evaluation(predictor, findings.evaluation)
         for name, prediction in findings.unfamiliar.items():
-            new[f"ood {name}"] = sections.of_unfamiliar(
+            new_sections[f"ood {name}"] = sections.of_unfamiliar(
                 predictor, name, findings.evaluation.prediction, prediction, figures["ood"][name]
             )
     if findings.trained_on:
-        new["labels"] = cases.doubtful_labels(predictor, findings.trained_on)
+        new_sections["labels"] = cases.doubtful_labels(predictor, findings.trained_on)
     if findings.shift:
-        new["shift"] = sections.of_shift(findings.shift)
+        new_sections["shift"] = sections.of_shift(findings.shift)
     leaks = predictor.record.leaks
     alert = leak_warning(leaks) if leaks else ""
-    page.extend(folder, new, sections.of_training(predictor), "" if own else findings.name, alert)
+    page.extend(folder, new_sections, sections.of_training(predictor), "" if own else findings.name, alert)
     return figures
 
 
 def table(predictor: Predictor, figures: dict[str, Any]) -> str:
+    """The main figures, as text for the terminal."""
     test = figures["test"]
     if not test:
         return "No test rows, so nothing was measured."
@@ -85,34 +91,37 @@ def table(predictor: Predictor, figures: dict[str, Any]) -> str:
     if "majority_accuracy" in test:
         lines.append(_line("commonest class alone", test["majority_accuracy"]))
     lines.append(_line("90% sets", test["coverage_90"], f"coverage, {test['set_size_90']:.2f} labels a row"))
-    lines.append(
-        _line("OOD false alarms", test["false_alarm_rate"], f"(stated {test['stated_false_alarm_rate']:.3f})")
-    )
-    present = {name: own for name, own in figures["classes"].items() if own["rows"]}
-    for name in sorted(present, key=lambda name: present[name]["recall"])[:1]:
-        lines.append(
-            _line("lowest recall", present[name]["recall"], f"of {present[name]['rows']:,} rows of {name!r}")
-        )
+    stated_rate = test["stated_false_alarm_rate"]
+    lines.append(_line("OOD false alarms", test["false_alarm_rate"], f"(stated {stated_rate:.3f})"))
+    classes = figures["classes"]
+    present = [name for name in classes if classes[name]["rows"]]
+    if present:
+        name = min(present, key=lambda name: classes[name]["recall"])
+        worst = classes[name]
+        lines.append(_line("lowest recall", worst["recall"], f"of {worst['rows']:,} rows of {name!r}"))
     if "accepted_at_2pct" in test:
         lines.append(_line("automated at 2% errors", test["accepted_at_2pct"], "of the rows"))
     for name, ood in figures["ood"].items():
         lines.append(_line(f"OOD {name}", ood["auroc"], f"AUROC, {percent(ood['flagged'])} flagged"))
-    if shift := figures.get("shift"):
-        lines += [_line(f"corrupted {name}", shift[name]) for name in (next(iter(shift)), "ece")]
+    shift = figures.get("shift")
+    if shift:
+        main_metric = next(iter(shift))
+        lines += [_line(f"corrupted {name}", shift[name]) for name in (main_metric, "ece")]
     return "\n".join(lines)
 
 
-def drift_text(found: dict[str, Any]) -> str:
-    verdict = f"have drifted: {'; '.join(found['reasons'])}" if found["drifted"] else "have not drifted"
-    shares = sorted(found["class_shares"].items(), key=lambda pair: -pair[1])[:10]
+def drift_text(drift: dict[str, Any]) -> str:
+    """The figures of a drift check, as text for the terminal."""
+    verdict = f"have drifted: {'; '.join(drift['reasons'])}" if drift["drifted"] else "have not drifted"
+    shares = sorted(drift["class_shares"].items(), key=lambda pair: -pair[1])[:10]
     lines = [
-        f"These {found['rows']:,} rows {verdict}.",
-        _line("flagged as unfamiliar", found["flagged"]),
+        f"These {drift['rows']:,} rows {verdict}.",
+        _line("flagged as unfamiliar", drift["flagged"]),
         _line(
-            "expected accuracy", found["expected_accuracy"], "if inputs still mean the labels that they did"
+            "expected accuracy", drift["expected_accuracy"], "if inputs still mean the labels that they did"
         ),
         *(_line(f"predicted {name}", share) for name, share in shares),
-        *(_line(f"column {name}", size, "effect size") for name, size in found["columns"].items()),
+        *(_line(f"column {name}", size, "effect size") for name, size in drift["columns"].items()),
     ]
     return "\n".join(lines)
 
