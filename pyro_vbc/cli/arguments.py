@@ -45,8 +45,8 @@ class _TrainInput:
     test_data: str | None = None
     """Test rows. By default the data's own test part, or else a share of it that is held out."""
     test_size: float | None = None
-    """The share of the rows to hold out for testing. By default 0.2, or less of a huge set with many
-    classes. 0 trains on all rows and measures nothing."""
+    """The share of the rows to hold out for testing.
+    By default 0.2, or less of a huge set with many classes. 0 trains on all rows and measures nothing."""
     target: Columns = ()
     """A table's label column, or several yes/no columns."""
     tags: str | None = None

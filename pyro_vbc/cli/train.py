@@ -98,6 +98,7 @@ def _claim_folder_for_all_ranks(args: Train, locks: ExitStack) -> Path:
     shared = distributed.from_first_rank(outcome)
     if isinstance(shared, Exception):
         raise shared
+    assert shared is not None
     return shared
 
 

@@ -70,6 +70,7 @@ class Options:
     """The settings that the estimator and the command line share. None and "auto" mean: choose by the data.
 
     The string below each field describes it both in `help(VBClassifier)` and in `pyro-vbc train --help`.
+    tyro keeps its line breaks, so break it only between sentences.
     """
 
     members: Members | None = None
@@ -78,18 +79,19 @@ class Options:
     epochs: Count | None = None
     """Passes over the training rows."""
     kl_weight: NotNegative | None = None
-    """Weight of the KL term in the objective. The paper's is 1. The default is 1 over the number of
-    latent dimensions, or less for tables and label sets."""
+    """Weight of the KL term in the objective.
+    The paper's is 1.
+    The default is 1 over the number of latent dimensions, or less for tables and label sets."""
     prior_scale: Positive | None = None
     """Distance of the prior's class means from the origin. The default is 6, or 12 for label sets."""
     learn_scale: Flag = False
     """Learn the prior's scale, as the paper does. The scale tends to collapse, which harms calibration."""
     objective: Literal["elbo", "paper"] = "elbo"
-    """The training objective. elbo is Pyro's Trace_ELBO. paper is the log of the mean probability, with
-    the analytic KL."""
+    """The training objective.
+    elbo is Pyro's Trace_ELBO. paper is the log of the mean probability, with the analytic KL."""
     num_particles: Count | None = None
-    """Draws of the latent vector z for each training row. The default is 10, or 2 for label sets, or 1
-    with the tabular encoder."""
+    """Draws of the latent vector z for each training row.
+    The default is 10, or 2 for label sets, or 1 with the tabular encoder."""
     num_draws: Count = 128
     """Draws of the latent vector z that each prediction averages over."""
     latent_dim: Count | None = None
@@ -121,31 +123,31 @@ class Options:
     weight_decay: NotNegative | None = None
     """The optimizer's weight decay."""
     lr_drops: Annotated[tuple[Share, ...], _must_be("shares of the run between 0 and 1")] = ()
-    """Points at which the learning rate falls tenfold, as shares of the training run. Without any, the
-    rate warms up and then decays linearly."""
+    """Points at which the learning rate falls tenfold, as shares of the training run.
+    Without any, the rate warms up and then decays linearly."""
     augment: Literal["auto", "none", "crop", "flip", "crop-flip", "resized-crop"] = "auto"
     """Augmentation of training images."""
     mixup: Portion | None = None
-    """Share of the training images that are blended with another image (mixup). Their labels and prior
-    means are blended too."""
+    """Share of the training images that are blended with another image (mixup).
+    Their labels and prior means are blended too."""
     augmix: Portion | None = None
-    """Share of the training images that are mixed with copies of themselves whose tones are changed and
-    which are slightly moved (AugMix)."""
+    """Share of the training images that are mixed with recoloured and slightly moved copies (AugMix)."""
 
     calibrate: Flag = True
     """Calibrate the probabilities, by fitting a temperature and the scale of q(z|x) on validation rows."""
     val_size: NotNegative | None = None
-    """Validation rows, as a share below 1 or a count. By default, each member of an ensemble is
-    validated on its own fold."""
+    """Validation rows, as a share below 1 or a count.
+    By default, each member of an ensemble is validated on its own fold."""
     conformal_size: NotNegative | None = None
-    """Rows set aside for prediction sets and the OOD flag, as a share below 1 or a count. By default,
-    an ensemble uses its members' folds."""
+    """Rows set aside for prediction sets and the OOD flag, as a share below 1 or a count.
+    By default, an ensemble uses its members' folds."""
     false_alarm_rate: Annotated[Share, _must_be("a number between 0 and 1")] = 0.05
     """Share of familiar inputs that the OOD flag may mark."""
 
     label_layers: Count | None = None
-    """Multi-label: number of layers in the chain, each of which predicts its labels given the earlier
-    layers. 1 gives independent labels, and the maximum is one layer for each label."""
+    """Multi-label: number of layers in the chain.
+    Each layer predicts its labels given earlier layers.
+    1 gives independent labels, and the maximum is one layer for each label."""
     chain: Literal["sampled", "soft"] = "sampled"
     """Multi-label: whether a layer reads earlier layers' labels (sampled) or their probabilities (soft)."""
     threshold: Literal["auto", "regressed", "global", "per-label"] = "auto"
