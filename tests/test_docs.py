@@ -1,18 +1,64 @@
 import re
+import runpy
+from functools import partial
 from pathlib import Path
 
 import pytest
 import results_page
 
+from pyro_vbc import VBClassifier
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+def run_example(name):
+    return runpy.run_path(str(ROOT / "docs" / "examples" / name), run_name="__main__")
+
+
 def test_the_readme_example_runs():
-    (code,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text("utf-8"), re.DOTALL)
+    (code,) = python_blocks(ROOT / "README.md")
     names = {}
     exec(code, names)
     assert names["clf"].score(names["X_new"], names["y_new"]) > 0.95
+
+
+def test_the_tutorial_runs_and_shows_what_it_says(capsys):
+    """The printed figures vary between machines, so this checks the claims that the prose makes of them."""
+    names = {}
+    for code in python_blocks(ROOT / "docs" / "tutorial.md"):
+        exec(code, names)
+    accepted, checked = names["answers"].accept, names["checked"]
+    assert accepted.mean() > 0.5 and names["wrong"][accepted].mean() <= 0.02
+    assert checked.accept.tolist() == [True, False, False] and checked.confidence.min() > 0.9
+    *_, unusual_columns, no_drift, drift, same_after_loading = capsys.readouterr().out.splitlines()
+    assert "mean texture" in unusual_columns and "mean area" in unusual_columns
+    assert no_drift == "False []" and drift.startswith("True") and "mean area" in drift
+    assert same_after_loading == "True"
+
+
+def test_the_digits_example_draws_the_readmes_picture(monkeypatch):
+    # Four members in place of the default 16 keep the test short.
+    monkeypatch.setattr("pyro_vbc.VBClassifier", partial(VBClassifier, members=4))
+    monkeypatch.setattr("sys.argv", ["automate_digits.py", "picture.png"])
+    shares = run_example("automate_digits.py")["counts"] / 450
+    assert shares.loc["New digits", "Automated, right"] > 0.8
+    assert shares.loc["New digits", "Automated, wrong"] <= 0.02
+    assert shares.loc[["Blank images", "Pixels 16 times too large"], "Sent to a person"].min() == 1
+    assert Path("picture.png").exists()
+
+
+def test_the_example_of_an_own_guide():
+    assert run_example("own_guide.py")["table"].loc["heavy-tailed", "accuracy"] > 0.9
+
+
+def test_the_example_of_label_sets():
+    p_dark = run_example("label_sets.py")["p_dark"].mean()
+    assert p_dark["if not strong"] < p_dark["nothing known"] < p_dark["if strong"]
 
 
 def test_the_tables_are_those_of_the_result_files():
