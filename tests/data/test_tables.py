@@ -1,3 +1,4 @@
+import csv
 import gzip
 from pathlib import Path
 from types import SimpleNamespace
@@ -256,6 +257,22 @@ def test_text_comes_back_from_every_documented_encoding(encoding, seed):
     text = "".join(";".join(row) + "\r\n" for row in cells)
     with open_text(Path(written(text, encoding=encoding))) as file:
         assert file.read() == text
+
+
+@pytest.mark.parametrize("trained", [{}, {"encoding": "cp1251"}])
+@pytest.mark.parametrize("cell", ["5 €", "№5", "µg/m³"])
+def test_valid_utf8_is_never_read_as_another_encoding(cell, trained):
+    text = "x,y,z\n" + "".join(f"0.{i},{i},{cell}\n" for i in range(20))
+    with open_text(Path(written(text)), ReadOptions(trained=trained)) as file:
+        assert file.read() == text
+
+
+def test_long_cells_are_read_without_changing_the_csv_limit():
+    limit = csv.field_size_limit()
+    cell = "a" * 200_000
+    examples, _ = read_for_training(written(f"x,grade\n{cell},a\nshort,b\n"), ReadOptions(("grade",)))
+    assert examples.inputs.frame["x"].iloc[0] == cell
+    assert csv.field_size_limit() == limit < len(cell)
 
 
 def test_a_workbook_under_another_name_is_not_read_as_text(harvest):
