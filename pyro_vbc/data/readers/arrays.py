@@ -16,7 +16,8 @@ from pyro_vbc.errors import InputError, listing
 
 _INPUT_KEYS = ("x", "images", "features", "embeddings", "data")
 _LABEL_KEYS = ("y", "labels", "label", "target", "targets")
-_BROKEN = (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error, struct.error)
+_IDX_NAME = re.compile(r"^[^.].*idx\d-ubyte(\.gz)?$")
+_READ_ERRORS = (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error, struct.error)
 
 
 def read_numpy(path: Path, part: str, classes: tuple[str, ...] = ()) -> Examples | None:
@@ -27,19 +28,13 @@ def read_numpy(path: Path, part: str, classes: tuple[str, ...] = ()) -> Examples
             return Examples(as_inputs(loaded), name=str(path)) if part == "train" else None
         with loaded:
             keys = {key.lower(): key for key in loaded.files}
-            forms = [f"{{}}_{part}", f"{part}_{{}}"] + ["{}"] * (part == "train")
-            x, y = (
-                next(
-                    (loaded[keys[k]] for form in forms for name in names if (k := form.format(name)) in keys),
-                    None,
-                )
-                for names in (_INPUT_KEYS, _LABEL_KEYS)
-            )
+            x = _find_array(loaded, keys, _INPUT_KEYS, part)
+            y = _find_array(loaded, keys, _LABEL_KEYS, part)
             if x is None and len(keys) == 1 and part == "train":
                 x = loaded[loaded.files[0]]
     except MemoryError as error:
         raise InputError(f"{path} declares more data than fits in memory ({error})") from error
-    except _BROKEN as error:
+    except _READ_ERRORS as error:
         raise InputError(f"{path} is not a readable NumPy file of plain arrays ({error})") from error
     if x is None:
         if not any(name in key for key in keys for name in _INPUT_KEYS):
@@ -51,21 +46,33 @@ def read_numpy(path: Path, part: str, classes: tuple[str, ...] = ()) -> Examples
     try:
         if y is None:
             return Examples(as_inputs(x), name=str(path))
-        return as_examples(x, y.ravel() if y.shape[1:] == (1,) else y, str(path), classes)
+        if y.shape[1:] == (1,):
+            y = y.ravel()
+        return as_examples(x, y, str(path), classes)
     except ValueError as error:
         raise InputError(f"{path}: {error}") from error
 
 
+def _find_array(
+    archive: np.lib.npyio.NpzFile, keys: dict[str, str], names: tuple[str, ...], part: str
+) -> np.ndarray | None:
+    """The first array with a name such as x_train, train_x or x. `keys` maps lower case to stored names."""
+    candidates = [f"{name}_{part}" for name in names] + [f"{part}_{name}" for name in names]
+    if part == "train":
+        candidates += names
+    return next((archive[keys[name]] for name in candidates if name in keys), None)
+
+
 def idx_files(folder: Path) -> list[Path]:
-    return sorted(
-        p for p in folder.iterdir() if re.search(r"^[^.].*idx\d-ubyte(\.gz)?$", p.name) and p.is_file()
-    )
+    return sorted(path for path in folder.iterdir() if _IDX_NAME.search(path.name) and path.is_file())
 
 
 def read_idx_folder(folder: Path, part: str) -> Examples | None:
     """MNIST's layout: train-images-idx3-ubyte, t10k-labels-idx1-ubyte and so on, gzipped or not."""
-    files = [p for p in idx_files(folder) if re.search("train" if part == "train" else "t10k|test", p.name)]
-    images, labels = (next((p for p in files if kind in p.name), None) for kind in ("images", "labels"))
+    part_pattern = "train" if part == "train" else "t10k|test"
+    files = [path for path in idx_files(folder) if re.search(part_pattern, path.name)]
+    images = next((path for path in files if "images" in path.name), None)
+    labels = next((path for path in files if "labels" in path.name), None)
     if images is None:
         return None
     if labels is None:
@@ -76,10 +83,11 @@ def read_idx_folder(folder: Path, part: str) -> Examples | None:
 def _read_idx(path: Path) -> np.ndarray:
     try:
         data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        magic, axes = struct.unpack_from(">3sB", data)
-        shape = struct.unpack_from(f">{axes}I", data, 4)
-        if magic != b"\0\0\x08" or len(data) != 4 + 4 * axes + math.prod(shape):
+        magic, ndim = struct.unpack_from(">3sB", data)
+        shape = struct.unpack_from(f">{ndim}I", data, 4)
+        header_size = 4 + 4 * ndim
+        if magic != b"\0\0\x08" or len(data) != header_size + math.prod(shape):
             raise ValueError("its header does not match its size")
-    except _BROKEN as error:
+    except _READ_ERRORS as error:
         raise InputError(f"{path} is cut short or is not an IDX file of bytes ({error})") from error
-    return np.frombuffer(data, np.uint8, offset=4 + 4 * axes).reshape(shape).copy()
+    return np.frombuffer(data, np.uint8, offset=header_size).reshape(shape).copy()

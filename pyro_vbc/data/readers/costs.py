@@ -15,46 +15,66 @@ _LAYOUT = "its first column names the true class, and each further column is hea
 
 
 def read_costs(path: Path, classes: list[str], decimal: str | None) -> np.ndarray:
-    """[true class, answer]. A table of the three columns true, predicted and cost serves too.
+    """Returns the costs as a matrix [true class, answer].
 
-    A right answer that the table leaves out costs 0.
+    The file holds that matrix, or lists its entries in three columns: true class, answer and cost.
+    A right answer that the file leaves out costs 0.
     """
     table = read_table(path, ReadOptions(decimal=decimal, header=True))
     table = with_shown_mark(table, table.frame)
-    exact = {category_text(name): i for i, name in enumerate(classes)}
-    loose = {name_key(name): i for name, i in exact.items()}
+    exact_indices = {category_text(name): i for i, name in enumerate(classes)}
+    loose_indices = {name_key(name): i for name, i in exact_indices.items()}
 
-    def place(name: object) -> int | None:
-        return exact.get(category_text(name), loose.get(name_key(category_text(name))))
+    def class_index(name: object) -> int | None:
+        text = category_text(name)
+        return exact_indices.get(text, loose_indices.get(name_key(text)))
 
     # A column of text holds no costs, even if it is headed "true" and that is a class.
-    answers = [c for c in table.frame if place(c) is not None and not parse_numbers(table, c)[1].all()]
-    first, *others = [column for column in table.frame if column not in answers] or [""]
-    if not first or (not answers and len(others) < 2):
+    answer_columns = [
+        column
+        for column in table.frame
+        if class_index(column) is not None and not parse_numbers(table, column)[1].all()
+    ]
+    truth_column, *other_columns = [column for column in table.frame if column not in answer_columns] or [""]
+    is_matrix = bool(answer_columns)
+    if not truth_column or (not is_matrix and len(other_columns) < 2):
         raise InputError(f"{path} does not fit the classes {listing(classes)}: {_LAYOUT}")
-    if re.match(r"predict|answer", first, re.IGNORECASE) and not re.search(
-        "true|actual", first, re.IGNORECASE
-    ):
-        raise InputError(f"{path} starts with {first!r}, and the true class must come first")
+    if _names_answers(truth_column):
+        raise InputError(f"{path} starts with {truth_column!r}, and the true class must come first")
+
     costs = np.full((len(classes), len(classes)), np.nan)
-    for column in answers or others[1:2]:
+    cost_columns = answer_columns if is_matrix else [other_columns[1]]
+    for column in cost_columns:
         values, is_text = parse_numbers(table, column)
-        given = [column] * len(table) if answers else table.frame[others[0]]
-        for row, pair in enumerate(zip(table.frame[first], given, strict=True)):
-            if unknown := [name for name in pair if place(name) is None]:
+        answers = [column] * len(table) if is_matrix else table.frame[other_columns[0]]
+        for row, pair in enumerate(zip(table.frame[truth_column], answers, strict=True)):
+            unknown = [name for name in pair if class_index(name) is None]
+            if unknown:
                 raise InputError(
                     f"{path} names {listing(unknown)}, and the classes are {listing(classes)}: {_LAYOUT}"
                 )
-            cell = tuple(map(place, pair))
-            if is_text[row] or np.isinf(values[row]) or not np.isnan(costs[cell]):
+            entry = tuple(map(class_index, pair))
+            if is_text[row] or np.isinf(values[row]) or not np.isnan(costs[entry]):
                 raise InputError(
                     f"{table.place(row)}: the cost of {listing(pair)} must be one finite number, given once"
                 )
-            costs[cell] = values[row]
+            costs[entry] = values[row]
     np.fill_diagonal(costs, np.nan_to_num(costs.diagonal()))
-    for true, answer in np.argwhere(np.isnan(costs))[:1]:
+    _check_complete(path, costs, classes)
+    return costs
+
+
+def _names_answers(heading: str) -> bool:
+    """Whether a heading is like "predicted". One like "predicted / true" names both axes, and is not."""
+    starts_with_answer = re.match("predict|answer", heading, re.IGNORECASE)
+    return bool(starts_with_answer) and not re.search("true|actual", heading, re.IGNORECASE)
+
+
+def _check_complete(path: Path, costs: np.ndarray, classes: list[str]) -> None:
+    missing = np.argwhere(np.isnan(costs))
+    if len(missing):
+        truth, answer = missing[0]
         raise InputError(
-            f"{path} has no cost for answering {classes[answer]!r} when the truth is {classes[true]!r}: "
+            f"{path} has no cost for answering {classes[answer]!r} when the truth is {classes[truth]!r}: "
             + _LAYOUT
         )
-    return costs

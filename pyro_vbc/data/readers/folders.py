@@ -16,68 +16,99 @@ _HELD_OUT = ("test", "testing", "test_set", "val", "valid", "validation")
 
 
 def is_litter(name: str) -> bool:
+    """Whether a file or folder is hidden, or was left by an operating system or a tool."""
     return name.startswith(".") or name.lower() in _LITTER
 
 
 def _subfolders(folder: Path) -> dict[str, Path]:
-    return {p.name.lower(): p for p in folder.iterdir() if p.is_dir() and not is_litter(p.name)}
+    """The subfolders, by their names in lower case."""
+    return {
+        path.name.lower(): path for path in folder.iterdir() if path.is_dir() and not is_litter(path.name)
+    }
 
 
 def part_folder(root: Path, part: str, needs_labels: bool = True) -> Path | None:
     """The folder of the "train" or the "test" part. A tree without parts is all "train"."""
-    inside = _subfolders(root)
-    train, held_out = ([inside[name] for name in names if name in inside] for names in (_TRAIN, _HELD_OUT))
-    # A class may well be called "train": then its siblings are not parts.
-    classes = _subfolders(train[0]).keys() if train else set()
-    if inside and (len(train + held_out) == len(inside) or (len(classes) > 1 and held_out)):
-        # An unlabelled part holds its images directly, or in one folder such as unknown/.
-        labelled = [p for p in held_out if len(own := _subfolders(p)) > 1 or own.keys() & classes]
-        chosen = next(
-            iter(train if part == "train" else labelled or held_out * (not needs_labels or not train)), None
-        )
-        for unused in (p for p in held_out if p != chosen and part == "test" and train):
-            cause = (
-                "it has no class folders"
-                if unused not in labelled
-                else f"validation rows are taken from {train[0].name}"
-            )
-            warn(f"{unused} is not used: {cause}")
-        return chosen
-    below = {frozenset(_subfolders(folder)) for folder in inside.values()}
-    if part == "train" and len(inside) > 1 and len(below) == 1 and len(min(below)) > 1:
+    subfolders = _subfolders(root)
+    train_folders = [subfolders[name] for name in _TRAIN if name in subfolders]
+    held_out_folders = [subfolders[name] for name in _HELD_OUT if name in subfolders]
+    train = train_folders[0] if train_folders else None
+    classes = set(_subfolders(train)) if train else set()
+    # A class may well be called "train", so the name alone does not show that the tree has parts.
+    holds_only_parts = bool(subfolders) and len(train_folders) + len(held_out_folders) == len(subfolders)
+    if holds_only_parts or (len(classes) > 1 and held_out_folders):
+        return train if part == "train" else _test_folder(held_out_folders, train, classes, needs_labels)
+    if part != "train":
+        return None
+    _warn_if_classes_look_like_parts(root, subfolders)
+    return root
+
+
+def _test_folder(
+    held_out: list[Path], train: Path | None, classes: set[str], needs_labels: bool
+) -> Path | None:
+    """The first held-out folder with labels, or else an unlabelled one if that will do."""
+    labelled = [folder for folder in held_out if _has_class_folders(folder, classes)]
+    candidates = labelled if labelled or (needs_labels and train) else held_out
+    chosen = candidates[0] if candidates else None
+    for folder in held_out:
+        if not train or folder == chosen:
+            continue
+        if folder in labelled:
+            warn(f"{folder} is not used: validation rows are taken from {train.name}")
+        else:
+            warn(f"{folder} is not used: it has no class folders")
+    return chosen
+
+
+def _has_class_folders(folder: Path, classes: set[str]) -> bool:
+    """An unlabelled part holds its images directly, or in one folder such as unknown/."""
+    names = _subfolders(folder)
+    return len(names) > 1 or not classes.isdisjoint(names)
+
+
+def _warn_if_classes_look_like_parts(root: Path, class_folders: dict[str, Path]) -> None:
+    contents = [set(_subfolders(folder)) for folder in class_folders.values()]
+    if len(contents) > 1 and len(contents[0]) > 1 and all(names == contents[0] for names in contents):
         warn(
-            f"the classes of {root} are taken to be {listing(inside)}, though each holds the same folders; "
-            "if those are the classes, name the outer folders train and test"
+            f"the classes of {root} are taken to be {listing(class_folders)}, though each holds the same "
+            "folders; if those are the classes, name the outer folders train and test"
         )
-    return root if part == "train" else None
 
 
 def _image_names(root: Path) -> list[str]:
-    names, others = [], []
-    for folder, folders, files in os.walk(root, followlinks=True):
-        real, relative = Path(folder).resolve(), Path(folder).relative_to(root)
-        # A link back to a folder above would never end.
-        above = {real, *real.parents}
-        folders[:] = [f for f in folders if not is_litter(f) and (real / f).resolve() not in above]
+    """The sorted paths of all images below `root`, relative to it."""
+    names = []
+    unreadable = []
+    for folder, subfolders, files in os.walk(root, followlinks=True):
+        resolved = Path(folder).resolve()
+        # Following a link back to a folder above would never end.
+        ancestors = {resolved, *resolved.parents}
+        subfolders[:] = [
+            name
+            for name in subfolders
+            if not is_litter(name) and (resolved / name).resolve() not in ancestors
+        ]
+        relative = Path(folder).relative_to(root)
         prefix = "" if relative == Path() else f"{relative.as_posix()}/"
         for name in files:
-            suffix = os.path.splitext(name)[1].lower()
             if is_litter(name):
                 continue
+            suffix = os.path.splitext(name)[1].lower()
             if suffix in UNREADABLE_SUFFIXES:
-                others.append(prefix + name)
+                unreadable.append(prefix + name)
             elif suffix in SUFFIXES:
                 names.append(prefix + name)
-    if others:
+    if unreadable:
         warn(
-            f"{root}: {len(others)} HEIC or raw photos are left out "
-            f"({listing(others, 3)}); convert them to JPEG"
+            f"{root}: {len(unreadable)} HEIC or raw photos are left out "
+            f"({listing(unreadable, 3)}); convert them to JPEG"
         )
     return sorted(names)
 
 
 def read_folder(root: Path, labelled: bool, may_lack_labels: bool = False) -> Examples:
-    """Every image below `root`. Its class is the name of its folder directly under `root`."""
+    """Lists every image below `root`. An image's class is the name of its folder directly under `root`."""
     names = _image_names(root)
     if not names:
         raise InputError(

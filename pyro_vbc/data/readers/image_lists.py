@@ -1,10 +1,10 @@
-"""A table that lists images: by their paths, by their names alone, or with their bytes."""
+"""Reads a table that lists images: by their paths, by their names alone, or with their bytes."""
 
 import os
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,155 +19,198 @@ from pyro_vbc.errors import InputError, listing, warn
 _SEARCHED_COLUMNS = 100
 _SEARCHED_FOLDERS = 500
 """How far the search goes where nothing says that the table lists images."""
-Index = dict[str, list[Path]]
-"""The files that each name may mean."""
+FileIndex = dict[str, list[Path]]
+"""The files that each name in a cell may mean."""
 
 
-def image_list(table: Table, reading: ReadOptions, folder: Path) -> Examples | None:
-    """None if the table holds features. `folder` is the table's own."""
-    if reading.expected:  # the model reads columns
+def image_list(table: Table, options: ReadOptions, folder: Path) -> Examples | None:
+    """The images that a column lists, or None if the table holds features. `folder` holds the table."""
+    if options.expected:  # the trained model reads columns
         return None
-    asked = reading.images or reading.image_folder is not None
-    root = reading.image_folder.expanduser() if reading.image_folder else folder
+    expects_images = options.images or options.image_folder is not None
+    root = options.image_folder.expanduser() if options.image_folder else folder
     if not root.is_dir():
         raise InputError(f"--images names the folder that holds the pictures, and {root} is none")
-    heads, index = _candidates(table, reading), None
-    for name, head in heads.items():
-        cells = table.frame[name]
-        if all(map(_holds_picture, head)):
-            files = [_embedded(table, name, row, cell, root) for row, cell in enumerate(cells)]
-            return _examples(table, name, files, reading)
-        has_suffix = all(Path(_name(cell)).suffix.lower() in SUFFIXES for cell in head)
-        if has_suffix and all(os.path.isfile(root / _name(cell)) for cell in head):
-            return _examples(table, name, _existing(table, name, [root / _name(c) for c in cells]), reading)
-        index = _index(root, reading.image_folder is not None) if index is None else index
-        if any(_name(cell) in index for cell in head) and (paths := _found(table, name, index, root, asked)):
-            return _examples(table, name, paths, reading)
-        # Beside other columns, these may be features that were computed from pictures which are not here.
-        alone = asked or table.frame.shape[1] == 1
-        if has_suffix and (alone or any(os.path.isfile(root / _name(cell)) for cell in cells)):
-            _existing(table, name, [root / _name(cell) for cell in cells])
+    index = None  # built only when needed, since that walks the folders
+    for column, sample in _sample_candidate_columns(table, options).items():
+        cells = table.frame[column]
+        if all(map(_holds_image, sample)):
+            files = [_embedded_image(table, column, row, cell, root) for row, cell in enumerate(cells)]
+            return _image_examples(table, column, files, options)
+
+        sample_names = [_file_name(cell) for cell in sample]
+        has_suffix = all(map(_has_image_suffix, sample_names))
+        if has_suffix and all(os.path.isfile(root / name) for name in sample_names):
+            paths = [root / _file_name(cell) for cell in cells]
+            _check_files_exist(table, column, paths)
+            return _image_examples(table, column, paths, options)
+
+        if index is None:
+            index = _index_files(root, search_deeply=options.image_folder is not None)
+        if any(name in index for name in sample_names):
+            names = [_file_name(cell) for cell in cells]
+            if _names_images(table, column, names, index, root, expects_images):
+                return _image_examples(table, column, _look_up(table, column, names, index, root), options)
+
         if has_suffix:
-            warn(f"the pictures that {name!r} names are not beside {table.name}; --images names their folder")
-    if reading.image_folder:
+            paths = [root / _file_name(cell) for cell in cells]
+            # Other columns may be features that were computed from images which are not here.
+            needs_images = expects_images or table.frame.shape[1] == 1
+            if needs_images or any(map(os.path.isfile, paths)):
+                _check_files_exist(table, column, paths)
+            warn(
+                f"the pictures that {column!r} names are not beside {table.name}; --images names their folder"
+            )
+    if options.image_folder:
         raise InputError(f"no column of {table.name} names the pictures in {root}")
     return None
 
 
-def _candidates(table: Table, reading: ReadOptions) -> dict[str, list[Any]]:
-    """Some cells of the columns that may name images, with the one of training first."""
-    kinds = table.frame.dtypes
-    texts = [name for name, kind in kinds.items() if kind.kind in "OUS"]
-    names = [*texts[:_SEARCHED_COLUMNS], *texts[_SEARCHED_COLUMNS:][-10:]]
-    names += [name for name, kind in kinds.iloc[:3].items() if kind.kind in "iuf"]
-    names.sort(key=lambda name: name_key(name) != name_key(reading.trained.get("image_column", "")))
-    some = table.frame.iloc[subsample_evenly(np.arange(len(table)), 12)]
-    heads = {name: [cell for cell in some[name] if as_text(cell)] for name in names}
-    return {name: head for name, head in heads.items() if head}
+def _sample_candidate_columns(table: Table, options: ReadOptions) -> dict[str, list[object]]:
+    """A few filled cells of each column that may name images. The column used in training comes first."""
+    dtypes = table.frame.dtypes
+    text_columns = [column for column, dtype in dtypes.items() if dtype.kind in "OUS"]
+    columns = [*text_columns[:_SEARCHED_COLUMNS], *text_columns[_SEARCHED_COLUMNS:][-10:]]
+    columns += [column for column, dtype in dtypes.iloc[:3].items() if dtype.kind in "iuf"]
+    training_column = name_key(options.trained.get("image_column", ""))
+    columns.sort(key=lambda column: name_key(column) != training_column)
+    rows = table.frame.iloc[subsample_evenly(np.arange(len(table)), 12)]
+    samples = {column: [cell for cell in rows[column] if as_text(cell)] for column in columns}
+    return {column: sample for column, sample in samples.items() if sample}
 
 
-def _name(cell: Any) -> str:
-    return (cell.strip() if isinstance(cell, str) else as_text(cell)).replace("\\", "/")
+def _file_name(cell: object) -> str:
+    text = cell.strip() if isinstance(cell, str) else as_text(cell)
+    return text.replace("\\", "/")
 
 
-def _holds_picture(cell: Any) -> bool:
+def _has_image_suffix(name: str) -> bool:
+    return Path(name).suffix.lower() in SUFFIXES
+
+
+def _holds_image(cell: object) -> bool:
+    """Whether a cell holds an image's bytes, bare or in Hugging Face's dict of "bytes" and "path"."""
     return (isinstance(cell, dict) and "bytes" in cell) or (isinstance(cell, bytes) and is_picture(cell))
 
 
-def _embedded(table: Table, name: str, row: int, cell: Any, root: Path) -> Path | Embedded:
-    data, path = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
+def _embedded_image(table: Table, column: str, row: int, cell: object, root: Path) -> Path | Embedded:
+    data = cell["bytes"] if isinstance(cell, dict) else cell
     if isinstance(data, bytes):
-        return Embedded(f"{table.place(row)}, column {name!r}", data)
+        return Embedded(f"{table.place(row)}, column {column!r}", data)
+    path = cell.get("path") if isinstance(cell, dict) else None
     if not path:
-        raise InputError(f"{table.place(row)}, column {name!r} holds no picture")
+        raise InputError(f"{table.place(row)}, column {column!r} holds no picture")
     return root / path
 
 
-def _index(root: Path, whole: bool) -> Index:
-    """Each picture under every end of its path, with its suffix and without."""
-    index, queue = defaultdict(list), [root]
+def _index_files(root: Path, search_deeply: bool) -> FileIndex:
+    """Lists each image under every ending of its path: a/b.png under "a/b.png", "a/b", "b.png" and "b"."""
+    index = defaultdict(list)
+    queue = [root]
     for folder in queue:
-        inner = folder.relative_to(root).parts
-        _, folders, files = next(os.walk(folder), ("", [], []))
-        if (whole and len(inner) < 8) or (len(inner) < 3 and len(queue) < _SEARCHED_FOLDERS):
-            queue += [folder / name for name in sorted(folders) if not is_litter(name)]
+        folder_names = folder.relative_to(root).parts
+        depth = len(folder_names)
+        _, subfolders, files = next(os.walk(folder), ("", [], []))
+        if (search_deeply and depth < 8) or (depth < 3 and len(queue) < _SEARCHED_FOLDERS):
+            queue += [folder / name for name in sorted(subfolders) if not is_litter(name)]
         for file in files:
             stem, suffix = os.path.splitext(file)
             if suffix.lower() in SUFFIXES and not is_litter(file):
-                for start in range(len(inner) + 1):
-                    for end in (file, stem):
-                        index["/".join([*inner[start:], end])].append(folder / file)
-    # Spreadsheets and pandas drop the zeros of "00007" on the way.
-    return {name.lstrip("0") or "0": files for name, files in index.items() if name.isdigit()} | index
+                for start in range(depth + 1):
+                    for name in (file, stem):
+                        index["/".join([*folder_names[start:], name])].append(folder / file)
+    # Spreadsheets and pandas drop the leading zeros of "00007".
+    without_zeros = {name.lstrip("0") or "0": files for name, files in index.items() if name.isdigit()}
+    return without_zeros | index
 
 
-def _found(table: Table, name: str, index: Index, root: Path, asked: bool) -> list[Path] | None:
-    """The files, if most of the column's cells name one of their own."""
-    names = [_name(cell) for cell in table.frame[name]]
-    known, distinct = {own for own in names if own in index}, len(set(names))
-    if (
-        not asked
-        and distinct < 0.9 * len(names)
-        and not any(Path(own).suffix.lower() in SUFFIXES for own in known)
-    ):
-        return None
-    if len(known) < distinct / 2:
-        if len(known) > 2 and not asked:
+def _names_images(
+    table: Table, column: str, names: list[str], index: FileIndex, root: Path, expects_images: bool
+) -> bool:
+    """Whether at least half of a column's distinct `names` are images, and not so by chance."""
+    matched = {name for name in names if name in index}
+    num_distinct = len(set(names))
+    looks_categorical = num_distinct < 0.9 * len(names) and not any(map(_has_image_suffix, matched))
+    if looks_categorical and not expects_images:
+        return False
+    if len(matched) < num_distinct / 2:
+        if len(matched) > 2 and not expects_images:
             warn(
-                f"only {len(known)} cells of {name!r} name a picture beside {table.name}, so it is read as a "
-                "table; --images names the pictures' folder"
+                f"only {len(matched)} cells of {column!r} name a picture beside {table.name}, so it is read "
+                "as a table; --images names the pictures' folder"
             )
-        return None
-    counted = [own for own in known if re.fullmatch("[1-9][0-9]{0,8}|0", own) and int(own) < 2 * len(names)]
-    if not asked and table.frame.shape[1] > 1 and len(counted) == len(known):
+        return False
+    may_be_row_numbers = all(
+        re.fullmatch("[1-9][0-9]{0,8}|0", name) and int(name) < 2 * len(names) for name in matched
+    )
+    if may_be_row_numbers and not expects_images and table.frame.shape[1] > 1:
         raise InputError(
-            f"the column {name!r} of {table.name} may number the rows, or name pictures such as "
-            f"{index[min(known)][0]}: pass --images {root} for the pictures, "
-            f"or --ignore {name!r} for the columns"
+            f"the column {column!r} of {table.name} may number the rows, or name pictures such as "
+            f"{index[min(matched)][0]}: pass --images {root} for the pictures, "
+            f"or --ignore {column!r} for the columns"
         )
+    return True
+
+
+def _look_up(table: Table, column: str, names: list[str], index: FileIndex, root: Path) -> list[Path]:
+    """The file that each name means. A name that is ambiguous, or has no file, is refused."""
     # train.csv goes with train_images/, where test_images/ has files of the same names.
-    part, paths = _part(Path(table.name).stem), []
-    for row, own in enumerate(names):
-        files = index.get(own, [root / own])
-        parts = [_part(str(file.parent.relative_to(root))) if own in index else "" for file in files]
-        if len(files) > 1 and all(parts) and parts.count(part) == 1:
-            files = [files[parts.index(part)]]
-        elif len(files) > 1 or (part == "train" and parts[0] in ("test", "val") and "/" not in own):
+    table_part = _part_in_name(Path(table.name).stem)
+    paths = []
+    for row, name in enumerate(names):
+        if name not in index:
+            paths.append(root / name)
+            continue
+        files = index[name]
+        parts = [_part_in_name(str(file.parent.relative_to(root))) for file in files]
+        would_train_on_held_out = table_part == "train" and parts[0] in ("test", "val") and "/" not in name
+        if len(files) == 1 and not would_train_on_held_out:
+            paths.append(files[0])
+        elif all(parts) and parts.count(table_part) == 1:
+            paths.append(files[parts.index(table_part)])
+        else:
             raise InputError(
-                f"{table.place(row)}, column {name!r}: it is not clear that {own!r} is "
+                f"{table.place(row)}, column {column!r}: it is not clear that {name!r} is "
                 f"{' or '.join(map(str, files[:3]))}; name one folder with --images"
             )
-        paths.append(files[0])
-    return _existing(table, name, paths)
-
-
-def _part(name: str) -> str:
-    found = re.search("(?<![a-z])(train|test|val(?=id|[^a-z]|$))", name.lower())
-    return found[1] if found else ""
-
-
-def _existing(table: Table, name: str, paths: list[Path]) -> list[Path]:
-    for row, path in enumerate(paths):
-        if not os.path.isfile(path):
-            raise InputError(
-                f"{table.place(row)}, column {name!r}: there is no file {path}; --images names another folder"
-            )
+    _check_files_exist(table, column, paths)
     return paths
 
 
-def _examples(table: Table, name: str, files: list[Any], reading: ReadOptions) -> Examples:
-    if reading.for_training and (unused := [other for other in table.frame if other != name]):
+def _part_in_name(name: str) -> str:
+    """The part that a file or folder is named after: "train", "test", "val", or "" for none."""
+    match = re.search("(?<![a-z])(train|test|val(?=id|[^a-z]|$))", name.lower())
+    return match[1] if match else ""
+
+
+def _check_files_exist(table: Table, column: str, paths: list[Path]) -> None:
+    for row, path in enumerate(paths):
+        if not os.path.isfile(path):
+            raise InputError(
+                f"{table.place(row)}, column {column!r}: there is no file {path}; "
+                "--images names another folder"
+            )
+
+
+def _image_id(cell: object) -> str | None:
+    """What a cell calls its image. Bare bytes have no name."""
+    if isinstance(cell, dict):
+        return cell.get("path")
+    return None if isinstance(cell, bytes) else as_text(cell)
+
+
+def _image_examples(
+    table: Table, column: str, files: Sequence[Path | Embedded], options: ReadOptions
+) -> Examples:
+    unused = [other for other in table.frame if other != column]
+    if options.for_training and unused:
         warn(
-            f"the pictures of {name!r} are learnt from, and the columns {listing(unused)} are not; "
-            f"--ignore {name!r} learns from the columns instead"
+            f"the pictures of {column!r} are learnt from, and the columns {listing(unused)} are not; "
+            f"--ignore {column!r} learns from the columns instead"
         )
-    cells = table.frame[name]
-    own = [
-        cell.get("path") if isinstance(cell, dict) else None if isinstance(cell, bytes) else as_text(cell)
-        for cell in cells
-    ]
-    ids = np.array(own if pd.notna(own).all() else table.frame.index, dtype=object)
-    layout = {"image_column": name}
-    if reading.image_folder:
-        layout["image_folder"] = str(reading.image_folder.expanduser().resolve())
-    return Examples(ImageFiles(files), ids=ids, name=table.name, layout=layout)
+    names = [_image_id(cell) for cell in table.frame[column]]
+    ids = np.array(names if pd.notna(names).all() else table.frame.index, dtype=object)
+    layout = {"image_column": column}
+    if options.image_folder:
+        layout["image_folder"] = str(options.image_folder.expanduser().resolve())
+    return Examples(ImageFiles(list(files)), ids=ids, name=table.name, layout=layout)

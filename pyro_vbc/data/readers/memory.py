@@ -26,8 +26,13 @@ from pyro_vbc.errors import InputError, listing
 
 
 def as_inputs(x: Any, text: str = "") -> Inputs:
-    """`text` names the column of a model that was trained on one text alone. A flat list is that column."""
-    if isinstance(x := on_host(x), torch.utils.data.IterableDataset | torch.utils.data.DataLoader):
+    """Converts the X of `fit` or `predict` to one of the dtypes of `Inputs`.
+
+    `text` is the column's name, if the model was trained on one text column alone.
+    A flat list is then read as that column.
+    """
+    x = on_host(x)
+    if isinstance(x, torch.utils.data.IterableDataset | torch.utils.data.DataLoader):
         raise InputError("X must be a map-style Dataset, with __len__ and __getitem__: pass loader.dataset")
     if isinstance(x, torch.utils.data.Dataset):
         return _dataset_items(x)
@@ -37,75 +42,96 @@ def as_inputs(x: Any, text: str = "") -> Inputs:
         raise InputError(
             f"X is one path, {str(x)!r}: pass a list of image files, or read the table with pandas"
         )
-    if isinstance(x := _as_pandas(x), pd.DataFrame):
+    x = _as_pandas(x)
+    if isinstance(x, pd.DataFrame):
         return _table(x)
     if _is_column(x) and not isinstance(x, np.ndarray | pd.Series):
         x = np.asarray(x)
     if isinstance(x, list | tuple) or _is_column(x):
-        first: Any = next(iter(x), None)
-        if not text and _names_image(first) and (os.path.exists(first) or all(map(_names_image, x))):
-            return _image_files(x)
-        if pd.api.types.is_scalar(first) and (text or any(map(_is_phrase, x))):
-            name = text or getattr(x, "name", None) or "text"
-            return _table(pd.DataFrame({name: list(map(well_formed, x))}))
-        if isinstance(first, Mapping):
-            if not all(isinstance(row, Mapping) for row in x):
-                raise InputError("the first row of X is a dict, and some other row is not")
-            return _table(pd.DataFrame(list(map(well_formed, x))))
-        if isinstance(first, list | tuple) and any(isinstance(cell, str) for row in x for cell in row):
-            x = np.array(x, dtype=object)
-        if isinstance(first, Image.Image):
-            return _dataset_items(list(x))
-        if np.ndim(first) > 1 and len({np.shape(image) for image in x}) > 1:
-            return _dataset_items(list(x))
+        return _from_sequence(x, text)
+    return _from_array(x)
+
+
+def _from_sequence(rows: Any, text_column: str) -> Inputs:
+    """Reads a list or a flat array of image paths, texts, dicts, images or rows of cells."""
+    first: Any = next(iter(rows), None)
+    if not text_column and _names_image(first) and (os.path.exists(first) or all(map(_names_image, rows))):
+        return _image_files(rows)
+    if pd.api.dtypes.is_scalar(first) and (text_column or any(map(_is_phrase, rows))):
+        name = text_column or getattr(rows, "name", None) or "text"
+        return _table(pd.DataFrame({name: list(map(well_formed, rows))}))
+    if isinstance(first, Mapping):
+        if not all(isinstance(row, Mapping) for row in rows):
+            raise InputError("the first row of X is a dict, and some other row is not")
+        return _table(pd.DataFrame(list(map(well_formed, rows))))
+    if isinstance(first, list | tuple) and any(isinstance(cell, str) for row in rows for cell in row):
+        rows = np.array(rows, dtype=object)
+    if isinstance(first, Image.Image):
+        return _dataset_items(list(rows))
+    if np.ndim(first) > 1 and len({np.shape(image) for image in rows}) > 1:  # images of several sizes
+        return _dataset_items(list(rows))
+    return _from_array(rows)
+
+
+def _from_array(x: Any) -> Inputs:
+    """Reads a dense or sparse array. A matrix that holds more than numbers becomes a table."""
     is_array = isinstance(x, np.ndarray) and type(x) is not np.matrix
     if is_array and x.ndim > 1 and x.size and x.dtype.kind in "iuf":
         return np.ma.filled(x.astype(float), np.nan) if np.ma.isMaskedArray(x) else x
-    if is_array and x.ndim == 2 and x.size and x.dtype.kind in "OUS" and any(map(_is_no_number, x.flat)):
+    if is_array and x.ndim == 2 and x.size and x.dtype.kind in "OUS" and any(map(_is_non_numeric, x.flat)):
         return Table.of_matrix(x)
     from sklearn.utils import check_array
 
-    types = [np.float64, np.float32, np.uint8]
-    checked = check_array(x, accept_sparse="csr", allow_nd=True, ensure_all_finite=False, dtype=types)
+    dtypes = [np.float64, np.float32, np.uint8]
+    checked = check_array(x, accept_sparse="csr", allow_nd=True, ensure_all_finite=False, dtype=dtypes)
     return sparse.csr_array(checked) if sparse.issparse(checked) else checked
 
 
 def _is_column(x: Any) -> bool:
-    """Whether it is a flat array of NumPy, pandas, pyarrow or polars."""
+    """Whether `x` is a flat array of NumPy, pandas, pyarrow or polars."""
     if sparse.issparse(x):
         return False
     return getattr(x, "ndim", 0) == 1 or isinstance(x, pa.Array | pa.ChunkedArray) or hasattr(x, "to_arrow")
 
 
-def _is_phrase(cell: Any) -> bool:
+def _is_phrase(cell: object) -> bool:
+    """Whether a cell has several words, or is in a script that is written without spaces."""
     return isinstance(cell, str) and bool(re.search(rf"\S\s+\S|[{UNSPACED}]", cell))
 
 
-def _names_image(cell: Any) -> bool:
+def _names_image(cell: object) -> bool:
     return isinstance(cell, str | os.PathLike) and Path(cell).suffix.lower() in SUFFIXES
 
 
-def _is_no_number(cell: Any) -> bool:
+def _is_non_numeric(cell: object) -> bool:
     return isinstance(cell, str | bytes | date | timedelta | pd.Interval) or cell is pd.NA
 
 
 def _as_pandas(x: Any) -> Any:
-    """A table of polars, pyarrow or another library, or a dict of columns or of one row's cells."""
+    """Converts a table of another library, a record array or a dict to a DataFrame.
+
+    A dict holds columns, or the cells of one row. Anything that is no table is returned as it is.
+    """
     if isinstance(x, Mapping) and not sparse.issparse(x):
+        is_one_row = all(map(pd.api.types.is_scalar, x.values()))
         try:
-            return pd.DataFrame([x] if all(map(pd.api.types.is_scalar, x.values())) else dict(x))
+            return pd.DataFrame([x] if is_one_row else dict(x))
         except ValueError as error:
             raise InputError(f"the dict is no table of columns: {error}") from error
-    if isinstance(x, pd.DataFrame | np.ndarray):
-        return pd.DataFrame(x) if isinstance(x, np.ndarray) and x.dtype.names else x
-    if isinstance(names := getattr(x, "column_names", None), list):
+    if isinstance(x, pd.DataFrame):
+        return x
+    if isinstance(x, np.ndarray):
+        return pd.DataFrame(x) if x.dtype.names else x
+    names = getattr(x, "column_names", None)
+    if isinstance(names, list):
         _check_distinct(names)
     frame = narwhals.from_native(pa.table(x) if isinstance(x, pa.RecordBatch) else x, pass_through=True)
-    frame = frame.collect() if isinstance(frame, narwhals.LazyFrame) else frame
+    if isinstance(frame, narwhals.LazyFrame):
+        frame = frame.collect()
     return frame.to_pandas() if isinstance(frame, narwhals.DataFrame) else x
 
 
-def _image_files(paths: Any) -> ImageFiles:
+def _image_files(paths: Collection[Any]) -> ImageFiles:
     for row, path in enumerate(paths):
         if not isinstance(path, str | os.PathLike):
             raise InputError(
@@ -123,53 +149,69 @@ def _dataset_items(dataset: Any) -> DatasetItems:
 def _table(frame: pd.DataFrame) -> Table:
     if not len(frame):
         raise InputError("the DataFrame has no rows")
-    given = frame.columns.tolist()
-    numbered = all(isinstance(name, int) for name in given) and all(t.kind in "biuf" for t in frame.dtypes)
-    _check_distinct(names := list(map(str, given)))
-    renamed = frame if all(type(name) is str for name in given) else frame.set_axis(names, axis=1)
-    return Table(renamed, "the DataFrame", named=not numbered)
+    columns = frame.columns.tolist()
+    is_bare_matrix = all(isinstance(column, int) for column in columns) and all(
+        dtype.kind in "biuf" for dtype in frame.dtypes
+    )
+    names = list(map(str, columns))
+    _check_distinct(names)
+    if not all(type(column) is str for column in columns):
+        frame = frame.set_axis(names, axis=1)
+    return Table(frame, "the DataFrame", named=not is_bare_matrix)
 
 
 def _check_distinct(names: list[str]) -> None:
-    if twice := [name for name, times in Counter(names).items() if times > 1]:
-        raise InputError(f"the DataFrame has more than one column named {listing(twice)}: rename them")
+    duplicates = [name for name, times in Counter(names).items() if times > 1]
+    if duplicates:
+        raise InputError(f"the DataFrame has more than one column named {listing(duplicates)}: rename them")
 
 
 def as_examples(
     x: Any, y: Any, name: str = "the data", classes: Collection[str] = (), text: str = ""
 ) -> Examples:
-    """A Dataset of (input, label) pairs needs no y. `classes` and `text` are a trained model's."""
+    """Pairs inputs with their labels. A Dataset of (input, label) pairs needs no `y`.
+
+    `classes` are those of a trained model, if there is one. `text` is as in `as_inputs`.
+    """
     inputs = as_inputs(x, text)
     if y is None and isinstance(x, torch.utils.data.Dataset):
         y = _dataset_labels(x)
     if y is None:
         raise InputError("VBClassifier requires y to be passed, but the target y is None")
     y = _as_pandas(on_host(y))
-    if _lists_tags(cells := y.iloc[:, 0] if isinstance(y, pd.DataFrame) and y.shape[1] == 1 else y):
+    cells = y.iloc[:, 0] if isinstance(y, pd.DataFrame) and y.shape[1] == 1 else y
+    if _lists_tags(cells):
         cells = cells if isinstance(cells, list | tuple) else np.asarray(cells)
         examples = with_tags(Examples(inputs, name=name), cells, "|")
     else:
         labels, names = as_labels(y)
         examples = Examples(inputs, without_error_cells(labels, classes), names, name=name)
-    if (given := len(np.asarray(examples.labels))) != count(inputs):
-        raise InputError(f"X and y have inconsistent numbers of samples: {count(inputs)} and {given}")
+    num_labels = len(np.asarray(examples.labels))
+    if num_labels != count(inputs):
+        raise InputError(f"X and y have inconsistent numbers of samples: {count(inputs)} and {num_labels}")
     return examples
 
 
 def _lists_tags(y: Any) -> bool:
-    """Lists of one length are a matrix, unless they hold more than yes and no."""
-    if not ((in_column := _is_column(y)) or isinstance(y, list | tuple)):
+    """Whether `y` holds a list of tags for each row.
+
+    Lists that all have one length are a label matrix, unless they hold more than yes and no.
+    """
+    is_column = _is_column(y)
+    if not (is_column or isinstance(y, list | tuple)):
         return False
-    cells = np.asarray(y) if in_column else y
-    lists = [cell for cell in cells if isinstance(cell, LISTS)] if getattr(cells, "dtype", "O") == "O" else []
+    cells = np.asarray(y) if is_column else y
+    if is_column and cells.dtype != object:
+        return False
+    lists = [cell for cell in cells if isinstance(cell, LISTS)]
     if not lists or any(isinstance(cell, np.ndarray) and not cell.ndim for cell in lists):
         return False
     if len(lists) < len(cells) or len(set(map(len, lists))) > 1 or isinstance(lists[0], set | frozenset):
         return True
-    values = pd.Series([value for own in lists for value in own]).dropna()
-    if not in_column:
-        return len(lists[0]) > 1 and isinstance(lists[0][0], str) and not are_truths(values.unique())
-    return not values.isin([0, 1, UNKNOWN]).all()
+    values = pd.Series([value for row in lists for value in row]).dropna()
+    if is_column:
+        return not values.isin([0, 1, UNKNOWN]).all()
+    return len(lists[0]) > 1 and isinstance(lists[0][0], str) and not are_truths(values.unique())
 
 
 def _dataset_labels(dataset: Any) -> Any:
@@ -182,10 +224,11 @@ def _dataset_labels(dataset: Any) -> Any:
 
 
 def as_labels(y: Any) -> tuple[np.ndarray, list[Any] | None]:
-    """Flat labels [N], or a matrix [N, C] of 0, 1 and UNKNOWN with any column names."""
+    """Returns flat labels [N] or a matrix [N, C] of 0, 1 and UNKNOWN, and any names of its columns."""
     if isinstance(y, pd.DataFrame) and y.shape[1] > 1:
         return label_matrix(Table(y, "y")), list(y.columns)
-    if sparse.issparse(y := on_host(y)):
+    y = on_host(y)
+    if sparse.issparse(y):
         if not np.isin(sparse.csr_array(y).data, (0, 1)).all():
             raise InputError("a sparse y must hold only 0 and 1")
         y = y.astype(np.int8).toarray()
@@ -197,17 +240,25 @@ def as_labels(y: Any) -> tuple[np.ndarray, list[Any] | None]:
             labels = np.array(list(map(as_text, labels)), dtype=object)
     if labels.dtype.kind == "U" and isinstance(y, list) and any(isinstance(label, float) for label in y):
         labels = np.array(y, dtype=object)  # NumPy would make NaN the text "nan"
-    if labels.ndim != 2 or labels.shape[1] == 1:
-        if labels.dtype.kind == "f" and np.isinf(labels).any():
-            raise InputError("y holds infinity, which is no class")
-        if labels.ndim == 1 and labels.dtype.kind != "c":
-            return labels, None
-        from sklearn.utils import column_or_1d
+    if labels.ndim == 2 and labels.shape[1] != 1:
+        return _as_label_matrix(labels), None
+    return _as_flat_labels(labels), None
 
-        return column_or_1d(labels, warn=True), None
+
+def _as_flat_labels(labels: np.ndarray) -> np.ndarray:
+    if labels.dtype.kind == "f" and np.isinf(labels).any():
+        raise InputError("y holds infinity, which is no class")
+    if labels.ndim == 1 and labels.dtype.kind != "c":
+        return labels
+    from sklearn.utils import column_or_1d
+
+    return column_or_1d(labels, warn=True)
+
+
+def _as_label_matrix(labels: np.ndarray) -> np.ndarray:
     if labels.dtype.kind not in "biuf":
-        return label_matrix(Table(pd.DataFrame(labels), "y")), None
-    unknown = (labels != labels) | (labels == UNKNOWN)
-    if not (unknown | (labels == 0) | (labels == 1)).all():
+        return label_matrix(Table(pd.DataFrame(labels), "y"))
+    is_unknown = np.isnan(labels) | (labels == UNKNOWN)
+    if not (is_unknown | (labels == 0) | (labels == 1)).all():
         raise InputError("Unknown label type: a 2-D y is multi-label, and must hold 0, 1, or NaN for unknown")
-    return np.where(unknown, np.int8(UNKNOWN), labels == 1), None
+    return np.where(is_unknown, np.int8(UNKNOWN), labels == 1)

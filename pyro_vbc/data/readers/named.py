@@ -1,4 +1,4 @@
-"""Data sets that go by a name."""
+"""Reads the data sets that --data takes by name, such as mnist."""
 
 import contextlib
 import os
@@ -28,16 +28,11 @@ def cache_folder() -> Path:
 
 
 def read_named(name: str, part: str) -> Examples | None:
+    """The "train" or the "test" part of a data set in NAMES, or None if it has no such part."""
     if name in _TORCHVISION:
-        return _torchvision(name, part)
+        return _read_torchvision(name, part)
     if name == "imagenet":
-        folder = cache_folder() / "imagenet" / ("train" if part == "train" else "val")
-        if not folder.is_dir():
-            raise InputError(
-                f"ImageNet cannot be downloaded: put its class folders in {folder}, "
-                "or pass the folder that holds train/ and val/ as --data"
-            )
-        return replace(read_folder(folder, labelled=True), name=name)
+        return _read_imagenet(part)
     if part == "test":
         return None
     from sklearn import datasets
@@ -45,35 +40,54 @@ def read_named(name: str, part: str) -> Examples | None:
     if name == "digits":
         digits = datasets.load_digits()
         return Examples(digits.images.astype(np.uint8), digits.target, name=name)
-    # Unfamiliar inputs for the digits, in their size and their range of 0 to 16.
-    photos = np.stack(datasets.load_sample_images().images).mean(3)[:, :416]
-    patches = photos.reshape(2, 13, 8, 4, 20, 8, 4).mean((3, 6)).transpose(0, 1, 3, 2, 4).reshape(-1, 8, 8)
+    return Examples(_photo_patches(np.stack(datasets.load_sample_images().images)), name=name)
+
+
+def _read_imagenet(part: str) -> Examples:
+    folder = cache_folder() / "imagenet" / ("train" if part == "train" else "val")
+    if not folder.is_dir():
+        raise InputError(
+            f"ImageNet cannot be downloaded: put its class folders in {folder}, "
+            "or pass the folder that holds train/ and val/ as --data"
+        )
+    return replace(read_folder(folder, labelled=True), name="imagenet")
+
+
+def _photo_patches(photos: np.ndarray) -> np.ndarray:
+    """Cuts photos [2, 427, 640, 3] into grey patches [520, 8, 8].
+
+    The patches are unfamiliar inputs for the digits, with the same size and the same range of 0 to 16.
+    """
+    grey = photos.mean(3)[:, :416]
+    # Each photo gives 13 by 20 patches, and each pixel of a patch is the mean of 4 by 4 pixels.
+    shrunk = grey.reshape(2, 13, 8, 4, 20, 8, 4).mean((3, 6))
+    patches = shrunk.transpose(0, 1, 3, 2, 4).reshape(-1, 8, 8)
     patches -= patches.min((1, 2), keepdims=True)
-    return Examples(
-        (16 * patches / patches.max((1, 2), keepdims=True).clip(1)).round().astype(np.uint8), name=name
-    )
+    return (16 * patches / patches.max((1, 2), keepdims=True).clip(1)).round().astype(np.uint8)
 
 
-def _one_at_a_time(name: str) -> contextlib.AbstractContextManager[object]:
-    """The ranks of a run ask for a data set together. One downloads it, and the others then find it."""
+def _download_lock(name: str) -> contextlib.AbstractContextManager[object]:
+    """Lets one process of a distributed run download a data set, while the others wait for it."""
     read_only = cache_folder().exists() and not os.access(cache_folder(), os.W_OK)
     return contextlib.nullcontext() if read_only else FileLock(cache_folder() / f".{name}.lock")
 
 
-def _torchvision(name: str, part: str) -> Examples:
+def _read_torchvision(name: str, part: str) -> Examples:
     from torchvision import datasets
 
-    which = {"split": part} if name == "svhn" else {"train": part == "train"}
+    split_argument = {"split": part} if name == "svhn" else {"train": part == "train"}
     try:
-        with _one_at_a_time(name), contextlib.redirect_stdout(sys.stderr):
-            loaded = getattr(datasets, _TORCHVISION[name])(str(cache_folder()), download=True, **which)
+        with _download_lock(name), contextlib.redirect_stdout(sys.stderr):
+            dataset = getattr(datasets, _TORCHVISION[name])(
+                str(cache_folder()), download=True, **split_argument
+            )
     except (OSError, RuntimeError) as error:
         raise InputError(
             f"could not download {name} ({' '.join(str(error).split())[:120]}): pass a "
             "local copy as --data PATH "
             f"(class folders, an .npz or IDX files), or put torchvision's files in {cache_folder()}"
         ) from error
-    labels = np.asarray(loaded.labels if name == "svhn" else loaded.targets)
+    labels = np.asarray(dataset.labels if name == "svhn" else dataset.targets)
     if name.startswith("cifar"):
-        labels = np.array(loaded.classes, dtype=object)[labels]
-    return Examples(np.asarray(loaded.data), labels, name=name)
+        labels = np.array(dataset.classes, dtype=object)[labels]
+    return Examples(np.asarray(dataset.data), labels, name=name)

@@ -18,79 +18,97 @@ from pyro_vbc.data.tags import LISTS, separator_of, with_tags
 from pyro_vbc.errors import InputError, listing, warn
 
 
-def table_examples(table: Table, reading: ReadOptions, folder: Path) -> Examples:
-    """`folder` is where relative image paths start."""
+def table_examples(table: Table, options: ReadOptions, folder: Path) -> Examples:
+    """Splits a table into inputs, labels and extras. Relative image paths start from `folder`."""
     present = {name_key(name) for name in table.frame}
-    if reading.may_lack_labels and not any(name_key(name) in present for name in reading.target):
-        reading = replace(reading, labelled=False)
-    if reading.labelled and not reading.target and table.layout.get("no_header"):
-        reading = replace(reading, target=(table.frame.columns[-1],))
-        warn(f"the last column of {table.name} is taken as the label; --target names another, counted from 1")
-    if reading.labelled and not reading.target:
-        raise InputError(
-            f"name the label column of {table.name} with --target; it has {listing(table.frame, 30)}"
-        )
-    targets = [find_column(table, name) for name in reading.target] if reading.labelled else []
-    needed = reading.for_training  # rows for a trained model may come without them
-    roles = {
-        role: find_column(table, n) for role, n in reading.extras.items() if needed or name_key(n) in present
+    if options.may_lack_labels and not any(name_key(name) in present for name in options.target):
+        options = replace(options, labelled=False)
+    if options.labelled and not options.target:
+        options = replace(options, target=(_default_target(table),))
+    targets = [find_column(table, name) for name in options.target] if options.labelled else []
+    # Rows for a trained model may come without their group, time and weight.
+    extra_columns = {
+        role: find_column(table, name)
+        for role, name in options.extras.items()
+        if options.for_training or name_key(name) in present
     }
-    if both := set(targets) & set(roles.values()):
-        raise InputError(f"{listing(both)} is the target, so it cannot be the group, the time or the weight")
-    dropped = [*targets, *roles.values(), *(find_column(table, name) for name in reading.ignore)]
-    inputs = replace(table, frame=table.frame.drop(columns=dropped))
-    examples = image_list(inputs, reading, folder) or Examples(inputs, name=table.name)
-    if roles:
-        table = with_shown_mark(table, [name for name in inputs.frame if name not in reading.categorical])
+    overlap = set(targets) & set(extra_columns.values())
+    if overlap:
+        raise InputError(
+            f"{listing(overlap)} is the target, so it cannot be the group, the time or the weight"
+        )
+
+    ignored = [find_column(table, name) for name in options.ignore]
+    inputs = replace(table, frame=table.frame.drop(columns=[*targets, *extra_columns.values(), *ignored]))
+    examples = image_list(inputs, options, folder) or Examples(inputs, name=table.name)
+    if extra_columns:
+        # Weights and times take the decimal mark that the input columns show.
+        table = with_shown_mark(table, [name for name in inputs.frame if name not in options.categorical])
     layout = table.layout | examples.layout | {"target": targets}
-    examples = replace(
-        examples,
-        layout=layout | ({"header": list(table.frame)} if table.frame.shape[1] <= MAX_COLUMNS else {}),
-        extras={role: from_column(role, table, name) for role, name in roles.items()},
-        kept=table.frame[[find_column(table, name) for name in reading.keep]] if reading.keep else None,
-    )
+    if table.frame.shape[1] <= MAX_COLUMNS:
+        layout["header"] = list(table.frame)
+    extras = {role: from_column(role, table, name) for role, name in extra_columns.items()}
+    kept = table.frame[[find_column(table, name) for name in options.keep]] if options.keep else None
+    examples = replace(examples, layout=layout, extras=extras, kept=kept)
+
     if not targets:
         return examples
     if len(targets) > 1:
-        return replace(
-            examples, labels=label_matrix(replace(table, frame=table.frame[targets])), label_names=targets
+        labels = label_matrix(replace(table, frame=table.frame[targets]))
+        return replace(examples, labels=labels, label_names=targets)
+    return _with_labels(examples, table, targets[0], options)
+
+
+def _default_target(table: Table) -> str:
+    """The last column of a file with no header. Any other table needs --target."""
+    if not table.layout.get("no_header"):
+        raise InputError(
+            f"name the label column of {table.name} with --target; it has {listing(table.frame, 30)}"
         )
-    return _with_labels(examples, table, targets[0], reading)
+    warn(f"the last column of {table.name} is taken as the label; --target names another, counted from 1")
+    return table.frame.columns[-1]
 
 
-def _with_labels(examples: Examples, table: Table, target: str, reading: ReadOptions) -> Examples:
-    """Whether the column holds tags, and what in it means no label, is guessed only in training."""
+def _with_labels(examples: Examples, table: Table, target: str, options: ReadOptions) -> Examples:
+    """Adds the labels of one target column, which holds classes or tags.
+
+    Whether the column holds tags, and which of its texts mean "no label", is guessed only in training.
+    """
     cells = table.frame[target]
     if cells.dtype == object and any(isinstance(cell, LISTS) for cell in cells):
-        return with_tags(examples, cells, reading.tags or "|")
-    if reading.tags:
-        return with_tags(examples, cells, reading.tags)
+        return with_tags(examples, cells, options.tags or "|")
+    if options.tags:
+        return with_tags(examples, cells, options.tags)
     codes, texts = distinct_texts(cells)
-    texts = without_error_cells(texts, reading.classes)
-    classes = [text for text in reading.classes or texts if text and text.casefold() not in NO_LABEL]
+    texts = without_error_cells(texts, options.classes)
+    classes = [text for text in options.classes or texts if text and text.casefold() not in NO_LABEL]
     if len(classes) > 1 and all(re.fullmatch(r"[+-]?(0|[1-9]\d*)", text) for text in classes):
-        texts = np.where([t.casefold() in NO_LABEL and t not in reading.classes for t in texts], "", texts)
-    if reading.for_training and name_key(target) not in map(name_key, reading.categorical):
+        # Among whole numbers, a text such as NA is no class.
+        is_missing = [text.casefold() in NO_LABEL and text not in options.classes for text in texts]
+        texts = np.where(is_missing, "", texts)
+    if options.for_training and name_key(target) not in map(name_key, options.categorical):
         distinct = dict.fromkeys(filter(None, texts))
-        if separator := separator_of(distinct, f"the target {target!r} of {table.name}"):
+        separator = separator_of(distinct, f"the target {target!r} of {table.name}")
+        if separator:
             return with_tags(examples, cells, separator)
         _check_classes(table, target, set(distinct))
     return replace(examples, labels=texts[codes])
 
 
 def _check_classes(table: Table, target: str, classes: set[str]) -> None:
+    """Refuses a target that is constant, continuous, or different in every row."""
     hint = f"choose another --target from {listing(table.frame, 30)}"
     if len(classes) == 1:
         raise InputError(
             f"the target {target!r} of {table.name} has only one class, {listing(classes)}: {hint}"
         )
     cells = readings(replace(table, frame=table.frame[[target]]), target)
-    values, other = np.fmin(cells.point, cells.comma), cells.text
+    values = np.fmin(cells.point, cells.comma)
+    has_fractions = bool((values[np.isfinite(values)] % 1 > 0).any())
     mostly_distinct = len(classes) > len(table) / 2
-    fractions = bool((values[np.isfinite(values)] % 1 > 0).any())
-    if not other.any() and (
-        (fractions and (len(classes) > 20 or mostly_distinct)) or (mostly_distinct and len(classes) > 20)
-    ):
+    many_classes = len(classes) > 20
+    # Any two of these three signs mark a column of numbers as continuous.
+    if not cells.text.any() and sum([has_fractions, mostly_distinct, many_classes]) >= 2:
         raise InputError(
             f"the target {target!r} of {table.name} is continuous, with {len(classes)} values: {hint}"
         )
