@@ -1,1 +1,1 @@
-"""Users' data: one reader a format, and the schemas that turn it into tensors."""
+"""Reads the user's data, and encodes it as tensors with a schema fitted on the training rows."""

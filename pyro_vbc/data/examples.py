@@ -15,7 +15,24 @@ from torch import Tensor
 from pyro_vbc.data.images.decode import Embedded, Scale, as_shown
 
 UNKNOWN = -1
-"""A label that a row of a 0/1 label matrix does not state."""
+"""In a 0/1 label matrix, a label that is not known for that row."""
+
+FileLayout: TypeAlias = dict[str, Any]
+"""How a file was read. A run saves its training file's layout, so that later files are read the same way.
+
+Each key is present only where it applies:
+
+- "header" (list): the names of all the table's columns, in order.
+- "no_header" (bool): the user said that the file has no header.
+- "target" (list of str): the label columns.
+- "encoding" (str): the text encoding that the user named.
+- "sheet" (str): the workbook's sheet that was read.
+- "sheet_named" (bool): whether the user chose that sheet.
+- "first_index" (int): whether a LIBSVM file numbers its features from 0 or from 1.
+- "image_column" (str): the column that holds the images or their paths.
+- "image_folder" (str): the absolute path of the folder that the user named for those images.
+- "test_image_folder" (str or None): that folder for the test file. Only a run's `Origin` has this key.
+"""
 
 
 @dataclass(frozen=True)
@@ -27,25 +44,24 @@ class Table:
     decimal: str | None = None
     """The decimal mark of numbers written as text, if the user has named it."""
     shown: str | None = None
-    """The mark that the columns in use show, for a column whose own cells do not."""
+    """The decimal mark of most numeric columns. It applies to a column whose cells do not reveal theirs."""
     trained: str | None = None
-    """The mark that the training table showed."""
+    """The decimal mark of the training table."""
     usual: str | None = "."
-    """The mark that goes with the file's layout. None means that a cell such as 1.234 is in doubt."""
+    """The decimal mark that is usual in this file format. With None, a cell such as 1.234 is ambiguous."""
     unit: str = "row"
-    """What the frame's index counts, for messages."""
+    """What messages call an entry of the frame's index: "line" in a text file, for example."""
     max_levels: int = 500
-    """A column that is fitted to it keeps this many of its most frequent categories."""
+    """A categorical column fitted to this table keeps this many of its most frequent categories."""
     named: bool = True
     """False for a bare matrix, and for a DataFrame of numbers whose columns have only numbers as names."""
     stated: dict[str, str] = field(default_factory=dict)
-    """The columns that the user or the file says are "numeric", "categorical", "text" or an "index"."""
+    """The column types that the user or the file states: "numeric", "categorical", "text" or "index"."""
     date_order: str = ""
-    """"day-first", "month-first" or "year-first", if the user has said which."""
-    layout: dict[str, Any] = field(default_factory=dict)
-    """What was found out about the file. See `ReadOptions.trained`."""
+    """Empty, or the order that the user named: "day-first", "month-first" or "year-first"."""
+    layout: FileLayout = field(default_factory=dict)
     parsed: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
-    """The columns that were last parsed as numbers."""
+    """A cache of the `ParsedNumbers` of the columns that were parsed last, by column name."""
 
     @cached_property
     def column_names(self) -> list[Any]:
@@ -53,13 +69,12 @@ class Table:
 
     @classmethod
     def of_matrix(cls, matrix: np.ndarray) -> "Table":
-        return cls(
-            pd.DataFrame(matrix, columns=cls.positions(matrix.shape[1])).infer_objects(), "X", named=False
-        )
+        frame = pd.DataFrame(matrix, columns=cls.positions(matrix.shape[1]))
+        return cls(frame.infer_objects(), "X", named=False)
 
     @staticmethod
     def positions(width: int) -> list[str]:
-        """What the columns of a bare matrix are called."""
+        """The names given to the columns of a bare matrix: x0, x1 and so on."""
         return [f"x{i}" for i in range(width)]
 
     def __len__(self) -> int:
@@ -70,19 +85,23 @@ class Table:
 
     @property
     def is_sparse(self) -> bool:
-        kinds = self.frame.dtypes
-        only_sparse = all(isinstance(kind, pd.SparseDtype) and kind.fill_value == 0 for kind in kinds)
-        return bool(len(kinds)) and only_sparse and not self.stated
+        """Whether every column is sparse with a fill value of 0, and no column's type is stated."""
+        dtypes = self.frame.dtypes
+        only_sparse = all(isinstance(dtype, pd.SparseDtype) and dtype.fill_value == 0 for dtype in dtypes)
+        return len(dtypes) > 0 and only_sparse and not self.stated
 
     @property
     def is_matrix(self) -> bool:
-        """Whether it has no names and only numbers, of which nothing is stated."""
-        return not self.named and not self.stated and all(k.kind in "biuf" for k in self.frame.dtypes)
+        """Whether the table is a bare matrix: only numbers, with no column names and no stated types."""
+        if self.named or self.stated:
+            return False
+        return all(dtype.kind in "biuf" for dtype in self.frame.dtypes)
 
     def sparse_values(self) -> sparse.csr_array:
         return sparse.csr_array(self.frame.sparse.to_coo())
 
     def place(self, position: int) -> str:
+        """Where a row is, for a message: "data.csv, line 7", for example."""
         return f"{self.name}, {self.unit} {self.frame.index[position]}"
 
 
@@ -104,6 +123,7 @@ class DatasetItems:
     dataset: Any
     indices: np.ndarray
     scale: Scale | None = None
+    """The values of black and white, if the items are images of more than 8 bits."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -112,28 +132,34 @@ class DatasetItems:
         return replace(self, indices=self.indices[rows])
 
     def item(self, position: int) -> Any:
+        """One input as the dataset gives it, without its label."""
         item = self.dataset[int(self.indices[position])]
         return item[0] if isinstance(item, tuple | list) else item
 
     def input(self, position: int) -> np.ndarray:
-        if isinstance(x := self.item(position), Image.Image):
-            x = as_shown(x, self.scale)
-        return np.asarray(on_host(x))
+        """One input as an array."""
+        item = self.item(position)
+        if isinstance(item, Image.Image):
+            item = as_shown(item, self.scale)
+        return np.asarray(on_host(item))
 
 
 Inputs: TypeAlias = Table | ImageFiles | DatasetItems | np.ndarray | sparse.csr_array
 
 
 def on_host(value: Any) -> Any:
-    """A tensor of any device as an array, and so each of a list of tensors. Anything else stays as it is."""
+    """Converts a tensor, or each tensor in a list, to a NumPy array. Anything else is returned unchanged."""
     if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
         return list(map(on_host, value))
     if not isinstance(value, Tensor):
         return value
-    return (value.float() if value.dtype == torch.bfloat16 else value).detach().cpu().numpy()
+    if value.dtype == torch.bfloat16:  # NumPy has no such type
+        value = value.float()
+    return value.detach().cpu().numpy()
 
 
 def count(inputs: Inputs) -> int:
+    """The number of rows."""
     return inputs.shape[0] if isinstance(inputs, sparse.csr_array) else len(inputs)
 
 
@@ -144,11 +170,12 @@ def holds_images(inputs: Inputs) -> bool:
 
 
 def column_names(inputs: Inputs) -> tuple[str, ...]:
-    """Those of a table or a matrix. Images have none."""
+    """The column names of a table or a matrix. Images have none."""
     if isinstance(inputs, Table):
         return tuple(inputs.frame)
-    is_matrix = isinstance(inputs, np.ndarray | sparse.csr_array) and inputs.ndim == 2
-    return tuple(Table.positions(inputs.shape[1])) if is_matrix else ()  # type: ignore[union-attr]
+    if isinstance(inputs, np.ndarray | sparse.csr_array) and inputs.ndim == 2:
+        return tuple(Table.positions(inputs.shape[1]))
+    return ()
 
 
 @dataclass(frozen=True)
@@ -164,16 +191,19 @@ class Examples:
     """What `predict` and the report call each row. Row numbers from 0 unless given."""
     name: str = "the data"
     tagged: bool = False
-    """The label matrix came from lists of tags, so a label without a column is a "no"."""
+    """Whether the label matrix came from lists of tags. If so, a label without a column means "no"."""
     extras: dict[str, np.ndarray] = field(default_factory=dict)
-    """[N] each, where they are known: "group", "time" and "weight", and the "unit" that no split may cut."""
+    """Optional arrays [N]: the user's "group", "time" and "weight".
+
+    `group_duplicates` adds "unit", which numbers the sets of rows that no split may separate, and "common".
+    """
     kept: pd.DataFrame | None = None
     """The columns that `predict` copies to its output."""
     positions: np.ndarray = field(default_factory=lambda: np.empty(0))
-    """Where the rows stood among the `total` that were read."""
+    """[N], each row's position among all the rows that were read."""
     total: int = 0
-    layout: dict[str, Any] = field(default_factory=dict)
-    """What was found out about the file. See `ReadOptions.trained`."""
+    """How many rows were read, including any that were dropped since."""
+    layout: FileLayout = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "total", self.total or len(self))
@@ -187,8 +217,14 @@ class Examples:
     def __getitem__(self, rows: Any) -> "Examples":
         labels = None if self.labels is None else self.labels[rows]
         extras = {name: values[rows] for name, values in self.extras.items()}
-        some = {name: getattr(self, name)[rows] for name in ("inputs", "ids", "positions")}
-        return replace(self, labels=labels, extras=extras, **some)
+        return replace(
+            self,
+            inputs=self.inputs[rows],
+            labels=labels,
+            ids=self.ids[rows],
+            extras=extras,
+            positions=self.positions[rows],
+        )
 
 
 @dataclass(frozen=True)
@@ -203,28 +239,28 @@ class ReadOptions:
     expected: tuple[str, ...] = ()
     """Columns that a trained model needs. They help to find the header under title rows."""
     images: bool = False
-    """A trained model needs images, so a table must be a list of image files."""
+    """Whether a trained model needs images. If so, a table must be a list of image files."""
     labelled: bool = True
     may_lack_labels: bool = False
-    """Data without its labels is read as unlabelled, and not refused."""
+    """Whether data without its labels is read as unlabelled, rather than refused."""
     extras: dict[str, str] = field(default_factory=dict)
-    """The columns of "group", "time" and "weight". They are not learnt from."""
+    """The names of the "group", "time" and "weight" columns. They are not used as features."""
     keep: tuple[str, ...] = ()
+    """The columns that `predict` copies to its output."""
     categorical: tuple[str, ...] = ()
-    """A target among these holds classes, even if they look like tags or measurements."""
+    """A target column named here holds classes, even if its cells look like tags or measurements."""
     sheet: str | None = None
     no_header: bool = False
     header: bool = False
-    """There is a header, even if it looks like data, and even if the columns match by position."""
+    """Whether the first row is a header even if it looks like data, or if columns match by position."""
     encoding: str | None = None
     image_folder: Path | None = None
     inputs: tuple[str, ...] = ()
     """All of a trained model's columns in their order, for files that have no names."""
     classes: tuple[str, ...] = ()
-    """A trained model's."""
-    trained: dict[str, Any] = field(default_factory=dict)
-    """The training file's layout, with what applied of: "sheet", "sheet_named", "header", "target",
-    "no_header", "encoding", "image_column", "image_folder" and "first_index"."""
+    """A trained model's classes."""
+    trained: FileLayout = field(default_factory=dict)
+    """The layout of a trained model's training file."""
 
     @property
     def for_training(self) -> bool:
@@ -233,5 +269,6 @@ class ReadOptions:
     @property
     def sought(self) -> tuple[str, ...]:
         """The names that the header should have."""
-        column = self.trained.get("image_column")
-        return *self.target, *self.expected, *([column] if column else [])
+        names = (*self.target, *self.expected)
+        image_column = self.trained.get("image_column")
+        return (*names, image_column) if image_column else names

@@ -1,4 +1,7 @@
-"""Finds the rows that must stay together in every split: those of one group, and copies of one row."""
+"""Finds the rows that must stay together in every split.
+
+Such a set of rows is called a unit. The rows of one group form a unit, and so do a row and its duplicates.
+"""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -17,42 +20,47 @@ from pyro_vbc.data.tables.columns import detect_column, is_row_index
 from pyro_vbc.data.tables.columns.text import Text, cell_texts
 from pyro_vbc.errors import InputError, warn
 
-_COUNTED_COLUMNS = 64
-"""Up to this width, the columns' own frequencies say whether a row recurs by chance."""
+_MAX_COUNTED_COLUMNS = 64
+"""Up to this many columns, the frequencies of their values tell whether a row recurs by chance."""
 
 
-def group_duplicates(examples: Examples, least: int = 3) -> Examples:
-    """The examples with each row's "unit" among their extras, and whether it is "common".
+def group_duplicates(examples: Examples, min_units: int = 3) -> Examples:
+    """Adds two extras [N] to the examples: each row's "unit", and whether the row is "common".
 
-    A common row is one that new rows will repeat by chance. A unit's time is its last row's.
+    A common row is one that new data will repeat by chance. Each row's "time" becomes the latest time in
+    its unit. Grouped data with fewer than `min_units` units is refused.
     """
     if "unit" in examples.extras:
         return examples
-    extras, rows = dict(examples.extras), np.arange(len(examples))
+    extras = dict(examples.extras)
+    rows = np.arange(len(examples))
     if isinstance(examples.inputs, DatasetItems):
-        originals, extras["common"] = rows, np.zeros(len(rows), bool)
+        originals = rows
+        extras["common"] = np.zeros(len(rows), bool)
     else:
-        originals, extras["common"] = _originals(examples.inputs, examples.name)
-    partners = np.concatenate([originals, _first_alike(extras.get("group", rows))])
+        originals, extras["common"] = _find_originals(examples.inputs, examples.name)
+    # Each row is linked to the row that it duplicates, and to the first row of its group.
+    partners = np.concatenate([originals, _first_occurrence(extras.get("group", rows))])
     links = sparse.coo_array((np.ones(len(partners)), (np.tile(rows, 2), partners)), (len(rows), len(rows)))
-    units, extras["unit"] = sparse.csgraph.connected_components(links, directed=False)
+    num_units, extras["unit"] = sparse.csgraph.connected_components(links, directed=False)
     if "group" in extras:
-        groups = len(np.unique(extras["group"]))
-        joined = (
-            f"identical rows in different groups join the {groups} groups of {examples.name} into {units}"
-        )
-        if units < least:
-            cause = (
-                f"{joined}; remove those copies"
-                if units < groups
-                else f"the rows of {examples.name} form {units} separate groups"
-            )
-            raise InputError(f"{cause}: splitting needs {least} or more")
-        if units < 0.9 * groups:
-            warn(joined)
+        _check_unit_count(examples.name, len(np.unique(extras["group"])), num_units, min_units)
     if "time" in extras:
         extras["time"] = pd.Series(extras["time"]).groupby(extras["unit"]).transform("max").to_numpy()
     return replace(examples, extras=extras)
+
+
+def _check_unit_count(source: str, num_groups: int, num_units: int, min_units: int) -> None:
+    """Refuses too few units to split, and warns if duplicates have merged many groups."""
+    merged = f"identical rows in different groups join the {num_groups} groups of {source} into {num_units}"
+    if num_units < min_units:
+        if num_units < num_groups:
+            cause = f"{merged}; remove those copies"
+        else:
+            cause = f"the rows of {source} form {num_units} separate groups"
+        raise InputError(f"{cause}: splitting needs {min_units} or more")
+    if num_units < 0.9 * num_groups:
+        warn(merged)
 
 
 def group_representatives(examples: Examples, grouped: bool) -> Tensor:
@@ -62,60 +70,87 @@ def group_representatives(examples: Examples, grouped: bool) -> Tensor:
             f"the training rows came in groups and {examples.name} names none: "
             "the error bound takes its rows to be independent"
         )
-    is_representative = one_of_each(group_duplicates(examples, 1).extras["unit"], np.random.default_rng(0))
-    return torch.from_numpy(np.isin(np.arange(len(examples)), is_representative))
+    units = group_duplicates(examples, min_units=1).extras["unit"]
+    representatives = random_row_per_unit(units, np.random.default_rng(0))
+    return torch.from_numpy(np.isin(np.arange(len(examples)), representatives))
 
 
-def one_of_each(units: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The sorted positions of a random row of each unit."""
+def random_row_per_unit(units: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The sorted positions of one random row from each unit."""
     order = rng.permutation(len(units))
-    return np.sort(order[np.unique(units[order], return_index=True)[1]])
+    _, first_in_unit = np.unique(units[order], return_index=True)
+    return np.sort(order[first_in_unit])
 
 
-def _first_alike(values: np.ndarray) -> np.ndarray:
-    """For each row, the position of the first row with its value."""
-    _, first, which = np.unique(values, return_index=True, return_inverse=True)
-    return first[which]
+def _first_occurrence(values: np.ndarray) -> np.ndarray:
+    """[N]: for each row, the position of the first row with the same value."""
+    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return first[inverse]
 
 
-def _originals(inputs: Inputs, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """For each row, the position of the row that it copies or else its own, and whether it is common.
+def _find_originals(inputs: Inputs, source: str) -> tuple[np.ndarray, np.ndarray]:
+    """The position of the row that each row duplicates [N], and whether each row is common [N].
 
-    A row that chance alone would repeat, or that fills a twentieth of the data, is no copy. It will come
-    again among new rows, so holding all of it out would measure a task that nobody has.
+    A row that duplicates no other is its own original. So is a common row: one that chance alone would
+    repeat, or that fills a twentieth of the data. A common row will come again in new data, so holding out
+    all its occurrences would make the held-out rows harder than new ones.
     """
     cells: Any = _cell_codes(inputs) if isinstance(inputs, Table) else inputs
-    first = _first_alike(np.array(_hashes(cells)))
-    rows, times = np.arange(len(first)), np.bincount(first)[first]
-    common = times > max(10, len(rows) / 20)
-    if times.max() > 1 and not isinstance(cells, ImageFiles) and np.prod(cells.shape[1:]) <= _COUNTED_COLUMNS:
-        columns = (cells.toarray() if sparse.issparse(cells) else cells).reshape(len(rows), -1).T
-        shares = (np.bincount(alike)[alike] / len(rows) for alike in map(_first_alike, columns))
-        by_chance = sum(map(np.log, shares)) + np.log(len(rows)) > -1e-9
+    first = _first_occurrence(np.array(_row_hashes(cells)))
+    rows = np.arange(len(first))
+    occurrences = np.bincount(first)[first]
+    is_common = occurrences > max(10, len(rows) / 20)
+    is_narrow = not isinstance(cells, ImageFiles) and np.prod(cells.shape[1:]) <= _MAX_COUNTED_COLUMNS
+    if occurrences.max() > 1 and is_narrow:
+        by_chance = _recurs_by_chance(cells)
         if by_chance.any():
-            common |= by_chance & ~_has_text(inputs)
-    if repeats := int((first != rows).sum()):
-        usual = int((common & (first != rows)).sum())
-        warn(
-            f"{repeats:,} of the {len(rows):,} rows of {name} are identical to an earlier row: "
-            + f"{repeats - usual:,} stay with their duplicates in every split"
-            + f", and {usual:,} are so common that they are split like any others" * bool(usual)
-        )
-    return np.where(common, rows, first), common
+            is_common |= by_chance & ~_has_free_text(inputs)
+    _warn_of_duplicates(first != rows, is_common, source)
+    return np.where(is_common, rows, first), is_common
 
 
-def _has_text(inputs: Any) -> np.ndarray:
+def _recurs_by_chance(cells: Any) -> np.ndarray:
+    """[N] booleans that mark the rows expected at least once in N, if the columns were independent."""
+    num_rows = cells.shape[0]
+    dense = cells.toarray() if sparse.issparse(cells) else cells
+    log_probability = np.zeros(num_rows)
+    for column in dense.reshape(num_rows, -1).T:
+        first = _first_occurrence(column)
+        log_probability += np.log(np.bincount(first)[first] / num_rows)
+    return log_probability + np.log(num_rows) > -1e-9
+
+
+def _warn_of_duplicates(is_repeat: np.ndarray, is_common: np.ndarray, source: str) -> None:
+    repeats = int(is_repeat.sum())
+    if not repeats:
+        return
+    common_repeats = int((is_common & is_repeat).sum())
+    message = (
+        f"{repeats:,} of the {len(is_repeat):,} rows of {source} are identical to an earlier row: "
+        f"{repeats - common_repeats:,} stay with their duplicates in every split"
+    )
+    if common_repeats:
+        message += f", and {common_repeats:,} are so common that they are split like any others"
+    warn(message)
+
+
+def _has_free_text(inputs: Inputs) -> np.ndarray:
     """[N] booleans that mark the rows with free text, which chance does not repeat."""
-    found = np.zeros(count(inputs), bool)
-    for name in inputs.frame if isinstance(inputs, Table) else ():
+    has_text = np.zeros(count(inputs), bool)
+    if not isinstance(inputs, Table):
+        return has_text
+    for name in inputs.frame:
         if inputs.frame[name].dtype.kind in "OU" and Text.detect(inputs, name):
             codes, texts = cell_texts(inputs, name)
-            found |= np.array([bool(text) for text in texts])[codes]
-    return found
+            has_text |= np.array([bool(text) for text in texts])[codes]
+    return has_text
 
 
 def _cell_codes(table: Table) -> np.ndarray | sparse.csr_array:
-    """[N, columns], equal where cells are. An ID is left out, since it does not make a copy a new row."""
+    """Numbers [N, columns] that are equal where the cells are equal.
+
+    ID columns are left out, because a duplicate with a new ID is still a duplicate.
+    """
     if table.is_sparse:
         return table.sparse_values()
     if table.is_matrix:
@@ -124,28 +159,43 @@ def _cell_codes(table: Table) -> np.ndarray | sparse.csr_array:
     for name, cells in table.frame.items():
         try:
             codes, values = pd.factorize(cells)
-        except (TypeError, NotImplementedError):  # the schema names the column of lists
+        except (TypeError, NotImplementedError):  # a column of lists, which the schema will refuse by name
             continue
         if is_row_index(table, name):
             continue
         if len(values) < len(table):
             columns.append(codes.astype(np.int32))
-        elif (column := detect_column(table, name)).fields or column.kind in ("date", "text"):
+            continue
+        column = detect_column(table, name)
+        if column.fields or column.kind in ("date", "text"):
+            # This feature differs in every row, so there are no duplicates.
             return codes[:, None]
     return np.stack(columns, 1)
 
 
-def _hashes(cells: Any) -> list[int]:
-    if isinstance(cells, ImageFiles):  # only files of one size are read
-        sizes = pd.Series([_size(path) or -i for i, path in enumerate(cells.paths, 1)])
-        each = zip(cells.paths, sizes, sizes.duplicated(keep=False), strict=True)
-        return [hash(path.read_bytes()) if shared else size for path, size, shared in each]
+def _row_hashes(cells: Any) -> list[int]:
+    """One integer for each row of a matrix, or for each image file. Equal rows get equal integers."""
+    if isinstance(cells, ImageFiles):
+        return _file_hashes(cells.paths)
     if sparse.issparse(cells):
         return [
-            hash((cells.indices[a:b].tobytes(), cells.data[a:b].tobytes())) for a, b in pairwise(cells.indptr)
+            hash((cells.indices[start:end].tobytes(), cells.data[start:end].tobytes()))
+            for start, end in pairwise(cells.indptr)
         ]
     return [hash(row.tobytes()) for row in cells]
 
 
-def _size(path: Path | Embedded) -> int:
-    return len(path.data) if isinstance(path, Embedded) else path.stat().st_size if path.is_file() else 0
+def _file_hashes(paths: list[Path | Embedded]) -> list[int]:
+    """A file is read only if another file has the same size. Otherwise its size serves as its hash."""
+    # Each missing or empty file gets a different negative size, so that it matches no other.
+    sizes = pd.Series([_file_size(path) or -number for number, path in enumerate(paths, 1)])
+    return [
+        hash(path.read_bytes()) if is_size_shared else size
+        for path, size, is_size_shared in zip(paths, sizes, sizes.duplicated(keep=False), strict=True)
+    ]
+
+
+def _file_size(path: Path | Embedded) -> int:
+    if isinstance(path, Embedded):
+        return len(path.data)
+    return path.stat().st_size if path.is_file() else 0

@@ -1,4 +1,4 @@
-"""Labels as files hold them: missing ones, doubtful ones and yes/no columns."""
+"""Cleans up the labels in a file: missing labels, suspicious class names and yes/no columns."""
 
 import re
 from collections.abc import Collection
@@ -7,17 +7,18 @@ import numpy as np
 import pandas as pd
 
 from pyro_vbc.data.examples import UNKNOWN, Examples, Table
-from pyro_vbc.data.tables.cells import ERROR_CELLS, alike_names, distinct_texts
+from pyro_vbc.data.tables.cells import ERROR_CELLS, distinct_texts, near_duplicate_names
 from pyro_vbc.errors import InputError, listing, warn
 
-_TRUTH = {"1": 1, "true": 1, "yes": 1, "y": 1, "x": 1, "0": 0, "false": 0, "no": 0, "n": 0}
-_TRUTH |= dict.fromkeys(["", "?", "na", "n/a", "nan", "-1", *map(str.casefold, ERROR_CELLS)], UNKNOWN)
+_YES_NO_VALUES = {"1": 1, "true": 1, "yes": 1, "y": 1, "x": 1, "0": 0, "false": 0, "no": 0, "n": 0}
+_YES_NO_VALUES |= dict.fromkeys(["", "?", "na", "n/a", "nan", "-1", *map(str.casefold, ERROR_CELLS)], UNKNOWN)
+_NOT_YES_NO = 2
 NO_LABEL = {"na", "n/a", "nan", "null", "?", "-", ".", "<na>"}
-"""Among classes that are numbers, these mean that the row has none. Among texts they get a warning."""
+"""Among numeric classes, these cells mean "no label". Among text classes they only get a warning."""
 
 
 def lacks_label(examples: Examples) -> np.ndarray:
-    """[N] booleans."""
+    """[N] booleans that mark the rows without any label."""
     if examples.labels is None:
         return np.ones(len(examples), bool)
     if examples.labels.ndim == 2:
@@ -27,7 +28,7 @@ def lacks_label(examples: Examples) -> np.ndarray:
 
 
 def drop_unlabelled(examples: Examples) -> Examples:
-    """Without the rows that have no label, which a warning counts."""
+    """Drops the rows that have no label, and warns of how many they are."""
     if examples.labels is None:
         raise InputError(
             f"{examples.name} has no labels: use class folders, or name the column with --target"
@@ -42,17 +43,21 @@ def drop_unlabelled(examples: Examples) -> Examples:
 
 
 def are_truths(cells: Collection[object]) -> bool:
-    return all(str(cell).casefold() in _TRUTH for cell in cells)
+    """Whether every cell is a spelling of yes, no or unknown."""
+    return all(str(cell).casefold() in _YES_NO_VALUES for cell in cells)
 
 
 def label_matrix(table: Table) -> np.ndarray:
-    """Columns of 0/1, true/false or yes/no -> [N, C] of 0, 1 and UNKNOWN."""
+    """Converts columns of 0/1, true/false or yes/no to a matrix [N, C] of 0, 1 and UNKNOWN."""
     matrix = np.empty(table.frame.shape, np.int8)
-    for i, (name, cells) in enumerate(table.frame.items()):
+    for column, (name, cells) in enumerate(table.frame.items()):
         codes, texts = distinct_texts(cells)
-        values = np.array([_TRUTH.get(re.sub(r"[.,]0+$", "", text.casefold()), 2) for text in texts], np.int8)
-        matrix[:, i] = values[codes]
-        for row in np.flatnonzero(matrix[:, i] == 2)[:1]:
+        spellings = [re.sub(r"[.,]0+$", "", text.casefold()) for text in texts]
+        values = np.array([_YES_NO_VALUES.get(spelling, _NOT_YES_NO) for spelling in spellings], np.int8)
+        matrix[:, column] = values[codes]
+        invalid_rows = np.flatnonzero(matrix[:, column] == _NOT_YES_NO)
+        if len(invalid_rows):
+            row = invalid_rows[0]
             raise InputError(
                 f"{table.place(row)}, label {name!r}: {texts[codes[row]]!r} is not 0, 1 or empty; "
                 "with several targets, each is a yes/no column"
@@ -61,23 +66,26 @@ def label_matrix(table: Table) -> np.ndarray:
 
 
 def without_error_cells(labels: np.ndarray, classes: Collection[str] = ()) -> np.ndarray:
-    """A spreadsheet's error is no label, unless a trained model has it among its `classes`."""
+    """Empties the labels that are spreadsheet errors, except those among a trained model's `classes`."""
     if labels.ndim != 1 or labels.dtype.kind not in "OU":
         return labels
-    failed = pd.Series(labels, dtype=object).isin(ERROR_CELLS - set(classes)).to_numpy()
-    return np.where(failed, "", labels) if failed.any() else labels
+    is_error = pd.Series(labels, dtype=object).isin(ERROR_CELLS - set(classes)).to_numpy()
+    return np.where(is_error, "", labels) if is_error.any() else labels
 
 
 def warn_of_doubtful(names: list[str], source: str) -> None:
-    """Classes or tags that may not be meant as such. They are learnt all the same."""
-    empty = [name for name in names if name.casefold() in NO_LABEL]
+    """Warns of classes or tags that look like mistakes. They are learnt all the same."""
+    placeholders = [name for name in names if name.casefold() in NO_LABEL]
+    # A single negative class among two or more numbered classes often means "no label".
     negative = [name for name in names if re.fullmatch(r"-\d+", name)]
-    if len(negative) == 1 and sum(name.isdigit() for name in names) == len(names) - 1 >= 2:
-        empty += negative
-    if empty:
+    num_numbered = sum(name.isdigit() for name in names)
+    if len(negative) == 1 and num_numbered == len(names) - 1 and num_numbered >= 2:
+        placeholders += negative
+    if placeholders:
         warn(
-            f"{source} has {listing(empty)} among its classes: if that means a row without a label, "
+            f"{source} has {listing(placeholders)} among its classes: if that means a row without a label, "
             "empty those cells or leave the rows out"
         )
-    if alike := alike_names(names):
+    alike = near_duplicate_names(names)
+    if alike:
         warn(f"the classes {listing(alike)} of {source} differ only in case or spacing, and are kept apart")

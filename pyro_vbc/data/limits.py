@@ -1,4 +1,4 @@
-"""Sizes past which input is refused. docs/data.md states them."""
+"""The largest inputs that are accepted. docs/data.md states them."""
 
 MAX_PIXELS = 150_000_000
 MAX_COLUMNS = 20_000

@@ -13,17 +13,18 @@ _BATCH_VALUES = 1 << 22
 
 @dataclass(frozen=True)
 class Rows:
-    """Whether they lie in memory, in a sparse matrix or on disk, rows become a tensor a batch at a time."""
+    """Encoded rows that become tensors a batch at a time. They may be dense, sparse or still on disk."""
 
     length: int
     fetch: Callable[[np.ndarray | slice], np.ndarray]
+    """Maps row positions to a batch: vectors [B, D] or images [B, H, W, C]."""
     random_crops: Callable[[np.ndarray, int], np.ndarray] | None = None
-    """Image files only: ImageNet's random resized crops of the full-size pictures, for a seed."""
+    """Only for image files. Maps row positions and a seed to random resized crops of the full images."""
     on_disk: bool = False
     prepared: bool = False
     """Whether the rows have been through the encoder's stem already."""
     source: "Rows | None" = None
-    """Of rows that have been through the stem or the whole encoder: all of them as they were before."""
+    """If these rows are the output of the stem or of the whole encoder, all the rows that were its input."""
 
     @classmethod
     def of(cls, array: np.ndarray, prepared: bool = False) -> "Rows":
@@ -53,16 +54,16 @@ class Rows:
         for start in range(0, self.length, size):
             yield self.take(slice(start, start + size))
 
-    def digest(self, y: Tensor, most_values: int = 20_000_000) -> str:
-        """A hash of all labels and of evenly spaced rows. It does not depend on how a file spelt them."""
-        chosen = subsample_evenly(np.arange(len(self)), max(64, most_values // self.row_values))
+    def digest(self, y: Tensor, max_values: int = 20_000_000) -> str:
+        """A hash of all labels and of evenly spaced rows. It does not depend on the file's format."""
+        chosen = subsample_evenly(np.arange(len(self)), max(64, max_values // self.row_values))
         digest = hashlib.sha256(y.numpy().tobytes() + str(len(self)).encode())
         for batch in self.subset(chosen).batches(1024):
             digest.update(batch.contiguous().numpy().tobytes())
         return digest.hexdigest()
 
     def hashes(self) -> np.ndarray:
-        """[N] int64, equal where rows are. A row cannot be read back from its hash."""
+        """[N] int64 hashes, equal for equal rows. A row cannot be recovered from its hash."""
         digests = []
         for batch in self.in_batches():
             values = batch.contiguous().numpy() + 0  # this makes -0.0 equal to 0.0
@@ -74,13 +75,15 @@ class Rows:
         return self.batches(max(1, min(2048, _BATCH_VALUES // self.row_values)))
 
 
-def subsample_evenly(indices: np.ndarray, most: int) -> np.ndarray:
-    """At most this many of the indices, evenly spaced."""
-    return indices if len(indices) <= most else indices[np.linspace(0, len(indices) - 1, most).astype(int)]
+def subsample_evenly(indices: np.ndarray, limit: int) -> np.ndarray:
+    """At most `limit` of the indices, evenly spaced."""
+    if len(indices) <= limit:
+        return indices
+    return indices[np.linspace(0, len(indices) - 1, limit).astype(int)]
 
 
 def to_tensor(batch: np.ndarray) -> Tensor:
-    """Vectors [B, D] as they are; images [B, H, W, C] as [B, C, H, W] in channels-last memory."""
+    """Vectors [B, D] keep their shape. Images [B, H, W, C] become [B, C, H, W] in channels-last memory."""
     if batch.dtype != np.uint8 or batch.ndim == 2:
         batch = batch.astype(np.float32, copy=False)
     batch = np.require(batch, requirements=["C", "W"])

@@ -1,4 +1,4 @@
-"""What a classifier expects of its inputs. It is fitted on training rows and saved with the weights."""
+"""A schema says what inputs a classifier expects. It is fitted on training rows, and saved in the run."""
 
 from collections import Counter
 from typing import Any, ClassVar, Self
@@ -10,27 +10,28 @@ from pyro_vbc.data.rows import Rows
 from pyro_vbc.errors import listing, warn
 
 Missing = Counter[tuple[str, str]]
-"""Cells that were read as missing values, by their cause ("empty" or "unseen") and their column."""
+"""Counts of the cells read as missing values, keyed by the cause ("empty" or "unseen") and the column."""
 
 
 class Schema:
     kind: ClassVar[str]
-    """Its key in schema.json."""
+    """The schema's key in schema.json."""
 
     @property
     def only_text(self) -> str:
-        """The name of a text column, if nothing else is learnt from."""
+        """The name of the text column, if that column is the only feature. Otherwise empty."""
         return ""
 
     def encode(self, inputs: Inputs, missing: Missing | None = None, check_first: bool = False) -> Rows:
-        """Missing values are counted in `missing`, or else warned of at once.
+        """Encodes the inputs as the network reads them.
 
-        With `check_first` every file is decoded now, so that a broken one is named before training.
+        Missing values are counted in `missing` if it is given. Otherwise they cause a warning at once.
+        With `check_first`, every file is decoded now, so that a broken file is reported before training.
         """
         raise NotImplementedError
 
     def digest(self, rows: Rows, y: Tensor) -> str:
-        """The hash by which a run knows a whole set of encoded rows and their labels again."""
+        """A hash of encoded rows and their labels, by which a run recognises a data set that it has seen."""
         return rows.digest(y)
 
     def summary(self) -> list[str]:
@@ -46,11 +47,18 @@ class Schema:
 
 
 def warn_of(missing: Missing) -> None:
-    parts = []
-    for cause, cells in (("empty", "empty cells"), ("unseen", "cells with a category not learnt")):
-        if counts := {column: count for (own, column), count in missing.items() if own == cause and count}:
-            parts.append((f"{sum(counts.values())} {cells}", counts))
-    if parts:
-        counted = " and ".join(text for text, _ in parts)
-        columns = "; ".join(f"in {listing(counts)}" for _, counts in parts)
-        warn(f"{counted} ({columns}): each was read as a missing value, and no row was dropped")
+    """Warns once of all the cells that were read as missing values."""
+    totals = []
+    columns = []
+    for cause, description in (("empty", "empty cells"), ("unseen", "cells with a category not learnt")):
+        counts = {
+            column: count for (cell_cause, column), count in missing.items() if cell_cause == cause and count
+        }
+        if counts:
+            totals.append(f"{sum(counts.values())} {description}")
+            columns.append(f"in {listing(counts)}")
+    if totals:
+        warn(
+            f"{' and '.join(totals)} ({'; '.join(columns)}): "
+            "each was read as a missing value, and no row was dropped"
+        )

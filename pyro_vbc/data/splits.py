@@ -1,7 +1,7 @@
 """Splits the rows into training, validation and conformal rows, and into the members' folds.
 
-`strata` are the task's. `extras` are the examples': no "unit" is ever cut, and with a "time" the latest
-rows are the ones held out.
+Throughout, `strata` [N] are the integers to stratify by, which the task supplies, and `extras` are
+`Examples.extras`. The rows of one "unit" always stay together. With a "time", the latest rows are held out.
 """
 
 from collections.abc import Mapping
@@ -10,11 +10,11 @@ from types import MappingProxyType
 
 import numpy as np
 
-from pyro_vbc.data.groups import one_of_each
+from pyro_vbc.data.groups import random_row_per_unit
 from pyro_vbc.errors import InputError
 
 Extras = Mapping[str, np.ndarray]
-_NONE: Extras = MappingProxyType({})
+_NO_EXTRAS: Extras = MappingProxyType({})
 
 
 def _no_rows() -> np.ndarray:
@@ -23,121 +23,164 @@ def _no_rows() -> np.ndarray:
 
 @dataclass(frozen=True)
 class Split:
-    """Which rows do what. Unless a field says otherwise, it holds positions among the rows of the fit."""
+    """The role of each row. Unless a field says otherwise, it holds positions among the rows of the fit."""
 
     train: np.ndarray = field(default_factory=_no_rows)
     validation: np.ndarray = field(default_factory=_no_rows)
     conformal: np.ndarray = field(default_factory=_no_rows)
     representatives: np.ndarray | None = None
-    """Where rows come in groups or have copies: one random row of each."""
+    """One random row of each unit. None if there are no groups and no duplicates."""
     source: np.ndarray | None = None
-    """Where some of the user's rows were left out: each row's position among the user's."""
+    """Each row's position in the user's data. None if no row was dropped."""
     fold: np.ndarray | None = None
-    """Where members have folds: for each training row, the member that leaves it out."""
+    """For each training row, the member that leaves it out. None if the members have no folds."""
     test: np.ndarray | None = None
-    """Where the command line held out test rows: their positions among the file's labelled rows."""
+    """The test rows that the command line held out, as positions among the file's labelled rows."""
     fold_order: np.ndarray | None = None
-    """Until the number of members is known: each training row's turn when the folds are dealt."""
+    """Each training row's place in the order of assignment to folds. `dealt_to` turns it into `fold`."""
 
     @property
     def is_known(self) -> bool:
-        """A saved run may not have recorded its rows."""
+        """False for a saved run that did not record its rows."""
         return len(self.train) > 0
 
     def dealt_to(self, members: int) -> "Split":
-        """The split with its folds, if it is to have any."""
+        """Assigns the training rows to one fold for each member. A split without folds is unchanged."""
         if self.fold_order is None:
             return self
         return replace(self, fold=self.fold_order % members, fold_order=None)
 
     def of_member(self, index: int) -> "Split":
-        """A member's own training and validation rows."""
+        """The training and validation rows of one member."""
         if self.fold is None:
             return self
         return Split(self.train[self.fold != index], self.train[self.fold == index])
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """The fields that it has, by name."""
+        """The fields that are not None, by name."""
         return {name: rows for name, rows in vars(self).items() if rows is not None}
 
 
 def hold_out(
-    rows: np.ndarray, strata: np.ndarray, size: int, rng: np.random.Generator, extras: Extras = _NONE
+    rows: np.ndarray, strata: np.ndarray, size: int, rng: np.random.Generator, extras: Extras = _NO_EXTRAS
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rest, and about `size` rows in the strata's proportions. A stratum's last unit is never taken."""
+    """Returns the remaining rows, and about `size` held-out rows in the proportions of the strata.
+
+    The last unit of a stratum is never held out.
+    """
     if "time" in extras and size:
-        times, counts = np.unique(extras["time"][rows], return_counts=True)
-        if len(times) < 2:
+        return _hold_out_latest(rows, size, extras)
+    row_units, unit_strata = _units(rows, strata, extras)
+    order = _shuffle_within_strata(unit_strata, rng)
+    # Every unit but the first of its stratum may be held out.
+    candidates = order[1:][unit_strata[order[1:]] == unit_strata[order[:-1]]]
+    if len(candidates) + 1 == len(order):  # training needs two rows
+        candidates = candidates[1:]
+    num_held = round(size * len(order) / max(len(rows), 1))
+    if size > 0:
+        num_held = max(num_held, 1)
+    num_held = min(num_held, len(candidates))
+    # The candidates are sorted by stratum, so evenly spaced picks give each stratum its share.
+    picks = ((np.arange(num_held) + rng.random()) * len(candidates) / max(num_held, 1)).astype(int)
+    is_held = np.isin(row_units, candidates[picks])
+    return rows[~is_held], rows[is_held]
+
+
+def _hold_out_latest(rows: np.ndarray, size: int, extras: Extras) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the earlier rows, and about `size` later rows. Rows with the same time stay together."""
+    row_times = extras["time"][rows]
+    times, counts = np.unique(row_times, return_counts=True)
+    if len(times) < 2:
+        if "group" in extras:
             cause = "every group ends at the same time: leave out --time or --group"
-            cause = cause if "group" in extras else "there are too few distinct times: use a finer --time"
-            raise InputError(f"the latest rows cannot be held out, because {cause}")
-        held = extras["time"][rows] > times[np.abs(counts.cumsum()[:-1] - (len(rows) - size)).argmin()]
-        return rows[~held], rows[held]
-    unit, strata = _units(rows, strata, extras)
-    order = _shuffled_within(strata, rng)
-    spare = order[1:][strata[order[1:]] == strata[order[:-1]]]
-    spare = spare[len(spare) + 1 == len(order) :]  # training needs two rows
-    size = min(max(round(size * len(order) / max(len(rows), 1)), size > 0), len(spare))
-    # Evenly spaced picks through units sorted by class give each class its share.
-    held = np.isin(unit, spare[((np.arange(size) + rng.random()) * len(spare) / max(size, 1)).astype(int)])
-    return rows[~held], rows[held]
+        else:
+            cause = "there are too few distinct times: use a finer --time"
+        raise InputError(f"the latest rows cannot be held out, because {cause}")
+    rows_up_to_time = counts.cumsum()[:-1]
+    cutoff = times[np.abs(rows_up_to_time - (len(rows) - size)).argmin()]
+    is_held = row_times > cutoff
+    return rows[~is_held], rows[is_held]
 
 
 def split_rows(
     strata: np.ndarray,
     val_size: float | None,
     conformal_size: float | None,
-    several: bool,
+    is_ensemble: bool,
     seed: int,
-    extras: Extras = _NONE,
+    extras: Extras = _NO_EXTRAS,
     folds_can_conform: bool = True,
 ) -> Split:
-    """The positions of each kind of row. `several` members get folds in place of validation rows."""
-    rng, rows = np.random.default_rng(seed), np.arange(len(strata))
-    folds = several and val_size is None and len(rows) >= 4 and "time" not in extras
+    """Chooses the training, validation and conformal rows.
 
-    def count(size: float | None, from_folds: bool, least: int = 0) -> int:
-        if size is None:
-            return 0 if from_folds else max(min(len(rows) // 10, max(500, len(rows) // 20), 3000), least)
-        return int(size) if size >= 1 else round(size * len(rows))
+    By default an ensemble gets folds in place of validation rows. With `folds_can_conform`, the folds
+    replace the conformal rows too.
+    """
+    rng = np.random.default_rng(seed)
+    rows = np.arange(len(strata))
+    has_folds = is_ensemble and val_size is None and len(rows) >= 4 and "time" not in extras
 
-    validating = count(val_size, folds)
+    default_size = min(len(rows) // 10, max(500, len(rows) // 20), 3000)
     # Nine rows are the fewest that give 90% sets.
-    conforming = count(conformal_size, folds and folds_can_conform, least=9 if len(rows) >= 45 else 0)
-    if validating + conforming > len(rows) - 2:
+    default_conformal_size = max(default_size, 9) if len(rows) >= 45 else default_size
+    num_validation = _row_count(val_size, len(rows), 0 if has_folds else default_size)
+    num_conformal = _row_count(
+        conformal_size, len(rows), 0 if has_folds and folds_can_conform else default_conformal_size
+    )
+    if num_validation + num_conformal > len(rows) - 2:
         raise InputError(f"val_size and conformal_size leave too few of the {len(rows)} rows to train on")
-    # The conformal rows ignore the classes: sparing the rare ones would make them easier than new rows.
+
+    # The conformal rows are not stratified: sparing the rare classes would make them easier than new rows.
     if "time" in extras:
-        train, latest = hold_out(rows, strata, validating + conforming, rng, extras)
-        if len(np.unique(extras["time"][latest])) < 2:  # they share the latest time
-            extras = {name: values for name, values in extras.items() if name != "time"}
-        size = round(len(latest) * conforming / max(validating + conforming, 1))
-        validation, conformal = (
-            hold_out(latest, 0 * strata, size, rng, extras) if validating else (rows[:0], latest)
-        )
+        split = _split_by_time(strata, num_validation, num_conformal, rng, extras)
     else:
-        train, conformal = hold_out(rows, 0 * strata, conforming, rng, extras)
-        train, validation = hold_out(train, strata, validating, rng, extras)
-    split = Split(train, validation, conformal)
-    if folds:
-        unit, unit_strata = _units(train, strata, extras)
-        order = _shuffled_within(unit_strata, np.random.default_rng([seed, 2]))
-        split = replace(split, fold_order=order.argsort()[unit])
+        train, conformal = hold_out(rows, np.zeros_like(strata), num_conformal, rng, extras)
+        train, validation = hold_out(train, strata, num_validation, rng, extras)
+        split = Split(train, validation, conformal)
+    if has_folds:
+        row_units, unit_strata = _units(split.train, strata, extras)
+        order = _shuffle_within_strata(unit_strata, np.random.default_rng([seed, 2]))
+        split = replace(split, fold_order=order.argsort()[row_units])
     if "unit" in extras:
-        representatives = one_of_each(extras["unit"], rng)
+        representatives = random_row_per_unit(extras["unit"], rng)
         if len(representatives) < len(rows):
             split = replace(split, representatives=representatives)
     return split
 
 
+def _row_count(size: float | None, num_rows: int, default: int) -> int:
+    """A `size` below 1 is a fraction of the rows, and any other is a number of rows."""
+    if size is None:
+        return default
+    return int(size) if size >= 1 else round(size * num_rows)
+
+
+def _split_by_time(
+    strata: np.ndarray, num_validation: int, num_conformal: int, rng: np.random.Generator, extras: Extras
+) -> Split:
+    """Training gets the earliest rows, validation the next, and conformal calibration the latest."""
+    num_held = num_validation + num_conformal
+    train, latest = hold_out(np.arange(len(strata)), strata, num_held, rng, extras)
+    if not num_validation:
+        return Split(train, conformal=latest)
+    if len(np.unique(extras["time"][latest])) < 2:
+        # The held-out rows share one time, so they are divided at random.
+        extras = {name: values for name, values in extras.items() if name != "time"}
+    size = round(len(latest) * num_conformal / max(num_held, 1))
+    validation, conformal = hold_out(latest, np.zeros_like(strata), size, rng, extras)
+    return Split(train, validation, conformal)
+
+
 def _units(rows: np.ndarray, strata: np.ndarray, extras: Extras) -> tuple[np.ndarray, np.ndarray]:
     """Each row's unit, numbered from 0, and each unit's stratum, which is the rarest among its rows."""
     units = extras["unit"][rows] if "unit" in extras else rows
-    order = np.bincount(strata)[strata[rows]].argsort(kind="stable")
-    names, rarest = np.unique(units[order], return_index=True)
-    return np.searchsorted(names, units), strata[rows[order[rarest]]]
+    rarest_first = np.bincount(strata)[strata[rows]].argsort(kind="stable")
+    distinct_units, first_in_unit = np.unique(units[rarest_first], return_index=True)
+    rarest_rows = rows[rarest_first[first_in_unit]]
+    return np.searchsorted(distinct_units, units), strata[rarest_rows]
 
 
-def _shuffled_within(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _shuffle_within_strata(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Positions sorted by stratum, in random order within each stratum."""
     order = rng.permutation(len(strata))
     return order[strata[order].argsort(kind="stable")]

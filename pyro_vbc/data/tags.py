@@ -1,4 +1,4 @@
-"""One column that lists several tags a row."""
+"""Turns a target column that lists several tags in each cell into a label matrix."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -14,112 +14,155 @@ from pyro_vbc.data.tables.cells import ERROR_CELLS, as_text
 from pyro_vbc.errors import InputError, listing, warn
 
 LISTS = (list, tuple, set, frozenset, np.ndarray)
-_NO_LIST = "#N/A"
+_UNKNOWN_TAGS = "#N/A"
+"""Stands in for the tags of a row that has no label."""
 _QUOTED = r"""'((?:\\.|[^'\\])*)'|"((?:\\.|[^"\\])*)\""""
-_LISTED = re.compile(rf"(?:[\[({{]\s*(?:(?:{_QUOTED})[\s,]*)*[\])}}]|set\(\))")
+_QUOTED_LIST = re.compile(rf"(?:[\[({{]\s*(?:(?:{_QUOTED})[\s,]*)*[\])}}]|set\(\))")
 """A list of texts as Python, NumPy or JSON writes it."""
-_BRACKETED = re.compile(r"\[([^][]*)\]|\{([^{}]*)\}")
+_UNQUOTED_LIST = re.compile(r"\[([^][]*)\]|\{([^{}]*)\}")
 """A list without quotes, as Spark and PostgreSQL write it."""
-_VECTOR = re.compile(r'c\(".*"\)|character\(0\)')
-"""R writes a list of one tag as the tag alone."""
+_R_VECTOR = re.compile(r'c\(".*"\)|character\(0\)')
+"""A character vector as R writes it. R writes a single tag without c(), so not every cell matches."""
 _NUMBERS = re.compile(r"[\d\s,.]*")
 
 
 def _are_lists(texts: Iterable[str]) -> bool:
+    """Whether the cells are written in the list syntax of some programming language."""
     texts = [text for text in texts if text and text.casefold() not in NO_LABEL and text not in ERROR_CELLS]
-    bracketed = all(_LISTED.fullmatch(text) or _BRACKETED.fullmatch(text) for text in texts)
-    return bool(texts) and (bracketed or any(map(_VECTOR.fullmatch, texts)))
+    all_bracketed = all(_QUOTED_LIST.fullmatch(text) or _UNQUOTED_LIST.fullmatch(text) for text in texts)
+    return bool(texts) and (all_bracketed or any(map(_R_VECTOR.fullmatch, texts)))
 
 
-def _are_bands(lists: list[list[str]]) -> bool:
-    """Classes such as [18, 25] and [26, 35]."""
-    if not all(len(own) == 2 and all(re.fullmatch(r"\d+(\.\d+)?", end) for end in own) for own in lists):
-        return False
-    ends = [end for own in sorted(list(map(float, own)) for own in lists) for end in own]
+def _are_intervals(lists: list[list[str]]) -> bool:
+    """Whether the lists are really classes such as [18, 25] and [26, 35]."""
+    for parts in lists:
+        if len(parts) != 2 or not all(re.fullmatch(r"\d+(\.\d+)?", part) for part in parts):
+            return False
+    intervals = sorted((float(low), float(high)) for low, high in lists)
+    ends = [end for interval in intervals for end in interval]
     return ends == sorted(ends)
 
 
+def _are_decimal_numbers(texts: list[str]) -> bool:
+    """Whether the commas in the texts are decimal marks, as in the grades 1 and 1,5."""
+    if not all(re.fullmatch(r"\d+(,\d*[1-9])?", text) for text in texts):
+        return False
+    # 1,2 is more likely two tags if 1 and 2 also occur alone.
+    possible_pairs = [text for text in texts if "," in text and not text.endswith(",5")]
+    return not any(set(text.split(",")) <= set(texts) for text in possible_pairs)
+
+
 def separator_of(texts: Collection[str], source: str) -> str | None:
-    """What parts the tags, if the distinct `texts` plainly list tags. In doubt, the user must say."""
+    """The tag separator if the distinct cells `texts` clearly list tags, and None if they are classes.
+
+    Cells that could be either cause a warning or an error, which asks the user to say.
+    """
     texts = [text for text in texts if text]
     if _are_lists(texts):
-        lists = [_parts(text, "|", True) for text in texts]
-        plain = any(map(_LISTED.fullmatch, texts)) or any(len(own) != 1 for own in lists)
-        return "|" if plain and not _are_bands(lists) else None
-    if all(re.fullmatch(r"\d+(,\d*[1-9])?", text) for text in texts) and not any(
-        set(text.split(",")) <= set(texts) for text in texts if "," in text and not text.endswith(",5")
-    ):
-        return None  # such as the grades 1 and 1,5
+        lists = [_split_cell(text, "|", has_list_syntax=True) for text in texts]
+        are_tags = any(map(_QUOTED_LIST.fullmatch, texts)) or any(len(tags) != 1 for tags in lists)
+        return "|" if are_tags and not _are_intervals(lists) else None
+    if _are_decimal_numbers(texts):
+        return None
     parts = [part.strip() for text in texts for part in text.split("|")]
     if len(parts) > len(texts) and len(set(parts)) < len(parts):
         return "|"
-    for separator in (mark for mark in ",;/+ " if any(mark in text for text in texts)):
-        sets = [set(_parts(text, separator, False)) for text in texts]
-        tags, several = set().union(*sets), [own for own in sets if len(own) > 1]
-        alone = {tag for own in sets if len(own) == 1 for tag in own}
-        # Classes such as "very good" and "very bad" share words too, but make few combinations of them.
-        combined = sum(own <= alone for own in several)
-        varied = len({len(own) for own in sets}) > 1
-        advice = (
-            f"{source} has cells such as {listing((t for t in texts if separator in t), 2)}: if they list "
-            f"tags, pass --tags {separator!r}, and if each is a class, name the target with --categorical"
-        )
-        if several and (combined >= max(3, 0.8 * len(several)) or (varied and len(sets) >= 2 * len(tags))):
-            raise InputError(advice)
-        if several and (combined or len(sets) >= len(tags)):
-            warn(advice)
+    for separator in ",;/+ ":
+        if any(separator in text for text in texts):
+            _check_possible_separator(texts, separator, source)
     return None
 
 
-def with_tags(examples: Examples, cells: Iterable[Any], separator: str) -> Examples:
-    """The examples with a label matrix made from the cells. An empty cell has no tag.
+def _check_possible_separator(texts: list[str], separator: str, source: str) -> None:
+    """Raises an error if the texts probably list tags with this separator, and warns if they might."""
+    tag_sets = [set(_split_cell(text, separator, has_list_syntax=False)) for text in texts]
+    multi_tag_sets = [tags for tags in tag_sets if len(tags) > 1]
+    if not multi_tag_sets:
+        return
+    all_tags = set().union(*tag_sets)
+    tags_seen_alone = {tag for tags in tag_sets if len(tags) == 1 for tag in tags}
+    # Classes such as "very good" and "very bad" share words too, but make few combinations of them.
+    num_combinations = sum(tags <= tags_seen_alone for tags in multi_tag_sets)
+    mostly_combinations = num_combinations >= max(3, 0.8 * len(multi_tag_sets))
+    sizes_vary = len({len(tags) for tags in tag_sets}) > 1
+    cells = listing((text for text in texts if separator in text), 2)
+    advice = (
+        f"{source} has cells such as {cells}: if they list tags, pass --tags {separator!r}, "
+        "and if each is a class, name the target with --categorical"
+    )
+    if mostly_combinations or (sizes_vary and len(tag_sets) >= 2 * len(all_tags)):
+        raise InputError(advice)
+    if num_combinations or len(tag_sets) >= len(all_tags):
+        warn(advice)
 
-    Lists of one length that hold only 0 and 1 are the matrix's rows, and their labels are numbered.
+
+def with_tags(examples: Examples, cells: Iterable[Any], separator: str) -> Examples:
+    """The examples with a label matrix [N, C] made from the cells. An empty cell has no tag.
+
+    If the cells are equally long lists of 0 and 1, they are the matrix's rows, and the labels are numbered.
     """
     cells = [cell if isinstance(cell, LISTS) else as_text(cell) for cell in cells]
-    listed = _are_lists(cell for cell in cells if isinstance(cell, str))
-    lists = [_parts(cell, separator, listed) for cell in cells]
-    given = [own for own in lists if own != [_NO_LIST]]
-    if len(set(map(len, given))) == 1 < len(given[0]) and all(
-        re.fullmatch(r"0|1|0?\.\d+", p) for own in given for p in own
-    ):
-        if shares := {part for own in given for part in own} - {"0", "1"}:
-            raise InputError(
-                f"the labels of {examples.name} hold {listing(sorted(shares), 3)}: each must be 0 or 1"
-            )
-        marks = np.array([[UNKNOWN] * len(given[0]) if own == [_NO_LIST] else own for own in lists], np.int8)
-        return replace(examples, labels=marks, label_names=list(map(str, range(marks.shape[1]))), tagged=True)
-    rows = list(map(set, lists))
-    names = sorted(set().union(*rows) - ERROR_CELLS)
-    if len(names) > MAX_CLASSES:
-        raise InputError(
-            f"{examples.name} has {len(names):,} different tags, and the limit is {MAX_CLASSES:,}"
-        )
-    position = {name: i for i, name in enumerate(names)}
-    matrix = np.zeros((len(rows), len(names)), np.int8)
-    for row, tags in enumerate(rows):
-        matrix[row] = UNKNOWN * bool(tags & ERROR_CELLS)
-        matrix[row, [position[tag] for tag in tags - ERROR_CELLS]] = 1
+    has_list_syntax = _are_lists(cell for cell in cells if isinstance(cell, str))
+    lists = [_split_cell(cell, separator, has_list_syntax) for cell in cells]
+    known_lists = [parts for parts in lists if parts != [_UNKNOWN_TAGS]]
+    if _are_indicator_rows(known_lists):
+        matrix = _matrix_from_indicators(lists, known_lists, examples.name)
+        names = [str(column) for column in range(matrix.shape[1])]
+    else:
+        matrix, names = _matrix_from_tags(lists, examples.name)
     return replace(examples, labels=matrix, label_names=names, tagged=True)
 
 
-def _parts(cell: Any, separator: str, listed: bool) -> list[str]:
-    """`listed` says that the column writes each row's tags as a list."""
+def _are_indicator_rows(lists: list[list[str]]) -> bool:
+    """Whether the lists have one length above 1, and hold only numbers from 0 to 1."""
+    if len({len(parts) for parts in lists}) != 1 or len(lists[0]) < 2:
+        return False
+    return all(re.fullmatch(r"0|1|0?\.\d+", part) for parts in lists for part in parts)
+
+
+def _matrix_from_indicators(lists: list[list[str]], known_lists: list[list[str]], source: str) -> np.ndarray:
+    fractions = {part for parts in known_lists for part in parts} - {"0", "1"}
+    if fractions:
+        raise InputError(f"the labels of {source} hold {listing(sorted(fractions), 3)}: each must be 0 or 1")
+    unknown_row = [UNKNOWN] * len(known_lists[0])
+    return np.array([unknown_row if parts == [_UNKNOWN_TAGS] else parts for parts in lists], np.int8)
+
+
+def _matrix_from_tags(lists: list[list[str]], source: str) -> tuple[np.ndarray, list[str]]:
+    """The label matrix [N, C], and the C tags in sorted order."""
+    tag_sets = [set(tags) for tags in lists]
+    names = sorted(set().union(*tag_sets) - ERROR_CELLS)
+    if len(names) > MAX_CLASSES:
+        raise InputError(f"{source} has {len(names):,} different tags, and the limit is {MAX_CLASSES:,}")
+    column_of = {name: column for column, name in enumerate(names)}
+    matrix = np.zeros((len(tag_sets), len(names)), np.int8)
+    for row, tags in enumerate(tag_sets):
+        if tags & ERROR_CELLS:
+            matrix[row] = UNKNOWN
+        matrix[row, [column_of[tag] for tag in tags - ERROR_CELLS]] = 1
+    return matrix, names
+
+
+def _split_cell(cell: Any, separator: str, has_list_syntax: bool) -> list[str]:
+    """The tags in one cell. `has_list_syntax` is the result of `_are_lists` for the cell's column."""
     if isinstance(cell, LISTS):
         parts = list(cell)
-    elif cell in ERROR_CELLS or (listed and cell.casefold() in NO_LABEL):
-        parts = [_NO_LIST]
-    elif _LISTED.fullmatch(cell) or _VECTOR.fullmatch(cell):
-        parts = [_unescaped(single or double) for single, double in re.findall(_QUOTED, cell)]
-    elif listed and _BRACKETED.fullmatch(cell) and _NUMBERS.fullmatch(cell[1:-1]):
-        parts = [re.sub(r"\.0*$", "", part) for part in re.split(r"[\s,]", cell[1:-1])]
-    elif listed and _BRACKETED.fullmatch(cell):
-        parts = [part.strip().strip('"') for part in cell[1:-1].split(",")]
+    elif cell in ERROR_CELLS or (has_list_syntax and cell.casefold() in NO_LABEL):
+        parts = [_UNKNOWN_TAGS]
+    elif _QUOTED_LIST.fullmatch(cell) or _R_VECTOR.fullmatch(cell):
+        parts = [_unescape(single or double) for single, double in re.findall(_QUOTED, cell)]
+    elif has_list_syntax and _UNQUOTED_LIST.fullmatch(cell):
+        contents = cell[1:-1]
+        if _NUMBERS.fullmatch(contents):
+            parts = [re.sub(r"\.0*$", "", part) for part in re.split(r"[\s,]", contents)]
+        else:
+            parts = [part.strip().strip('"') for part in contents.split(",")]
     else:
         parts = cell.split(separator)
-    return list(filter(None, map(as_text, parts)))
+    return [tag for tag in map(as_text, parts) if tag]
 
 
-def _unescaped(text: str) -> str:
-    text = re.sub(r"\\u([0-9a-fA-F]{4})|\\(.)", lambda m: m[2] or chr(int(m[1], 16)), text)
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # JSON writes emoji as pairs
+def _unescape(text: str) -> str:
+    text = re.sub(r"\\u([0-9a-fA-F]{4})|\\(.)", lambda match: match[2] or chr(int(match[1], 16)), text)
+    # JSON writes an emoji as two surrogates, which this round trip joins.
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -1,1 +1,1 @@
-"""From image files and arrays to pixels of one size."""
+"""Encodes image files and arrays as pixels of one size."""

@@ -1,4 +1,4 @@
-"""Image files, arrays and datasets -> rows of one size and one pixel scale."""
+"""Encodes image files, arrays and datasets as rows of one size and one pixel scale."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -12,30 +12,34 @@ from scipy import sparse
 
 from pyro_vbc.data.examples import DatasetItems, ImageFiles, Inputs, Table
 from pyro_vbc.data.images import inspect
-from pyro_vbc.data.images.decode import Framing, Scale, fitted, open_picture, random_crop
+from pyro_vbc.data.images.decode import Framing, Scale, open_picture, random_crop, resize_and_crop
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Missing, Schema
 from pyro_vbc.errors import InputError, warn
 
 CACHE_BYTES = 1 << 30
 """Decoded training images stay in memory up to this size. Larger sets stream from disk."""
+Shape = tuple[int, int, int]
+"""Height, width and channels."""
 
 
 @dataclass(frozen=True)
 class ImageSchema(Schema):
+    """The size and pixel scale to which every image is converted."""
+
     kind = "images"
 
     height: int
     width: int
     channels: int
     white: float | None = 255.0
-    """The value of white in the training arrays; None if they were not pixels, but already normalised."""
+    """The value of white in the training arrays. None if those arrays were already normalised."""
     keep: float = 1.0
     """The share of a photo's shorter side that the centre crop keeps."""
     scale: Scale | None = None
-    """Black and white in pictures of more than 8 bits. None means as a viewer shows each."""
+    """Black and white in images of more than 8 bits. With None, each is read as a viewer shows it."""
     framing: Framing | None = None
-    """A backbone's own. With it, arrays of another size are cropped as files are."""
+    """How a pretrained backbone crops its images. If set, arrays of another size are cropped like files."""
 
     @classmethod
     def fit(
@@ -47,50 +51,37 @@ class ImageSchema(Schema):
         if isinstance(inputs, ImageFiles):
             modes = inspect.modes(inputs)
             scale = inspect.file_scale(inputs, modes)
-            sample = inputs[np.unique(np.linspace(0, len(inputs) - 1, 64).astype(int))]
-            pictures = (open_picture(path, max(largest, size or 0), scale) for path in sample.paths)
-            shapes = [(p.height, p.width, len(p.getbands())) for p in pictures]
-            if max(shape[2] for shape in shapes) == 1 and any(map(inspect.has_colour, modes)):
-                shapes[0] = (*shapes[0][:2], 3)
+            shapes = _sample_file_shapes(inputs, modes, max(largest, size or 0), scale)
         else:
             if isinstance(inputs, DatasetItems):
-                inputs = replace(inputs, scale=(scale := inspect.item_scale(inputs)))
-                arrays = [inputs.input(i)[None] for i in np.linspace(0, len(inputs) - 1, 64).astype(int)]
-            else:
-                arrays = [np.asarray(inputs)]
-            arrays = [_channels_last(array, None) for array in arrays]
-            shapes = [
-                (a.shape[1], a.shape[2], 3 if a.shape[3] == 4 and a.dtype == np.uint8 else a.shape[3])
-                for a in arrays
-            ]
-            white = _white(arrays)
+                scale = inspect.item_scale(inputs)
+                inputs = replace(inputs, scale=scale)
+            arrays = _sample_arrays(inputs)
+            shapes = [_shape_without_alpha(array) for array in arrays]
+            white = _guess_white(arrays)
+
         height, width, channels = (max(sizes) for sizes in zip(*shapes, strict=True))
-        framing = framing if white and channels in (1, 3) else None
-        alike = len({shape[:2] for shape in shapes}) == 1 and (
-            height == width or not framing or framing[0] == "center"
-        )
-        if size is None and alike and max(height, width) <= largest:
+        if not white or channels not in (1, 3):  # only ordinary pixels can be cropped by Pillow
+            framing = None
+        share_one_size = len({shape[:2] for shape in shapes}) == 1
+        framing_allows_size = height == width or not framing or framing[0] == "center"
+        if size is None and share_one_size and framing_allows_size and max(height, width) <= largest:
             return cls(height, width, channels, white, scale=scale, framing=framing)
-        side = size or min(largest, max(8, int(np.median([min(shape[:2]) for shape in shapes]))))
-        return cls(
-            side,
-            side,
-            channels,
-            white,
-            keep if framing or isinstance(inputs, ImageFiles) else 1.0,
-            scale,
-            framing,
-        )
+
+        median_shorter_side = int(np.median([min(shape[:2]) for shape in shapes]))
+        side = size or min(largest, max(8, median_shorter_side))
+        if not framing and not isinstance(inputs, ImageFiles):
+            keep = 1.0
+        return cls(side, side, channels, white, keep, scale, framing)
 
     @property
-    def shape(self) -> tuple[int, int, int]:
+    def shape(self) -> Shape:
         return self.height, self.width, self.channels
 
     def summary(self) -> list[str]:
+        channels = "channels" if self.channels > 1 else "channel"
         scale = ", black at {:g} and white at {:g}".format(*self.scale) if self.scale else ""
-        return [
-            f"images: {self.height}×{self.width}, {self.channels} channel{'s' * (self.channels > 1)}{scale}"
-        ]
+        return [f"images: {self.height}×{self.width}, {self.channels} {channels}{scale}"]
 
     def encode(self, inputs: Inputs, missing: Missing | None = None, check_first: bool = False) -> Rows:
         if isinstance(inputs, Table) and inputs.is_matrix:
@@ -101,10 +92,10 @@ class ImageSchema(Schema):
                 "--images names the folder of the pictures that it lists"
             )
         if isinstance(inputs, ImageFiles):
-            return self._file_rows(inputs, check_first)
+            return self._encode_files(inputs, check_first)
         if isinstance(inputs, DatasetItems):
             items = replace(inputs, scale=self.scale)
-            return Rows(len(items), lambda rows: self._items(items[rows]), on_disk=True)
+            return Rows(len(items), lambda rows: self._encode_items(items[rows]), on_disk=True)
         if inputs.ndim == 2:
             if self.channels != 1 or inputs.shape[1] != self.height * self.width:
                 raise InputError(
@@ -113,64 +104,70 @@ class ImageSchema(Schema):
             inputs = inputs.reshape(-1, *self.shape)
         images = _channels_last(inputs, self.shape)
         white = self._white_of(images)
-        return Rows(len(images), lambda rows: self._conformed(images[rows], white))
+        return Rows(len(images), lambda rows: self._encode_arrays(images[rows], white))
 
-    def _file_rows(self, files: ImageFiles, check_first: bool) -> Rows:
+    def _encode_files(self, files: ImageFiles, check_first: bool) -> Rows:
         if self.white is None:
             raise InputError(
                 "the model was trained on normalised arrays, so it cannot read files: pass such arrays"
             )
         inspect.warn_of_pages(files)
-        positions, side = np.arange(len(files)), max(self.shape)
+        positions = np.arange(len(files))
+        longest_side = max(self.shape)
 
-        def whole(row: int) -> np.ndarray:
-            return fitted(
-                open_picture(files.paths[row], side, self.scale), self.shape, self.keep, self.framing
-            )
+        def centre_crop(row: int) -> np.ndarray:
+            image = open_picture(files.paths[row], longest_side, self.scale)
+            return resize_and_crop(image, self.shape, self.keep, self.framing)
 
-        def crops(rows: np.ndarray, seed: int) -> np.ndarray:
-            def one(row: int) -> np.ndarray:
-                part = random_crop(
-                    open_picture(files.paths[row], None, self.scale), np.random.default_rng([seed, row])
-                )
-                return fitted(part.resize((self.width, self.height), Image.Resampling.BILINEAR), self.shape)
+        def random_crops(rows: np.ndarray, seed: int) -> np.ndarray:
+            def crop_row(row: int) -> np.ndarray:
+                image = open_picture(files.paths[row], None, self.scale)
+                crop = random_crop(image, np.random.default_rng([seed, row]))
+                resized = crop.resize((self.width, self.height), Image.Resampling.BILINEAR)
+                return resize_and_crop(resized, self.shape)
 
-            return self._decoded(one, rows)
+            return self._decode_rows(crop_row, rows)
 
         if check_first and len(files) * np.prod(self.shape) <= CACHE_BYTES:
-            cache = self._decoded(whole, positions)
-            return Rows(len(files), cache.__getitem__, crops)
+            cache = self._decode_rows(centre_crop, positions)
+            return Rows(len(files), cache.__getitem__, random_crops)
         if check_first:
-            for part in np.array_split(positions, len(files) // 256 + 1):
-                self._decoded(whole, part)
-        return Rows(len(files), lambda rows: self._decoded(whole, positions[rows]), crops, on_disk=True)
+            for chunk in np.array_split(positions, len(files) // 256 + 1):
+                self._decode_rows(centre_crop, chunk)
+        return Rows(
+            len(files),
+            lambda rows: self._decode_rows(centre_crop, positions[rows]),
+            random_crops,
+            on_disk=True,
+        )
 
-    def _decoded(self, decode: Callable[[int], np.ndarray], rows: np.ndarray) -> np.ndarray:
+    def _decode_rows(self, decode: Callable[[int], np.ndarray], rows: np.ndarray) -> np.ndarray:
+        """Calls `decode` on each row in a pool of threads, and returns uint8 [B, H, W, C]."""
         images = np.empty((len(rows), *self.shape), np.uint8)
 
-        def fill(places: np.ndarray) -> None:
-            for place in places:
-                images[place] = decode(rows[place])
+        def decode_chunk(positions: np.ndarray) -> None:
+            for position in positions:
+                images[position] = decode(rows[position])
 
-        # Pillow frees the interpreter while it decodes, which pays only for pictures of some size.
+        # Pillow releases the GIL while it decodes, but threads do not pay for tiny images.
         workers = min(os.cpu_count() or 1, 16) if self.height * self.width > 32 * 32 else 1
         with ThreadPoolExecutor(workers) as pool:
-            list(pool.map(fill, np.array_split(np.arange(len(rows)), len(rows) // 16 + 1)))
+            list(pool.map(decode_chunk, np.array_split(np.arange(len(rows)), len(rows) // 16 + 1)))
         return images
 
-    def _items(self, items: DatasetItems) -> np.ndarray:
+    def _encode_items(self, items: DatasetItems) -> np.ndarray:
         images = [_channels_last(items.input(i)[None], self.shape) for i in range(len(items))]
         whites = [
             self._white_of(image, int(index)) for image, index in zip(images, items.indices, strict=True)
         ]
-        parts = [self._conformed(*pair) for pair in zip(images, whites, strict=True)]
-        if len({part.dtype for part in parts}) > 1:
-            parts = [part / np.float32(255) if part.dtype == np.uint8 else part for part in parts]
-        return np.concatenate(parts)
+        encoded = [self._encode_arrays(image, white) for image, white in zip(images, whites, strict=True)]
+        if len({image.dtype for image in encoded}) > 1:
+            encoded = [image / np.float32(255) if image.dtype == np.uint8 else image for image in encoded]
+        return np.concatenate(encoded)
 
     def _white_of(self, images: np.ndarray, first_row: int = 0) -> float:
-        """What to divide by: the training arrays' white, unless these plainly have another."""
-        low, high = _range(images, first_row)
+        """The value of white to divide by. It is that of training, unless these images clearly differ."""
+        low, high = _value_range(images, first_row)
         if self.white is None:
             if images.dtype == np.uint8:
                 raise InputError("the model was trained on normalised floats, and these images are uint8")
@@ -179,14 +176,14 @@ class ImageSchema(Schema):
             return 255.0
         if images.dtype == np.uint16 and high > 255:
             return 65535.0
-        some = images[:: len(images) // 64 + 1]
-        whole = images.dtype.kind in "iu" or bool((some == some.round()).all())
+        sample = images[:: len(images) // 64 + 1]
+        are_integers = images.dtype.kind in "iu" or bool((sample == sample.round()).all())
         if self.white == 1:
-            if high > 16 and not whole:
+            if high > 16 and not are_integers:
                 warn(f"the images reach {high:.3g}, and the model was trained on pixels from 0 to 1")
-            return 255.0 if whole and high > 1 else 1.0
+            return 255.0 if are_integers and high > 1 else 1.0
         # Noise added to pixels from 0 to 1 overshoots a little.
-        if low > -0.999 and high <= 2 and (not whole or high == 1):
+        if low > -0.999 and high <= 2 and (not are_integers or high == 1):
             return 1.0
         if high > 16 or low >= 0:
             return self.white
@@ -195,37 +192,82 @@ class ImageSchema(Schema):
             "pass pixels, as in training"
         )
 
-    def _conformed(self, images: np.ndarray, white: float) -> np.ndarray:
-        """uint8, or floats with white at 1, in the schema's shape."""
+    def _encode_arrays(self, images: np.ndarray, white: float) -> np.ndarray:
+        """Converts images [B, H, W, C] to the schema's shape, as uint8 or as floats with white at 1."""
         if images.shape[1:] == self.shape and images.dtype == np.uint8:
             return images
-        x = images.astype(np.float32) / white
-        if x.shape[3] == 4 != self.channels:
-            x = x[..., :3] * x[..., 3:] + (1 - x[..., 3:])
-        if (x.shape[3], self.channels) == (3, 1):
-            x = x @ np.array([[0.299], [0.587], [0.114]], np.float32)
-        elif x.shape[3] == 1:
-            x = x.repeat(self.channels, 3)
-        elif x.shape[3] != self.channels:
+        images = self._convert_channels(images.astype(np.float32) / white)
+        if images.shape[1:3] == (self.height, self.width):
+            return images
+        return self._resize_with_pillow(images) if self.framing else self._resize_with_torch(images)
+
+    def _convert_channels(self, images: np.ndarray) -> np.ndarray:
+        if images.shape[3] == 4 and self.channels != 4:
+            alpha = images[..., 3:]
+            images = images[..., :3] * alpha + (1 - alpha)  # on a white background
+        channels = images.shape[3]
+        if channels == 3 and self.channels == 1:
+            return images @ np.array([[0.299], [0.587], [0.114]], np.float32)  # luma, as in Pillow's mode L
+        if channels == 1:
+            return images.repeat(self.channels, 3)
+        if channels != self.channels:
             raise InputError(
-                f"the model was trained on {self.channels} channels, and these images have {x.shape[3]}"
+                f"the model was trained on {self.channels} channels, and these images have {channels}"
             )
-        if x.shape[1:3] == (self.height, self.width):
-            return x
-        if self.framing:
-            pixels = (255 * x.clip(0, 1)).round().astype(np.uint8)
-            pictures = map(Image.fromarray, pixels[..., 0] if self.channels == 1 else pixels)
-            return np.stack([fitted(picture, self.shape, self.keep, self.framing) for picture in pictures])
-        zoom = max(self.height / x.shape[1], self.width / x.shape[2])
-        height, width = max(self.height, round(x.shape[1] * zoom)), max(self.width, round(x.shape[2] * zoom))
-        scaled = torch.nn.functional.interpolate(
-            torch.from_numpy(x).permute(0, 3, 1, 2), (height, width), mode="bilinear", antialias=True
+        return images
+
+    def _resize_with_pillow(self, images: np.ndarray) -> np.ndarray:
+        """Resizes and crops float images exactly as files are, and returns uint8."""
+        pixels = (255 * images.clip(0, 1)).round().astype(np.uint8)
+        pictures = map(Image.fromarray, pixels[..., 0] if self.channels == 1 else pixels)
+        return np.stack(
+            [resize_and_crop(picture, self.shape, self.keep, self.framing) for picture in pictures]
         )
-        top, left = (height - self.height) // 2, (width - self.width) // 2
+
+    def _resize_with_torch(self, images: np.ndarray) -> np.ndarray:
+        """Scales float images until they cover the schema's size, and crops the centre."""
+        zoom = max(self.height / images.shape[1], self.width / images.shape[2])
+        height = max(self.height, round(images.shape[1] * zoom))
+        width = max(self.width, round(images.shape[2] * zoom))
+        scaled = torch.nn.functional.interpolate(
+            torch.from_numpy(images).permute(0, 3, 1, 2), (height, width), mode="bilinear", antialias=True
+        )
+        top = (height - self.height) // 2
+        left = (width - self.width) // 2
         return scaled[:, :, top : top + self.height, left : left + self.width].permute(0, 2, 3, 1).numpy()
 
 
-def _range(images: np.ndarray, first_row: int = 0) -> tuple[float, float]:
+def _sample_file_shapes(
+    files: ImageFiles, modes: list[str], at_least: int, scale: Scale | None
+) -> list[Shape]:
+    """The shapes of up to 64 evenly spaced files. One shape has 3 channels if any file is in colour."""
+    sample = files[np.unique(np.linspace(0, len(files) - 1, 64).astype(int))]
+    images = (open_picture(path, at_least, scale) for path in sample.paths)
+    shapes = [(image.height, image.width, len(image.getbands())) for image in images]
+    if max(shape[2] for shape in shapes) == 1 and any(map(inspect.has_colour, modes)):
+        shapes[0] = (*shapes[0][:2], 3)
+    return shapes
+
+
+def _sample_arrays(inputs: Inputs) -> list[np.ndarray]:
+    """Arrays [n, H, W, C]: one for each of 64 items of a dataset, or else the whole input."""
+    if isinstance(inputs, DatasetItems):
+        arrays = [inputs.input(i)[None] for i in np.linspace(0, len(inputs) - 1, 64).astype(int)]
+    else:
+        arrays = [np.asarray(inputs)]
+    return [_channels_last(array, None) for array in arrays]
+
+
+def _shape_without_alpha(images: np.ndarray) -> Shape:
+    """A fourth channel of uint8 is taken for transparency."""
+    _, height, width, channels = images.shape
+    if channels == 4 and images.dtype == np.uint8:
+        channels = 3
+    return height, width, channels
+
+
+def _value_range(images: np.ndarray, first_row: int = 0) -> tuple[float, float]:
+    """The lowest and highest value. NaN and infinity are refused, with rows counted from `first_row`."""
     low, high = float(images.min()), float(images.max())
     if not (abs(low) < 1e30 and abs(high) < 1e30):
         row = next(i for i, image in enumerate(images) if not (np.abs(image.astype(float)) < 1e30).all())
@@ -233,40 +275,52 @@ def _range(images: np.ndarray, first_row: int = 0) -> tuple[float, float]:
     return low, high
 
 
-def _white(arrays: Sequence[np.ndarray]) -> float | None:
+def _guess_white(arrays: Sequence[np.ndarray]) -> float | None:
+    """The value of white in the training arrays, or None if their range is not that of pixels."""
     if arrays[0].dtype == np.uint8:
         return 255.0
     low = min(float(np.nanmin(array)) for array in arrays)
     high = max(float(np.nanmax(array)) for array in arrays)
     if low < 0 or high > 65535:
         return None
-    return 1.0 if high <= 2 else 255.0 if high <= 255 else 65535.0
+    if high <= 2:
+        return 1.0
+    return 255.0 if high <= 255 else 65535.0
 
 
-def _channels_last(images: np.ndarray, trained: tuple[int, int, int] | None) -> np.ndarray:
-    """[N, H, W], [N, H, W, C] or [N, C, H, W] -> [N, H, W, C]."""
+def _channels_last(images: np.ndarray, trained_shape: Shape | None) -> np.ndarray:
+    """Converts [N, H, W], [N, H, W, C] or [N, C, H, W] to [N, H, W, C]."""
     if images.ndim == 3:
-        if (
-            trained
-            and trained[2] > 1
-            and (images.shape[2] in (3, 4) or images.shape == (trained[2], *trained[:2]))
-        ):
+        if trained_shape and _is_one_colour_image(images.shape, trained_shape):
             raise InputError(f"the shape {images.shape} looks like one colour image: pass image[None]")
         return images[..., None]
     if images.ndim != 4:
         raise InputError(
             f"expected images [N, H, W] or with a channel axis, and got the shape {images.shape}"
         )
-    moved = images.transpose(0, 2, 3, 1)
-    last, first = images.shape[1:] == trained, moved.shape[1:] == trained
-    if last == first:
-        last, first = images.shape[3] in (1, 3, 4), images.shape[1] in (1, 3, 4)
-    if not last and not first:  # many bands: the two equal sides are the picture's
-        last, first = images.shape[1] == images.shape[2], images.shape[2] == images.shape[3]
-    if last and first and images.shape[1] != images.shape[3] and 1 in images.shape[1::2]:
-        last, first = images.shape[3] == 1, images.shape[1] == 1
-    if last == first:
-        raise InputError(
-            f"cannot tell which axis of the shape {images.shape} holds the channels: use larger images"
-        )
-    return images if last else moved
+    return images if _has_channels_last(images.shape, trained_shape) else images.transpose(0, 2, 3, 1)
+
+
+def _is_one_colour_image(shape: tuple[int, ...], trained_shape: Shape) -> bool:
+    """Whether an array of three axes is more likely one colour image than a batch of grey images."""
+    height, width, channels = trained_shape
+    return channels > 1 and (shape[2] in (3, 4) or shape == (channels, height, width))
+
+
+def _has_channels_last(shape: tuple[int, ...], trained_shape: Shape | None) -> bool:
+    """Tells [N, H, W, C] from [N, C, H, W]. Each clue is tried only if the ones before it do not decide."""
+    _, first, middle, last = shape
+    may_be_last = (first, middle, last) == trained_shape
+    may_be_first = (middle, last, first) == trained_shape
+    if may_be_last == may_be_first:
+        may_be_last = last in (1, 3, 4)
+        may_be_first = first in (1, 3, 4)
+    if not may_be_last and not may_be_first:
+        # With many spectral bands, the two equal axes are taken for the height and the width.
+        may_be_last = first == middle
+        may_be_first = middle == last
+    if may_be_last and may_be_first and first != last and 1 in (first, last):
+        return last == 1
+    if may_be_last == may_be_first:
+        raise InputError(f"cannot tell which axis of the shape {shape} holds the channels: use larger images")
+    return may_be_last

@@ -1,1 +1,1 @@
-"""From a table's cells to rows of numbers."""
+"""Encodes the cells of a table as rows of numbers."""

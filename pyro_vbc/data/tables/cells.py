@@ -1,4 +1,4 @@
-"""What the text in a table's cells means: names, categories, and the marks of an empty cell."""
+"""Normalises the text of column names and cells, and lists the spellings of an empty cell."""
 
 import re
 import unicodedata
@@ -36,7 +36,7 @@ NO_NUMBER = {
     "\\n",
 }
 NO_NUMBER |= {cell.lower() for cell in ERROR_CELLS}
-"""In lower case. These mean "no value" only among numbers: among other texts, NA is a category."""
+"""Lower-case spellings of a missing number. In a column of categories, NA is a category like any other."""
 
 
 class NumberCell(str):
@@ -44,25 +44,31 @@ class NumberCell(str):
 
 
 def name_key(name: object) -> str:
-    """Column names match whatever their case and spacing."""
+    """A key under which names match whatever their case and spacing."""
     return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
 
 
-def alike_names(names: Sequence[str]) -> list[str]:
+def near_duplicate_names(names: Sequence[str]) -> list[str]:
     """The names that differ from another one only in case or spacing."""
-    times = Counter(keys := [name_key(name) for name in names])
-    return [name for name, key in zip(names, keys, strict=True) if times[key] > 1]
+    keys = [name_key(name) for name in names]
+    counts = Counter(keys)
+    return [name for name, key in zip(names, keys, strict=True) if counts[key] > 1]
 
 
 def well_formed(value: Any) -> Any:
-    """Text that was cut in the middle of an emoji holds half a surrogate pair, which Arrow cannot store."""
+    """Replaces the surrogates in a text, or in a mapping's values, because Arrow cannot store them.
+
+    Text that was cut in the middle of an emoji holds half a surrogate pair.
+    """
     if isinstance(value, Mapping):
         return {key: well_formed(cell) for key, cell in value.items()}
-    return re.sub("[\ud800-\udfff]", "\ufffd", value) if type(value) is str and not value.isascii() else value
+    if type(value) is str and not value.isascii():
+        return re.sub("[\ud800-\udfff]", "\ufffd", value)
+    return value
 
 
 def as_text(value: Any) -> str:
-    """One spelling for a category or a label, whichever format held it. Empty if it is missing."""
+    """A category or a label as text, spelt the same from every file format. A missing value gives ""."""
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     if type(value) is str and value.isascii():
@@ -77,15 +83,17 @@ def as_text(value: Any) -> str:
 
 
 def category_text(value: Any) -> str:
-    """`as_text`, and blind to how a spreadsheet respells whole numbers and truth values."""
+    """Like `as_text`, but also undoes a spreadsheet's respelling: 3.0 becomes 3, and TRUE becomes True."""
     text = as_text(value)
     if text.casefold() in ("true", "false"):
         return text.capitalize()
-    return text[:-2] if text.endswith(".0") and re.fullmatch(r"-?(0|[1-9]\d*)\.0", text) else text
+    if text.endswith(".0") and re.fullmatch(r"-?(0|[1-9]\d*)\.0", text):
+        return text[:-2]
+    return text
 
 
 def loose_text(text: str) -> str:
-    """Equal for the spellings that one category takes on its way through other programs."""
+    """A key that ignores how other programs respell a category: case, decimal mark and padding zeros."""
     text = name_key(text)
     if re.fullmatch(r"-?[0-9]+[.,][0-9]+", text):
         text = text.replace(",", ".").rstrip("0").rstrip(".")
@@ -93,12 +101,13 @@ def loose_text(text: str) -> str:
 
 
 def distinct_texts(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
-    """A code for each cell and the `category_text` of each code, at the cost of the distinct cells."""
+    """A code for each cell [N], and the `category_text` of each code. Equal cells are converted once."""
     try:
         codes, values = pd.factorize(column, use_na_sentinel=False)
     except (TypeError, NotImplementedError) as error:
+        subject = "y" if column.name is None else f"the column {column.name!r}"
         raise InputError(
-            f"{'y' if column.name is None else f'the column {column.name!r}'} holds lists or other objects: "
+            f"{subject} holds lists or other objects: "
             "give one value a cell, or leave the column out with --ignore"
         ) from error
     return codes, np.array([category_text(value) for value in values], dtype=object)

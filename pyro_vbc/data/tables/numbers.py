@@ -1,4 +1,8 @@
-"""Numbers as people write them, with either decimal mark. A typed number is never parsed again."""
+"""Parses numbers as people write them, with a decimal point or a decimal comma.
+
+Each cell is read under both marks, and the mark is chosen afterwards. A cell such as 1.234 is ambiguous:
+its point may be a decimal mark or a thousands separator. A cell that has a numeric type is never parsed.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -17,55 +21,75 @@ from pyro_vbc.errors import InputError
 _BLANKS = " \u00a0\u202f\u2009"
 _BLOCK_CELLS = 500_000
 """Columns are parsed together up to this many cells, since each call on a column has a fixed cost."""
-_NEAR = 30
-"""The two readings of 1.234 are 1,000 times apart. A number within this factor of one speaks for it."""
+_PLAUSIBLE_FACTOR = 30
+"""The two readings of 1.234 are 1,000 times apart. A number within this factor of a reading supports it."""
 
 
 class ParsedNumbers(NamedTuple):
-    """[N] each. A cell that is no number under a mark is NaN there."""
+    """A column's cells under both decimal marks. Every field is [N]."""
 
     point: np.ndarray
+    """The values with a decimal point, and NaN where a cell is then no number."""
     comma: np.ndarray
+    """The values with a decimal comma, and NaN where a cell is then no number."""
     text: np.ndarray
-    """The cells that are neither empty nor a number."""
+    """Marks the cells that are neither empty nor a number."""
     padded: np.ndarray
-    """The digits with a leading zero."""
+    """Marks the cells that are digits with a leading zero."""
 
     def under(self, mark: str | None) -> np.ndarray:
+        """The values under this decimal mark. None counts as a point."""
         return self.comma if mark == "," else self.point
 
     @property
+    def num_numbers(self) -> int:
+        """How many cells are a finite number under at least one mark."""
+        return int(np.count_nonzero(np.isfinite(np.fmax(self.point, self.comma))))
+
+    @property
     def mark(self) -> str | None:
-        """The mark of most of the cells that can be read in only one way."""
-        no_point, no_comma = np.isnan(self.point), np.isnan(self.comma)
-        points, commas = np.count_nonzero(no_comma > no_point), np.count_nonzero(no_point > no_comma)
-        return "," if commas > points else "." if points else None
+        """The majority's mark among the cells that are a number under only one mark, if there are any."""
+        fails_with_point = np.isnan(self.point)
+        fails_with_comma = np.isnan(self.comma)
+        point_votes = np.count_nonzero(fails_with_comma & ~fails_with_point)
+        comma_votes = np.count_nonzero(fails_with_point & ~fails_with_comma)
+        if comma_votes > point_votes:
+            return ","
+        return "." if point_votes else None
 
 
 def readings(table: Table, name: Any) -> ParsedNumbers:
-    if name not in table.parsed:
-        column = table.frame[name]
-        if _is_typed(column.dtype):
-            numbers = column.dt.total_seconds() if column.dtype.kind == "m" else column
-            values, none = numbers.to_numpy(float, na_value=np.nan), np.zeros(len(column), bool)
-            return ParsedNumbers(values, values, none, none)
-        start, whole = table.frame.columns.get_loc(name), table.frame.size <= 4 * _BLOCK_CELLS
-        block = table.frame.iloc[:, start : None if whole else start + _BLOCK_CELLS // len(table) + 1]
-        if not whole:
-            table.parsed.clear()
-        table.parsed.update(_parsed(block, only_text=table.unit == "line"))
+    """One column under both decimal marks. The columns after it are parsed and cached in the same pass."""
+    if name in table.parsed:
+        return table.parsed[name]
+    column = table.frame[name]
+    if _is_numeric_dtype(column.dtype):
+        numbers = column.dt.total_seconds() if column.dtype.kind == "m" else column
+        values = numbers.to_numpy(float, na_value=np.nan)
+        no_cells = np.zeros(len(column), bool)
+        return ParsedNumbers(point=values, comma=values, text=no_cells, padded=no_cells)
+    start = table.frame.columns.get_loc(name)
+    if table.frame.size <= 4 * _BLOCK_CELLS:
+        end = None
+    else:
+        # A large table caches one block at a time, to bound the memory.
+        end = start + _BLOCK_CELLS // len(table) + 1
+        table.parsed.clear()
+    table.parsed.update(_parse_block(table.frame.iloc[:, start:end], from_text_file=table.unit == "line"))
     return table.parsed[name]
 
 
 def with_shown_mark(table: Table, names: Iterable[Any]) -> Table:
-    """The table with the decimal mark that most of these columns show. Other columns have no say."""
+    """The table with `shown` set to the decimal mark of most of the named columns."""
     if table.decimal or table.shown:
         return table
-    head, kinds = table[:5000] if len(table) > 5000 else table, table.frame.dtypes.to_dict()
-    each = (readings(head, name) for name in names if not _is_typed(kinds[name]))
-    marks = [own.mark for own in each if own.text.sum() <= np.isfinite(np.fmax(*own[:2])).sum() / 10]
-    mark = max(".,", key=marks.count)
-    if mark not in marks:
+    head = table[:5000] if len(table) > 5000 else table
+    dtypes = table.frame.dtypes.to_dict()
+    columns = (readings(head, name) for name in names if not _is_numeric_dtype(dtypes[name]))
+    # Only the columns that hold almost nothing but numbers have a vote.
+    votes = [cells.mark for cells in columns if cells.text.sum() <= cells.num_numbers / 10]
+    mark = max(".,", key=votes.count)
+    if mark not in votes:
         return table
     marked = replace(table, shown=mark)
     marked.parsed.update(table.parsed)
@@ -73,135 +97,194 @@ def with_shown_mark(table: Table, names: Iterable[Any]) -> Table:
 
 
 def parse_numbers(table: Table, name: Any, largest: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
-    """A column as floats, NaN where it has no number, and a mask of the cells that hold other text.
+    """A column as floats [N] with NaN where there is no number, and a mask [N] of the cells with other text.
 
     `largest` is the column's greatest magnitude in training, if that is known.
     """
     cells = readings(table, name)
-    if cells.point is cells.comma:
+    if cells.point is cells.comma:  # the column has a numeric dtype
         return cells.point, cells.text
-    mark, either = mark_of(table, cells), np.fmax(np.abs(cells.point), np.abs(cells.comma))
-    doubtful = np.abs(cells.point) < either
-    doubtful |= np.abs(cells.comma) < either
-    if not table.decimal and doubtful.any() and not _is_settled(table, cells, doubtful, largest):
-        at = int(doubtful.argmax())
+    larger_reading = np.fmax(np.abs(cells.point), np.abs(cells.comma))
+    is_ambiguous = (np.abs(cells.point) < larger_reading) | (np.abs(cells.comma) < larger_reading)
+    if not table.decimal and is_ambiguous.any() and not _is_mark_certain(table, cells, is_ambiguous, largest):
+        row = int(is_ambiguous.argmax())
         raise InputError(
-            f"{table.place(at)}, column {name!r}: {as_text(table.frame[name].iloc[at])!r} may be "
-            f"{cells.point[at]:g} or {cells.comma[at]:g}; convert the column, or name the mark with "
+            f"{table.place(row)}, column {name!r}: {as_text(table.frame[name].iloc[row])!r} may be "
+            f"{cells.point[row]:g} or {cells.comma[row]:g}; convert the column, or name the mark with "
             "--decimal . or --decimal ,"
         )
-    values = cells.under(mark)
-    return values, cells.text | (np.isnan(values) > np.isnan(either))
+    values = cells.under(decimal_mark(table, cells))
+    needs_other_mark = np.isnan(values) & ~np.isnan(larger_reading)
+    return values, cells.text | needs_other_mark
 
 
-def mark_of(table: Table, cells: ParsedNumbers) -> str | None:
-    """The user's mark, or else the column's own, the other columns', the training table's or the usual."""
+def decimal_mark(table: Table, cells: ParsedNumbers) -> str | None:
+    """The first known mark of: the user, this column, the other columns, the training table, the format."""
     return table.decimal or cells.mark or table.shown or table.trained or table.usual
 
 
-def _is_settled(table: Table, cells: ParsedNumbers, doubtful: np.ndarray, largest: float) -> bool:
-    """Whether enough speaks for one reading of cells such as 1.234. A stray 2,5 alone must not."""
-    mark, in_file = mark_of(table, cells), table.unit == "line"
-    sizes, large = np.abs(cells.under(mark)), np.fmax(np.abs(cells.point), np.abs(cells.comma))[doubtful]
-    grouped = sizes[doubtful] == large
-    unusual = in_file and table.usual not in (None, mark)
-    if not cells.mark and not table.shown:
-        if mark and not grouped.any() and (mark == table.usual or not in_file):
+def _is_mark_certain(table: Table, cells: ParsedNumbers, is_ambiguous: np.ndarray, largest: float) -> bool:
+    """Whether there is enough evidence to read cells such as 1.234 with the chosen decimal mark.
+
+    One stray cell such as 2,5 must not be enough to turn 1.234 into 1234.
+    """
+    mark = decimal_mark(table, cells)
+    magnitudes = np.abs(cells.under(mark))
+    # These two have one entry for each ambiguous cell.
+    larger_readings = np.fmax(np.abs(cells.point), np.abs(cells.comma))[is_ambiguous]
+    read_as_thousands = magnitudes[is_ambiguous] == larger_readings
+    from_text_file = table.unit == "line"
+    is_unusual_mark = from_text_file and table.usual not in (None, mark)
+
+    if not cells.mark and not table.shown:  # no cell of this table reveals the mark
+        if mark and not read_as_thousands.any() and (mark == table.usual or not from_text_file):
             return True
-        # The training table's mark holds if only its reading lies within the training rows' range.
-        remembered = bool(table.trained and largest and not unusual)
-        return remembered and bool((grouped == (large.max() <= largest)).all())
-    if not grouped.any():
+        if not table.trained or not largest or is_unusual_mark:
+            return False
+        # The training table's mark holds if it gives the larger readings exactly when those are in range.
+        thousands_are_in_range = larger_readings.max() <= largest
+        return bool((read_as_thousands == thousands_are_in_range).all())
+
+    if not read_as_thousands.any():
         return True
-    plain = sizes[~doubtful & np.isfinite(sizes)]
-    if plain.max(initial=0) >= 1000:
+    unambiguous = magnitudes[~is_ambiguous & np.isfinite(magnitudes)]
+    if unambiguous.max(initial=0) >= 1000:
         return True
-    outvoted = 0 < np.count_nonzero(plain % 1) < grouped.sum() if cells.mark else unusual
-    known = plain.max(initial=largest)
-    return not outvoted and (not known or large[grouped].min() <= _NEAR * known)
+    if cells.mark:
+        num_fractions = np.count_nonzero(unambiguous % 1)
+        if 0 < num_fractions < read_as_thousands.sum():  # too few cells show the mark
+            return False
+    elif is_unusual_mark:
+        return False
+    largest_known = unambiguous.max(initial=largest)
+    return not largest_known or larger_readings[read_as_thousands].min() <= _PLAUSIBLE_FACTOR * largest_known
 
 
-def _is_typed(dtype: Any) -> bool:
+def _is_numeric_dtype(dtype: Any) -> bool:
+    """Booleans and durations count as numeric."""
     return dtype.kind in "biufm"
 
 
-def _parsed(block: pd.DataFrame, only_text: bool) -> dict[Any, ParsedNumbers]:
-    """The block's columns that are not typed."""
-    if only_text and (block.dtypes == np.dtype(object)).all():
-        names, typed = list(block), (None,) * block.shape[1]
+def _parse_block(block: pd.DataFrame, from_text_file: bool) -> dict[Any, ParsedNumbers]:
+    """Parses all the block's columns of a non-numeric dtype, joined into one array of text."""
+    typed_numbers = {}
+    if from_text_file and (block.dtypes == np.dtype(object)).all():
+        names = list(block)
         joined = pa.array(block.to_numpy().ravel("F"), pa.large_string())
     else:
-        columns = {name: cells for name, cells in block.items() if not _is_typed(cells.dtype)}
-        names, (texts, typed) = list(columns), zip(*map(_text_and_numbers, columns.values()), strict=True)
-        chunks = [chunk.cast(pa.large_string()) for own in texts for chunk in getattr(own, "chunks", [own])]
+        names = []
+        chunks = []
+        for name, column in block.items():
+            if _is_numeric_dtype(column.dtype):
+                continue
+            names.append(name)
+            texts, numbers = _separate_typed_numbers(column)
+            chunks += [chunk.cast(pa.large_string()) for chunk in getattr(texts, "chunks", [texts])]
+            if numbers is not None:
+                typed_numbers[name] = numbers
         joined = pa.chunked_array(chunks, pa.large_string()).fill_null("").combine_chunks()
-    parts = [part.reshape(len(names), -1) for part in _read(pd.Series(pd.arrays.ArrowStringArray(joined)))]
-    found = {name: ParsedNumbers(*own) for name, *own in zip(names, *parts, strict=True)}
-    for cells, numbers in zip(found.values(), typed, strict=True):
-        for values in cells[:2] if numbers is not None else ():
-            np.copyto(values, numbers, where=~np.isnan(numbers))
-    return found
+    all_cells = _parse_texts(pd.Series(pd.arrays.ArrowStringArray(joined)))
+    fields = [field.reshape(len(names), -1) for field in all_cells]  # each [columns, N]
+    parsed = {name: ParsedNumbers(*arrays) for name, *arrays in zip(names, *fields, strict=True)}
+    for name, numbers in typed_numbers.items():
+        is_number = ~np.isnan(numbers)
+        np.copyto(parsed[name].point, numbers, where=is_number)
+        np.copyto(parsed[name].comma, numbers, where=is_number)
+    return parsed
 
 
-def _text_and_numbers(column: pd.Series) -> tuple[Any, np.ndarray | None]:
+def _separate_typed_numbers(column: pd.Series) -> tuple[Any, np.ndarray | None]:
+    """The text cells as an Arrow array [N], and the cells that already are numbers as floats [N].
+
+    Each array is empty or NaN where the other has the cell. A column of a string dtype has no floats.
+    """
     if isinstance(column.dtype, pd.StringDtype):
         return pa.array(column.array), None
     cells = column.to_numpy(object)
-    typed = np.array(
-        [isinstance(c, Real | Decimal | NumberCell) and type(c) is not bool for c in cells], bool
+    is_number = np.array(
+        [isinstance(cell, Real | Decimal | NumberCell) and type(cell) is not bool for cell in cells], bool
     )
     numbers = np.full(len(cells), np.nan)
-    numbers[typed] = [float(Decimal(cell)) if type(cell) is int else float(cell) for cell in cells[typed]]
-    texts = ["" if is_number else as_text(cell) for cell, is_number in zip(cells, typed, strict=True)]
+    # By way of Decimal, an integer too large for a float becomes infinity and raises no OverflowError.
+    numbers[is_number] = [
+        float(Decimal(cell)) if type(cell) is int else float(cell) for cell in cells[is_number]
+    ]
+    texts = ["" if skip else as_text(cell) for cell, skip in zip(cells, is_number, strict=True)]
     return pa.array(texts, pa.large_string()), numbers
 
 
-def _read(text: pd.Series) -> ParsedNumbers:
-    """Plain digits take a short way. Each distinct text among the rest is read once."""
-    count, rest = len(text), np.arange(len(text))
-    point, comma = np.full((2, count), np.nan)
-    cells = ParsedNumbers(point, comma, np.zeros(count, bool), _matches(text, r"0[0-9]+"))
-    for mark, own, other in ((".", cells.point, cells.comma), (",", cells.comma, cells.point)):
-        plain = _matches(text, rf"[+-]?(?:[0-9]+[{mark}]?[0-9]*|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?")
-        some = text if plain.all() else text[plain]
-        own[rest[plain]] = values = _floats(some)
-        thousands = np.where(_matches(some, rf"[+-]?[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}"), values, np.nan)
-        marked = some.str.contains(mark, regex=False).to_numpy(bool)
-        other[rest[plain]] = np.where(marked, (1000 * thousands).round(), values)
-        rest, text = rest[~plain], text[~plain]
-    if len(rest):
-        codes, distinct = pd.factorize(text)
-        text = _bare(pd.Series(distinct))
-        point, comma, lower = _written(text, "."), _written(text, ","), text.str.lower()
-        infinite = _matches(lower, r"[+-]?(?:inf|infinity|∞)")
-        point[infinite] = comma[infinite] = np.inf
-        cells.point[rest], cells.comma[rest] = point[codes], comma[codes]
-        cells.text[rest] = (np.isnan(np.fmax(point, comma)) & ~lower.isin(NO_NUMBER).to_numpy(bool))[codes]
-    return cells
+def _parse_texts(texts: pd.Series) -> ParsedNumbers:
+    """Plain numbers such as -12.5 take a fast path. Of the other texts, each distinct one is parsed once."""
+    point, comma = np.full((2, len(texts)), np.nan)
+    is_text = np.zeros(len(texts), bool)
+    is_padded = _matches(texts, r"0[0-9]+")
+    unparsed = np.arange(len(texts))
+    for mark, under_mark, under_other_mark in ((".", point, comma), (",", comma, point)):
+        is_plain = _matches(texts, rf"[+-]?(?:[0-9]+[{mark}]?[0-9]*|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?")
+        plain_texts = texts if is_plain.all() else texts[is_plain]
+        plain_rows = unparsed[is_plain]
+        under_mark[plain_rows], under_other_mark[plain_rows] = _parse_plain(plain_texts, mark)
+        unparsed = unparsed[~is_plain]
+        texts = texts[~is_plain]
+    if len(unparsed):
+        codes, distinct = pd.factorize(texts)
+        distinct_point, distinct_comma, distinct_is_text = _parse_formatted(pd.Series(distinct))
+        point[unparsed] = distinct_point[codes]
+        comma[unparsed] = distinct_comma[codes]
+        is_text[unparsed] = distinct_is_text[codes]
+    return ParsedNumbers(point, comma, is_text, is_padded)
 
 
-def _matches(text: pd.Series, pattern: str) -> np.ndarray:
-    return text.str.fullmatch(pattern).to_numpy(bool)
+def _parse_plain(texts: pd.Series, mark: str) -> tuple[np.ndarray, np.ndarray]:
+    """The values if `mark` is the decimal mark, and the values if it is the thousands separator."""
+    values = _to_floats(texts)
+    may_be_thousands = _matches(texts, rf"[+-]?[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}")
+    as_thousands = (1000 * np.where(may_be_thousands, values, np.nan)).round()
+    has_mark = texts.str.contains(mark, regex=False).to_numpy(bool)
+    return values, np.where(has_mark, as_thousands, values)
 
 
-def _bare(text: pd.Series) -> pd.Series:
-    """Without currency signs, and with a plain minus in front."""
-    text = text.str.replace("[−–]", "-", regex=True).str.replace(f"[$€£¥₹\0]|^[{_BLANKS}\t]+", "", regex=True)
-    text = text.str.strip().str.replace(r"^\((.*\d)\)$", r"-\1", regex=True)
-    return text.str.replace(r"^([\d.,]*\d)-$", r"-\1", regex=True).str.replace(r"^- +", "-", regex=True)
+def _parse_formatted(texts: pd.Series) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The `point`, `comma` and `text` of `ParsedNumbers`, for texts such as "$1,200" or "15%"."""
+    texts = _normalise_signs(texts)
+    point = _parse_grouped(texts, ".")
+    comma = _parse_grouped(texts, ",")
+    lower_case = texts.str.lower()
+    is_infinite = _matches(lower_case, r"[+-]?(?:inf|infinity|∞)")
+    point[is_infinite] = np.inf
+    comma[is_infinite] = np.inf
+    is_empty = lower_case.isin(NO_NUMBER).to_numpy(bool)
+    return point, comma, np.isnan(np.fmax(point, comma)) & ~is_empty
 
 
-def _written(text: pd.Series, mark: str) -> np.ndarray:
-    """With grouped digits, also in the Indian way of 12,34,567, and with a percent sign."""
-    group = f"[{',' if mark == '.' else '.'}'’{_BLANKS}]"
-    whole = rf"(?:[1-9]\d{{0,2}}(?:{group}\d{{3}})+|[1-9]\d?(?:{group}\d\d)+{group}\d{{3}}|\d+)"
-    number = rf"[+-]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?"
-    percent, text = text.str.endswith("%").to_numpy(bool), text.str.rstrip("%" + _BLANKS)
-    valid = _matches(text, number.replace(r"\d", "[0-9]"))  # other scripts' digits would fail to convert
-    values = np.full(len(text), np.nan)
-    values[valid] = _floats(text[valid].str.replace(rf"[^\d{mark}eE+-]", "", regex=True))
-    return np.where(percent, values / 100, values)
+def _matches(texts: pd.Series, pattern: str) -> np.ndarray:
+    return texts.str.fullmatch(pattern).to_numpy(bool)
 
 
-def _floats(text: pd.Series) -> np.ndarray:
-    return text.str.replace(",", ".").str.removeprefix("+").astype("float64[pyarrow]").to_numpy(float)
+def _normalise_signs(texts: pd.Series) -> pd.Series:
+    """Removes currency signs, and writes every negative number with a plain minus in front."""
+    texts = texts.str.replace("[−–]", "-", regex=True)
+    texts = texts.str.replace(f"[$€£¥₹\0]|^[{_BLANKS}\t]+", "", regex=True).str.strip()
+    texts = texts.str.replace(r"^\((.*\d)\)$", r"-\1", regex=True)  # (12), as accountants write it
+    texts = texts.str.replace(r"^([\d.,]*\d)-$", r"-\1", regex=True)  # 12-
+    return texts.str.replace(r"^- +", "-", regex=True)
+
+
+def _parse_grouped(texts: pd.Series, mark: str) -> np.ndarray:
+    """Parses numbers that may have a percent sign or grouped digits, also the Indian 12,34,567."""
+    other_mark = "," if mark == "." else "."
+    separator = f"[{other_mark}'’{_BLANKS}]"
+    western_groups = rf"[1-9]\d{{0,2}}(?:{separator}\d{{3}})+"
+    indian_groups = rf"[1-9]\d?(?:{separator}\d\d)+{separator}\d{{3}}"
+    integer = rf"(?:{western_groups}|{indian_groups}|\d+)"
+    number = rf"[+-]?(?:{integer}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?"
+    is_percent = texts.str.endswith("%").to_numpy(bool)
+    texts = texts.str.rstrip("%" + _BLANKS)
+    is_valid = _matches(texts, number.replace(r"\d", "[0-9]"))  # other scripts' digits would fail to convert
+    values = np.full(len(texts), np.nan)
+    values[is_valid] = _to_floats(texts[is_valid].str.replace(rf"[^\d{mark}eE+-]", "", regex=True))
+    return np.where(is_percent, values / 100, values)
+
+
+def _to_floats(texts: pd.Series) -> np.ndarray:
+    return texts.str.replace(",", ".").str.removeprefix("+").astype("float64[pyarrow]").to_numpy(float)

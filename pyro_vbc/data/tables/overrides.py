@@ -1,4 +1,4 @@
-"""Finds the columns that the user names, and notes what the user says of them."""
+"""Finds the columns that the user names, and applies the types that the user states for them."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,29 +15,37 @@ from pyro_vbc.settings.config import Config
 
 
 def find_column(table: Table, name: str) -> str:
-    found = [name] if name in table.frame else [c for c in table.frame if name_key(c) == name_key(name)]
-    if len(found) != 1:
+    """The table's spelling of a column name. Without an exact match, case and spacing are ignored."""
+    if name in table.frame:
+        return name
+    matches = [column for column in table.frame if name_key(column) == name_key(name)]
+    if len(matches) != 1:
         raise InputError(f"{table.name} has no column {name!r}; its columns are {listing(table.frame, 30)}")
-    return found[0]
+    return matches[0]
 
 
 def apply_column_overrides(examples: Examples, config: Config) -> Examples:
-    """The examples with what the config says of their columns. It may name the target too, which is none."""
-    inputs, header = examples.inputs, examples.layout.get("header", ())
-    present = inputs.frame if isinstance(inputs, Table) else ()
-    others = {name_key(name) for name in header if name not in present}
-    kinds = {
-        kind: tuple(name for name in getattr(config, kind) if name_key(name) not in others)
-        for kind in ("numeric", "categorical", "text")
+    """Applies the config's column types and date order to the examples.
+
+    The config may also name columns of the file that are not inputs, such as the target. Those are skipped.
+    """
+    inputs = examples.inputs
+    input_columns = inputs.frame if isinstance(inputs, Table) else ()
+    header = examples.layout.get("header", ())
+    non_inputs = {name_key(name) for name in header if name not in input_columns}
+    names_by_type = {
+        column_type: tuple(name for name in getattr(config, column_type) if name_key(name) not in non_inputs)
+        for column_type in ("numeric", "categorical", "text")
     }
-    if isinstance(inputs := with_kinds(inputs, **kinds), Table) and config.date_order:
+    inputs = with_column_types(inputs, **names_by_type)
+    if isinstance(inputs, Table) and config.date_order:
         inputs = replace(inputs, date_order=config.date_order)
     return replace(examples, inputs=inputs)
 
 
-def with_kinds(inputs: Any, **kinds: tuple[Any, ...]) -> Any:
-    """The inputs with the stated kinds of their columns, and with the decimal mark that the numbers show."""
-    if any(kinds.values()) and not isinstance(inputs, Table):
+def with_column_types(inputs: Any, **names_by_type: tuple[str | int, ...]) -> Any:
+    """The inputs with the stated column types, and with the decimal mark that their numbers use."""
+    if any(names_by_type.values()) and not isinstance(inputs, Table):
         if not isinstance(inputs, np.ndarray) or inputs.ndim != 2:
             raise InputError("numeric, categorical and text name the columns of a table or a dense matrix")
         inputs = Table.of_matrix(inputs)
@@ -45,29 +53,36 @@ def with_kinds(inputs: Any, **kinds: tuple[Any, ...]) -> Any:
         return inputs
     check_width(inputs)
     stated: dict[str, str] = {}
-    for kind, names in kinds.items():
+    for column_type, names in names_by_type.items():
         for name in names:
-            by_position = (
-                isinstance(name, int) and str(name) not in inputs.frame and 0 <= name < inputs.frame.shape[1]
-            )
-            found = inputs.frame.columns[name] if by_position else find_column(inputs, str(name))
-            if stated.setdefault(found, kind) != kind:
-                raise InputError(f"the column {found!r} is said to be both {stated[found]} and {kind}")
+            column = _column_by_name_or_position(inputs, name)
+            earlier_type = stated.setdefault(column, column_type)
+            if earlier_type != column_type:
+                raise InputError(f"the column {column!r} is said to be both {earlier_type} and {column_type}")
     table = replace(inputs, stated=inputs.stated | stated) if stated else inputs
     if table.is_matrix or table.is_sparse:
         return table
-    return with_shown_mark(
-        table, [name for name in table.frame if table.stated.get(name, "numeric") == "numeric"]
-    )
+    possibly_numeric = [name for name in table.frame if table.stated.get(name, "numeric") == "numeric"]
+    return with_shown_mark(table, possibly_numeric)
+
+
+def _column_by_name_or_position(table: Table, name: str | int) -> str:
+    """An integer is a position, unless a column has that number as its name."""
+    if isinstance(name, int) and str(name) not in table.frame and 0 <= name < table.frame.shape[1]:
+        return table.frame.columns[name]
+    return find_column(table, str(name))
 
 
 def check_width(inputs: Any) -> None:
+    """Refuses inputs with too many columns. Sparse inputs may have more."""
     if isinstance(inputs, Table):
-        width, is_sparse = inputs.frame.shape[1], inputs.frame.shape[1] > MAX_COLUMNS and inputs.is_sparse
+        width = inputs.frame.shape[1]
+        is_sparse = width > MAX_COLUMNS and inputs.is_sparse
     else:
         width = inputs.input(0).size if isinstance(inputs, DatasetItems) else inputs.shape[1]
         is_sparse = sparse.issparse(inputs)
-    if width > (limit := MAX_SPARSE_COLUMNS if is_sparse else MAX_COLUMNS):
+    limit = MAX_SPARSE_COLUMNS if is_sparse else MAX_COLUMNS
+    if width > limit:
         raise InputError(
             f"the data has {width:,} columns, and the limit is {limit:,}: select or project them first"
         )

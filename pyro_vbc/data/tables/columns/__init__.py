@@ -1,4 +1,4 @@
-"""The kinds of column, one a file. A column's kind is decided once, on training rows."""
+"""The kinds of column, each in its own file. A column's kind is decided once, on the training rows."""
 
 from typing import Any
 
@@ -13,11 +13,11 @@ from pyro_vbc.data.tables.columns.text import UNREAD, Text
 from pyro_vbc.data.tables.columns.tokens import Tokens
 
 KINDS: list[type[Column]] = [Number, Date, Text, Category, Ignored]
-"""The first kind that recognises a column takes it."""
+"""The kinds are tried in this order. The first one that recognises a column is used."""
 
 
 def detect_column(table: Table, name: str) -> Column:
-    """What the user has stated beats any guess."""
+    """Decides a column's kind. A kind that the user has stated overrides detection."""
     match table.stated.get(name):
         case "numeric":
             return Number.stated(table, name)
@@ -27,10 +27,13 @@ def detect_column(table: Table, name: str) -> Column:
             return Text(name, UNREAD)
     if is_row_index(table, name) or is_named_id(table, name):
         return Ignored(name, "an ID")
-    return next(column for kind in KINDS if (column := kind.detect(table, name)) is not None)
+    detected = (kind.detect(table, name) for kind in KINDS)
+    return next(column for column in detected if column is not None)
 
 
 def column_from_json(saved: dict[str, Any]) -> Column:
-    settings = dict(saved)
-    kinds: list[type[Column]] = [*KINDS, Ngrams, Tokens]
-    return {kind.kind: kind for kind in kinds}[settings.pop("kind")](**settings)
+    fields = dict(saved)
+    column_classes: list[type[Column]] = [*KINDS, Ngrams, Tokens]
+    class_by_kind = {column_class.kind: column_class for column_class in column_classes}
+    column_class = class_by_kind[fields.pop("kind")]
+    return column_class(**fields)

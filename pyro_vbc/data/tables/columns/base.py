@@ -1,4 +1,4 @@
-"""What a kind of column states: how it is recognised, encoded, described and saved."""
+"""The base class of the column kinds. It says how a column is detected, encoded, described and saved."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
@@ -11,12 +11,13 @@ from pyro_vbc.data.schema import Missing
 
 @dataclass(frozen=True)
 class Column:
-    """Its dataclass fields are what it learnt from the training rows, and are saved in schema.json."""
+    """One column of a table. Its dataclass fields are fitted on training rows and saved in schema.json."""
 
     kind: ClassVar[str]
 
     name: str
     note: str = ""
+    """Text for the summary: why the column is ignored, or a detail of how it is read."""
 
     @classmethod
     def detect(cls, table: Table, name: str) -> "Column | None":
@@ -24,36 +25,42 @@ class Column:
         raise NotImplementedError
 
     def fitted(self, table: Table) -> "Column":
-        """For a kind whose fit is too slow to be part of `detect`."""
+        """Finishes the fit. Only a kind whose fit is too slow to be part of `detect` overrides this."""
         return self
 
     @property
     def left_out_by_guess(self) -> bool:
+        """Whether the column is ignored for a reason that the user may want to overrule."""
         return not self.learnt and self.note not in ("constant", "empty")
 
     @property
     def fields(self) -> list["Column"]:
-        """The `Number` and `Category` inputs that it gives the network, each with a name of its own."""
+        """The `Number` and `Category` inputs that the column gives the network. Each has a unique name."""
         return []
 
     @property
     def slots(self) -> int:
-        """The number of places that a text takes, after all fields of an encoded row."""
+        """How many values a text column takes in an encoded row. They come after all the fields."""
         return 0
 
     @property
     def learnt(self) -> bool:
+        """Whether the network gets any input from this column."""
         return bool(self.slots or self.fields)
 
     def encode(self, table: Table, name: Any, missing: Missing) -> list[np.ndarray]:
-        """The values [N] of each field, with NaN for empty. `name` is this table's own for the column."""
+        """The values [N] of each field, with NaN for empty. `name` is the column's name in `table`."""
         return []
 
     def encode_cell(self, cell: Any) -> float | None:
-        """What `encode` gives for a cell whose meaning is plain, in a column of one field. Else None."""
+        """A fast path for a column of one field: the value that `encode` would give for this cell.
+
+        Returns None if the cell cannot be understood without the rest of its column.
+        """
         return None
 
     def describe(self) -> str:
+        """How the column is read, for the summary that the user sees."""
         return self.kind if self.fields else f"ignored: {self.note}"
 
     def to_json(self) -> dict[str, Any]:

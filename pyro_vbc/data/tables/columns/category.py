@@ -22,32 +22,35 @@ class Category(Column):
     kind = "category"
 
     levels: list[str] = field(default_factory=list)
+    """The learnt categories, sorted. A category's code is its position here."""
 
     @classmethod
     def detect(cls, table: Table, name: str) -> Column | None:
         counts = text_counts(table, name)
-        filled = int(counts.sum())
-        if not filled:
+        num_filled = int(counts.sum())
+        if not num_filled:
             return Ignored(name, "empty")
-        if len(counts) == 1 and filled == len(table):
+        if len(counts) == 1 and num_filled == len(table):
             return Ignored(name, "constant")
         kept = counts.sort_values(ascending=False, kind="stable").head(table.max_levels)
         if len(counts) > 10:
             kept = kept[kept > 1]
-            if len(counts) > filled / 2 or kept.sum() < filled / 4:
+            # Values that seldom recur are names or IDs, not categories.
+            if len(counts) > num_filled / 2 or kept.sum() < num_filled / 4:
                 return None
-        return cls._of(name, kept, counts)
+        return cls._from_counts(name, kept, counts)
 
     @classmethod
     def stated(cls, table: Table, name: str) -> Column:
-        """The user says that it holds categories, however many and however rare."""
-        if (column := cls.detect(table, name)) is not None:
+        """Fits a column that the user says is categorical, however many or rare its values are."""
+        column = cls.detect(table, name)
+        if column is not None:
             return column
         counts = text_counts(table, name).sort_values(ascending=False, kind="stable")
-        return cls._of(name, counts.head(table.max_levels), counts)
+        return cls._from_counts(name, counts.head(table.max_levels), counts)
 
     @classmethod
-    def _of(cls, name: str, kept: pd.Series, counts: pd.Series) -> Column:
+    def _from_counts(cls, name: str, kept: pd.Series, counts: pd.Series) -> Column:
         note = f"; {len(counts) - len(kept)} rarer ones count as empty" if len(kept) < len(counts) else ""
         return cls(name, note, sorted(kept.index))
 
@@ -58,27 +61,29 @@ class Category(Column):
     @cached_property
     def _codes(self) -> dict[str, int]:
         codes = {level: code for code, level in enumerate(self.levels)}
-        # Spreadsheets and pandas drop the zeros of "007" on the way.
-        unpadded = Counter(level.lstrip("0") or "0" for level in self.levels)
+        # Spreadsheets and pandas turn "007" into "7", so that spelling gets the code too if it is unique.
+        unpadded = [level.lstrip("0") or "0" for level in self.levels]
+        counts = Counter(unpadded)
         for code, level in enumerate(self.levels):
-            if level.isdigit() and unpadded[short := level.lstrip("0") or "0"] == 1:
-                codes.setdefault(short, code)
+            if level.isdigit() and counts[unpadded[code]] == 1:
+                codes.setdefault(unpadded[code], code)
         return codes
 
     @cached_property
     def _loose_codes(self) -> dict[str, int]:
-        """For other spellings, such as another case, that only one category has."""
-        times = Counter(keys := [loose_text(level) for level in self.levels])
-        return {key: code for code, key in enumerate(keys) if times[key] == 1}
+        """The codes by `loose_text`, to match other spellings. A key that categories share is left out."""
+        keys = [loose_text(level) for level in self.levels]
+        counts = Counter(keys)
+        return {key: code for code, key in enumerate(keys) if counts[key] == 1}
 
     def encode(self, table: Table, name: Any, missing: Missing) -> list[np.ndarray]:
         codes, texts = distinct_texts(table.frame[name])
-        each = np.array([self._codes.get(text, np.nan) for text in texts], float)
-        for unseen in np.flatnonzero(np.isnan(each)):
-            each[unseen] = self._loose_codes.get(loose_text(texts[unseen]), np.nan)
+        text_values = np.array([self._codes.get(text, np.nan) for text in texts], float)
+        for unseen in np.flatnonzero(np.isnan(text_values)):
+            text_values[unseen] = self._loose_codes.get(loose_text(texts[unseen]), np.nan)
         is_filled = np.array([bool(text) and text not in ERROR_CELLS for text in texts], bool)
-        each[np.isnan(each) & is_filled] = NEW_CATEGORY
-        values = each[codes]
+        text_values[np.isnan(text_values) & is_filled] = NEW_CATEGORY
+        values = text_values[codes]
         missing["empty", self.name] += int(np.isnan(values).sum())
         missing["unseen", self.name] += int((values == NEW_CATEGORY).sum())
         return [values]
@@ -86,14 +91,15 @@ class Category(Column):
     def encode_cell(self, cell: Any) -> float | None:
         if isinstance(cell, float) and abs(cell) >= 2**53:  # pandas may have rounded it to another code
             return None
-        return self._codes.get(text) if (text := category_text(cell)) else np.nan
+        text = category_text(cell)
+        return self._codes.get(text) if text else np.nan
 
     def describe(self) -> str:
         return f"{len(self.levels)} categories{self.note}"
 
 
 def text_counts(table: Table, name: str) -> pd.Series:
-    """How many cells of the column hold each text, apart from the empty ones."""
+    """How many cells of the column hold text_values text, apart from the empty ones."""
     codes, texts = distinct_texts(table.frame[name])
     counts = Counter[str]()
     for text, count in zip(texts, np.bincount(codes, minlength=len(texts)).tolist(), strict=True):

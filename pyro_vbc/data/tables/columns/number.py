@@ -13,13 +13,15 @@ from pyro_vbc.data.schema import Missing
 from pyro_vbc.data.tables.cells import distinct_texts
 from pyro_vbc.data.tables.columns.base import Column, Ignored
 from pyro_vbc.data.tables.columns.index import numbers_the_rows
-from pyro_vbc.data.tables.numbers import mark_of, parse_numbers, readings
+from pyro_vbc.data.tables.numbers import decimal_mark, parse_numbers, readings
 from pyro_vbc.errors import InputError
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-_PLAIN = {int, float, np.int32, np.int64, np.float32, np.float64}
-_BOUND = re.compile(r"[<>≤≥]=?\s*-?[\d.,]+")
-_SECONDS, _LENIENT = ", in seconds", ", with other text as empty"
+_PLAIN_NUMBER_TYPES = {int, float, np.int32, np.int64, np.float32, np.float64}
+_INEQUALITY = re.compile(r"[<>≤≥]=?\s*-?[\d.,]+")
+# These notes are saved in runs, and `encode` recognises a lenient column by its note.
+_SECONDS_NOTE = ", in seconds"
+_LENIENT_NOTE = ", with other text as empty"
 
 
 @dataclass(frozen=True)
@@ -27,162 +29,198 @@ class Number(Column):
     kind = "number"
 
     has_gaps: bool = False
-    """Whether it had empty cells in training. If so, the network is told where they are."""
-
+    """Whether the column had empty cells in training. If so, the network is told which cells are empty."""
     offset: float = 0.0
-    """What is taken off before float32, which could not otherwise tell the values apart."""
+    """Subtracted before the conversion to float32, which could not otherwise tell the values apart."""
     largest: float = field(default=0.0, compare=False)
     """The greatest magnitude in training. It helps to tell 1.234 from 1234."""
 
     @classmethod
     def detect(cls, table: Table, name: str) -> Column | None:
         dtype = table.frame[name].dtype
-        if dtype.kind in "bMc" or isinstance(dtype, pd.CategoricalDtype) or _is_text(table, name):
+        if dtype.kind in "bMc" or isinstance(dtype, pd.CategoricalDtype) or _is_mostly_text(table, name):
             return None
-        values, other = parse_numbers(table, name)
-        if other.any():
-            _check_numeric(table, name, values, other)
-        if other.any() or _are_codes(table, name):
+        values, is_text = parse_numbers(table, name)
+        if is_text.any():
+            _refuse_stray_text(table, name, values, is_text)
             return None
-        _check_mark(table, name)
-        column, present = cls._of(name, values, _SECONDS * (dtype.kind == "m")), values[np.isfinite(values)]
-        if not column.fields or column.note or len(present) < 10 or (present % 1).any():
-            return column
-        return Ignored(name, "an ID") if numbers_the_rows(name, present) else column
+        if _are_padded_codes(table, name):
+            return None
+        _check_decimal_mark(table, name)
+        if dtype.kind == "m":
+            return cls._from_values(name, values, _SECONDS_NOTE)
+        column = cls._from_values(name, values, note="")
+        finite = values[np.isfinite(values)]
+        may_be_id = column.learnt and len(finite) >= 10 and not (finite % 1).any()
+        if may_be_id and numbers_the_rows(name, finite):
+            return Ignored(name, "an ID")
+        return column
 
     @classmethod
     def stated(cls, table: Table, name: str) -> Column:
-        """The user says that it holds numbers, so any other text in it counts as empty."""
-        values, other = _values(table, name, lenient=True)
-        if np.isnan(values).all() and other.any():
+        """Fits a column that the user says is numeric. Any other text in the column counts as empty."""
+        values, is_text = _parse_with_booleans(table, name, lenient=True)
+        if np.isnan(values).all() and is_text.any():
             raise InputError(f"the column {name!r} of {table.name} is said to be numeric, and has no number")
-        return cls._of(name, values, _LENIENT)
+        return cls._from_values(name, values, _LENIENT_NOTE)
 
     @classmethod
-    def _of(cls, name: str, values: np.ndarray, note: str) -> Column:
+    def _from_values(cls, name: str, values: np.ndarray, note: str) -> Column:
         present = values[~np.isnan(values)]
-        gaps = len(present) < len(values)
+        has_gaps = len(present) < len(values)
         if not len(present):
             return Ignored(name, "empty")
-        if present.min() == present.max() and not gaps:
+        if present.min() == present.max() and not has_gaps:
             return Ignored(name, "constant")
         largest = float(np.abs(present[np.isfinite(present)]).max(initial=0))
-        return cls(name, note, gaps, offset_of(present), largest)
+        return cls(name, note, has_gaps, offset_of(present), largest)
 
     @property
     def fields(self) -> list[Column]:
         return [self]
 
     def encode(self, table: Table, name: Any, missing: Missing) -> list[np.ndarray]:
-        values, other = _values(table, name, self.note == _LENIENT, self.largest)
-        if other.any() and self.note != _LENIENT:
-            raise _not_a_number(table, name, other)
+        lenient = self.note == _LENIENT_NOTE
+        values, is_text = _parse_with_booleans(table, name, lenient, self.largest)
+        if is_text.any() and not lenient:
+            raise _not_a_number(table, name, is_text)
         missing["empty", self.name] += check_finite(
             values[:, None], lambda row: f"{table.place(row)}, column {name!r}"
         )
         return [values - self.offset]
 
     def encode_cell(self, cell: Any) -> float | None:
-        if type(cell) not in _PLAIN:
+        if type(cell) not in _PLAIN_NUMBER_TYPES:
             return None
         value = cell if type(cell) is int else float(cell)  # NumPy's scalars are slow to compare
         return None if abs(value) > _FLOAT32_MAX else value - self.offset
 
     def describe(self) -> str:
-        return "number" + self.note + ", some empty" * self.has_gaps
+        gaps = ", some empty" if self.has_gaps else ""
+        return f"number{self.note}{gaps}"
 
 
 def offset_of(values: np.ndarray) -> float:
-    """The distinct values' median, if float32 would round them by a share of their spread, and else 0."""
-    some = np.unique(values[:: len(values) // 2000 + 1].astype(float))
-    some = some[np.abs(some) < _FLOAT32_MAX]
-    if not len(some):
+    """The median of the distinct values, if float32 is too coarse for their spread. Otherwise 0."""
+    distinct = np.unique(values[:: len(values) // 2000 + 1].astype(float))
+    distinct = distinct[np.abs(distinct) < _FLOAT32_MAX]
+    if len(distinct) < 2:
         return 0.0
-    median = some[len(some) // 2]
-    apart = np.sort(np.abs(some[some != median] - median))
-    rounding = np.abs(some - some.astype(np.float32))
-    lost = len(apart) and np.sort(rounding)[-len(some) // 4] > apart[len(apart) // 2] / 500
-    return float(median) if lost else 0.0
+    median = distinct[len(distinct) // 2]
+    deviations = np.sort(np.abs(distinct[distinct != median] - median))
+    median_deviation = deviations[len(deviations) // 2]
+    rounding_errors = np.sort(np.abs(distinct - distinct.astype(np.float32)))
+    upper_quartile_error = rounding_errors[-len(distinct) // 4]
+    return float(median) if upper_quartile_error > median_deviation / 500 else 0.0
 
 
-def _values(table: Table, name: Any, lenient: bool, largest: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
-    """`parse_numbers`, where True and False are 1 and 0. Even `lenient`, a second decimal mark is refused."""
-    values, other = parse_numbers(table, name, largest)
-    if other.any():
-        if lenient and (respelt := other & ~readings(table, name).text).any():
-            raise _not_a_number(table, name, respelt)
-        codes, texts = distinct_texts(table.frame[name])
-        truth = np.isin(texts, ["True", "False"])[codes]
-        values, other = np.where(truth, (texts == "True")[codes], values), other & ~truth
-    return values, other
+def _parse_with_booleans(
+    table: Table, name: Any, lenient: bool, largest: float = 0.0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Like `parse_numbers`, but reads True and False as 1 and 0.
+
+    A `lenient` caller treats text as empty, so a number with the other decimal mark is refused here.
+    """
+    values, is_text = parse_numbers(table, name, largest)
+    if not is_text.any():
+        return values, is_text
+    if lenient:
+        has_other_mark = is_text & ~readings(table, name).text
+        if has_other_mark.any():
+            raise _not_a_number(table, name, has_other_mark)
+    codes, texts = distinct_texts(table.frame[name])
+    is_boolean = np.isin(texts, ["True", "False"])[codes]
+    is_true = (texts == "True")[codes]
+    return np.where(is_boolean, is_true, values), is_text & ~is_boolean
 
 
-def _is_text(table: Table, name: str) -> bool:
-    """So much of it is text that a cell such as 1.234 among it need not be settled."""
+def _is_mostly_text(table: Table, name: str) -> bool:
+    """Whether the column is clearly not numeric, so that a cell such as 1.234 in it needs no decision."""
     cells = readings(table, name)
-    numbers = np.count_nonzero(np.isfinite(np.fmax(cells.point, cells.comma)))
-    return cells.text.sum() > numbers and len(distinct_texts(table.frame[name][cells.text])[1]) > 2
+    if cells.text.sum() <= cells.num_numbers:
+        return False
+    _, texts = distinct_texts(table.frame[name][cells.text])
+    return len(texts) > 2
 
 
-def _are_codes(table: Table, name: str) -> bool:
-    """Digits with leading zeros, such as postcodes, name things and do not count them."""
+def _are_padded_codes(table: Table, name: str) -> bool:
+    """Whether the cells are codes with leading zeros, such as postcodes, and not quantities."""
     if not readings(table, name).padded.any():
         return False
-    texts = [text for text in distinct_texts(table.frame[name].head(5000))[1] if text]
-    padded = np.array([bool(re.fullmatch(r"0\d+", text)) for text in texts])
+    _, texts = distinct_texts(table.frame[name].head(5000))
+    filled = [text for text in texts if text]
+    is_padded = np.array([bool(re.fullmatch(r"0\d+", text)) for text in filled])
+    if not is_padded.any():
+        return False
     # One stray "05" among counts does not make them codes. Codes share a width, or many are padded.
-    return bool(
-        padded.any() and (padded.mean() > 0.2 or (len(set(map(len, texts))) == 1 < len(texts[0]) - 1))
-    )
+    widths = {len(text) for text in filled}
+    return bool(is_padded.mean() > 0.2) or (len(widths) == 1 and len(filled[0]) > 2)
 
 
-def _check_mark(table: Table, name: str) -> None:
-    """Among columns with points, 1,2 may as well be a list as a number."""
+def _check_decimal_mark(table: Table, name: str) -> None:
+    """Refuses a column whose decimal mark differs from that of the other columns.
+
+    Among columns with decimal points, 1,2 is as likely a list as a number.
+    """
     cells = readings(table, name)
     if not table.decimal and table.shown and cells.mark not in (None, table.shown):
-        at = int((np.isnan(cells.under(table.shown)) > np.isnan(cells.under(cells.mark))).argmax())
+        has_other_mark = np.isnan(cells.under(table.shown)) & ~np.isnan(cells.under(cells.mark))
+        row = int(has_other_mark.argmax())
         raise InputError(
-            f"{table.place(at)}, column {name!r}: {table.frame[name].iloc[at]!r} is not a number with the "
+            f"{table.place(row)}, column {name!r}: {table.frame[name].iloc[row]!r} is not a number with the "
             f"other columns' decimal mark {table.shown!r}; say what it is with --numeric or --categorical"
         )
 
 
-def _check_numeric(table: Table, name: str, values: np.ndarray, other: np.ndarray) -> None:
-    """Measurements with a few stray cells must not quietly turn into categories."""
-    numbers, strays = values[np.isfinite(values)], distinct_texts(table.frame[name][other])[1]
-    fractions, stray, distinct = bool((numbers % 1).any()), int(other.sum()), len(np.unique(numbers))
+def _refuse_stray_text(table: Table, name: str, values: np.ndarray, is_text: np.ndarray) -> None:
+    """Refuses measurements with a few text cells, which would otherwise silently become categories."""
+    numbers = values[np.isfinite(values)]
+    num_distinct = len(np.unique(numbers))
+    has_fractions = bool((numbers % 1).any())
+    num_text_cells = int(is_text.sum())
+    _, stray_texts = distinct_texts(table.frame[name][is_text])
+
     # Whole numbers among much text are more likely codes, such as ticket numbers.
-    mostly = len(numbers) >= (stray if fractions else 4 * stray) or len(strays) <= 2
-    # A handful of levels that end in ">4" are categories.
-    bounds = distinct > 5 and (any if len(numbers) >= stray else all)(map(_BOUND.fullmatch, strays))
-    counts = distinct > 20 or (distinct > 8 and len(numbers) >= 20 * stray)
-    respelt = int((other & ~readings(table, name).text).sum())
-    if (mostly and (fractions or counts)) or bounds or respelt > 0.9 * stray:
-        raise _not_a_number(
-            table, name, other, f", or name {name!r} with --numeric, --categorical or --ignore"
-        )
+    numbers_needed = num_text_cells if has_fractions else 4 * num_text_cells
+    is_mostly_numbers = len(numbers) >= numbers_needed or len(stray_texts) <= 2
+    are_counts = num_distinct > 20 or (num_distinct > 8 and len(numbers) >= 20 * num_text_cells)
+    are_measurements = is_mostly_numbers and (has_fractions or are_counts)
+
+    # Cells such as "<0.5" are censored measurements. But a handful of levels that end in ">4" are categories.
+    inequalities = map(_INEQUALITY.fullmatch, stray_texts)
+    has_inequalities = any(inequalities) if len(numbers) >= num_text_cells else all(inequalities)
+    are_censored = num_distinct > 5 and has_inequalities
+
+    num_with_other_mark = int((is_text & ~readings(table, name).text).sum())
+    if are_measurements or are_censored or num_with_other_mark > 0.9 * num_text_cells:
+        hint = f", or name {name!r} with --numeric, --categorical or --ignore"
+        raise _not_a_number(table, name, is_text, hint)
 
 
-def _not_a_number(table: Table, name: Any, other: np.ndarray, hint: str = "") -> InputError:
-    at, cells = int(other.argmax()), readings(table, name)
-    mark = "" if cells.text[at] else f" with the decimal mark {mark_of(table, cells)!r}"
+def _not_a_number(table: Table, name: Any, is_invalid: np.ndarray, hint: str = "") -> InputError:
+    """The error that names the first invalid cell."""
+    row = int(is_invalid.argmax())
+    cells = readings(table, name)
+    mark = "" if cells.text[row] else f" with the decimal mark {decimal_mark(table, cells)!r}"
     return InputError(
-        f"{table.place(at)}, column {name!r}: "
-        f"{str(table.frame[name].iloc[at])[:60]!r} is not a number{mark}; "
+        f"{table.place(row)}, column {name!r}: "
+        f"{str(table.frame[name].iloc[row])[:60]!r} is not a number{mark}; "
         f"correct or empty the cell{hint}"
     )
 
 
 def check_finite(values: np.ndarray, place: Callable[[int], str]) -> int:
-    """Refuses infinity, and returns the number of NaNs. `place` names a row for the message."""
+    """Refuses infinity in `values` [N, D], and returns the number of NaNs. `place` names a row."""
     if values.dtype.kind != "f" or not values.size:
         return 0
     with np.errstate(all="ignore"):
-        # One quick pass settles the usual case.
-        flat = values.reshape(-1) if values.flags.c_contiguous else None
-        if flat is not None and np.einsum("i,i->", flat, flat) < _FLOAT32_MAX:
-            return 0
-        rows = np.flatnonzero(((values > _FLOAT32_MAX) | (values < -_FLOAT32_MAX) | np.isinf(values)).any(1))
+        if values.flags.c_contiguous:
+            # A small sum of squares rules out NaN and infinity in one quick pass.
+            flat = values.reshape(-1)
+            if np.einsum("i,i->", flat, flat) < _FLOAT32_MAX:
+                return 0
+        is_too_large = (values > _FLOAT32_MAX) | (values < -_FLOAT32_MAX) | np.isinf(values)
+    rows = np.flatnonzero(is_too_large.any(1))
     if len(rows):
         raise InputError(
             f"{place(rows[0])} holds infinity or a value too large for float32: correct or empty it"

@@ -12,7 +12,7 @@ from pyro_vbc.data.tables.columns.text import Text
 
 @dataclass(frozen=True)
 class Tokens(Text):
-    """A row's slots are its tokens' ids plus 1, and then zeros."""
+    """A row's slots hold its token ids plus 1, padded with zeros to `length`."""
 
     kind = "tokens"
 
@@ -33,7 +33,7 @@ class Tokens(Text):
         tokenizer.enable_truncation(self.length)
         return tokenizer
 
-    def filled(self, texts: list[str]) -> sparse.csr_array:
+    def encode_texts(self, texts: list[str]) -> sparse.csr_array:
         ids = np.full((len(texts), self.length), -1, np.float32)
         for row, tokens in zip(ids, self._tokenizer.encode_batch(texts), strict=True):
             row[: len(tokens)] = tokens.ids
