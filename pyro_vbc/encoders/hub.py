@@ -85,34 +85,22 @@ def read_json(name: str, filename: str, parse: Callable[[Any], Loaded]) -> Loade
 def _locate_file(source: str, filename: str, local_files_only: bool) -> str | None:
     """The local path of a model's file, or None if the model is known to have no such file.
 
-    transformers' `cached_file` will not do: it raises OSError for a missing file and a failed download alike.
+    Only the model's list of files shows that. A request for the file itself does not: on a mirror of the hub,
+    a missing file raises the same error as a failed download.
     """
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub import get_cached_repo_tree, hf_hub_download, snapshot_download
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
     if os.path.isdir(source):
         path = os.path.join(source, filename)
         return path if os.path.lexists(path) else None  # a broken link is a file that cannot be read
-    if _cached_as_missing(source, filename):
-        return None
-    try:
-        return hf_hub_download(source, filename, local_files_only=local_files_only)
-    except RemoteEntryNotFoundError:
-        return None
-
-
-def _cached_as_missing(name: str, filename: str) -> bool:
-    """Whether the cache records that the model has no such file.
-
-    A request for the file leaves such a record. So does a download of the whole model, which lists its files.
-    """
-    from huggingface_hub import _CACHED_NO_EXIST, get_cached_repo_tree, try_to_load_from_cache
-    from huggingface_hub.errors import CachedRepoTreeNotFoundError
-
-    try:
-        return all(file.path != filename for file in get_cached_repo_tree(name))
-    except CachedRepoTreeNotFoundError:
-        return try_to_load_from_cache(name, filename) is _CACHED_NO_EXIST
+    if not local_files_only:
+        # This also caches the list of files. Every model has a config.json, so no warning says "no match".
+        snapshot_download(source, allow_patterns=[filename, "config.json"])
+    with suppress(CachedRepoTreeNotFoundError):
+        if all(file.path != filename for file in get_cached_repo_tree(source)):
+            return None
+    return hf_hub_download(source, filename, local_files_only=local_files_only)
 
 
 def _cache_first(load: Callable[[str, bool], Loaded], name: str, part: str) -> Loaded:

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -17,7 +18,11 @@ class HubCache:
         self.write("refs/main", self.COMMIT)
         return self.NAME
 
-    def write(self, filename, text=""):
+    def list_files(self, *filenames):
+        files = {filename: {"size": 1, "blob_id": self.COMMIT} for filename in filenames}
+        self.write(f"trees/{self.COMMIT}.json", json.dumps({"format_version": 1, "files": files}))
+
+    def write(self, filename, text):
         path = self.repository / filename
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)

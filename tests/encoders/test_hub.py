@@ -2,11 +2,10 @@
 
 import json
 import pathlib
-from unittest.mock import MagicMock, Mock
+from unittest.mock import Mock
 
 import pytest
 import transformers
-from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
 from pyro_vbc import InputError, VBClassifier
 from pyro_vbc.encoders import hub
@@ -90,32 +89,22 @@ def test_a_folder_with_no_pooling_file_gets_the_mean(language_model):
     assert not pools_first_token(str(language_model))
 
 
-def test_a_hub_model_with_no_pooling_file_gets_the_mean(hub_cache, monkeypatch):
-    def download(name, filename, local_files_only):
-        if local_files_only:
-            raise LocalEntryNotFoundError("not in the cache")
-        raise RemoteEntryNotFoundError("404", response=MagicMock())
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    assert not pools_first_token(hub_cache.NAME)
-
-
-@pytest.mark.parametrize("record", ["failed requests", "list of files"])
-def test_offline_a_pooling_file_is_missing_only_if_the_cache_says_so(language_model, hub_cache, record):
+def test_a_hub_model_with_no_pooling_file_gets_the_mean(language_model, hub_cache, monkeypatch):
+    download = Mock(side_effect=lambda *_, **__: hub_cache.list_files("config.json"))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     name = hub_cache.add(language_model)
-    with pytest.raises(hub.Unavailable, match=r"could not get the file modules\.json of 'owner/model'"):
-        pools_first_token(name)
-    if record == "failed requests":
-        hub_cache.write(f".no_exist/{hub_cache.COMMIT}/modules.json")
-        hub_cache.write(f".no_exist/{hub_cache.COMMIT}/{POOLING_FILE}")
-    else:
-        listed = {"format_version": 1, "files": {"config.json": {"size": 1, "blob_id": "0" * 40}}}
-        hub_cache.write(f"trees/{hub_cache.COMMIT}.json", json.dumps(listed))
     assert not pools_first_token(name)
+    assert not pools_first_token(name)
+    assert download.call_count == 1
+
+
+def test_offline_a_file_that_is_not_cached_is_not_taken_to_be_missing(language_model, hub_cache):
+    with pytest.raises(hub.Unavailable, match=r"could not get the file modules\.json of 'owner/model'"):
+        pools_first_token(hub_cache.add(language_model))
 
 
 def test_a_pooling_file_that_cannot_be_fetched_is_an_error(language_model, hub_cache):
-    write_modules(language_model, "Transformer", "Pooling")
+    hub_cache.list_files("config.json", POOLING_FILE)
     with pytest.raises(hub.Unavailable, match=f"could not get the file {POOLING_FILE}"):
         pools_first_token(hub_cache.add(language_model))
 
