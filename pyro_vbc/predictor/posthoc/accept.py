@@ -20,7 +20,10 @@ MOST_EXPECTED_LOSS = 0.5
 
 
 class Accept(Step):
-    """Its buffers describe n conformal rows whose cells are all usual. Only one row of each group counts."""
+    """Its buffers describe n conformal rows that are given a label and whose cells are all usual.
+
+    Only one row of each group counts.
+    """
 
     name = "accept"
 
@@ -45,7 +48,8 @@ class Accept(Step):
 
     def scores_to_keep(self, conformal: Prediction) -> dict[str, Tensor]:
         task, probs, decisions = conformal.task, conformal.probs, conformal.decisions
-        others = probs.masked_fill(task.indicators(decisions), -1)
+        is_chosen = task.indicators(decisions)
+        others = probs.masked_fill(is_chosen, -1)
         rival_probs, rivals = others.topk(min(RIVALS, probs.shape[1]))
         kept = {
             "expected_losses": task.expected_loss(probs, decisions),
@@ -54,7 +58,9 @@ class Accept(Step):
             "rivals": rivals.short(),
             "rival_probs": rival_probs,
         }
-        is_counted = torch.ones_like(probs[:, 0], dtype=torch.bool)
+        # A set is never empty, so a row that is given no label always fails the gate on sets. Such rows are
+        # mostly right, and would hide the errors of the rows that can be accepted.
+        is_counted = is_chosen.any(1)
         if conformal.is_representative is not None:
             is_counted &= conformal.is_representative
         if conformal.odd_cells is not None:
