@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.tables.schema import TableSchema
-from pyro_vbc.encoders.spec import MANY, ByRows, Defaults, EncoderSpec
+from pyro_vbc.encoders.spec import MANY, ByRows, Condition, Defaults, EncoderSpec
 from pyro_vbc.encoders.tables.quantiles import SPAN, RobustStem
 from pyro_vbc.inference.encoder import Layers, Roles
 from pyro_vbc.settings.plan import Plan, Role
@@ -32,7 +32,7 @@ RATES = {
 class Tabular(EncoderSpec):
     names: tuple[str, ...] = ("tabular",)
     accepts = ("a table",)
-    auto = {"images": False, "mostly_zero": False, "columns": (0, 257), "raw": False}
+    auto: Condition | None = {"images": False, "mostly_zero": False, "columns": (0, 257), "raw": False}
     max_levels = 10_000
     # Chosen on validation rows cut from the training rows of the tables in docs/results.md.
     defaults: Defaults = (
