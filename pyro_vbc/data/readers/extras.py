@@ -1,17 +1,15 @@
 """What rows carry beside inputs and labels: their group, their time and their weight."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
 from pyro_vbc.data.examples import Table, on_host
 from pyro_vbc.data.tables.cells import as_text, distinct_texts
-from pyro_vbc.data.tables.columns.date import parse_dates
 from pyro_vbc.data.tables.numbers import parse_numbers
 from pyro_vbc.errors import InputError, warn
-
-_UTC_OFFSET = r":\d\d(?:[.,]\d+)?(?: ?[AaPp][Mm])? ?(?:UTC|GMT)? ?([+-])(\d\d):?(\d\d)?$"
-"""The sign, hours and minutes of an offset that follows a time, as in 12:00+05:30."""
 
 
 def from_column(role: str, table: Table, name: str) -> np.ndarray:
@@ -63,26 +61,33 @@ def _weights(table: Table, name: str) -> np.ndarray:
 
 def _time_ranks(table: Table, name: str) -> np.ndarray:
     """Each row's rank in time. The column holds numbers, durations or dates."""
-    times = table.frame[name]
-    if times.dtype.kind not in "mM":
-        numbers, is_text = parse_numbers(table, name)
-        times = pd.Series(_dates_in_utc(table, name) if is_text.any() else numbers)
+    readings = _possible_times(table, name)
+    fewest_unread = min((times.isna().to_numpy() for times in readings), key=np.count_nonzero)
     expected = "a time: write numbers, or dates in one format such as 2024-01-31"
-    _refuse_invalid_cells(table, name, times.isna().to_numpy(), expected)
-    return times.rank(method="dense").to_numpy()
-
-
-def _dates_in_utc(table: Table, name: str) -> pd.DatetimeIndex:
-    try:
-        local_times, _, _ = parse_dates(table, name, table.date_order)
-    except InputError as error:
-        # The parser's message advises --date-order, which is applied only after the file is read.
+    _refuse_invalid_cells(table, name, fewest_unread, expected)
+    ranks, *other_ranks = (times.rank(method="dense").to_numpy() for times in readings if times.notna().all())
+    if any((ranks != other).any() for other in other_ranks):
         raise InputError(
             f"{table.name}, {name!r}: the day or the month may be first; write dates as 2024-01-31"
-        ) from error
-    # The parser drops UTC offsets, and rows from different time zones cannot be ordered without them.
-    codes, texts = distinct_texts(table.frame[name])
-    offsets = pd.Series(texts, dtype=str).str.extract(_UTC_OFFSET)
-    sign = np.where(offsets[0] == "-", -1, 1)
-    minutes = offsets[[1, 2]].astype(float).fillna(0).to_numpy() @ [60, 1]
-    return local_times - pd.to_timedelta((sign * minutes)[codes], unit="min")
+        )
+    return ranks
+
+
+def _possible_times(table: Table, name: str) -> list[pd.Series]:
+    """The column's values. Dates that are not ISO 8601 are read twice: month first, and day first.
+
+    Only the order matters here. So unlike a column of dates, this one may hold months alone, or dates
+    whose two readings sort alike.
+    """
+    cells = table.frame[name]
+    if cells.dtype.kind in "mM":
+        return [cells]
+    numbers, is_text = parse_numbers(table, name)
+    if not is_text.any():
+        return [pd.Series(numbers)]
+    texts = cells.astype(object).map(as_text)
+    iso = pd.to_datetime(texts, errors="coerce", utc=True, format="ISO8601")
+    if iso.notna().any():
+        return [iso]
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return [pd.to_datetime(texts, errors="coerce", utc=True, dayfirst=first) for first in (False, True)]
