@@ -21,7 +21,7 @@ from pyro_vbc.evaluation import geometry, measure, shift
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.report.results import Findings
 from pyro_vbc.settings.config import Config, Options, checked_config
-from pyro_vbc.store.provenance import absolute, reading_for, short_name, split_off_test
+from pyro_vbc.store.provenance import absolute, read_options_for, short_name, split_off_test
 from pyro_vbc.utils.files import to_json, write_whole
 
 CURVE_SHARES = np.linspace(0, 1, 101)
@@ -114,7 +114,7 @@ class _Bench:
 
     def measure(self, method: str, run: Predictor) -> dict[str, Any]:
         asked, evaluation = self.asked, measure.evaluate(run, self.data()[1])
-        findings, reading = Findings(asked.data, evaluation), reading_for(run, ReadOptions())
+        findings, reading = Findings(asked.data, evaluation), read_options_for(run, ReadOptions())
         findings.add_unfamiliar(run, list(asked.ood), reading, lambda rows: _sample(rows, asked.test_rows))
         if self.held_out:
             findings.unfamiliar["held-out"] = measure.predict(run, run.schema.encode(self.held_out.inputs))

@@ -17,7 +17,7 @@ from pyro_vbc.errors import InputError, listing
 from pyro_vbc.fit.calibrate import calibrate
 from pyro_vbc.fit.fit import train
 from pyro_vbc.fit.prepare import prepare
-from pyro_vbc.inference.ensemble import joined
+from pyro_vbc.inference.ensemble import stack_members
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.plugins import registry
 from pyro_vbc.predictor.predictor import Predictor
@@ -149,7 +149,7 @@ def fit_method(
 
 def _change_guide(predictor: Predictor, name: str) -> None:
     guide = (
-        joined(partial(registry.find("guide", name), predictor.plan.dim), predictor.plan.members)
+        stack_members(partial(registry.find("guide", name), predictor.plan.dim), predictor.plan.members)
         .to(predictor.device)
         .eval()
     )

@@ -5,14 +5,14 @@ from pyro_vbc.cli.paths import read_options_from
 from pyro_vbc.errors import InputError, warn
 from pyro_vbc.fit.recalibrate import recalibrate
 from pyro_vbc.store import folder as store
-from pyro_vbc.store.provenance import reading_for, test_examples, with_groups
+from pyro_vbc.store.provenance import read_options_for, test_examples, with_groups
 
 
 def run(args: Calibrate) -> None:
     original = store.load(args.run, args.device, guide=args.guide, prior=args.prior)
     if store.is_taken(args.out) or (args.out / store.CHECKPOINT).exists():
         raise InputError(f"{args.out} already holds a run: choose another --out")
-    read_options = reading_for(original, read_options_from(args, flat(args.target)))
+    read_options = read_options_for(original, read_options_from(args, flat(args.target)))
     read_options = with_groups(original, read_options)
     examples, is_test_split = test_examples(original, args.data, read_options)
     if is_test_split:

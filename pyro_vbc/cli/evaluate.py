@@ -21,7 +21,7 @@ from pyro_vbc.fit.fresh_rows import fresh_rows
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.report import results
 from pyro_vbc.store import folder as store
-from pyro_vbc.store.provenance import Origin, reading_for, shown_name, test_examples, with_groups
+from pyro_vbc.store.provenance import Origin, read_options_for, shown_name, test_examples, with_groups
 from pyro_vbc.utils.files import InUse, locked, to_json, write_whole
 
 NETCDF_ROWS = 1000
@@ -33,7 +33,7 @@ def run(args: Evaluate) -> None:
     predictor = store.load(args.run, args.device, guide=args.guide, prior=args.prior)
     if args.corruption_rows is not None and args.corruption_rows < 1:
         raise InputError(f"--corruption-rows must be 1 or more, not {args.corruption_rows}")
-    read_options = reading_for(predictor, read_options_from(args, flat(args.target)))
+    read_options = read_options_for(predictor, read_options_from(args, flat(args.target)))
     origin = Origin.of(predictor)
     if args.netcdf:
         training_files = (origin.data, origin.test_data) if origin else ()

@@ -35,7 +35,7 @@ from pyro_vbc.predictor.decide import (
 )
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.store import folder as store
-from pyro_vbc.store.provenance import Origin, reading_for, with_groups
+from pyro_vbc.store.provenance import Origin, read_options_for, with_groups
 from pyro_vbc.tasks.base import Task
 from pyro_vbc.utils.files import replacing
 from pyro_vbc.utils.formatting import percent
@@ -123,7 +123,7 @@ def as_cell(text: str) -> str:
 
 def _read_options(predictor: Predictor, args: Predict) -> ReadOptions:
     """How to read the input, by the flags and by what the run knows of its training file."""
-    options = reading_for(predictor, read_options_from(args))
+    options = read_options_for(predictor, read_options_from(args))
     options = replace(options, keep=tuple(dict.fromkeys(flat(args.keep))))
     options = with_groups(predictor, options)
     origin = Origin.of(predictor)
@@ -180,7 +180,7 @@ def _standard_columns(task: Task, ids: Iterable[object], evidence: Evidence, ver
         "id": [as_cell(str(row_id)) for row_id in ids],
         "label": map(as_cell, task.texts(verdicts.decisions)),
         "confidence": _number_cells(verdicts.confidence),
-        "set": map(as_cell, task.joined(evidence.sets)),
+        "set": map(as_cell, task.format_sets(evidence.sets)),
         "ood_score": _number_cells(evidence.ood_score),
         "ood": evidence.ood.astype(int).tolist(),
     }

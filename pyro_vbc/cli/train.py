@@ -27,7 +27,7 @@ from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.settings.config import Config
 from pyro_vbc.store import folder as store
 from pyro_vbc.store import private_paths
-from pyro_vbc.store.provenance import Origin, absolute, reading_for, short_name, split_off_test
+from pyro_vbc.store.provenance import Origin, absolute, read_options_for, short_name, split_off_test
 from pyro_vbc.training import distributed
 from pyro_vbc.utils.devices import pick_device
 from pyro_vbc.utils.files import InUse, locked, to_json
@@ -256,7 +256,7 @@ def _train(args: Train, folder: Path) -> None:
     if "image_column" in train.layout and isinstance(train.inputs, ImageFiles):
         _say(f"pictures: those that {train.layout['image_column']!r} gives, such as {train.inputs.paths[0]}")
     log = _say if distributed.rank() == 0 else None
-    prepared = begin(train, config, progress=log is not None, own_conformal=data.calibration is None)
+    prepared = begin(train, config, progress=log is not None, set_aside_conformal=data.calibration is None)
 
     # A fault in the calibration rows or the test rows must show before training.
     untrained = prepared.predictor
@@ -302,6 +302,6 @@ def _write_report(
     if data.test is not None:
         findings.evaluation = measure.evaluate(predictor, data.test, test_rows)
         if data.origin.data == "digits":
-            findings.add_unfamiliar(predictor, ["photo-patches"], reading_for(predictor, ReadOptions()))
+            findings.add_unfamiliar(predictor, ["photo-patches"], read_options_for(predictor, ReadOptions()))
     figures = results.record(predictor, folder, findings, own=True)
     return results.table(predictor, figures)

@@ -50,12 +50,13 @@ def warn_of(missing: Missing) -> None:
     """Warns once of all the cells that were read as missing values."""
     totals = []
     columns = []
-    for cause, description in (("empty", "empty cells"), ("unseen", "cells with a category not learnt")):
+    for cause, description in (("empty", "empty {}"), ("unseen", "{} with a category not learnt")):
         counts = {
             column: count for (cell_cause, column), count in missing.items() if cell_cause == cause and count
         }
         if counts:
-            totals.append(f"{sum(counts.values())} {description}")
+            total = sum(counts.values())
+            totals.append(f"{total} {description.format('cell' if total == 1 else 'cells')}")
             columns.append(f"in {listing(counts)}")
     if totals:
         warn(

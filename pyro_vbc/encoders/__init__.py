@@ -18,7 +18,7 @@ from pyro_vbc.encoders.images.huggingface import HuggingFace
 from pyro_vbc.encoders.images.resnet34 import ResNet34
 from pyro_vbc.encoders.images.timm import Timm
 from pyro_vbc.encoders.mlp import MLP
-from pyro_vbc.encoders.spec import DatasetStats, EncoderSpec, holds
+from pyro_vbc.encoders.spec import DatasetStats, EncoderSpec, condition_holds
 from pyro_vbc.encoders.tables.ngrams import TextTable
 from pyro_vbc.encoders.tables.sentences import Sentences
 from pyro_vbc.encoders.tables.tabular import Tabular
@@ -52,7 +52,7 @@ def find(setting: Any, frozen: bool) -> EncoderSpec:
 def choose(setting: Any, frozen: bool, stats: DatasetStats) -> EncoderSpec:
     """Like `find`, but it also resolves "auto", and checks that the encoder accepts the data."""
     if setting == "auto":
-        candidates = [spec for spec in KINDS if spec.auto is not None and holds(spec.auto, stats)]
+        candidates = [spec for spec in KINDS if spec.auto is not None and condition_holds(spec.auto, stats)]
         setting = candidates[-1].names[0]
     spec = find(setting, frozen)
     data = "images" if stats.images else "a table"

@@ -8,7 +8,7 @@ from pyro_vbc.data.images.decode import Framing
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.encoders.headless import Headless
 from pyro_vbc.encoders.mlp import MLP
-from pyro_vbc.encoders.spec import MANY, EncoderSpec
+from pyro_vbc.encoders.spec import UNBOUNDED, EncoderSpec
 from pyro_vbc.encoders.stems import TableStem
 from pyro_vbc.inference.encoder import Layers
 from pyro_vbc.settings.plan import Plan
@@ -24,7 +24,7 @@ class Frozen(MLP):
         ({}, {"members": 8}),
         # Under this much dropout the last epoch is the best.
         ({"rows": (0, 20_000)}, {"epochs": 25, "learning_rate": 1e-3, "keep_best": False}),
-        ({"rows": (0, 20_000), "width": (256, MANY)}, {"dropout": 0.5, "input_dropout": 0.5}),
+        ({"rows": (0, 20_000), "width": (256, UNBOUNDED)}, {"dropout": 0.5, "input_dropout": 0.5}),
     )
 
     def __init__(self, pretrained: EncoderSpec) -> None:
@@ -38,8 +38,8 @@ class Frozen(MLP):
     def framing(self) -> Framing | None:
         return self.inner.framing()
 
-    def own_preprocessing(self) -> dict[str, Any] | None:
-        return self.inner.own_preprocessing()
+    def backbone_settings(self) -> dict[str, Any] | None:
+        return self.inner.backbone_settings()
 
     def preprocessing(
         self, schema: Schema, backbone_settings: dict[str, Any] | None, standardize: bool
@@ -50,8 +50,8 @@ class Frozen(MLP):
     def backbone(self, download: bool) -> nn.Module | None:
         return self.inner.backbone(download)
 
-    def rebuilt(self, plan: Plan) -> nn.Module | None:
-        return self.inner.rebuilt(plan)
+    def backbone_for_loading(self, plan: Plan) -> nn.Module | None:
+        return self.inner.backbone_for_loading(plan)
 
     def stem(self, plan: Plan, preprocessing: nn.Module, backbone: nn.Module | None) -> nn.Module:
         assert backbone is not None

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from pyro_vbc.encoders.spec import MANY, SMALL_BATCH, ByRows, Defaults, EncoderSpec
+from pyro_vbc.encoders.spec import SMALL_BATCH, UNBOUNDED, ByRows, Defaults, EncoderSpec
 from pyro_vbc.inference.encoder import MAX_LOW_LEVEL_FEATURES, Layers
 from pyro_vbc.settings.plan import Plan
 
@@ -22,13 +22,13 @@ class MLP(EncoderSpec):
         ({}, {"optimizer": "adamw", "learning_rate": 2e-3, "weight_decay": 0.05, "aim_head": True}),
         ({}, {"hidden": 256, "dropout": 0.3, "input_dropout": 0.0}),
         ({"images": False}, {"members": 8}),
-        ({"images": False, "rows": (20_000, MANY)}, {"members": 4}),
-        ({"rows": (20_000, MANY)}, {"hidden": 512, "dropout": 0.1}),
-        ({"rows": (100_000, MANY)}, {"batch_size": 256}),
-        ({"rows": (400_000, MANY)}, {"batch_size": 512}),
+        ({"images": False, "rows": (20_000, UNBOUNDED)}, {"members": 4}),
+        ({"rows": (20_000, UNBOUNDED)}, {"hidden": 512, "dropout": 0.1}),
+        ({"rows": (100_000, UNBOUNDED)}, {"batch_size": 256}),
+        ({"rows": (400_000, UNBOUNDED)}, {"batch_size": 512}),
         ({"mostly_zero": True}, {"members": 4, "hidden": 1024}),
         ({"mostly_zero": True}, {"dropout": ByRows(10, -0.3, 0.5, 0.8), "input_dropout": 0.1}),
-        ({"columns": (300_000, MANY)}, {"hidden": 32}),
+        ({"columns": (300_000, UNBOUNDED)}, {"hidden": 32}),
     )
 
     def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:

@@ -50,11 +50,11 @@ Condition = dict[str, bool | tuple[float, float]]
 Defaults = Sequence[tuple[Condition, dict[str, Any]]]
 """Pairs of a condition and settings. Every pair whose condition holds applies, and later pairs win."""
 
-MANY = math.inf
+UNBOUNDED = math.inf
 """The end of a range that has no upper limit."""
 
 
-def holds(condition: Condition, stats: DatasetStats) -> bool:
+def condition_holds(condition: Condition, stats: DatasetStats) -> bool:
     return all(_is_met(wanted, getattr(stats, name)) for name, wanted in condition.items())
 
 
@@ -85,7 +85,7 @@ def resolve_defaults(defaults: Defaults, stats: DatasetStats) -> dict[str, Any]:
     """The default settings for data with these statistics."""
     settings: dict[str, Any] = {}
     for condition, overrides in defaults:
-        if holds(condition, stats):
+        if condition_holds(condition, stats):
             settings |= overrides
     return {
         name: value.at(stats.rows) if isinstance(value, ByRows) else value for name, value in settings.items()
@@ -119,11 +119,11 @@ class EncoderSpec:
     """Whether the encoder has a trained backbone, and so may be frozen."""
     costly_stem = False
     """Whether the stem is so slow that its output is kept for all training rows, however many there are."""
-    compile_from = MANY
+    compile_from = UNBOUNDED
     """The number of rows, counted over all epochs, from which compiling saves more time than it takes."""
-    bfloat16_from = MANY
+    bfloat16_from = UNBOUNDED
     """The number of rows, counted over all epochs, from which bfloat16 is the default on a CPU."""
-    mixing_from = MANY
+    mixing_from = UNBOUNDED
     """The number of epochs from which mixup and AugMix are the default. A shorter run would underfit."""
 
     def __init__(self, setting: Any) -> None:
@@ -141,14 +141,14 @@ class EncoderSpec:
         """A column of free text, fitted to these training rows, or None if the encoder cannot read one."""
         return None
 
-    def own_preprocessing(self) -> dict[str, Any] | None:
+    def backbone_settings(self) -> dict[str, Any] | None:
         """The settings that a pretrained backbone comes with. They are saved as `Plan.preprocessing`."""
         return None
 
     def preprocessing(
         self, schema: Schema, backbone_settings: dict[str, Any] | None, standardize: bool
     ) -> nn.Module:
-        """The fixed first layer. `backbone_settings` is the result of `own_preprocessing`.
+        """The fixed first layer. `backbone_settings` is the result of `backbone_settings`.
 
         The layer has a method `fit`, which takes training rows, and the `shape` of one row of its output.
         """
@@ -161,7 +161,7 @@ class EncoderSpec:
         """The pretrained network, if the encoder has one. Without `download`, its weights may be random."""
         return None
 
-    def rebuilt(self, plan: Plan) -> nn.Module | None:
+    def backbone_for_loading(self, plan: Plan) -> nn.Module | None:
         """The backbone for opening a saved run. The run's weights are loaded into it afterwards."""
         return self.backbone(download=False)
 

@@ -13,7 +13,7 @@ from pyro_vbc.evaluation.inference_data import to_arviz
 from pyro_vbc.inference.distributions import MemberMixture
 from pyro_vbc.predictor.prediction import Prediction, through_predictive
 from pyro_vbc.predictor.predictor import Predictor
-from pyro_vbc.utils.devices import derived_seed, gathered, seeded
+from pyro_vbc.utils.devices import concat_chunks, derived_seed, seeded
 
 
 @dataclass(frozen=True)
@@ -92,4 +92,4 @@ def _sampled(
             yield fields
             start += len(chunk)
 
-    return [whole.numpy() for whole in gathered(parts(), len(rows), axis=1)]
+    return [whole.numpy() for whole in concat_chunks(parts(), len(rows), axis=1)]

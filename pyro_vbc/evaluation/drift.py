@@ -80,10 +80,10 @@ class DriftCheck:
         classes = self._moved_classes()
         if classes:
             noun = self.predictor.task.noun
-            reasons.append(f"the shares of the predicted {noun} {listing(classes, 5)} have moved")
+            reasons.append(f"the predicted {noun} have other shares than usual: {listing(classes, 5)}")
         _, columns = self.column_effects()
         if columns:
-            reasons.append(f"the columns {listing(columns, 5)} have moved")
+            reasons.append(f"the values have moved in {listing(columns, 5)}")
         return reasons
 
     def warn_if_drifted(self) -> None:

@@ -8,7 +8,14 @@ from torch import Tensor
 
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.tables.schema import TableSchema
-from pyro_vbc.encoders.spec import MANY, Condition, DatasetStats, EncoderSpec, holds, resolve_defaults
+from pyro_vbc.encoders.spec import (
+    UNBOUNDED,
+    Condition,
+    DatasetStats,
+    EncoderSpec,
+    condition_holds,
+    resolve_defaults,
+)
 from pyro_vbc.encoders.stems import is_mostly_zero
 from pyro_vbc.errors import InputError
 from pyro_vbc.inference.base import Prior
@@ -26,7 +33,7 @@ _MOST_LOGITS = 1 << 16
 """By default, all members together give a row at most this many logits. Four members are always allowed."""
 _MIXING = {"mixup": 0.5, "augmix": 1.0}
 """The shares of images that are mixed. Chosen on validation rows, clean and under the spare corruptions."""
-_MIXABLE: Condition = {"pixels": True, "multiclass": True, "side": (16, MANY)}
+_MIXABLE: Condition = {"pixels": True, "multiclass": True, "side": (16, UNBOUNDED)}
 _PLAN_FIELDS = {field.name for field in fields(Plan)}
 
 
@@ -41,7 +48,7 @@ def describe(
         rows=rows, classes=len(task.classes), multiclass=task.is_multiclass, raw=not config.standardize
     )
     if isinstance(schema, TableSchema):
-        has_only_numbers = not schema.layout[2] and not schema.texts
+        has_only_numbers = not schema.layout.category_sizes and not schema.texts
         mostly_zero = has_only_numbers and is_mostly_zero(sample)
         return replace(stats, text=bool(schema.texts), columns=len(schema.fields), mostly_zero=mostly_zero)
     channels = sample.shape[1]
@@ -70,7 +77,7 @@ def make_plan(config: Config, spec: EncoderSpec, task: Task, stats: DatasetStats
         **{name: value for name, value in settings.items() if name in _PLAN_FIELDS},
         architecture={name: value for name, value in settings.items() if name not in _PLAN_FIELDS},
         encoder=spec.setting if isinstance(spec.setting, str) else config.name_of("encoder"),
-        preprocessing=spec.own_preprocessing(),
+        preprocessing=spec.backbone_settings(),
         frozen=config.freeze,
         lr_drops=config.lr_drops,
     )
@@ -178,7 +185,7 @@ def _augmentation(config: Config, spec: EncoderSpec, plan: Plan, stats: DatasetS
     if config.augmix and not stats.pixels:
         raise InputError("augmix changes tones, so it needs pixels and not normalised images: leave it out")
     settings = _crops_and_flips(config, plan, stats)
-    if config.augment == "auto" and plan.epochs >= spec.mixing_from and holds(_MIXABLE, stats):
+    if config.augment == "auto" and plan.epochs >= spec.mixing_from and condition_holds(_MIXABLE, stats):
         settings |= _MIXING
     return settings | given(config, *_MIXING)
 

@@ -45,13 +45,15 @@ def fit(
     return fitted
 
 
-def begin(examples: Examples, config: Config, progress: bool = False, own_conformal: bool = True) -> Prepared:
+def begin(
+    examples: Examples, config: Config, progress: bool = False, set_aside_conformal: bool = True
+) -> Prepared:
     """Runs `prepare` under the config's seed.
 
     Between `begin` and `finish`, a caller may check more rows against the untrained predictor.
     """
     with seeded(config.seed, pick_device(config.device)), torch.enable_grad():
-        return prepare(examples, config, progress, own_conformal)
+        return prepare(examples, config, progress, set_aside_conformal)
 
 
 def outside_rows(predictor: Predictor, calibration: Examples, test: Examples | None = None) -> OutsideRows:

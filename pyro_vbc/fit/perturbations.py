@@ -17,7 +17,7 @@ def perturbed(rows: Rows, schema: Schema) -> Rows:
     """Changes each row in one way, at a random strength. Draws from torch's global generator."""
     x = rows.take(slice(None))
     if isinstance(schema, TableSchema):
-        return Rows.of(_drifted(x.clone(), schema.layout[0], len(schema.fields)).numpy())
+        return Rows.of(_drifted(x.clone(), schema.layout.num_numbers, len(schema.fields)).numpy())
     if x.dtype == torch.uint8:
         x = x / 255
     low = x.min()

@@ -65,11 +65,11 @@ class _Inputs(NamedTuple):
 
 
 def prepare(
-    examples: Examples, config: Config, progress: bool = False, own_conformal: bool = True
+    examples: Examples, config: Config, progress: bool = False, set_aside_conformal: bool = True
 ) -> Prepared:
     """Builds an untrained predictor, and encodes the examples. Draws from torch's global generator.
 
-    Without `own_conformal`, the conformal rows come from other data and none is set aside here.
+    Without `set_aside_conformal`, the conformal rows come from other data and none is set aside here.
     """
     for part in ("guide", "prior"):
         if isinstance(getattr(config, part), str):
@@ -90,7 +90,7 @@ def prepare(
         _encoder_setting(config), config.freeze, DatasetStats(images=has_images, text=not has_images)
     )
     warn_of_doubtful(task.names, examples.name)
-    split = _split(examples, config, guessed_spec, task, y, own_conformal)
+    split = _split(examples, config, guessed_spec, task, y, set_aside_conformal)
     inputs = _read_inputs(examples, config, guessed_spec, task, y, split.train)
     predictor, input_width = _build(config, task, inputs, y[split.train], device)
     start(predictor, split, y)
@@ -108,14 +108,14 @@ def prepare(
 
 
 def _split(
-    examples: Examples, config: Config, spec: EncoderSpec, task: Task, y: Tensor, own_conformal: bool
+    examples: Examples, config: Config, spec: EncoderSpec, task: Task, y: Tensor, set_aside_conformal: bool
 ) -> Split:
     stats = DatasetStats(images=holds_images(examples.inputs), rows=len(y))
     members = config.members or resolve_defaults(spec.defaults, stats).get("members", 1)
     split = split_rows(
         task.strata(y).numpy(),
         config.val_size,
-        config.conformal_size if own_conformal else 0,
+        config.conformal_size if set_aside_conformal else 0,
         members > 1,
         config.seed,
         examples.extras,
@@ -136,7 +136,7 @@ def _read_inputs(
     sample = rows.take(sampled)
     stats = defaults.describe(config, schema, task, sample, y[sampled], len(train))
     spec = encoders.choose(_encoder_setting(config), config.freeze, stats)
-    if isinstance(schema, TableSchema) and max(schema.layout[2], default=0) > spec.max_levels:
+    if isinstance(schema, TableSchema) and max(schema.layout.category_sizes, default=0) > spec.max_levels:
         # This encoder keeps fewer categories than the one that was guessed.
         schema = _fit_schema(examples.inputs, train, config, spec)
         rows = schema.encode(examples.inputs)
@@ -157,7 +157,7 @@ def _build(
 ) -> tuple[Predictor, int]:
     """The predictor with new weights, and the width of a row after preprocessing."""
     spec, schema = inputs.spec, inputs.schema
-    preprocessing = spec.preprocessing(schema, spec.own_preprocessing(), config.standardize)
+    preprocessing = spec.preprocessing(schema, spec.backbone_settings(), config.standardize)
     preprocessing.fit(inputs.sample)  # type: ignore[operator]
     backbone = spec.backbone(download=True)
     example = preprocessing(inputs.sample[:4])

@@ -21,7 +21,7 @@ from pyro_vbc.fit.calibrate import calibrate
 from pyro_vbc.fit.fit import train
 from pyro_vbc.fit.prepare import start
 from pyro_vbc.inference.encoder import Encoder, Layers, adapter
-from pyro_vbc.inference.ensemble import Members, joined, member
+from pyro_vbc.inference.ensemble import Members, member, stack_members
 from pyro_vbc.predictor.build import around_encoder
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.settings.config import Config
@@ -74,7 +74,8 @@ class _OnCache(Encoder):
 
     def __init__(self, plan: Plan, reads_dates: bool) -> None:
         body = Layers.of(
-            own=_MemberFeatures(plan), adapter=joined(lambda: adapter(plan.adapted, plan.dim), plan.members)
+            own=_MemberFeatures(plan),
+            adapter=stack_members(lambda: adapter(plan.adapted, plan.dim), plan.members),
         )
         super().__init__(nn.Identity(), body, plan.members)
         self.width = plan.members * plan.adapted

@@ -47,7 +47,7 @@ def is_batchable(module: nn.Module) -> bool:
     return bool(vars(module).get("batchable", class_default))
 
 
-def joined(build: Callable[[], nn.Module], count: int) -> Any:
+def stack_members(build: Callable[[], nn.Module], count: int) -> Any:
     """Builds `count` members, and returns them as one module. A single member gets no member axis."""
     modules = [build() for _ in range(count)]
     if count == 1:
@@ -74,7 +74,7 @@ def _batched(modules: Sequence[nn.Module]) -> nn.Module:
 
 
 def member(module: nn.Module, index: int) -> Any:
-    """One member of a module from `joined`, without the member axis. It shares the ensemble's weights."""
+    """One member of a module from `stack_members`, without the member axis. It shares the ensemble's weights."""
     if isinstance(module, Members):
         return module[index]
     if isinstance(module, MemberLinear):

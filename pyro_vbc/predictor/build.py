@@ -7,7 +7,7 @@ from torch import nn
 from pyro_vbc.encoders.spec import EncoderSpec
 from pyro_vbc.errors import InputError
 from pyro_vbc.inference.encoder import Encoder, adapter
-from pyro_vbc.inference.ensemble import joined
+from pyro_vbc.inference.ensemble import stack_members
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.plugins.custom import build_part
 from pyro_vbc.settings.config import Config
@@ -31,14 +31,16 @@ def build_network(
         return layers
 
     network = around_encoder(encoder, config, plan, task)
-    encoder.body = joined(build_body, plan.members)
+    encoder.body = stack_members(build_body, plan.members)
     return network
 
 
 def around_encoder(encoder: Encoder, config: Config, plan: Plan, task: Task) -> VariationalClassifier:
     """A network around this encoder, with a new guide for each member, and a shared prior and likelihood."""
     classes = len(task.classes)
-    guide = joined(lambda: build_part("guide", config.guide, task.is_multiclass, plan.dim), plan.members)
+    guide = stack_members(
+        lambda: build_part("guide", config.guide, task.is_multiclass, plan.dim), plan.members
+    )
     prior = build_part(
         "prior", config.prior, task.is_multiclass, classes, plan.dim, plan.prior_scale, config.learn_scale
     )

@@ -102,7 +102,7 @@ class CellLimits(SizedByData):
         return self.schema
 
     def _first_faults(self, batch: np.ndarray) -> np.ndarray:
-        numbers = self._table.layout[0]
+        numbers = self._table.layout.num_numbers
         fields = len(self.low)
         low, high = self.low.cpu().numpy(), self.high.cpu().numpy()
         present = np.zeros((len(batch), *self.allowed.shape), bool)

@@ -96,10 +96,13 @@ def decide(
     likeliest = torch.from_numpy(evidence.decisions)
     decisions = evidence.decisions if costs is None else (evidence.probs @ costs).argmin(1)
     rows = len(decisions)
+    not_chosen = ~task.indicators(likeliest).numpy()
+    has_rival = (evidence.sets & not_chosen).any(1)
+    lacks_likeliest_label = not_chosen[np.arange(rows), evidence.probs.argmax(1)]
     fails = {
         Gate.FAMILIAR: evidence.ood,
         Gate.USUAL_CELLS: evidence.cell_faults != NO_FAULT,
-        Gate.ONE_ANSWER: (evidence.sets & ~task.indicators(likeliest).numpy()).any(1),
+        Gate.ONE_ANSWER: has_rival | lacks_likeliest_label,
         Gate.HAS_BOUND: np.full(rows, level == -math.inf),
         Gate.CONFIDENT: task.expected_loss(probs, likeliest).numpy() >= level,
         # The bound is calibrated for the likeliest label.

@@ -21,7 +21,7 @@ from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.settings.config import Config
 from pyro_vbc.settings.plan import Plan
 from pyro_vbc.tasks.base import Task
-from pyro_vbc.utils.devices import gathered, is_exporting, to_device, without_tf32
+from pyro_vbc.utils.devices import concat_chunks, is_exporting, to_device, without_tf32
 
 BATCH_ROWS = 2048
 _BATCH_VALUES = 1 << 24
@@ -109,7 +109,7 @@ class Engine(SizedByData):
         # that mode, and could then never be trained again.
         mode = torch.inference_mode() if self.plan.encoder == "tabular" else nullcontext()
         with without_tf32(self.device), mode:
-            return [whole.numpy() for whole in gathered(parts, len(rows))]
+            return [whole.numpy() for whole in concat_chunks(parts, len(rows))]
 
     def encoded(self, rows: Rows, y: Tensor | None = None, **per_row: Tensor | None) -> Prediction:
         """One `Prediction` for all rows. It holds their features, and no output is computed yet."""

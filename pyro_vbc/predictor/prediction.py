@@ -20,7 +20,7 @@ from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.likelihoods.chain import LabelChain
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.tasks.base import Task
-from pyro_vbc.utils.devices import chunk_values, gathered, is_exporting, seeded
+from pyro_vbc.utils.devices import chunk_values, concat_chunks, is_exporting, seeded
 
 CONDITIONING_DRAWS = 1024
 """Known labels give most draws a small weight, so conditioning on them takes more draws."""
@@ -110,7 +110,7 @@ class Prediction:
         """Joins the chunks' outputs into one tensor for all rows."""
         if is_exporting():
             return next(parts)
-        return gathered(([part] for part in parts), len(self), device=None)[0]
+        return concat_chunks(([part] for part in parts), len(self), device=None)[0]
 
     @property
     def _chunk_values(self) -> int:
@@ -283,7 +283,9 @@ class Prediction:
     @_lazy
     def _from_predictive(self) -> dict[str, Tensor]:
         """The outputs that come from `Predictive`'s draws. Without labels there is no log-likelihood."""
-        outputs = gathered((chunk._means_over_draws() for chunk in self.chunks()), len(self), device=None)
+        outputs = concat_chunks(
+            (chunk._means_over_draws() for chunk in self.chunks()), len(self), device=None
+        )
         return dict(zip(("probs", "expected_entropy", "energy", "log_likelihood"), outputs, strict=False))
 
     def _means_over_draws(self) -> list[Tensor]:

@@ -154,7 +154,7 @@ def _build_predictor(
         weights = dict(zip(task.classes, weights, strict=True))
     config = checked_config(saved["config"] | parts | {"device": device, "class_weight": weights})
     spec = encoders.find(parts.get("encoder", plan.encoder), plan.frozen)
-    backbone = spec.rebuilt(plan)
+    backbone = spec.backbone_for_loading(plan)
     preprocessing = spec.preprocessing(schema, plan.preprocessing, config.standardize)
     stem = spec.stem(plan, preprocessing, backbone)
     network = build_network(config, plan, task, spec, stem, backbone)

@@ -111,7 +111,7 @@ def split_off_test(
     return examples[train], examples[test] if len(test) else None, test
 
 
-def reading_for(predictor: Predictor, given: ReadOptions) -> ReadOptions:
+def read_options_for(predictor: Predictor, given: ReadOptions) -> ReadOptions:
     """How to read a new file: the options that the user has `given`, completed by those of training."""
     origin = Origin.of(predictor)
     schema, task = predictor.schema, predictor.task

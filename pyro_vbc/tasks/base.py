@@ -83,7 +83,7 @@ class Task:
             )
         return position
 
-    def joined(self, chosen: np.ndarray) -> list[str]:
+    def format_sets(self, chosen: np.ndarray) -> list[str]:
         """Booleans [N, C] -> the names of each row's classes, joined with "|"."""
         names = np.array([name.replace("|", "\\|") for name in self.names], dtype=object)
         return ["|".join(names[row]) for row in chosen]

@@ -107,7 +107,7 @@ class Multilabel(Task):
         return self.listed(decisions)
 
     def texts(self, decisions: np.ndarray) -> list[str]:
-        return self.joined(decisions)
+        return self.format_sets(decisions)
 
     @property
     def target_columns(self) -> tuple[str, ...]:

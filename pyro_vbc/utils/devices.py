@@ -115,7 +115,7 @@ def in_chunks(tensor: Tensor, size: int, axis: int = 0) -> tuple[Tensor, ...]:
     return (tensor,) if is_exporting() else tensor.split(size, axis)
 
 
-def gathered(
+def concat_chunks(
     parts: Iterable[Sequence[Tensor]], rows: int, axis: int = 0, device: str | None = "cpu"
 ) -> list[Tensor]:
     """Concatenates several outputs, each with `rows` along `axis`. Each part has a chunk of every output.

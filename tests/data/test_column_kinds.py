@@ -202,7 +202,7 @@ def test_the_estimator_takes_names_or_positions(blobs):
 def test_another_spelling_is_the_same_category_where_only_one_fits():
     schema = schema_of(wine=["Red wine", "Rosé", "ROSÉ", "Red wine"], sold=[True, False, True, False])
     new = pd.DataFrame({"wine": ["red  wine", "rosé", "Rosé"], "sold": [1, 0, None]})
-    with pytest.warns(DataWarning, match=r"1 empty cells and 1 cells .* \(in 'sold'; in 'wine'\)"):
+    with pytest.warns(DataWarning, match=r"1 empty cell and 1 cell .* \(in 'sold'; in 'wine'\)"):
         found = schema.encode(as_inputs(new)).take(slice(None))
     np.testing.assert_array_equal(found, [[1, 1], [-1, 0], [2, np.nan]])
 

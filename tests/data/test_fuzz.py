@@ -14,7 +14,7 @@ from pyro_vbc.data.examples import ReadOptions
 from pyro_vbc.data.readers.sources import read_for_training, stream_for_prediction
 from pyro_vbc.fit.prepare import prepare
 from pyro_vbc.settings.config import Config
-from pyro_vbc.store.provenance import reading_for
+from pyro_vbc.store.provenance import read_options_for
 
 ROWS = [
     (i * 1.25, f"2024-03-{i + 1:02}", ["north", "côte", "NA"][i % 3], ["ripe", "green"][i % 2])
@@ -75,7 +75,7 @@ def read(folder: Path, rng: random.Random) -> None:
     examples, _ = read_for_training(str(path), ReadOptions(() if names_its_labels else ("y",)))
     predictor, _, _ = prepare(examples, Config(members=1, device="cpu"))
     path.write_bytes(damaged(text, rng))
-    for piece in stream_for_prediction(str(path), reading_for(predictor, ReadOptions())):
+    for piece in stream_for_prediction(str(path), read_options_for(predictor, ReadOptions())):
         predictor.schema.encode(piece.inputs)
 
 

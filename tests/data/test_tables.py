@@ -204,7 +204,7 @@ def test_prediction_matches_columns_by_name_and_drops_no_row(harvest):
     with pytest.raises(InputError, match="lacks the columns 'weight'"):
         model.predict(x.drop(columns="weight"))
     odd = pd.DataFrame({"width": [np.nan, 2, 2], "weight": [1, 1, 1], "region": ["NA", "mars", None]})
-    with pytest.warns(DataWarning, match="2 empty cells and 1 cells with a category not learnt") as caught:
+    with pytest.warns(DataWarning, match="2 empty cells and 1 cell with a category not learnt") as caught:
         probs = model.predict_proba(odd)
     assert len(caught) == 1 and np.isfinite(probs).all()
     np.testing.assert_allclose(probs[1], probs[2], atol=1e-6)

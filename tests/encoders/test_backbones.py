@@ -64,7 +64,7 @@ def photos(pictures):
 
 def preprocessed(kind, inputs):
     schema = ImageSchema.fit(inputs, None, *kind.image_size(), kind.framing())
-    return kind.preprocessing(schema, kind.own_preprocessing(), False)(
+    return kind.preprocessing(schema, kind.backbone_settings(), False)(
         schema.encode(inputs).take(slice(None))
     )
 
@@ -100,7 +100,7 @@ def test_pictures_are_prepared_as_timm_does(photos, monkeypatch, name, mode):
     schema = ImageSchema.fit(
         inputs, config.input_size[-1], *(kind := find(f"timm:{name}", False)).image_size(), kind.framing()
     )
-    found = kind.preprocessing(schema, kind.own_preprocessing(), False)(
+    found = kind.preprocessing(schema, kind.backbone_settings(), False)(
         schema.encode(inputs).take(slice(None))
     )
     assert (found - expected).abs().mean() < 0.015

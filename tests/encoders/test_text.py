@@ -19,7 +19,7 @@ from pyro_vbc.data.readers.sources import stream_for_prediction
 from pyro_vbc.data.tables.columns import detect_column
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.encoders.tables.ngrams import Bag
-from pyro_vbc.inference.ensemble import joined, member
+from pyro_vbc.inference.ensemble import member, stack_members
 
 QUICK = {"members": 4, "epochs": 10, "device": "cpu"}
 
@@ -84,7 +84,7 @@ def test_each_member_has_its_own_vectors():
         own.batchable, own.vectors.data = True, torch.randn(8, 3)
         return own
 
-    bags = joined(bag, 3).eval()
+    bags = stack_members(bag, 3).eval()
     codes = torch.randint(8, (3, 5, 4))
     slots = torch.cat([codes, torch.rand(3, 5, 4) * (codes > 0)], -1)
     for i, found in enumerate(bags(slots)):

@@ -16,7 +16,7 @@ from pyro_vbc import Guide, Prior, VBClassifier
 from pyro_vbc.inference.distributions import MemberMixture, stack
 from pyro_vbc.inference.elbo import make_elbo
 from pyro_vbc.inference.encoder import Encoder, Layers
-from pyro_vbc.inference.ensemble import MemberLinear, Members, joined
+from pyro_vbc.inference.ensemble import MemberLinear, Members, stack_members
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.likelihoods.chain import LabelChain
 from pyro_vbc.model import VariationalClassifier
@@ -58,8 +58,8 @@ def build(members, guide, prior, k, classes, multilabel):
     prior = registry.find("prior", prior) if isinstance(prior, str) else prior
     layers = [[label] for label in range(classes)]
     net = VariationalClassifier(
-        Encoder(nn.Identity(), joined(body, members), members),
-        joined(lambda: guide(k), members),
+        Encoder(nn.Identity(), stack_members(body, members), members),
+        stack_members(lambda: guide(k), members),
         prior(classes, k, 2.0, True),
         LabelChain(k, layers, False, 8) if multilabel else CategoricalLikelihood(k, classes),
         0.5,

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from pyro_vbc.data.images.schema import ImageSchema
 from pyro_vbc.data.schema import Schema
-from pyro_vbc.encoders.spec import MANY, ByRows, Condition, Defaults, EncoderSpec
+from pyro_vbc.encoders.spec import UNBOUNDED, ByRows, Condition, Defaults, EncoderSpec
 from pyro_vbc.encoders.stems import ImageStem
 from pyro_vbc.errors import InputError
 from pyro_vbc.inference.encoder import Layers, Roles
@@ -28,7 +28,7 @@ _PATCH_VALUES = 1 << 22
 
 class FastCNN(EncoderSpec):
     names: tuple[str, ...] = ("fast-cnn",)
-    auto: Condition | None = {"images": True, "channels": (2, MANY), "side": (24, MANY)}
+    auto: Condition | None = {"images": True, "channels": (2, UNBOUNDED), "side": (24, UNBOUNDED)}
     bfloat16_from = 100_000
     mixing_from = 30
     # Chosen on CIFAR-10's validation rows.

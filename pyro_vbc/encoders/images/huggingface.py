@@ -24,7 +24,7 @@ class HuggingFace(Pretrained):
     def _name(self) -> str:
         return self.setting.removeprefix("hf:")
 
-    def own_preprocessing(self) -> dict[str, Any]:
+    def backbone_settings(self) -> dict[str, Any]:
         return self._settings
 
     @cached_property
@@ -35,13 +35,13 @@ class HuggingFace(Pretrained):
 
     def download(self) -> None:
         """Puts the model's settings and weights into the cache. The weights are not loaded."""
-        self.own_preprocessing()
+        self.backbone_settings()
         hub.download_weights(self._name)
 
     def backbone(self, download: bool) -> nn.Module:
         return Pooled(hub.Model.pretrained(self._name))
 
-    def rebuilt(self, plan: Plan) -> nn.Module:
+    def backbone_for_loading(self, plan: Plan) -> nn.Module:
         assert plan.preprocessing is not None
         return Pooled(hub.Model.untrained(plan.preprocessing["model"]))
 

@@ -13,7 +13,7 @@ from pyro_vbc.encoders.stems import ImageStem
 
 
 class Pretrained(EncoderSpec):
-    """A subclass says how its backbone wants its images, in the result of `own_preprocessing`.
+    """A subclass says how its backbone wants its images, in the result of `backbone_settings`.
 
     "resize": the length to which an image's shorter side is scaled.
     "crop": the side of the square that the backbone takes.
@@ -29,15 +29,15 @@ class Pretrained(EncoderSpec):
         ({}, {"optimizer": "adamw", "learning_rate": 2e-3, "weight_decay": 0.05, "backbone_rate": 0.1}),
     )
 
-    def own_preprocessing(self) -> dict[str, Any]:
+    def backbone_settings(self) -> dict[str, Any]:
         raise NotImplementedError
 
     def image_size(self) -> tuple[int, float]:
-        settings = self.own_preprocessing()
+        settings = self.backbone_settings()
         return settings["crop"], min(1.0, settings["crop"] / settings["resize"])
 
     def framing(self) -> Framing:
-        settings = self.own_preprocessing()
+        settings = self.backbone_settings()
         border_colour = tuple(round(255 * value) for value in settings["mean"])
         return settings["crop_mode"], settings["mode"], border_colour
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from pyro_vbc.encoders.spec import MANY, ByRows, EncoderSpec
+from pyro_vbc.encoders.spec import UNBOUNDED, ByRows, EncoderSpec
 from pyro_vbc.inference.encoder import Layers
 from pyro_vbc.settings.plan import Plan
 
@@ -18,7 +18,7 @@ class ResNet34(EncoderSpec):
     defaults = (
         ({}, {"epochs": 90, "batch_size": ByRows(1 / 16, 1, 16, 256), "augment": "auto"}),
         ({}, {"optimizer": "sgd", "learning_rate": 0.1, "weight_decay": 1e-4}),
-        ({"may_mirror": True, "side": (65, MANY)}, {"augment": "resized-crop"}),
+        ({"may_mirror": True, "side": (65, UNBOUNDED)}, {"augment": "resized-crop"}),
     )
 
     def image_size(self) -> tuple[int, float]:

@@ -23,7 +23,7 @@ class Timm(Pretrained):
             raise InputError(f"timm has no model {name!r}: see timm.list_pretrained()")
         return timm, name
 
-    def own_preprocessing(self) -> dict[str, Any]:
+    def backbone_settings(self) -> dict[str, Any]:
         timm, name = self._timm_and_name()
         try:
             config = timm.get_pretrained_cfg(name, allow_unregistered=False)

@@ -10,7 +10,7 @@ from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.tables.columns.base import Column
 from pyro_vbc.data.tables.columns.ngrams import Ngrams
 from pyro_vbc.data.tables.schema import TableSchema
-from pyro_vbc.encoders.spec import MANY, ByRows, Condition, Defaults
+from pyro_vbc.encoders.spec import UNBOUNDED, ByRows, Condition, Defaults
 from pyro_vbc.encoders.tables.quantiles import RobustStem
 from pyro_vbc.encoders.tables.tabular import RATES, Embeddings, Tabular, residual_mlp
 from pyro_vbc.errors import InputError
@@ -20,7 +20,7 @@ from pyro_vbc.utils.devices import is_exporting
 
 TEXT_NETWORK_DEFAULTS: Defaults = (
     ({}, {"members": 8}),
-    ({"classes": (33, MANY)}, {"hidden": 256}),
+    ({"classes": (33, UNBOUNDED)}, {"hidden": 256}),
     ({"columns": (0, 1)}, {"depth": 1, "hidden": 256, "epochs": ByRows(220, -0.3, 3, 40)}),
 )
 """What both encoders of text change in the defaults of the tabular encoder."""
@@ -36,7 +36,7 @@ class TextTable(Tabular):
         # would let the network memorise its rows, and training would end before other columns are learnt.
         ({}, {"text_width": 64, "text_dropout": 0.5, "rates": {Role.TEXT_VECTORS: (0.1, 300)} | RATES}),
         ({"columns": (0, 1)}, {"rates": {Role.TEXT_VECTORS: (0.2, 100)} | RATES}),
-        ({"rows": (50_000, MANY)}, {"rates": {Role.TEXT_VECTORS: (0.2, 25)} | RATES}),
+        ({"rows": (50_000, UNBOUNDED)}, {"rates": {Role.TEXT_VECTORS: (0.2, 25)} | RATES}),
     )
 
     def read_text(self, table: Table, name: str) -> Column:

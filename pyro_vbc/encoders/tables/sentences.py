@@ -53,7 +53,7 @@ class Sentences(TextTable):
         length = min(MOST_TOKENS, tokenizer.model_max_length, positions - 2)  # RoBERTa reserves two
         return Tokens(name, length=length, tokenizer=tokenizer.backend_tokenizer.to_str())
 
-    def own_preprocessing(self) -> dict[str, Any]:
+    def backbone_settings(self) -> dict[str, Any]:
         return {
             "model": hub.architecture(self._name, "input_ids"),
             "first_token": pools_first_token(self._name),
@@ -62,7 +62,7 @@ class Sentences(TextTable):
     def backbone(self, download: bool) -> nn.Module:
         return hub.Model.pretrained(self._name)
 
-    def rebuilt(self, plan: Plan) -> nn.Module:
+    def backbone_for_loading(self, plan: Plan) -> nn.Module:
         assert plan.preprocessing is not None
         return hub.Model.untrained(plan.preprocessing["model"])
 

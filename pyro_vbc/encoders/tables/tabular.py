@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.tables.schema import TableSchema
-from pyro_vbc.encoders.spec import MANY, ByRows, Condition, Defaults, EncoderSpec
+from pyro_vbc.encoders.spec import UNBOUNDED, ByRows, Condition, Defaults, EncoderSpec
 from pyro_vbc.encoders.tables.quantiles import SPAN, RobustStem
 from pyro_vbc.inference.encoder import Layers, Roles
 from pyro_vbc.settings.plan import Plan, Role
@@ -42,7 +42,7 @@ class Tabular(EncoderSpec):
         ({}, {"warm_up": 0.2, "averaged": 0.07, "keep_best": True, "tolerance": 0.01, "aim_head": True}),
         ({}, {"values": 5, "cells": 64, "patience": 0.22, "rates": RATES}),
         ({"multiclass": True}, {"objective": {"kl_share": 0.032, "num_particles": 1}}),
-        ({"rows": (100_000, MANY)}, {"batch_size": 512, "epochs": ByRows(1.2e6, -1, 3, 12)}),
+        ({"rows": (100_000, UNBOUNDED)}, {"batch_size": 512, "epochs": ByRows(1.2e6, -1, 3, 12)}),
     )
 
     def preprocessing(
@@ -117,14 +117,14 @@ class Embeddings(nn.Module):
         x = prepared.mT.contiguous()
         parts = [x[..., : self.dense, :]]
         if self.numbers:
-            parts.append(self.embedded(x[..., : self.numbers, None, :]).flatten(-3, -2))
+            parts.append(self.embed_ranks(x[..., : self.numbers, None, :]).flatten(-3, -2))
         if self.table is not None:
             codes = (x[..., self.dense :, :].long() + self.starts).flatten(-2).unsqueeze(-2)
             vectors = self.table.gather(-1, codes.expand(*self.table.shape[:-1], -1))
             parts.append(vectors.reshape(*x.shape[:-2], -1, x.shape[-1]))
         return (self.dropout(torch.cat(parts, -2)) * self.gain).mT
 
-    def embedded(self, ranks: Tensor) -> Tensor:
+    def embed_ranks(self, ranks: Tensor) -> Tensor:
         """The numbers' ranks [..., numbers, 1, B] -> their embeddings [..., numbers, values, B].
 
         The embedding is computed on a grid of ranks and interpolated. That is far cheaper than for every row.

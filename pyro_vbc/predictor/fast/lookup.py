@@ -125,7 +125,7 @@ def _terms(stem: RobustStem, embeddings: Embeddings, linear: MemberLinear) -> li
     gap_flags = len(stem.rates) - sum(count for count in stem.levels if count <= ONE_HOT)
 
     grid = torch.linspace(-SPAN / 2, SPAN / 2, embeddings.cells + 1)
-    ramps = embeddings.embedded(torch.cat([grid, grid.new_zeros(1)]).expand(members, numbers, 1, -1))
+    ramps = embeddings.embed_ranks(torch.cat([grid, grid.new_zeros(1)]).expand(members, numbers, 1, -1))
     ranks = (ramps[..., :-1] - ramps[..., -1:]).mT @ by_ramps.unflatten(1, ramps.shape[1:3])
     ranks += grid[:, None] * by_rank[:, :, None]
     ranks[:, stem.owner[:gap_flags]] -= by_flag[:, :gap_flags, None]

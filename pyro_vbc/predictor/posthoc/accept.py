@@ -20,9 +20,9 @@ MOST_EXPECTED_LOSS = 0.5
 
 
 class Accept(Step):
-    """Its buffers describe n conformal rows that are given a label and whose cells are all usual.
+    """Its buffers describe n conformal rows.
 
-    Only one row of each group counts.
+    Each is given its likeliest label, and its cells are all usual. Only one row of each group counts.
     """
 
     name = "accept"
@@ -58,9 +58,9 @@ class Accept(Step):
             "rivals": rivals.short(),
             "rival_probs": rival_probs,
         }
-        # A set is never empty, so a row that is given no label always fails the gate on sets. Such rows are
-        # mostly right, and would hide the errors of the rows that can be accepted.
-        is_counted = is_chosen.any(1)
+        # The gate on sets stops a row that is not given its likeliest label, such as one with no label. Such
+        # rows are mostly right, and would hide the errors of the rows that can be accepted.
+        is_counted = is_chosen.gather(1, probs.argmax(1, keepdim=True))[:, 0]
         if conformal.is_representative is not None:
             is_counted &= conformal.is_representative
         if conformal.odd_cells is not None:
