@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from pyro_vbc.data.examples import Examples, on_host
+from pyro_vbc.data.examples import Examples, tensors_to_numpy
 from pyro_vbc.data.readers.extras import from_arguments
 from pyro_vbc.data.readers.memory import as_examples, as_inputs, as_labels
 from pyro_vbc.data.rows import Rows
@@ -372,7 +372,7 @@ class VBClassifier(
             known labels are.
         """
         check_is_fitted(self)
-        sample_weight = on_host(sample_weight)
+        sample_weight = tensors_to_numpy(sample_weight)
         if self._predictor.task.is_multiclass:
             return super().score(X, as_labels(y)[0], sample_weight)
         truth = self._labels(X, y).numpy()

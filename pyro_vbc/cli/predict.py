@@ -21,7 +21,7 @@ from pyro_vbc.data.examples import ReadOptions
 from pyro_vbc.data.readers import sources
 from pyro_vbc.data.readers.costs import read_costs
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.data.schema import Missing, warn_of
+from pyro_vbc.data.schema import Missing, warn_of_missing_cells
 from pyro_vbc.data.tables.cells import as_text
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.evaluation.drift import DriftCheck
@@ -159,7 +159,7 @@ def _write_csv(predictor: Predictor, args: Predict, costs: np.ndarray | None, fi
             totals.add(evidence, verdicts, unusual)
             batch_groups = None if groups is None else groups[positions]
             drift_check.add(batch, evidence.decisions, evidence.ood_score, batch_groups)
-    warn_of(missing)
+    warn_of_missing_cells(missing)
     drift_check.warn_if_drifted()
     return totals
 

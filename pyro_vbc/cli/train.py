@@ -210,7 +210,7 @@ def _options_for_other_files(
         expected=columns,
         inputs=columns,
         images=not columns,
-        trained=train.layout,
+        training_layout=train.layout,
     )
 
 

@@ -43,11 +43,11 @@ class Table:
     name: str = "the table"
     decimal: str | None = None
     """The decimal mark of numbers written as text, if the user has named it."""
-    shown: str | None = None
+    common_decimal: str | None = None
     """The decimal mark of most numeric columns. It applies to a column whose cells do not reveal theirs."""
-    trained: str | None = None
+    training_decimal: str | None = None
     """The decimal mark of the training table."""
-    usual: str | None = "."
+    format_decimal: str | None = "."
     """The decimal mark that is usual in this file format. With None, a cell such as 1.234 is ambiguous."""
     unit: str = "row"
     """What messages call an entry of the frame's index: "line" in a text file, for example."""
@@ -141,16 +141,16 @@ class DatasetItems:
         item = self.item(position)
         if isinstance(item, Image.Image):
             item = as_shown(item, self.scale)
-        return np.asarray(on_host(item))
+        return np.asarray(tensors_to_numpy(item))
 
 
 Inputs: TypeAlias = Table | ImageFiles | DatasetItems | np.ndarray | sparse.csr_array
 
 
-def on_host(value: Any) -> Any:
+def tensors_to_numpy(value: Any) -> Any:
     """Converts a tensor, or each tensor in a list, to a NumPy array. Anything else is returned unchanged."""
     if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
-        return list(map(on_host, value))
+        return list(map(tensors_to_numpy, value))
     if not isinstance(value, Tensor):
         return value
     if value.dtype == torch.bfloat16:  # NumPy has no such type
@@ -259,7 +259,7 @@ class ReadOptions:
     """All of a trained model's columns in their order, for files that have no names."""
     classes: tuple[str, ...] = ()
     """A trained model's classes."""
-    trained: FileLayout = field(default_factory=dict)
+    training_layout: FileLayout = field(default_factory=dict)
     """The layout of a trained model's training file."""
 
     @property
@@ -267,8 +267,8 @@ class ReadOptions:
         return not (self.expected or self.images)
 
     @property
-    def sought(self) -> tuple[str, ...]:
+    def header_names(self) -> tuple[str, ...]:
         """The names that the header should have."""
         names = (*self.target, *self.expected)
-        image_column = self.trained.get("image_column")
+        image_column = self.training_layout.get("image_column")
         return (*names, image_column) if image_column else names

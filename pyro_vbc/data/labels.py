@@ -42,7 +42,7 @@ def drop_unlabelled(examples: Examples) -> Examples:
     return examples
 
 
-def are_truths(cells: Collection[object]) -> bool:
+def are_yes_no(cells: Collection[object]) -> bool:
     """Whether every cell is a spelling of yes, no or unknown."""
     return all(str(cell).casefold() in _YES_NO_VALUES for cell in cells)
 
@@ -73,7 +73,7 @@ def without_error_cells(labels: np.ndarray, classes: Collection[str] = ()) -> np
     return np.where(is_error, "", labels) if is_error.any() else labels
 
 
-def warn_of_doubtful(names: list[str], source: str) -> None:
+def warn_of_doubtful_classes(names: list[str], source: str) -> None:
     """Warns of classes or tags that look like mistakes. They are learnt all the same."""
     placeholders = [name for name in names if name.casefold() in NO_LABEL]
     # A single negative class among two or more numbered classes often means "no label".

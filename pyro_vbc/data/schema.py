@@ -46,7 +46,7 @@ class Schema:
         return cls(**saved)
 
 
-def warn_of(missing: Missing) -> None:
+def warn_of_missing_cells(missing: Missing) -> None:
     """Warns once of all the cells that were read as missing values."""
     totals = []
     columns = []

@@ -14,7 +14,7 @@ from pyro_vbc import encoders
 from pyro_vbc.data.examples import Examples, Inputs, count, holds_images
 from pyro_vbc.data.groups import group_duplicates
 from pyro_vbc.data.images.schema import ImageSchema
-from pyro_vbc.data.labels import drop_unlabelled, warn_of_doubtful
+from pyro_vbc.data.labels import drop_unlabelled, warn_of_doubtful_classes
 from pyro_vbc.data.rows import Rows, subsample_evenly
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.splits import Split, split_rows
@@ -89,7 +89,7 @@ def prepare(
     guessed_spec = encoders.choose(
         _encoder_setting(config), config.freeze, DatasetStats(images=has_images, text=not has_images)
     )
-    warn_of_doubtful(task.names, examples.name)
+    warn_of_doubtful_classes(task.names, examples.name)
     split = _split(examples, config, guessed_spec, task, y, set_aside_conformal)
     inputs = _read_inputs(examples, config, guessed_spec, task, y, split.train)
     predictor, input_width = _build(config, task, inputs, y[split.train], device)

@@ -300,7 +300,7 @@ class Likelihood(nn.Module):
         return {}
 
     @contextmanager
-    def told_of_unknowns(self, has_unknowns: bool | None) -> Iterator[None]:
+    def assume_unknown_labels(self, has_unknowns: bool | None) -> Iterator[None]:
         """Within this block, the caller states whether any label is NaN.
 
         Checking the labels themselves would make the host wait for a GPU at every step.

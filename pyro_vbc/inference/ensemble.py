@@ -74,7 +74,7 @@ def _batched(modules: Sequence[nn.Module]) -> nn.Module:
 
 
 def member(module: nn.Module, index: int) -> Any:
-    """One member of a module from `stack_members`, without the member axis. It shares the ensemble's weights."""
+    """One member of a `stack_members` module, without the member axis. It shares the weights."""
     if isinstance(module, Members):
         return module[index]
     if isinstance(module, MemberLinear):

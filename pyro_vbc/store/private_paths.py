@@ -8,6 +8,7 @@ import copy
 import hashlib
 import os
 import re
+import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -67,14 +68,23 @@ def _note(key: str) -> Path:
     return cache_folder() / "folders" / key
 
 
+def _salt() -> bytes:
+    """This user's secret. Without it, anyone could confirm a guessed folder from its key."""
+    path = _note("salt")
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, secrets.token_bytes(16))
+    return path.read_bytes()
+
+
 def _hide(text: str) -> str:
     path = Path(text)
     if not path.is_absolute():
         return text
     folder = bytes(path.parent)
-    key = hashlib.sha256(folder).hexdigest()[:16]
+    key = secrets.token_hex(8)
     with suppress(*_NO_CACHE):  # Without the note, `evaluate` asks for the data.
-        _note(key).parent.mkdir(parents=True, exist_ok=True)
+        key = hashlib.sha256(_salt() + folder).hexdigest()[:16]
         write_whole(_note(key), folder)
     return f"<{key}>/{path.name}"
 

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from pyro_vbc.data.examples import Examples, ReadOptions, Table
+from pyro_vbc.data.examples import Examples, FileLayout, ReadOptions, Table
 from pyro_vbc.data.groups import group_duplicates
 from pyro_vbc.data.labels import drop_unlabelled
 from pyro_vbc.data.readers import named, sources
@@ -58,8 +57,8 @@ class Origin:
     """A hash of the test rows, if they were held out of `data`. It shows whether they have changed since."""
     extras: dict[str, str] = field(default_factory=dict)
     """The columns of the group, the time and the weight."""
-    layout: dict[str, Any] = field(default_factory=dict)
-    """What was found out about the training file. See `ReadOptions.trained`."""
+    layout: FileLayout = field(default_factory=dict)
+    """What was found out about the training file. See `ReadOptions.training_layout`."""
 
     @classmethod
     def of(cls, predictor: Predictor) -> "Origin | None":
@@ -133,7 +132,7 @@ def read_options_for(predictor: Predictor, given: ReadOptions) -> ReadOptions:
         inputs=tuple(column.name for column in columns),
         images=not columns,
         classes=tuple(task.names),
-        trained=layout,
+        training_layout=layout,
     )
 
 
@@ -187,7 +186,7 @@ def _held_out(predictor: Predictor, origin: Origin, whole: Examples) -> Examples
     try:
         test = whole[positions]
         if isinstance(test.inputs, Table) and isinstance(schema, TableSchema):
-            test = replace(test, inputs=replace(test.inputs, shown=schema.decimal))
+            test = replace(test, inputs=replace(test.inputs, common_decimal=schema.decimal))
         digest = schema.digest(schema.encode(test.inputs, Missing()), predictor.task.encode(test))
         return test if digest == origin.held_out_digest else None
     except (IndexError, InputError):

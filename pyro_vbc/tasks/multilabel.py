@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pyro_vbc.data.examples import UNKNOWN, Examples, on_host
+from pyro_vbc.data.examples import UNKNOWN, Examples, tensors_to_numpy
 from pyro_vbc.data.readers.delimited import open_text
 from pyro_vbc.data.tables.cells import category_text, name_key
 from pyro_vbc.errors import InputError, listing, warn
@@ -90,7 +90,7 @@ class Multilabel(Task):
             assignments = [(slice(None), known)]
         try:
             for columns, values in assignments:
-                matrix[:, columns] = on_host(values)
+                matrix[:, columns] = tensors_to_numpy(values)
         except (ValueError, TypeError) as error:
             raise InputError(
                 f"known must be a dict from label to 0 or 1, or an array of the shape {matrix.shape}"

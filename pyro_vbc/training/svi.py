@@ -129,7 +129,7 @@ class SVIStep(nn.Module):
         with PYRO_LOCK, pyro.validation_enabled(self.validate), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Encountered")  # the loop reports a NaN loss itself
             self.validate = False
-            with self.network.likelihood.told_of_unknowns(self.unknowns):
+            with self.network.likelihood.assume_unknown_labels(self.unknowns):
                 return float(self.svi.step(rows, prepared, y, mixup_share))
 
     def _loss_and_grads(self, model: Program, guide: Program, rows: int, *batch: Tensor | None) -> Tensor:

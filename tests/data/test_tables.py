@@ -263,7 +263,7 @@ def test_text_comes_back_from_every_documented_encoding(encoding, seed):
 @pytest.mark.parametrize("cell", ["5 €", "№5", "µg/m³"])
 def test_valid_utf8_is_never_read_as_another_encoding(cell, trained):
     text = "x,y,z\n" + "".join(f"0.{i},{i},{cell}\n" for i in range(20))
-    with open_text(Path(written(text)), ReadOptions(trained=trained)) as file:
+    with open_text(Path(written(text)), ReadOptions(training_layout=trained)) as file:
         assert file.read() == text
 
 

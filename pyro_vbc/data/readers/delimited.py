@@ -59,7 +59,7 @@ def open_text(path: Path, options: ReadOptions = _DEFAULT_OPTIONS) -> IO[str]:
     if options.encoding:
         encoding = _check_encoding(path, options.encoding)
     else:
-        encoding = _detect_encoding(path, options.trained.get("encoding"))
+        encoding = _detect_encoding(path, options.training_layout.get("encoding"))
     if encoding == "utf-8":
         encoding = "utf-8-sig"  # skips a byte order mark, if there is one
     opener = _DECOMPRESSORS.get(path.suffix.lower(), open)
@@ -189,7 +189,7 @@ def _tabs_to_spaces(line: str) -> str:
 
 def _detect_layout(sample: list[str], options: ReadOptions) -> _Layout:
     declaration = re.fullmatch(r'"?sep=(.)"?\s*', sample[0], re.IGNORECASE) if sample else None
-    separator = declaration[1] if declaration else _detect_separator(sample, options.sought)
+    separator = declaration[1] if declaration else _detect_separator(sample, options.header_names)
     # In a header such as "# width height", the # may name a column of row numbers and start no comment.
     same_width = separator == " " and len({len(line.split()) for line in sample if line.strip()}) == 1
     hash_is_column = same_width and not options.no_header
@@ -286,12 +286,12 @@ def _comment_replacements(sample: list[str], options: ReadOptions) -> list[str]:
     """
     comments = list(takewhile(re.compile(r"#+\s").match, sample))
     body = [line for line in sample[len(comments) :] if line.strip()]
-    if not (comments and body) or _detect_separator(body, options.sought) != " ":
+    if not (comments and body) or _detect_separator(body, options.header_names) != " ":
         return []
     last_comment = comments[-1].lstrip("#")
     names = last_comment.split()
     first_row = body[0].split()
-    sought = set(map(name_key, options.sought))
+    sought = set(map(name_key, options.header_names))
     only_comment_has_sought_name = (
         not options.no_header
         and not sought.isdisjoint(map(name_key, names))

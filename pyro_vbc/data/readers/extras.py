@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from pyro_vbc.data.examples import Table, on_host
+from pyro_vbc.data.examples import Table, tensors_to_numpy
 from pyro_vbc.data.tables.cells import as_text, distinct_texts
 from pyro_vbc.data.tables.numbers import parse_numbers
 from pyro_vbc.errors import InputError, warn
@@ -26,7 +26,7 @@ def from_arguments(
     for role, name, argument in (("weight", "sample_weight", sample_weight), ("group", "groups", groups)):
         if argument is None:
             continue
-        values = np.asarray(on_host(argument))
+        values = np.asarray(tensors_to_numpy(argument))
         if values.shape != (rows,):
             raise InputError(f"{name} needs a value for each of {rows} rows, not the shape {values.shape}")
         extras[role] = from_column(role, Table(pd.DataFrame({name: values}), "the arguments"), name)

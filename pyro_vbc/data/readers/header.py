@@ -69,7 +69,7 @@ def _column_names(path: Path, cells: list[str]) -> list[str]:
 
 def _header_position(head: list[list[str]], options: ReadOptions) -> int:
     """The row with most of the sought column names, or else the first row that is about as full as any."""
-    sought = set(map(name_key, options.sought))
+    sought = set(map(name_key, options.header_names))
     filled = [count_filled(row) for row in head]
     most_filled = max(filled)
     candidates = [i for i, count in enumerate(filled) if count > most_filled / 2]
@@ -99,7 +99,7 @@ def _count_title_rows(path: Path, head: list[list[str]]) -> int:
 
 def _names_by_position(path: Path, width: int, options: ReadOptions) -> list[str]:
     """Names for a file with no header: 1, 2 and so on in training, and later the trained model's names."""
-    training_header = options.trained.get("header", [])
+    training_header = options.training_layout.get("header", [])
     if options.for_training or not (options.inputs or training_header):
         return [str(i + 1) for i in range(width)]
     targets = set(map(name_key, options.target))

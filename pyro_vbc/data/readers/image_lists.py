@@ -72,7 +72,7 @@ def _sample_candidate_columns(table: Table, options: ReadOptions) -> dict[str, l
     text_columns = [column for column, dtype in dtypes.items() if dtype.kind in "OUS"]
     columns = [*text_columns[:_SEARCHED_COLUMNS], *text_columns[_SEARCHED_COLUMNS:][-10:]]
     columns += [column for column, dtype in dtypes.iloc[:3].items() if dtype.kind in "iuf"]
-    training_column = name_key(options.trained.get("image_column", ""))
+    training_column = name_key(options.training_layout.get("image_column", ""))
     columns.sort(key=lambda column: name_key(column) != training_column)
     rows = table.frame.iloc[subsample_evenly(np.arange(len(table)), 12)]
     samples = {column: [cell for cell in rows[column] if as_text(cell)] for column in columns}

@@ -18,7 +18,7 @@ _LINE = re.compile(rb"([-+\d.,eE]+(?!\S))?\s*(qid:\d+\s*)?(\d+:[-+\w.]+(\s+|$))*
 
 
 def is_libsvm(path: Path) -> bool:
-    """LIBSVM files often have no telling suffix, and then the first_index lines decide."""
+    """LIBSVM files often have no telling suffix, and then the first lines decide."""
     suffix = format_suffix(path)
     if suffix in (".libsvm", ".svm", ".svmlight"):
         return True
@@ -64,13 +64,13 @@ def read_libsvm(path: Path, options: ReadOptions) -> Examples:
 
 def _first_index(path: Path, x: sparse.csr_matrix, options: ReadOptions) -> int:
     """The index of the file's first feature. LIBSVM counts from 1, and scikit-learn from 0."""
-    if "first_index" in options.trained:
-        return options.trained["first_index"]
+    if "first_index" in options.training_layout:
+        return options.training_layout["first_index"]
     if (x.indices == 0).any():
         return 0
     if options.inputs and x.shape[1] <= len(options.inputs):
         raise InputError(
             f"the features of {path} may be counted from 0 or from 1, and the model was not trained on "
-            "such a file: write out the first_index or the last feature in one row"
+            "such a file: write out the first or the last feature in one row"
         )
     return 1

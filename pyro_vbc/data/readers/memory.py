@@ -16,9 +16,18 @@ import torch
 from PIL import Image
 from scipy import sparse
 
-from pyro_vbc.data.examples import UNKNOWN, DatasetItems, Examples, ImageFiles, Inputs, Table, count, on_host
+from pyro_vbc.data.examples import (
+    UNKNOWN,
+    DatasetItems,
+    Examples,
+    ImageFiles,
+    Inputs,
+    Table,
+    count,
+    tensors_to_numpy,
+)
 from pyro_vbc.data.images.decode import SUFFIXES
-from pyro_vbc.data.labels import are_truths, label_matrix, without_error_cells
+from pyro_vbc.data.labels import are_yes_no, label_matrix, without_error_cells
 from pyro_vbc.data.tables.cells import as_text, well_formed
 from pyro_vbc.data.tables.columns.text import UNSPACED
 from pyro_vbc.data.tags import LISTS, with_tags
@@ -31,7 +40,7 @@ def as_inputs(x: Any, text: str = "") -> Inputs:
     `text` is the column's name, if the model was trained on one text column alone.
     A flat list is then read as that column.
     """
-    x = on_host(x)
+    x = tensors_to_numpy(x)
     if isinstance(x, torch.utils.data.IterableDataset | torch.utils.data.DataLoader):
         raise InputError("X must be a map-style Dataset, with __len__ and __getitem__: pass loader.dataset")
     if isinstance(x, torch.utils.data.Dataset):
@@ -57,7 +66,7 @@ def _from_sequence(rows: Any, text_column: str) -> Inputs:
     first: Any = next(iter(rows), None)
     if not text_column and _names_image(first) and (os.path.exists(first) or all(map(_names_image, rows))):
         return _image_files(rows)
-    if pd.api.dtypes.is_scalar(first) and (text_column or any(map(_is_phrase, rows))):
+    if pd.api.types.is_scalar(first) and (text_column or any(map(_is_phrase, rows))):
         name = text_column or getattr(rows, "name", None) or "text"
         return _table(pd.DataFrame({name: list(map(well_formed, rows))}))
     if isinstance(first, Mapping):
@@ -178,7 +187,7 @@ def as_examples(
         y = _dataset_labels(x)
     if y is None:
         raise InputError("VBClassifier requires y to be passed, but the target y is None")
-    y = _as_pandas(on_host(y))
+    y = _as_pandas(tensors_to_numpy(y))
     cells = y.iloc[:, 0] if isinstance(y, pd.DataFrame) and y.shape[1] == 1 else y
     if _lists_tags(cells):
         cells = cells if isinstance(cells, list | tuple) else np.asarray(cells)
@@ -211,7 +220,7 @@ def _lists_tags(y: Any) -> bool:
     values = pd.Series([value for row in lists for value in row]).dropna()
     if is_column:
         return not values.isin([0, 1, UNKNOWN]).all()
-    return len(lists[0]) > 1 and isinstance(lists[0][0], str) and not are_truths(values.unique())
+    return len(lists[0]) > 1 and isinstance(lists[0][0], str) and not are_yes_no(values.unique())
 
 
 def _dataset_labels(dataset: Any) -> Any:
@@ -220,14 +229,14 @@ def _dataset_labels(dataset: Any) -> Any:
         return dataset.targets
     if not isinstance(dataset[0], tuple | list) or len(dataset[0]) < 2:
         return None
-    return np.stack([np.asarray(on_host(dataset[i][1])) for i in range(len(dataset))])
+    return np.stack([np.asarray(tensors_to_numpy(dataset[i][1])) for i in range(len(dataset))])
 
 
 def as_labels(y: Any) -> tuple[np.ndarray, list[Any] | None]:
     """Returns flat labels [N] or a matrix [N, C] of 0, 1 and UNKNOWN, and any names of its columns."""
     if isinstance(y, pd.DataFrame) and y.shape[1] > 1:
         return label_matrix(Table(y, "y")), list(y.columns)
-    y = on_host(y)
+    y = tensors_to_numpy(y)
     if sparse.issparse(y):
         if not np.isin(sparse.csr_array(y).data, (0, 1)).all():
             raise InputError("a sparse y must hold only 0 and 1")

@@ -45,7 +45,9 @@ def table_pieces(path: Path, options: ReadOptions) -> Iterator[Table]:
     else:
         rows, separator = delimited_rows(path, options)
         decimal_mark = "." if separator in ", " else None
-        pieces = (Table(frame, usual=decimal_mark, unit="line") for frame in _frames(path, rows, options))
+        pieces = (
+            Table(frame, format_decimal=decimal_mark, unit="line") for frame in _frames(path, rows, options)
+        )
     if options.no_header:
         layout["no_header"] = True
     has_rows = False

@@ -54,7 +54,7 @@ def _choose_sheet(path: Path, book: CalamineWorkbook, options: ReadOptions) -> C
 
     In training, the workbook is refused if that sheet looks like notes on a larger one.
     """
-    sought = set(map(name_key, options.sought))
+    sought = set(map(name_key, options.header_names))
     sheets = {}
     scores = {}
     for metadata in book.sheets_metadata:
@@ -71,8 +71,8 @@ def _choose_sheet(path: Path, book: CalamineWorkbook, options: ReadOptions) -> C
     candidates = [name for name, score in scores.items() if score == best_score]
     chosen = candidates[0]
     largest = max(candidates, key=lambda name: sheets[name].height * sheets[name].width)
-    if options.trained.get("sheet_named") and options.trained["sheet"] in candidates:
-        chosen = options.trained["sheet"]
+    if options.training_layout.get("sheet_named") and options.training_layout["sheet"] in candidates:
+        chosen = options.training_layout["sheet"]
     elif options.for_training and chosen != largest and _looks_like_notes(sheets[chosen], sheets[largest]):
         raise InputError(
             f"the sheets {listing(candidates)} of {path} may each hold the data: name one with --sheet"

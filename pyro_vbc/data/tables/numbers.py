@@ -81,7 +81,7 @@ def readings(table: Table, name: Any) -> ParsedNumbers:
 
 def with_shown_mark(table: Table, names: Iterable[Any]) -> Table:
     """The table with `shown` set to the decimal mark of most of the named columns."""
-    if table.decimal or table.shown:
+    if table.decimal or table.common_decimal:
         return table
     head = table[:5000] if len(table) > 5000 else table
     dtypes = table.frame.dtypes.to_dict()
@@ -91,7 +91,7 @@ def with_shown_mark(table: Table, names: Iterable[Any]) -> Table:
     mark = max(".,", key=votes.count)
     if mark not in votes:
         return table
-    marked = replace(table, shown=mark)
+    marked = replace(table, common_decimal=mark)
     marked.parsed.update(table.parsed)
     return marked
 
@@ -120,7 +120,9 @@ def parse_numbers(table: Table, name: Any, largest: float = 0.0) -> tuple[np.nda
 
 def decimal_mark(table: Table, cells: ParsedNumbers) -> str | None:
     """The first known mark of: the user, this column, the other columns, the training table, the format."""
-    return table.decimal or cells.mark or table.shown or table.trained or table.usual
+    return (
+        table.decimal or cells.mark or table.common_decimal or table.training_decimal or table.format_decimal
+    )
 
 
 def _is_mark_certain(table: Table, cells: ParsedNumbers, is_ambiguous: np.ndarray, largest: float) -> bool:
@@ -134,12 +136,12 @@ def _is_mark_certain(table: Table, cells: ParsedNumbers, is_ambiguous: np.ndarra
     larger_readings = np.fmax(np.abs(cells.point), np.abs(cells.comma))[is_ambiguous]
     read_as_thousands = magnitudes[is_ambiguous] == larger_readings
     from_text_file = table.unit == "line"
-    is_unusual_mark = from_text_file and table.usual not in (None, mark)
+    is_unusual_mark = from_text_file and table.format_decimal not in (None, mark)
 
-    if not cells.mark and not table.shown:  # no cell of this table reveals the mark
-        if mark and not read_as_thousands.any() and (mark == table.usual or not from_text_file):
+    if not cells.mark and not table.common_decimal:  # no cell of this table reveals the mark
+        if mark and not read_as_thousands.any() and (mark == table.format_decimal or not from_text_file):
             return True
-        if not table.trained or not largest or is_unusual_mark:
+        if not table.training_decimal or not largest or is_unusual_mark:
             return False
         # The training table's mark holds if it gives the larger readings exactly when those are in range.
         thousands_are_in_range = larger_readings.max() <= largest

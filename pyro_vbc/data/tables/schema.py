@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyro_vbc.data.examples import DatasetItems, ImageFiles, Inputs, Table
 from pyro_vbc.data.rows import Rows, subsample_evenly
-from pyro_vbc.data.schema import Missing, Schema, warn_of
+from pyro_vbc.data.schema import Missing, Schema, warn_of_missing_cells
 from pyro_vbc.data.tables.cells import name_key, near_duplicate_names
 from pyro_vbc.data.tables.columns import column_from_json, detect_column
 from pyro_vbc.data.tables.columns.base import Column
@@ -93,7 +93,7 @@ class TableSchema(Schema):
                     f"the categories {listing(alike)} of column {column.name!r} differ only in case or "
                     "spacing, and are kept apart: if they mean the same, spell them alike"
                 )
-        return cls(columns, table.named, table.decimal or table.shown)
+        return cls(columns, table.named, table.decimal or table.common_decimal)
 
     @cached_property
     def used(self) -> list[Column]:
@@ -171,7 +171,7 @@ class TableSchema(Schema):
         if missing is None:
             missing = Missing()
             rows = self.encode(inputs, missing)
-            warn_of(missing)
+            warn_of_missing_cells(missing)
             return rows
         if isinstance(inputs, ImageFiles) or (isinstance(inputs, np.ndarray) and inputs.ndim != 2):
             raise InputError(f"the model was trained on rows of {len(self.columns)} columns, not on images")
@@ -253,7 +253,7 @@ class TableSchema(Schema):
             encoded = self._encode_cell_by_cell(table, names, missing)
             if encoded is not None:
                 return Rows.of(encoded)
-        table = replace(table, frame=table.frame[names], trained=self.decimal)
+        table = replace(table, frame=table.frame[names], training_decimal=self.decimal)
         if all(type(column) is Number for column in self.used):
             if table.is_sparse:
                 return self._encode_matrix(table.sparse_values(), missing)

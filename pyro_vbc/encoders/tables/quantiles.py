@@ -46,11 +46,11 @@ class RobustStem(nn.Module):
     gain: Tensor
     rates: Tensor
     """[flags], how often each flag is set in the training rows."""
-    owner: Tensor
+    flag_columns: Tensor
     """[flags], the input column that each flag reads."""
     code: Tensor
     """[flags], the category that sets each flag, or _EMPTY."""
-    coded: Tensor
+    large_columns: Tensor
     """The positions of the large columns in the input."""
 
     def __init__(
@@ -64,7 +64,7 @@ class RobustStem(nn.Module):
         super().__init__()
         self.numbers = numbers
         self.levels = levels
-        self.large = [count for count in levels if count > ONE_HOT]
+        self.large_levels = [count for count in levels if count > ONE_HOT]
         # Each number is in the output twice: as a rank, and clipped.
         self.date_columns = [column + offset for column in dates for offset in (0, numbers)]
 
@@ -75,7 +75,7 @@ class RobustStem(nn.Module):
                 large_columns.append(column)
             else:
                 flags += [(column, code) for code in range(count)]
-        self.shape = (2 * numbers + len(flags) + len(self.large),)
+        self.shape = (2 * numbers + len(flags) + len(self.large_levels),)
 
         self.register_buffer("knots", torch.zeros(numbers, KNOTS))
         self.register_buffer("ranks", torch.zeros(numbers, KNOTS))
@@ -84,7 +84,7 @@ class RobustStem(nn.Module):
         self.register_buffer("rates", torch.zeros(len(flags)))
         owners = [column for column, _ in flags]
         codes = [code for _, code in flags]
-        for name, values in (("owner", owners), ("code", codes), ("coded", large_columns)):
+        for name, values in (("flag_columns", owners), ("code", codes), ("large_columns", large_columns)):
             self.register_buffer(name, torch.tensor(values, dtype=torch.long), persistent=False)
 
     def fit(self, x: Tensor) -> None:
@@ -107,7 +107,7 @@ class RobustStem(nn.Module):
         both_forms = torch.cat([ranks, clipped(numbers, self.centre, self.gain)], 1)
         both_forms = torch.where(numbers.isnan().repeat(1, 2), 0.0, both_forms)
         centred_flags = self._flags(x) - self.rates
-        codes = (x[:, self.coded] + 1).nan_to_num(0.0)  # 0 stands for an empty or unseen cell
+        codes = (x[:, self.large_columns] + 1).nan_to_num(0.0)  # 0 stands for an empty or unseen cell
         return torch.cat([both_forms, centred_flags, codes], 1)
 
     def low_level(self, prepared: Tensor) -> Tensor:
@@ -123,7 +123,7 @@ class RobustStem(nn.Module):
         return torch.cat([softly_clipped / shrinkage.sqrt(), flags, (codes == 0).float()], 1)
 
     def _flags(self, x: Tensor) -> Tensor:
-        cells = x[:, self.owner]
+        cells = x[:, self.flag_columns]
         marks_empty = cells.isnan() & (self.code == _EMPTY)
         marks_category = (cells == self.code) & (self.code != _EMPTY)
         return (marks_empty | marks_category).float()

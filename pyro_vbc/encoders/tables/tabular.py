@@ -95,8 +95,8 @@ class Embeddings(nn.Module):
         super().__init__()
         self.cells = cells
         self.numbers = stem.numbers
-        self.dense = stem.shape[0] - len(stem.large)  # the stem's outputs before the category codes
-        self.width = self.dense + values * stem.numbers + CATEGORY_VALUES * len(stem.large)
+        self.dense = stem.shape[0] - len(stem.large_levels)  # the stem's outputs before the category codes
+        self.width = self.dense + values * stem.numbers + CATEGORY_VALUES * len(stem.large_levels)
         # The ranks are cut into equal bands, and each ramp starts at a random place in its band.
         bands = (torch.arange(RAMPS)[:, None] + torch.rand(stem.numbers, RAMPS, 1)) / RAMPS
         self.place = nn.Parameter((bands - 0.5) * SPAN)
@@ -104,9 +104,9 @@ class Embeddings(nn.Module):
         self.mix = nn.Parameter((torch.rand(stem.numbers, values, RAMPS) - 0.5) / RAMPS**0.5)
         self.mix_bias = nn.Parameter(torch.zeros(stem.numbers, values, 1))
         # All large columns share one table. A column's first entry is for empty and unseen cells.
-        ends = torch.tensor([0, *(count + 1 for count in stem.large)]).cumsum(0)
+        ends = torch.tensor([0, *(count + 1 for count in stem.large_levels)]).cumsum(0)
         self.register_buffer("starts", ends[:-1, None].clone(), persistent=False)
-        self.table = nn.Parameter(torch.zeros(CATEGORY_VALUES, int(ends[-1]))) if stem.large else None
+        self.table = nn.Parameter(torch.zeros(CATEGORY_VALUES, int(ends[-1]))) if stem.large_levels else None
         self.gain = nn.Parameter(torch.ones(self.width, 1))
         self.dropout = WindowDropout(dropout)
 

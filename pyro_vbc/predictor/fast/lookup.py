@@ -128,7 +128,7 @@ def _terms(stem: RobustStem, embeddings: Embeddings, linear: MemberLinear) -> li
     ramps = embeddings.embed_ranks(torch.cat([grid, grid.new_zeros(1)]).expand(members, numbers, 1, -1))
     ranks = (ramps[..., :-1] - ramps[..., -1:]).mT @ by_ramps.unflatten(1, ramps.shape[1:3])
     ranks += grid[:, None] * by_rank[:, :, None]
-    ranks[:, stem.owner[:gap_flags]] -= by_flag[:, :gap_flags, None]
+    ranks[:, stem.flag_columns[:gap_flags]] -= by_flag[:, :gap_flags, None]
 
     categories = _category_terms(stem, embeddings, by_flag[:, gap_flags:], by_category)
     empty_row = stem(grid.new_full((1, numbers + len(stem.levels)), torch.nan))
@@ -144,7 +144,7 @@ def _category_terms(
     embedded = []
     if embeddings.table is not None:
         weights = by_embedding.unflatten(1, (CATEGORY_VALUES, -1)).unbind(2)
-        tables = embeddings.table.split([count + 1 for count in stem.large], 2)
+        tables = embeddings.table.split([count + 1 for count in stem.large_levels], 2)
         embedded = [
             (table[..., 1:] - table[..., :1]).mT @ weight
             for table, weight in zip(tables, weights, strict=True)

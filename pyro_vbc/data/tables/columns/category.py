@@ -99,7 +99,7 @@ class Category(Column):
 
 
 def text_counts(table: Table, name: str) -> pd.Series:
-    """How many cells of the column hold text_values text, apart from the empty ones."""
+    """How many cells of the column hold each text. Empty cells are left out."""
     codes, texts = distinct_texts(table.frame[name])
     counts = Counter[str]()
     for text, count in zip(texts, np.bincount(codes, minlength=len(texts)).tolist(), strict=True):

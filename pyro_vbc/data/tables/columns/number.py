@@ -163,12 +163,13 @@ def _check_decimal_mark(table: Table, name: str) -> None:
     Among columns with decimal points, 1,2 is as likely a list as a number.
     """
     cells = readings(table, name)
-    if not table.decimal and table.shown and cells.mark not in (None, table.shown):
-        has_other_mark = np.isnan(cells.under(table.shown)) & ~np.isnan(cells.under(cells.mark))
+    if not table.decimal and table.common_decimal and cells.mark not in (None, table.common_decimal):
+        has_other_mark = np.isnan(cells.under(table.common_decimal)) & ~np.isnan(cells.under(cells.mark))
         row = int(has_other_mark.argmax())
         raise InputError(
             f"{table.place(row)}, column {name!r}: {table.frame[name].iloc[row]!r} is not a number with the "
-            f"other columns' decimal mark {table.shown!r}; say what it is with --numeric or --categorical"
+            f"other columns' decimal mark {table.common_decimal!r}; "
+            "say what it is with --numeric or --categorical"
         )
 
 
