@@ -126,7 +126,8 @@ def test_photos_keep_their_classes_and_names(cli, refused, write_folder, picture
     assert rows_of(cli("predict", "run", "set/test/c/002.png").out)[0]["id"] == "002.png"
     Path("set/list.csv").write_text("file\ntrain/b/001.png\n")
     assert rows_of(cli("predict", "run", "set/list.csv").out)[0]["label"] == "b"
-    cli("evaluate", "run", "--data", "set/train")
+    assert "was trained on" in refused("evaluate", "run", "--data", "set/train")
+    cli("evaluate", "run", "--data", "set/test")
     assert Path("run/metrics.json").read_text() == own
 
     Path("set/test/c").rename("set/test/zebra")

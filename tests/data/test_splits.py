@@ -47,7 +47,7 @@ def test_no_split_cuts_a_group_or_trains_on_the_future(seed):
 
 def test_a_rare_classs_row_is_as_likely_to_be_a_conformal_row_as_any():
     y = np.r_[np.zeros(100, int), np.arange(1, 101)]
-    drawn = np.concatenate([split_rows(y, 0, 0.2, False, seed)["conformal"] for seed in range(100)])
+    drawn = np.concatenate([split_rows(y, 0, 0.2, False, seed).conformal for seed in range(100)])
     assert (y[drawn] > 0).mean() == pytest.approx(0.5, abs=0.03)
 
 
