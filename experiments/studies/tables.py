@@ -103,8 +103,13 @@ def measure(method: str, path: Path, seed: int) -> dict[str, float]:
 
 
 def summary(runs: dict[str, dict[str, float]]) -> pd.DataFrame:
-    """The score is the geometric mean over the tables of (NLL + 0.02) / (CatBoost's NLL + 0.02)."""
+    """The score is the geometric mean over the tables of (NLL + 0.02) / (CatBoost's NLL + 0.02).
+
+    Without CatBoost's runs there is no score, and the mean NLL takes its place.
+    """
     each = means(runs).dropna(subset="nll")
+    if "catboost" not in each.index:
+        return each[["nll", "accuracy", "seconds"]].groupby(level=0).mean()
     ratios = (each["nll"] + 0.02).div(each.loc["catboost", "nll"] + 0.02, level=1)
     return pd.DataFrame(
         {

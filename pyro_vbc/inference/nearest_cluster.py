@@ -16,6 +16,7 @@ _NUM_KNOTS = 33
 _QUANTILE_ROWS = 2000
 """The quantiles of each column are estimated from at most this many rows."""
 _K_MEANS_ROUNDS = 3
+_CHUNK_ROWS = 256
 _PRIOR_ROWS = 2
 """A cluster's radius is shrunk toward the overall radius, which counts as this many rows."""
 
@@ -133,4 +134,9 @@ def _radii(points: Tensor, centres: Tensor) -> Tensor:
 
 def _nearest(points: Tensor, centres: Tensor) -> Tensor:
     """[N], the index of each point's nearest centre."""
-    return torch.addmm(centres.square().sum(1), points, centres.T, alpha=-2).argmin(1)
+    squared_norms = centres.square().sum(1)
+    if is_exporting() or not points.is_cpu:
+        return torch.addmm(squared_norms, points, centres.T, alpha=-2).argmin(1)
+    # On a CPU, NumPy's argmin over chunks that fit the cache takes under half the time.
+    chunks = (torch.addmm(squared_norms, chunk, centres.T, alpha=-2) for chunk in points.split(_CHUNK_ROWS))
+    return torch.cat([torch.from_numpy(chunk.detach().numpy().argmin(1)) for chunk in chunks])
