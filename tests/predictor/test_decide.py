@@ -15,6 +15,8 @@ from sklearn.metrics import jaccard_score
 
 from pyro_vbc import DataWarning, VBClassifier
 from pyro_vbc.inference.nearest_cluster import NearestCluster, ranked
+from pyro_vbc.predictor.cell_limits import NO_FAULT
+from pyro_vbc.predictor.decide import Evidence, Gate, decide
 from pyro_vbc.tasks.multilabel import Multilabel
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -248,6 +250,17 @@ def test_rare_labels_that_cannot_be_predicted_are_not_automated():
     with pytest.warns(DataWarning, match="no row can be accepted"):
         assert not model.accept(x[700:], 0.05).any()
     assert len(model._predictor.split.conformal) == 70  # the shared chain would give folds away
+
+
+def test_a_label_set_without_its_likeliest_label_is_not_accepted():
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    predictor = VBClassifier(members=2, epochs=1).fit(x, (x > 0).astype(int))._predictor
+    probs = np.array([[0.9, 0.8, 0], [0.9, 0.8, 0]], np.float32)
+    chosen = probs > 0
+    chosen[1, 0] = False  # as when that label has a higher threshold
+    evidence = Evidence(probs, chosen, chosen, 0.9, np.zeros(2), np.zeros(2, bool), np.full(2, NO_FAULT))
+    whole, partial = decide(predictor, evidence, 0.2).failed_gate
+    assert whole != Gate.ONE_ANSWER == partial
 
 
 def test_the_temperature_is_fitted_for_the_members_average(monkeypatch):
