@@ -4,6 +4,7 @@ import copy
 import inspect
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -32,6 +33,7 @@ from pyro_vbc.fit.recalibrate import recalibrate
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.plugins.custom import config_from
 from pyro_vbc.predictor.decide import as_frame, decide, gather_evidence, warn_if_nothing_can_be_accepted
+from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.settings.config import Config, Options
 from pyro_vbc.settings.descriptions import options_as_numpydoc
@@ -276,6 +278,7 @@ class VBClassifier(
         predictor = recalibrate(self._predictor, examples, self.false_alarm_rate)
         return type(self)(**settings)._adopt(predictor)
 
+    @in_float32()
     def predict(self, X: Any, known: Any = None) -> np.ndarray:
         """Predict each row's class, or its set of labels.
 
@@ -300,9 +303,11 @@ class VBClassifier(
         >>> clf.predict(X[:5]).shape
         (5,)
         """
-        decisions = self._output(X, "decisions", known)
+        rows = self._rows(X)
+        decisions = self._predictor.decisions(rows, self._known(known, rows))
         return self._predictor.task.decode(decisions)
 
+    @in_float32()
     def predict_proba(self, X: Any, known: Any = None) -> np.ndarray:
         """Predict calibrated probabilities.
 
@@ -334,7 +339,8 @@ class VBClassifier(
         >>> probabilities[:, 0].round(3).tolist()
         [1.0, 1.0]
         """
-        return self._output(X, "probs", known)
+        rows = self._rows(X)
+        return self._predictor.probs(rows, self._known(known, rows))
 
     def predict_log_proba(self, X: Any, known: Any = None) -> np.ndarray:
         """Predict the natural logarithm of the calibrated probabilities.
@@ -404,7 +410,7 @@ class VBClassifier(
         (5,)
         """
         check_is_fitted(self)
-        return self._output(X, "log_likelihood", y=self._labels(X, y))
+        return self._output(X, lambda batch: batch.log_likelihood, y=self._labels(X, y))
 
     def transform(self, X: Any) -> np.ndarray:
         """Embed each row in the latent space, as the mean of q(z|x).
@@ -428,7 +434,7 @@ class VBClassifier(
         >>> clf.transform(X).shape
         (150, 8)
         """
-        return self._output(X, "embedding")
+        return self._output(X, lambda batch: batch.embedding)
 
     @in_float32()
     def sample(self, X: Any, num_samples: int = 128, random_state: RandomState = None) -> draws.Draws:
@@ -487,7 +493,7 @@ class VBClassifier(
         >>> (clf.ood_score(100 * X[:3]) > clf.ood_threshold_).tolist()
         [True, True, True]
         """
-        return self._output(X, "ood_score")
+        return self._output(X, lambda batch: batch.ood_score)
 
     def predict_set(self, X: Any, coverage: float = 0.9, per_class: bool = True) -> np.ndarray:
         """Predict conformal sets of classes.
@@ -516,7 +522,7 @@ class VBClassifier(
         >>> sets.shape, sets.dtype
         ((5, 3), dtype('bool'))
         """
-        return self._output(X, "sets", coverage=coverage, per_class=per_class)
+        return self._output(X, lambda batch: batch.sets, coverage=coverage, per_class=per_class)
 
     @in_float32()
     def decide(self, X: Any, max_error: float = 0.02, coverage: float = 0.9) -> pd.DataFrame:
@@ -680,7 +686,7 @@ class VBClassifier(
         ['total', 'aleatoric', 'epistemic']
         """
         rows = self._rows(X)
-        total, epistemic = self._predictor.outputs(rows, "entropy", "epistemic")
+        total, epistemic = self._predictor.outputs(rows, lambda batch: [batch.entropy, batch.epistemic])
         entropies = pd.DataFrame({"total": total, "aleatoric": total - epistemic, "epistemic": epistemic})
         return _with_index_of(X, entropies)
 
@@ -882,13 +888,15 @@ class VBClassifier(
         """y, encoded as class positions [N] or as label sets [N, C]."""
         return self._predictor.task.encode(self._examples(X, y, "y"))
 
+    def _known(self, known: Any, rows: Rows) -> Tensor | None:
+        """The labels on which a prediction is conditioned, as [N, C] with NaN for unknown."""
+        return None if known is None else self._predictor.task.encode_known(known, len(rows))
+
     @in_float32()
-    def _output(self, X: Any, name: str, known: Any = None, **options: Any) -> np.ndarray:
-        """The output of a `Prediction` that is called `name`, for all rows of X."""
+    def _output(self, X: Any, read: Callable[[Prediction], Tensor], **options: Any) -> np.ndarray:
+        """One output of the prediction, for all rows of X."""
         rows = self._rows(X)
-        if known is not None:
-            known = self._predictor.task.encode_known(known, len(rows))
-        return self._predictor.outputs(rows, name, known=known, **options)[0]
+        return self._predictor.outputs(rows, lambda batch: [read(batch)], **options)[0]
 
 
 def _complete_help(cls: type) -> None:

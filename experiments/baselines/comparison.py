@@ -18,6 +18,7 @@ from pyro_vbc.data.readers import sources
 from pyro_vbc.data.schema import Missing
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.evaluation import geometry, measure, shift
+from pyro_vbc.fit.screen import screen
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.report.results import Findings
 from pyro_vbc.settings.config import Config, Options, checked_config
@@ -78,7 +79,7 @@ def _sample(examples: Examples, most: int | None) -> Examples:
 def _prediction_cost(run: Predictor, test: Examples) -> float:
     """Microseconds a row for the probabilities, at the best of three tries."""
     rows = run.schema.encode(_sample(test, _TIMED_ROWS).inputs, Missing())
-    timer = timeit.Timer(lambda: run.outputs(rows, "probs"), timer=clock_for(run.device.type))
+    timer = timeit.Timer(lambda: run.probs(rows), timer=clock_for(run.device.type))
     return 1e6 * min(timer.repeat(3, number=1)) / len(rows)
 
 
@@ -96,7 +97,7 @@ class _Bench:
             target = (self.asked.target,) if self.asked.target else ()
             train, test = sources.read_for_training(self.asked.data, ReadOptions(target))
             if test is None:
-                train, test, _ = split_off_test(train, 0.2, seed=0)
+                train, test, _ = split_off_test(screen(train, Config()), 0.2, seed=0)
             assert test is not None
             if self.asked.hold_out:
                 self.held_out = _sample(test[self._is_held_out(test)], self.asked.test_rows)

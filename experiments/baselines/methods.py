@@ -17,6 +17,7 @@ from pyro_vbc.errors import InputError, listing
 from pyro_vbc.fit.calibrate import calibrate
 from pyro_vbc.fit.fit import train
 from pyro_vbc.fit.prepare import prepare
+from pyro_vbc.fit.screen import screen
 from pyro_vbc.inference.ensemble import stack_members
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.plugins import registry
@@ -123,11 +124,12 @@ def fit_method(
             "these methods predict one class a row: for label sets use experiments/multilabel.py"
         )
     folder.mkdir(parents=True, exist_ok=True)
+    screened = screen(examples, config)
     for member in range(ensemble_size if name == "ensemble" else 1):
         seed = derived_seed(config.seed, member) if member else config.seed
         path = folder / f"{method.trained_as or name}-{config.seed}-{member}.safetensors"
         with seeded(seed, device):
-            predictor, rows, y = prepare(examples, config)
+            predictor, rows, y = prepare(screened, config)
             predictor.config = replace(config, seed=seed)
             if method.adapt:
                 method.adapt(predictor.network, len(predictor.split.train))

@@ -19,6 +19,7 @@ from benchmarks.training import training_jobs
 from pyro_vbc import DataWarning, VBClassifier
 from pyro_vbc.data.readers.memory import as_examples
 from pyro_vbc.fit.prepare import prepare
+from pyro_vbc.fit.screen import screen
 from pyro_vbc.settings.config import Config
 from pyro_vbc.utils.devices import pick_device
 from pyro_vbc.utils.files import to_json, write_whole
@@ -45,7 +46,7 @@ def train(encoder: str, steps: int, rounds: int, device: torch.device) -> Figure
     config = Config(
         members=1, encoder=encoder, batch_size=128, val_size=0, conformal_size=0, device=str(device), **extra
     )
-    predictor, rows, y = prepare(as_examples(*made_up(encoder, 128 * steps)), config)
+    predictor, rows, y = prepare(screen(as_examples(*made_up(encoder, 128 * steps)), config), config)
     once = () if encoder == "mlp" else ("tutorial Pyro",)
     return race(
         f"Training {encoder}: epochs of {steps} steps of 128 rows, L = 10",

@@ -11,6 +11,8 @@ from runner import RESULTS_FOLDER, means, run_missing
 from pyro_vbc import VBClassifier
 from pyro_vbc.data.examples import ImageFiles, ReadOptions
 from pyro_vbc.data.readers.sources import read_for_testing
+from pyro_vbc.fit.screen import screen
+from pyro_vbc.settings.config import Config
 from pyro_vbc.store.provenance import short_name, split_off_test
 
 RESULTS = RESULTS_FOLDER / "many-classes.json"
@@ -18,7 +20,7 @@ RESULTS = RESULTS_FOLDER / "many-classes.json"
 
 def main(data: str = "cifar100", encoder: str = "cnn", epochs: int = 15, results: Path = RESULTS) -> None:
     """The data's test part is split 80:20, so that the script needs no more than that part."""
-    train, test, _ = split_off_test(read_for_testing(data, ReadOptions()), 0.2, seed=0)
+    train, test, _ = split_off_test(screen(read_for_testing(data, ReadOptions()), Config()), 0.2, seed=0)
     assert test is not None
     x_train, x_test = (
         p.inputs.paths if isinstance(p.inputs, ImageFiles) else p.inputs for p in (train, test)

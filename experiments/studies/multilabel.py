@@ -57,7 +57,9 @@ def measure(
         decisions, log_prob = probs > 0.5, np.log(np.where(y == 1, probs, 1 - probs).clip(1e-12)).sum(1)
     else:
         model = VBClassifier(random_state=seed, **METHODS[method]).fit(x_train, train.labels)
-        probs, decisions = model._predictor.outputs(model._rows(x_test), "probs", "decisions")
+        probs, decisions = model._predictor.outputs(
+            model._rows(x_test), lambda batch: [batch.probs, batch.decisions], ood=False
+        )
         log_prob = model.log_prob(x_test, y)
         sets, flags = model.predict_set(x_test), model.ood_score(x_test) > model.ood_threshold_
         extra = {"coverage_90": (sets >= y).all(1).mean().round(5), "false_alarms": flags.mean().round(5)}

@@ -66,7 +66,8 @@ def _measured(model: VBClassifier, x_train: Any, y_train: Any, x: Any, y: Any, u
     # A backbone runs once, for our model and the linear one.
     seen, *parts = (_through_stem(model, part) for part in (x_train, x, unfamiliar))
     (probs, score), (_, odd_score) = (
-        fitted.outputs(Rows.of(part, prepared=True), "probs", "ood_score") for part in parts
+        fitted.outputs(Rows.of(part, prepared=True), lambda batch: [batch.probs, batch.ood_score])
+        for part in parts
     )
     right, truth = (
         model.classes_[probs.argmax(1)] == y,

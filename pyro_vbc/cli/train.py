@@ -16,12 +16,12 @@ from pyro_vbc.data.examples import Examples, ImageFiles, ReadOptions, column_nam
 from pyro_vbc.data.labels import drop_unlabelled
 from pyro_vbc.data.readers import sources
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.data.tables.overrides import apply_column_overrides
 from pyro_vbc.errors import InputError, warn
 from pyro_vbc.evaluation import measure
 from pyro_vbc.fit.fit import begin, finish, outside_rows
 from pyro_vbc.fit.fresh_rows import fresh_rows
 from pyro_vbc.fit.photo_backbone import BACKBONE
+from pyro_vbc.fit.screen import screen
 from pyro_vbc.plugins.custom import config_from
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.settings.config import Config
@@ -159,7 +159,7 @@ def _read(args: Train, config: Config) -> _Data:
     )
     train, test = sources.read_for_training(args.data, train_options)
     tag_separator = args.tags or ("|" if train.tagged else None)
-    train = apply_column_overrides(train, config)
+    train = screen(train, config)
     origin = Origin(
         data=absolute(args.data),
         test_data=args.test_data and absolute(args.test_data),
@@ -303,5 +303,5 @@ def _write_report(
         findings.evaluation = measure.evaluate(predictor, data.test, test_rows)
         if data.origin.data == "digits":
             findings.add_unfamiliar(predictor, ["photo-patches"], read_options_for(predictor, ReadOptions()))
-    figures = results.record(predictor, folder, findings, own=True)
+    figures = results.record(predictor, folder, findings, is_test_split=True)
     return results.table(predictor, figures)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -17,22 +17,33 @@ from pyro_vbc.data.images.decode import Embedded, Scale, as_shown
 UNKNOWN = -1
 """In a 0/1 label matrix, a label that is not known for that row."""
 
-FileLayout: TypeAlias = dict[str, Any]
-"""How a file was read. A run saves its training file's layout, so that later files are read the same way.
 
-Each key is present only where it applies:
+class FileLayout(TypedDict, total=False):
+    """How a file was read. A run saves its training file's layout, so that later files are read the same way.
 
-- "header" (list): the names of all the table's columns, in order.
-- "no_header" (bool): the user said that the file has no header.
-- "target" (list of str): the label columns.
-- "encoding" (str): the text encoding that the user named.
-- "sheet" (str): the workbook's sheet that was read.
-- "sheet_named" (bool): whether the user chose that sheet.
-- "first_index" (int): whether a LIBSVM file numbers its features from 0 or from 1.
-- "image_column" (str): the column that holds the images or their paths.
-- "image_folder" (str): the absolute path of the folder that the user named for those images.
-- "test_image_folder" (str or None): that folder for the test file. Only a run's `Origin` has this key.
-"""
+    Each key is present only where it applies.
+    """
+
+    header: list[str]
+    """The names of all the table's columns, in order."""
+    no_header: bool
+    """The user said that the file has no header."""
+    target: list[str]
+    """The label columns."""
+    encoding: str
+    """The text encoding that the user named."""
+    sheet: str
+    """The workbook's sheet that was read."""
+    sheet_named: bool
+    """Whether the user chose that sheet."""
+    first_index: int
+    """Whether a LIBSVM file numbers its features from 0 or from 1."""
+    image_column: str
+    """The column that holds the images or their paths."""
+    image_folder: str
+    """The absolute path of the folder that the user named for those images."""
+    test_image_folder: str | None
+    """That folder for the test file. Only a run's `Origin` has this key."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +70,7 @@ class Table:
     """The column types that the user or the file states: "numeric", "categorical", "text" or "index"."""
     date_order: str = ""
     """Empty, or the order that the user named: "day-first", "month-first" or "year-first"."""
-    layout: FileLayout = field(default_factory=dict)
+    layout: FileLayout = field(default_factory=FileLayout)
     parsed: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
     """A cache of the `ParsedNumbers` of the columns that were parsed last, by column name."""
 
@@ -196,6 +207,7 @@ class Examples:
     """Optional arrays [N]: the user's "group", "time" and "weight".
 
     `group_duplicates` adds "unit", which numbers the sets of rows that no split may separate, and "common".
+    `screen` adds "labelled_position", each row's position among the labelled rows that were read.
     """
     kept: pd.DataFrame | None = None
     """The columns that `predict` copies to its output."""
@@ -203,7 +215,7 @@ class Examples:
     """[N], each row's position among all the rows that were read."""
     total: int = 0
     """How many rows were read, including any that were dropped since."""
-    layout: FileLayout = field(default_factory=dict)
+    layout: FileLayout = field(default_factory=FileLayout)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "total", self.total or len(self))
@@ -259,7 +271,7 @@ class ReadOptions:
     """All of a trained model's columns in their order, for files that have no names."""
     classes: tuple[str, ...] = ()
     """A trained model's classes."""
-    training_layout: FileLayout = field(default_factory=dict)
+    training_layout: FileLayout = field(default_factory=FileLayout)
     """The layout of a trained model's training file."""
 
     @property

@@ -27,8 +27,11 @@ def drift(predictor: Predictor, rows: Rows, groups: np.ndarray | None = None) ->
 
     Rows that share a value of `groups` [N] count as one observation.
     """
-    names = ("decisions", "ood_score", "ood", "expected_error")
-    decisions, scores, flags, expected_error = predictor.outputs(rows, *names, predictive=True)
+    decisions, scores, flags, expected_error = predictor.outputs(
+        rows,
+        lambda batch: [batch.decisions, batch.ood_score, batch.ood, batch.expected_error],
+        predictive=True,
+    )
     check = DriftCheck(predictor)
     check.add(rows, decisions, scores, groups)
     if not predictor.steps.drift.counts.numel():

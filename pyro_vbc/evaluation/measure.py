@@ -1,7 +1,7 @@
 """Metrics on labelled test rows and on unfamiliar ones. Rates are fractions of 1, and likelihoods in nats."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,10 @@ from pyro_vbc.errors import DataWarning, warn
 from pyro_vbc.evaluation.per_class import class_figures
 from pyro_vbc.predictor.decide import Evidence, Verdicts, decide
 from pyro_vbc.predictor.posthoc.ood import PARTS
+from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.stats import calibration, metrics
+from pyro_vbc.utils.devices import without_tf32
 
 COVERAGES = (0.9, 0.95)
 MAX_ERRORS = (0.01, 0.02, 0.05)
@@ -82,28 +84,56 @@ class Evaluation:
 
 def predict(predictor: Predictor, rows: Rows, y: Tensor | None = None) -> Outputs:
     """The outputs for all rows. Those that only labelled rows need are computed if `y` is given."""
-    names = ["probs", "decisions", "embedding", "expected_entropy", "mutual_information", "energy"]
-    names += ["epistemic", "ood_score", "ood", "ood_parts", "expected_error"]
-    if not predictor.plan.layers:  # for label sets, p(z) would be a sum over every possible set
-        names.append("prior_density")
-    if y is not None:
-        names += ["log_likelihood", "raw.probs", "raw.log_likelihood"]
-    values = predictor.outputs(rows, *names, y=y, predictive=True)
-    arrays = {name.replace(".", "_"): array for name, array in zip(names, values, strict=True)}
-    return Outputs(**arrays, scores=_ood_scores(arrays, predictor.plan.members))
-
-
-def _ood_scores(arrays: dict[str, np.ndarray], members: int) -> dict[str, np.ndarray]:
-    scores = {
-        "default": arrays["ood_score"],
-        "confidence": 1 - arrays["probs"].max(1),
-        "energy": arrays["energy"],
+    with without_tf32(predictor.device):
+        parts = [_outputs_of(batch) for _, batch in predictor.predictions(rows, y=y, predictive=True)]
+    arrays = {
+        name: np.concatenate([getattr(part, name) for part in parts])
+        for name, first in vars(parts[0]).items()
+        if isinstance(first, np.ndarray)
     }
+    outputs = Outputs(**arrays, scores={})
+    return replace(outputs, scores=_ood_scores(outputs, predictor.plan.members))
+
+
+def _outputs_of(batch: Prediction) -> Outputs:
+    """The outputs of one batch, without the `scores`."""
+    outputs = Outputs(
+        probs=_array(batch.probs),
+        decisions=_array(batch.decisions),
+        embedding=_array(batch.embedding),
+        expected_entropy=_array(batch.expected_entropy),
+        mutual_information=_array(batch.mutual_information),
+        energy=_array(batch.energy),
+        epistemic=_array(batch.epistemic),
+        ood_score=_array(batch.ood_score),
+        ood=_array(batch.ood),
+        ood_parts=_array(batch.ood_parts),
+        expected_error=_array(batch.expected_error),
+        scores={},
+        # For label sets, p(z) would be a sum over every possible set.
+        prior_density=_array(batch.prior_density) if batch.task.is_multiclass else None,
+    )
+    if batch.y is None:
+        return outputs
+    return replace(
+        outputs,
+        log_likelihood=_array(batch.log_likelihood),
+        raw_probs=_array(batch.raw.probs),
+        raw_log_likelihood=_array(batch.raw.log_likelihood),
+    )
+
+
+def _array(values: Tensor) -> np.ndarray:
+    return values.cpu().numpy()
+
+
+def _ood_scores(outputs: Outputs, members: int) -> dict[str, np.ndarray]:
+    scores = {"default": outputs.ood_score, "confidence": 1 - outputs.probs.max(1), "energy": outputs.energy}
     if members > 1:
-        scores["epistemic"] = arrays["epistemic"]
-    scores |= dict(zip(PARTS, arrays["ood_parts"].T, strict=True))
-    if "prior_density" in arrays:
-        scores["prior_density"] = arrays["prior_density"]
+        scores["epistemic"] = outputs.epistemic
+    scores |= dict(zip(PARTS, outputs.ood_parts.T, strict=True))
+    if outputs.prior_density is not None:
+        scores["prior_density"] = outputs.prior_density
     return scores
 
 

@@ -77,7 +77,9 @@ def measure(predictor: Predictor, cases: Cases, source: str) -> dict[str, Any]:
     num_rows = 0
     total = len(corruptions.KINDS) * len(corruptions.LEVELS)
     for kind, _, rows, y in tqdm(cases, "corruptions", total, disable=None, leave=False):
-        probs, decisions, flagged = predictor.outputs(rows, "probs", "decisions", "ood", predictive=True)
+        probs, decisions, flagged = predictor.outputs(
+            rows, lambda batch: [batch.probs, batch.decisions, batch.ood], predictive=True
+        )
         figures = predictor.task.decision_metrics(decisions, y)
         figures["ece"] = calibration.ece(*predictor.task.calibration_pairs(probs, y))
         figures["flagged"] = float(flagged.mean())

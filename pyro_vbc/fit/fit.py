@@ -1,4 +1,4 @@
-"""From examples to a fitted classifier: prepare, train, calibrate. A swap reuses the last two."""
+"""From examples to a fitted classifier: screen, prepare, train, calibrate. A swap reuses the last two."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -20,6 +20,7 @@ from pyro_vbc.fit.conformalize import OutsideRows
 from pyro_vbc.fit.folds import Labelled, folds_of, validation_scores
 from pyro_vbc.fit.fresh_rows import fresh_rows, without_test_rows
 from pyro_vbc.fit.prepare import Prepared, prepare
+from pyro_vbc.fit.screen import screen
 from pyro_vbc.inference.elbo import make_elbo
 from pyro_vbc.predictor.engine import NotFinite
 from pyro_vbc.predictor.predictor import Predictor
@@ -39,7 +40,7 @@ def fit(
     examples: Examples, config: Config, log: Log | None = None, callbacks: Sequence[loop.Callback] = ()
 ) -> Predictor:
     """Prepares, trains and calibrates a predictor."""
-    prepared = begin(examples, config, progress=log is not None)
+    prepared = begin(screen(examples, config), config, progress=log is not None)
     fitted = finish(prepared, log=log, callbacks=callbacks)
     assert fitted is not None
     return fitted
@@ -48,7 +49,7 @@ def fit(
 def begin(
     examples: Examples, config: Config, progress: bool = False, set_aside_conformal: bool = True
 ) -> Prepared:
-    """Runs `prepare` under the config's seed.
+    """Runs `prepare` on screened examples, under the config's seed.
 
     Between `begin` and `finish`, a caller may check more rows against the untrained predictor.
     """

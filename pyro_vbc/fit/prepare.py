@@ -12,13 +12,11 @@ from tqdm import tqdm
 
 from pyro_vbc import encoders
 from pyro_vbc.data.examples import Examples, Inputs, count, holds_images
-from pyro_vbc.data.groups import group_duplicates
 from pyro_vbc.data.images.schema import ImageSchema
-from pyro_vbc.data.labels import drop_unlabelled, warn_of_doubtful_classes
+from pyro_vbc.data.labels import warn_of_doubtful_classes
 from pyro_vbc.data.rows import Rows, subsample_evenly
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.splits import Split, split_rows
-from pyro_vbc.data.tables.overrides import apply_column_overrides
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.encoders.headless import Headless, find_head
 from pyro_vbc.encoders.spec import DatasetStats, EncoderSpec, resolve_defaults
@@ -67,17 +65,13 @@ class _Inputs(NamedTuple):
 def prepare(
     examples: Examples, config: Config, progress: bool = False, set_aside_conformal: bool = True
 ) -> Prepared:
-    """Builds an untrained predictor, and encodes the examples. Draws from torch's global generator.
+    """Builds an untrained predictor, and encodes the screened examples. Draws from torch's global generator.
 
     Without `set_aside_conformal`, the conformal rows come from other data and none is set aside here.
     """
     for part in ("guide", "prior"):
         if isinstance(getattr(config, part), str):
             registry.find(part, getattr(config, part))
-    examples = drop_unlabelled(examples)
-    examples = _drop_zero_weight(examples)
-    examples = apply_column_overrides(examples, config)
-    examples = group_duplicates(examples)
     task = task_of(examples)
     y = task.encode(examples)
     device = pick_device(config.device)
@@ -241,12 +235,6 @@ def _encoder_setting(config: Config) -> Any:
             "text_encoder has an encoder of its own, and is always frozen: leave encoder and freeze out"
         )
     return f"text:{config.text_encoder}"
-
-
-def _drop_zero_weight(examples: Examples) -> Examples:
-    """A row of weight 0 is as if it were not there."""
-    weights = examples.extras.get("weight")
-    return examples if weights is None or weights.all() else examples[np.flatnonzero(weights)]
 
 
 def _check_columns_unchanged(schema: Schema) -> None:

@@ -79,11 +79,16 @@ def gather_evidence(predictor: Predictor, rows: Rows, coverage: float) -> Iterat
     faults = predictor.cell_limits.faults(rows)
     for where, prediction in predictor.predictions(rows, coverage=coverage):
         with without_tf32(predictor.device):
-            outputs = {
-                name: getattr(prediction, name).cpu().numpy()
-                for name in ("probs", "decisions", "sets", "ood_score", "ood")
-            }
-        yield where, Evidence(coverage=coverage, cell_faults=faults[where], **outputs)
+            evidence = Evidence(
+                probs=prediction.probs.cpu().numpy(),
+                decisions=prediction.decisions.cpu().numpy(),
+                sets=prediction.sets.cpu().numpy(),
+                coverage=coverage,
+                ood_score=prediction.ood_score.cpu().numpy(),
+                ood=prediction.ood.cpu().numpy(),
+                cell_faults=faults[where],
+            )
+        yield where, evidence
 
 
 def decide(

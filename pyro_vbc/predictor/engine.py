@@ -1,10 +1,9 @@
 """Runs a network over encoded rows, a batch at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -99,17 +98,24 @@ class Engine(SizedByData):
                 raise NotFinite(f"the encoder's output for row {row} is not finite: check that row's values")
             yield where, prediction
 
-    def outputs(self, rows: Rows, *names: str, **options: Any) -> list[np.ndarray]:
-        """The named attributes of the prediction, for all rows."""
-        options["ood"] = not {"probs", "decisions"}.issuperset(names)
-        parts = (
-            [attrgetter(name)(batch) for name in names] for _, batch in self.predictions(rows, **options)
-        )
+    def outputs(
+        self, rows: Rows, read: Callable[[Prediction], Sequence[Tensor]], **options: Any
+    ) -> list[np.ndarray]:
+        """The tensors that `read` takes from each batch's prediction, joined for all rows."""
+        parts = (read(batch) for _, batch in self.predictions(rows, **options))
         # Inference mode is faster. But an encoder from another library may keep a tensor that was made in
         # that mode, and could then never be trained again.
         mode = torch.inference_mode() if self.plan.encoder == "tabular" else nullcontext()
         with without_tf32(self.device), mode:
             return [whole.numpy() for whole in concat_chunks(parts, len(rows))]
+
+    def probs(self, rows: Rows, known: Tensor | None = None) -> np.ndarray:
+        """[N, C], without the work that only the OOD score needs."""
+        return self.outputs(rows, lambda batch: [batch.probs], known=known, ood=False)[0]
+
+    def decisions(self, rows: Rows, known: Tensor | None = None) -> np.ndarray:
+        """The likeliest class [N], or the chosen labels [N, C]."""
+        return self.outputs(rows, lambda batch: [batch.decisions], known=known, ood=False)[0]
 
     def encoded(self, rows: Rows, y: Tensor | None = None, **per_row: Tensor | None) -> Prediction:
         """One `Prediction` for all rows. It holds their features, and no output is computed yet."""

@@ -59,7 +59,7 @@ def doubtful_labels(predictor: Predictor, examples: Examples) -> page.Section:
         rows = predictor.schema.encode(suspects.inputs)
     facts = {
         "labelled": _labels(predictor, predictor.task.encode(suspects).numpy()),
-        "predicted": _labels(predictor, predictor.outputs(rows, "decisions")[0]),
+        "predicted": _labels(predictor, predictor.decisions(rows)),
         "probability of the label": [percent(float(value)) for value in quality[worst]],
     }
     about = page.text(

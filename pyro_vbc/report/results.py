@@ -54,10 +54,10 @@ class Findings:
         return figures
 
 
-def record(predictor: Predictor, folder: Path, findings: Findings, own: bool) -> dict[str, Any]:
-    """Adds the findings to the report and, if they are of the run's `own` test rows, to metrics.json."""
+def record(predictor: Predictor, folder: Path, findings: Findings, is_test_split: bool) -> dict[str, Any]:
+    """Adds the findings to the report and, if they are of the run's own test rows, to metrics.json."""
     figures = findings.figures()
-    if own:
+    if is_test_split:
         earlier = store.read_json(folder, store.METRICS) if (folder / store.METRICS).exists() else {}
         merged = earlier | figures | {"ood": earlier.get("ood", {}) | figures["ood"]}
         write_whole(folder / store.METRICS, to_json(merged).encode())
@@ -74,7 +74,9 @@ def record(predictor: Predictor, folder: Path, findings: Findings, own: bool) ->
         new_sections["shift"] = sections.of_shift(findings.shift)
     leaks = predictor.record.leaks
     alert = leak_warning(leaks) if leaks else ""
-    page.extend(folder, new_sections, sections.of_training(predictor), "" if own else findings.name, alert)
+    page.extend(
+        folder, new_sections, sections.of_training(predictor), "" if is_test_split else findings.name, alert
+    )
     return figures
 
 

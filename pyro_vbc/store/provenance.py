@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from pyro_vbc.data.examples import Examples, FileLayout, ReadOptions, Table
-from pyro_vbc.data.groups import group_duplicates
 from pyro_vbc.data.labels import drop_unlabelled
 from pyro_vbc.data.readers import named, sources
 from pyro_vbc.data.schema import Missing
@@ -57,7 +56,7 @@ class Origin:
     """A hash of the test rows, if they were held out of `data`. It shows whether they have changed since."""
     extras: dict[str, str] = field(default_factory=dict)
     """The columns of the group, the time and the weight."""
-    layout: FileLayout = field(default_factory=dict)
+    layout: FileLayout = field(default_factory=FileLayout)
     """What was found out about the training file. See `ReadOptions.training_layout`."""
 
     @classmethod
@@ -88,13 +87,14 @@ class Origin:
 def split_off_test(
     examples: Examples, share: float | None, seed: int
 ) -> tuple[Examples, Examples | None, np.ndarray]:
-    """The training rows, the test rows, and the test rows' positions among the labelled examples."""
-    examples = group_duplicates(drop_unlabelled(examples))
+    """Splits screened examples into training rows and test rows.
+
+    Also returns the test rows' positions among the labelled rows of their file.
+    """
     task = task_of(examples)
     strata = task.strata(task.encode(examples)).numpy()
     rng = np.random.default_rng([seed, 1])
-    # Rows with a weight of 0 are left out.
-    rows = np.flatnonzero(examples.extras.get("weight", np.ones(len(strata))))
+    rows = np.arange(len(strata))
     if share is None:
         share = min(0.2, _TEST_VALUES / (len(task.classes) * len(rows)))
     train, test = hold_out(rows, strata, round(share * len(rows)), rng, examples.extras)
@@ -107,14 +107,14 @@ def split_off_test(
     if not known.all():
         warn(f"{(~known).sum()} test rows have classes that no training row has, and are left out")
         test = test[known]
-    return examples[train], examples[test] if len(test) else None, test
+    return examples[train], examples[test] if len(test) else None, examples.extras["labelled_position"][test]
 
 
 def read_options_for(predictor: Predictor, given: ReadOptions) -> ReadOptions:
     """How to read a new file: the options that the user has `given`, completed by those of training."""
     origin = Origin.of(predictor)
     schema, task = predictor.schema, predictor.task
-    layout = origin.layout if origin else {}
+    layout = origin.layout if origin else FileLayout()
     columns = schema.columns if isinstance(schema, TableSchema) else []
     trained_target = (origin.target or tuple(layout.get("target", ()))) if origin else task.target_columns
     target = given.target or trained_target

@@ -15,6 +15,7 @@ from pyro_vbc import VBClassifier
 from pyro_vbc.data.readers.memory import as_examples
 from pyro_vbc.fit.fit import training_step
 from pyro_vbc.fit.prepare import prepare
+from pyro_vbc.fit.screen import screen
 from pyro_vbc.settings.config import Config
 from pyro_vbc.training.loop import run_epoch
 
@@ -77,7 +78,9 @@ def test_a_run_trained_on_cuda_gives_the_same_on_a_cpu(data, kind, settings):
     ],
 )
 def test_a_step_waits_for_the_device_once(gpu, data, kind, settings):
-    predictor, rows, y = prepare(as_examples(*data[kind]), Config(batch_size=32, **settings))
+    predictor, rows, y = prepare(
+        screen(as_examples(*data[kind]), Config()), Config(batch_size=32, **settings)
+    )
     step, batches, steps = training_step(predictor, rows, y)
     epoch = (step, batches, steps, predictor.plan, 0, 0, tqdm(disable=True))
     run_epoch(*epoch)  # Pyro validates the first step

@@ -49,11 +49,11 @@ def test_only_the_parts_that_vary_are_inputs(form, parts):
 
 
 def test_an_ambiguous_order_is_refused_and_a_flag_settles_it(cli, refused, no_report):
-    low_level_features = [moment for moment in MOMENTS if moment.day <= 12]
+    early_days = [moment for moment in MOMENTS if moment.day <= 12]
     frame = pd.DataFrame(
         {
-            "when": [m.strftime("%d/%m/%Y") for m in low_level_features],
-            "y": [m.month > 6 for m in low_level_features],
+            "when": [m.strftime("%d/%m/%Y") for m in early_days],
+            "y": [m.month > 6 for m in early_days],
         }
     )
     frame.to_csv("t.csv", index=False)

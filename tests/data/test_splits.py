@@ -13,6 +13,8 @@ from pyro_vbc.data.groups import group_duplicates
 from pyro_vbc.data.readers.extras import from_column
 from pyro_vbc.data.readers.memory import as_examples
 from pyro_vbc.data.splits import split_rows
+from pyro_vbc.fit.screen import screen
+from pyro_vbc.settings.config import Config
 from pyro_vbc.store.provenance import split_off_test
 
 
@@ -163,5 +165,5 @@ def test_calibration_data_is_only_the_conformal_rows(cli, refused, harvest, no_r
 )
 def test_only_the_default_test_share_shrinks_with_very_many_classes(classes, share, expected):
     examples = as_examples(np.arange(30_000.0)[:, None], np.arange(30_000) % classes)
-    train, test, _ = split_off_test(examples, share, seed=0)
+    train, test, _ = split_off_test(screen(examples, Config()), share, seed=0)
     assert (len(train), len(test)) == (30_000 - expected, expected)

@@ -67,7 +67,7 @@ def test_the_distance_guide_gets_its_early_features_without_the_ood_score(shop):
     model, far = VBClassifier("distance", **QUICK).fit(*shop), shop[0][:50].assign(price=1e3)
     model.module_.stretch.power.fill_(1.0)
     model.module_.stretch.most.fill_(9.0)
-    expected = model._predictor.outputs(model._rows(far), "probs", "ood_score")[0]
+    expected = model._predictor.outputs(model._rows(far), lambda batch: [batch.probs, batch.ood_score])[0]
     np.testing.assert_array_equal(model.predict_proba(far), expected)
 
 

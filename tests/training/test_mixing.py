@@ -14,6 +14,7 @@ from pyro_vbc import InputError, VBClassifier
 from pyro_vbc.data.readers.memory import as_examples
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.fit.prepare import prepare
+from pyro_vbc.fit.screen import screen
 from pyro_vbc.inference.distributions import DiagonalNormal
 from pyro_vbc.inference.elbo import make_elbo
 from pyro_vbc.settings.config import Config
@@ -77,7 +78,7 @@ def test_augmix_changes_its_share_and_keeps_the_range(shape):
 
 
 def plan_for(x, y, **settings):
-    return prepare(as_examples(x, y), Config(device="cpu", **settings))[0].plan
+    return prepare(screen(as_examples(x, y), Config()), Config(device="cpu", **settings))[0].plan
 
 
 def test_each_image_is_mirrored_in_every_second_epoch(pictures):

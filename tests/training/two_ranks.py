@@ -11,6 +11,7 @@ from pyro_vbc.guides.lvvc import LVVC
 from pyro_vbc.data.readers.memory import as_examples
 from pyro_vbc.fit.fit import train
 from pyro_vbc.fit.prepare import prepare
+from pyro_vbc.fit.screen import screen
 from pyro_vbc.settings.config import Config
 from pyro_vbc.training import distributed
 
@@ -53,12 +54,14 @@ def parameters():
     found = {}
     for name, y in (("classes", x.argmax(1)), ("label sets", x > 0)):
         torch.manual_seed(0)
-        predictor, rows, labels = prepare(as_examples(x, y), config)
+        predictor, rows, labels = prepare(screen(as_examples(x, y), Config()), config)
         train(predictor, rows, labels)
         found[name] = predictor.network.state_dict()
     # Without the KL term, the prior's parameters get no gradient.
     torch.manual_seed(0)
-    predictor, rows, labels = prepare(as_examples(x, x.argmax(1)), replace(config, kl_weight=0.0))
+    predictor, rows, labels = prepare(
+        screen(as_examples(x, x.argmax(1)), Config()), replace(config, kl_weight=0.0)
+    )
     train(predictor, rows, labels)
     found["no KL term"] = predictor.network.state_dict()
     # Members, with no noise in z, so that the ranks' own random numbers play no part.
@@ -71,7 +74,7 @@ def parameters():
     }
     torch.manual_seed(0)
     predictor, rows, labels = prepare(
-        as_examples(x, x.argmax(1)), Config(guide=Point, device="cpu", **settings)
+        screen(as_examples(x, x.argmax(1)), Config()), Config(guide=Point, device="cpu", **settings)
     )
     train(predictor, rows, labels)
     return found | {"members": predictor.network.state_dict()}

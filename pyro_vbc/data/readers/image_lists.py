@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from pyro_vbc.data.examples import Examples, ImageFiles, ReadOptions, Table
+from pyro_vbc.data.examples import Examples, FileLayout, ImageFiles, ReadOptions, Table
 from pyro_vbc.data.images.decode import SUFFIXES, Embedded, is_picture
 from pyro_vbc.data.readers.folders import is_litter
 from pyro_vbc.data.rows import subsample_evenly
@@ -210,7 +210,7 @@ def _image_examples(
         )
     names = [_image_id(cell) for cell in table.frame[column]]
     ids = np.array(names if pd.notna(names).all() else table.frame.index, dtype=object)
-    layout = {"image_column": column}
+    layout = FileLayout(image_column=column)
     if options.image_folder:
         layout["image_folder"] = str(options.image_folder.expanduser().resolve())
     return Examples(ImageFiles(list(files)), ids=ids, name=table.name, layout=layout)

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pyro_vbc.data.examples import ReadOptions, Table
+from pyro_vbc.data.examples import FileLayout, ReadOptions, Table
 from pyro_vbc.data.readers import workbooks
 from pyro_vbc.data.readers.delimited import NumberedRow, delimited_rows, format_suffix
 from pyro_vbc.data.readers.header import check_row_width, count_filled, find_header
@@ -32,7 +31,7 @@ _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe:?|gesamt\w*:?", re.IGNO
 def table_pieces(path: Path, options: ReadOptions) -> Iterator[Table]:
     """The table's rows in order, in pieces of bounded size. A file of no other format is delimited text."""
     suffix = format_suffix(path)
-    layout: dict[str, Any] = {"encoding": options.encoding} if options.encoding else {}
+    layout: FileLayout = {"encoding": options.encoding} if options.encoding else {}
     if suffix in (".parquet", ".pq"):
         pieces = parquet_tables(path, CELLS_A_PIECE)
     elif suffix in (".jsonl", ".ndjson", ".json"):
