@@ -380,7 +380,7 @@ class VBClassifier(
         check_is_fitted(self)
         sample_weight = tensors_to_numpy(sample_weight)
         if self._predictor.task.is_multiclass:
-            return super().score(X, as_labels(y)[0], sample_weight)
+            return super().score(X, self._as_classes(as_labels(y)[0]), sample_weight)
         truth = self._labels(X, y).numpy()
         is_correct = ((truth == self.predict(X)) | np.isnan(truth)).all(1)
         return float(np.average(is_correct, weights=sample_weight))
@@ -887,6 +887,14 @@ class VBClassifier(
     def _labels(self, X: Any, y: Any) -> Tensor:
         """y, encoded as class positions [N] or as label sets [N, C]."""
         return self._predictor.task.encode(self._examples(X, y, "y"))
+
+    def _as_classes(self, labels: np.ndarray) -> np.ndarray:
+        """Text labels [N], with each class spelt as in `classes_`. Unknown labels stay as they are."""
+        if labels.dtype.kind not in "OU" or labels.ndim != 1:
+            return labels
+        positions = {label: self._predictor.task.find(label) for label in pd.unique(labels)}
+        spellings = {label: self.classes_[at] for label, at in positions.items() if at is not None}
+        return np.array([spellings.get(label, label) for label in labels])
 
     def _known(self, known: Any, rows: Rows) -> Tensor | None:
         """The labels on which a prediction is conditioned, as [N, C] with NaN for unknown."""

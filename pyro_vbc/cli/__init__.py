@@ -62,6 +62,8 @@ def guarded(command: Callable[[], object]) -> int:
 
     Each warning and each expected error becomes one line on standard error.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack the letters of a class's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", DataWarning)

@@ -255,6 +255,8 @@ def _train(args: Train, folder: Path) -> None:
     train = data.train
     if "image_column" in train.layout and isinstance(train.inputs, ImageFiles):
         _say(f"pictures: those that {train.layout['image_column']!r} gives, such as {train.inputs.paths[0]}")
+    if "detected_encoding" in train.layout:
+        _say(f"encoding: {train.layout['detected_encoding']}, as detected; --encoding overrules that")
     log = _say if distributed.rank() == 0 else None
     prepared = begin(train, config, progress=log is not None, set_aside_conformal=data.calibration is None)
 

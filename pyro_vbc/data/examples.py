@@ -32,6 +32,12 @@ class FileLayout(TypedDict, total=False):
     """The label columns."""
     encoding: str
     """The text encoding that the user named."""
+    detected_encoding: str
+    """The text encoding that was detected, unless it is a form of Unicode."""
+    fasttext: bool
+    """The file is in fastText's format."""
+    text_files: bool
+    """Each row was a text file in a folder."""
     sheet: str
     """The workbook's sheet that was read."""
     sheet_named: bool
@@ -203,6 +209,8 @@ class Examples:
     name: str = "the data"
     tagged: bool = False
     """Whether the label matrix came from lists of tags. If so, a label without a column means "no"."""
+    classes_are_stated: bool = False
+    """Whether classes that differ only in case are meant to differ, as those of two folders are."""
     extras: dict[str, np.ndarray] = field(default_factory=dict)
     """Optional arrays [N]: the user's "group", "time" and "weight".
 

@@ -3,6 +3,7 @@
 Such a set of rows is called a unit. The rows of one group form a unit, and so do a row and its duplicates.
 """
 
+import pickle
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -38,7 +39,7 @@ def group_duplicates(examples: Examples, min_units: int = 3) -> Examples:
         originals = rows
         extras["common"] = np.zeros(len(rows), bool)
     else:
-        originals, extras["common"] = _find_originals(examples.inputs, examples.name)
+        originals, extras["common"] = _find_originals(examples)
     # Each row is linked to the row that it duplicates, and to the first row of its group.
     partners = np.concatenate([originals, _first_occurrence(extras.get("group", rows))])
     links = sparse.coo_array((np.ones(len(partners)), (np.tile(rows, 2), partners)), (len(rows), len(rows)))
@@ -88,14 +89,15 @@ def _first_occurrence(values: np.ndarray) -> np.ndarray:
     return first[inverse]
 
 
-def _find_originals(inputs: Inputs, source: str) -> tuple[np.ndarray, np.ndarray]:
+def _find_originals(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
     """The position of the row that each row duplicates [N], and whether each row is common [N].
 
     A row that duplicates no other is its own original. So is a common row: one that chance alone would
     repeat, or that fills a twentieth of the data. A common row will come again in new data, so holding out
     all its occurrences would make the held-out rows harder than new ones.
     """
-    cells: Any = _cell_codes(inputs) if isinstance(inputs, Table) else inputs
+    inputs = examples.inputs
+    cells: Any = _cell_codes(inputs, examples.labels) if isinstance(inputs, Table) else inputs
     first = _first_occurrence(np.array(_row_hashes(cells)))
     rows = np.arange(len(first))
     occurrences = np.bincount(first)[first]
@@ -105,7 +107,7 @@ def _find_originals(inputs: Inputs, source: str) -> tuple[np.ndarray, np.ndarray
         by_chance = _recurs_by_chance(cells)
         if by_chance.any():
             is_common |= by_chance & ~_has_free_text(inputs)
-    _warn_of_duplicates(first != rows, is_common, source)
+    _warn_of_duplicates(first != rows, is_common, examples.name)
     return np.where(is_common, rows, first), is_common
 
 
@@ -146,7 +148,7 @@ def _has_free_text(inputs: Inputs) -> np.ndarray:
     return has_text
 
 
-def _cell_codes(table: Table) -> np.ndarray | sparse.csr_array:
+def _cell_codes(table: Table, labels: np.ndarray | None) -> np.ndarray | sparse.csr_array:
     """Numbers [N, columns] that are equal where the cells are equal.
 
     ID columns are left out, because a duplicate with a new ID is still a duplicate.
@@ -159,14 +161,14 @@ def _cell_codes(table: Table) -> np.ndarray | sparse.csr_array:
     for name, cells in table.frame.items():
         try:
             codes, values = pd.factorize(cells)
-        except (TypeError, NotImplementedError):  # a column of lists, which the schema will refuse by name
-            continue
+        except (TypeError, NotImplementedError):  # a column of lists
+            codes, values = pd.factorize(np.array([pickle.dumps(cell) for cell in cells], object))
         if is_row_index(table, name):
             continue
         if len(values) < len(table):
             columns.append(codes.astype(np.int32))
             continue
-        column = detect_column(table, name)
+        column = detect_column(table, name, labels)
         if column.fields or column.kind in ("date", "text"):
             # This feature differs in every row, so there are no duplicates.
             return codes[:, None]

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from pyro_vbc.data.examples import UNKNOWN, Examples, Table
-from pyro_vbc.data.tables.cells import ERROR_CELLS, distinct_texts, near_duplicate_names
+from pyro_vbc.data.tables.cells import ERROR_CELLS, commonest_spellings, distinct_texts, near_duplicate_names
 from pyro_vbc.errors import InputError, listing, warn
 
 _YES_NO_VALUES = {"1": 1, "true": 1, "yes": 1, "y": 1, "x": 1, "0": 0, "false": 0, "no": 0, "n": 0}
@@ -40,6 +41,40 @@ def drop_unlabelled(examples: Examples) -> Examples:
         warn(f"{missing.sum()} of the {len(missing)} rows of {examples.name} have no label and are left out")
         return examples[np.flatnonzero(~missing)]
     return examples
+
+
+def merge_spellings(examples: Examples) -> Examples:
+    """Gives the classes, or the tags, that differ only in case or spacing their commonest spelling."""
+    labels = examples.labels
+    if labels is None or examples.classes_are_stated:
+        return examples
+    if examples.tagged:
+        names = examples.label_names or []
+        spellings = _spellings(dict(zip(names, (labels == 1).sum(0).tolist(), strict=True)), examples.name)
+        if len(set(spellings.values())) == len(names):
+            return examples
+        # A tag is on where any of its spellings is.
+        merged = pd.DataFrame(labels.T).groupby([spellings[name] for name in names]).max()
+        return replace(examples, labels=merged.to_numpy().T, label_names=merged.index.tolist())
+    if labels.ndim == 2 or labels.dtype.kind not in "OU":
+        return examples
+    codes, texts = distinct_texts(pd.Series(labels))
+    counts = pd.Series(np.bincount(codes), texts).groupby(level=0).sum()
+    spellings = _spellings(counts.to_dict(), examples.name)
+    respelt = np.array([spellings[text] for text in texts], object)
+    labels = np.where((respelt != texts)[codes], respelt[codes], labels).astype(labels.dtype)
+    return replace(examples, labels=labels)
+
+
+def _spellings(counts: dict[str, int], source: str) -> dict[str, str]:
+    spellings = commonest_spellings(counts)
+    changes = [f"{text!r} as {spelling!r}" for text, spelling in spellings.items() if text != spelling]
+    if changes:
+        warn(
+            f"{source} has labels that differ only in case or spacing, so it is read with "
+            f"{', '.join(changes[:5])}; to keep them apart, name the target as categorical"
+        )
+    return spellings
 
 
 def are_yes_no(cells: Collection[object]) -> bool:
@@ -88,4 +123,7 @@ def warn_of_doubtful_classes(names: list[str], source: str) -> None:
         )
     alike = near_duplicate_names(names)
     if alike:
-        warn(f"the classes {listing(alike)} of {source} differ only in case or spacing, and are kept apart")
+        warn(
+            f"the classes {listing(alike)} of {source} are spelt almost alike, and are kept apart: "
+            "if they mean the same, spell them alike"
+        )

@@ -10,11 +10,10 @@ import numpy as np
 from pyro_vbc.data.examples import UNKNOWN, Examples
 from pyro_vbc.data.labels import NO_LABEL
 from pyro_vbc.data.limits import MAX_CLASSES
-from pyro_vbc.data.tables.cells import ERROR_CELLS, as_text
+from pyro_vbc.data.tables.cells import ERROR_CELLS, LISTS, as_text
 from pyro_vbc.errors import InputError, listing, warn
 
-LISTS = (list, tuple, set, frozenset, np.ndarray)
-_UNKNOWN_TAGS = "#N/A"
+UNKNOWN_TAGS = "#N/A"
 """Stands in for the tags of a row that has no label."""
 _QUOTED = r"""'((?:\\.|[^'\\])*)'|"((?:\\.|[^"\\])*)\""""
 _QUOTED_LIST = re.compile(rf"(?:[\[({{]\s*(?:(?:{_QUOTED})[\s,]*)*[\])}}]|set\(\))")
@@ -104,7 +103,7 @@ def with_tags(examples: Examples, cells: Iterable[Any], separator: str) -> Examp
     cells = [cell if isinstance(cell, LISTS) else as_text(cell) for cell in cells]
     has_list_syntax = _are_lists(cell for cell in cells if isinstance(cell, str))
     lists = [_split_cell(cell, separator, has_list_syntax) for cell in cells]
-    known_lists = [parts for parts in lists if parts != [_UNKNOWN_TAGS]]
+    known_lists = [parts for parts in lists if parts != [UNKNOWN_TAGS]]
     if _are_indicator_rows(known_lists):
         matrix = _matrix_from_indicators(lists, known_lists, examples.name)
         names = [str(column) for column in range(matrix.shape[1])]
@@ -125,7 +124,7 @@ def _matrix_from_indicators(lists: list[list[str]], known_lists: list[list[str]]
     if fractions:
         raise InputError(f"the labels of {source} hold {listing(sorted(fractions), 3)}: each must be 0 or 1")
     unknown_row = [UNKNOWN] * len(known_lists[0])
-    return np.array([unknown_row if parts == [_UNKNOWN_TAGS] else parts for parts in lists], np.int8)
+    return np.array([unknown_row if parts == [UNKNOWN_TAGS] else parts for parts in lists], np.int8)
 
 
 def _matrix_from_tags(lists: list[list[str]], source: str) -> tuple[np.ndarray, list[str]]:
@@ -148,7 +147,7 @@ def _split_cell(cell: Any, separator: str, has_list_syntax: bool) -> list[str]:
     if isinstance(cell, LISTS):
         parts = list(cell)
     elif cell in ERROR_CELLS or (has_list_syntax and cell.casefold() in NO_LABEL):
-        parts = [_UNKNOWN_TAGS]
+        parts = [UNKNOWN_TAGS]
     elif _QUOTED_LIST.fullmatch(cell) or _R_VECTOR.fullmatch(cell):
         parts = [_unescape(single or double) for single, double in re.findall(_QUOTED, cell)]
     elif has_list_syntax and _UNQUOTED_LIST.fullmatch(cell):

@@ -1,16 +1,22 @@
-"""Loads Hugging Face models, by name or from a folder. No code that comes with a model is ever run."""
+"""Loads Hugging Face models, by name or from a folder. No code that comes with a model is ever run.
 
+A name may end with @ and a revision: a commit, a tag or a branch.
+"""
+
+import glob
 import json
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
+import safetensors
 import torch
 from torch import Tensor, nn
 
-from pyro_vbc.errors import InputError
+from pyro_vbc.errors import InputError, listing
 
 Loaded = TypeVar("Loaded")
 
@@ -31,6 +37,8 @@ _FETCHING_KEYS = (
     "name_or_path",
 )
 """Keys of a config that can make transformers fetch code or weights."""
+UNUSED_WEIGHTS = ("pooler.", "mask_token", "post_layernorm", "model.head.")
+"""Parts of the names of the weights that no feature depends on. A checkpoint may lack them."""
 
 
 class Unavailable(InputError):
@@ -41,9 +49,9 @@ def load_part(auto_class: str, name: str, **options: Any) -> Any:
     """Loads a part of the model with the class of transformers that is called `auto_class`."""
     import transformers
 
-    def load(source: str, local_files_only: bool) -> Any:
+    def load(source: str, **where: Any) -> Any:
         part = getattr(transformers, auto_class).from_pretrained(
-            source, trust_remote_code=False, local_files_only=local_files_only, **options
+            source, trust_remote_code=False, **where, **options
         )
         # Given a config and no tokenizer files, transformers makes a tokenizer that knows no word.
         if (
@@ -60,10 +68,33 @@ def download_weights(name: str) -> None:
     """Makes sure that the model's model.safetensors is on this machine, without loading it."""
     from transformers.utils import SAFE_WEIGHTS_NAME, cached_file
 
-    def locate(source: str, local_files_only: bool) -> None:
-        cached_file(source, SAFE_WEIGHTS_NAME, local_files_only=local_files_only)
+    _cache_first(partial(cached_file, filename=SAFE_WEIGHTS_NAME), name, "weights")
 
-    _cache_first(locate, name, "weights")
+
+def revision_of(name: str) -> str | None:
+    """The commit of the model that is loaded under this name, or None for a folder."""
+    if os.path.isdir(os.path.expanduser(name)):
+        return None
+    return os.path.basename(_folder_of(name))
+
+
+def _folder_of(name: str) -> str:
+    """The folder that holds the model's files. In the cache, it is named after the commit."""
+    from transformers.utils import CONFIG_NAME, cached_file
+
+    return os.path.dirname(_cache_first(partial(cached_file, filename=CONFIG_NAME), name, "settings") or "")
+
+
+def _damaged_weights(folder: str) -> list[str]:
+    """The files of weights in the folder that are cut short or are no safetensors files."""
+    damaged = []
+    for path in glob.glob(os.path.join(glob.escape(folder), "*.safetensors")):
+        try:
+            with safetensors.safe_open(path, "pt"):
+                pass
+        except (safetensors.SafetensorError, OSError):
+            damaged.append(path)
+    return damaged
 
 
 def read_json(name: str, filename: str, parse: Callable[[Any], Loaded]) -> Loaded | None:
@@ -72,8 +103,8 @@ def read_json(name: str, filename: str, parse: Callable[[Any], Loaded]) -> Loade
     A file that cannot be fetched, read or parsed is an error.
     """
 
-    def load(source: str, local_files_only: bool) -> Loaded | None:
-        path = _locate_file(source, filename, local_files_only)
+    def load(source: str, **where: Any) -> Loaded | None:
+        path = _locate_file(source, filename, **where)
         if path is None:
             return None
         with open(path, "rb") as file:
@@ -82,7 +113,7 @@ def read_json(name: str, filename: str, parse: Callable[[Any], Loaded]) -> Loade
     return _cache_first(load, name, f"file {filename}")
 
 
-def _locate_file(source: str, filename: str, local_files_only: bool) -> str | None:
+def _locate_file(source: str, filename: str, local_files_only: bool, revision: str | None) -> str | None:
     """The local path of a model's file, or None if the model is known to have no such file.
 
     Only the model's list of files shows that. A request for the file itself does not: on a mirror of the hub,
@@ -96,15 +127,15 @@ def _locate_file(source: str, filename: str, local_files_only: bool) -> str | No
         return path if os.path.lexists(path) else None  # a broken link is a file that cannot be read
     if not local_files_only:
         # This also caches the list of files. Every model has a config.json, so no warning says "no match".
-        snapshot_download(source, allow_patterns=[filename, "config.json"])
+        snapshot_download(source, revision=revision, allow_patterns=[filename, "config.json"])
     with suppress(CachedRepoTreeNotFoundError):
-        if all(file.path != filename for file in get_cached_repo_tree(source)):
+        if all(file.path != filename for file in get_cached_repo_tree(source, revision=revision)):
             return None
-    return hf_hub_download(source, filename, local_files_only=local_files_only)
+    return hf_hub_download(source, filename, revision=revision, local_files_only=local_files_only)
 
 
-def _cache_first(load: Callable[[str, bool], Loaded], name: str, part: str) -> Loaded:
-    """Calls `load(source, local_files_only)` on local files, and only if that fails on the hub.
+def _cache_first(load: Callable[..., Loaded], name: str, part: str) -> Loaded:
+    """Calls `load(source, local_files_only=, revision=)` on local files, and only if that fails on the hub.
 
     Left to itself, `from_pretrained` asks the hub before it uses the cache. On a network that drops requests,
     every load would wait for timeouts. Nor could we tell the user when a download starts.
@@ -112,15 +143,16 @@ def _cache_first(load: Callable[[str, bool], Loaded], name: str, part: str) -> L
     # The name stays a string: on Windows, a Path would turn the slash of "owner/model" into a backslash.
     folder = os.path.expanduser(name)
     is_folder = os.path.isdir(folder)
+    repository, _, revision = name.partition("@")
     try:
         with _quiet(progress_bars=False):
             if is_folder:
-                return load(folder, True)
+                return load(folder, local_files_only=True, revision=None)
             with suppress(OSError, ValueError, TypeError):  # the part is not in the cache
-                return load(name, True)
+                return load(repository, local_files_only=True, revision=revision or None)
         print(f"downloading the {part} of {name} from Hugging Face", file=sys.stderr)
         with _quiet(progress_bars=True):
-            return load(name, False)
+            return load(repository, local_files_only=False, revision=revision or None)
     except Exception as error:  # the hub's clients raise many kinds
         cause = " ".join(str(error).split())[:200]
         if "trust_remote_code" in str(error):
@@ -164,6 +196,9 @@ def architecture(name: str, input_name: str) -> dict[str, Any]:
     if model.main_input_name != input_name or model.config.is_encoder_decoder:
         needed = "images" if input_name == "pixel_values" else "text"
         raise InputError(f"{name!r} is a {settings['model_type']} model, and not an encoder of {needed}")
+    own_class = (settings.get("auto_map") or {}).get("AutoModel", "")
+    if own_class and own_class.rpartition(".")[2] != type(model).__name__:
+        raise InputError(f"{name!r} needs code of its own, which is never run: take another model")
     return _without_fetching(settings)
 
 
@@ -197,7 +232,18 @@ class Model(nn.Module):
     @classmethod
     def pretrained(cls, name: str) -> "Model":
         """The model with its published weights. Of a model like CLIP, only the half for images is kept."""
-        model = load_part("AutoModel", name, dtype=torch.float32)
+        damaged = _damaged_weights(_folder_of(name))
+        if damaged:
+            raise InputError(f"{damaged[0]} is cut short or damaged: delete it, and get the model again")
+        model, loading_info = load_part("AutoModel", name, dtype=torch.float32, output_loading_info=True)
+        random = [
+            key for key in loading_info["missing_keys"] if not any(part in key for part in UNUSED_WEIGHTS)
+        ]
+        if random:
+            raise InputError(
+                f"{name!r} lacks the weights {listing(sorted(random), 3)} of a {type(model).__name__}, so its "
+                "features would be partly random: take a whole checkpoint, or another model"
+            )
         return cls(getattr(model, "vision_model", model))
 
     @classmethod

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from pyro_vbc import encoders
-from pyro_vbc.data.examples import Examples, Inputs, count, holds_images
+from pyro_vbc.data.examples import Examples, holds_images
 from pyro_vbc.data.images.schema import ImageSchema
 from pyro_vbc.data.labels import warn_of_doubtful_classes
 from pyro_vbc.data.rows import Rows, subsample_evenly
@@ -122,7 +122,7 @@ def _read_inputs(
     examples: Examples, config: Config, guessed_spec: EncoderSpec, task: Task, y: Tensor, train: np.ndarray
 ) -> _Inputs:
     """Fits the schema to the training rows, encodes all rows, and settles the encoder."""
-    schema = _fit_schema(examples.inputs, train, config, guessed_spec)
+    schema = _fit_schema(examples, train, config, guessed_spec)
     rows = schema.encode(examples.inputs, check_first=True)
     min_rows = max(4, min(64, _KEPT_VALUES // rows.row_values))
     max_rows = max(min_rows, min(100_000, _SAMPLE_VALUES // rows.row_values))
@@ -132,18 +132,20 @@ def _read_inputs(
     spec = encoders.choose(_encoder_setting(config), config.freeze, stats)
     if isinstance(schema, TableSchema) and max(schema.layout.category_sizes, default=0) > spec.max_levels:
         # This encoder keeps fewer categories than the one that was guessed.
-        schema = _fit_schema(examples.inputs, train, config, spec)
+        schema = _fit_schema(examples, train, config, spec)
         rows = schema.encode(examples.inputs)
         sample = rows.take(sampled)
     return _Inputs(spec, schema, rows, sampled, sample, stats)
 
 
-def _fit_schema(inputs: Inputs, train: np.ndarray, config: Config, spec: EncoderSpec) -> Schema:
-    training = inputs if len(train) == count(inputs) else inputs[train]
-    if holds_images(inputs):
-        return ImageSchema.fit(training, config.image_size, *spec.image_size(), spec.framing())
+def _fit_schema(examples: Examples, train: np.ndarray, config: Config, spec: EncoderSpec) -> Schema:
+    training = examples if len(train) == len(examples) else examples[train]
+    if holds_images(examples.inputs):
+        return ImageSchema.fit(training.inputs, config.image_size, *spec.image_size(), spec.framing())
     may_shift = config.standardize and not config.freeze
-    return TableSchema.fit(training, spec.max_levels, may_shift, spec.read_text)
+    return TableSchema.fit(
+        training.inputs, spec.max_levels, may_shift, spec.read_text, training.labels, training.extras["unit"]
+    )
 
 
 def _build(

@@ -6,7 +6,7 @@ import numpy as np
 
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.groups import group_duplicates
-from pyro_vbc.data.labels import drop_unlabelled
+from pyro_vbc.data.labels import drop_unlabelled, merge_spellings
 from pyro_vbc.data.tables.overrides import apply_column_overrides
 from pyro_vbc.settings.config import Config
 
@@ -20,6 +20,7 @@ def screen(examples: Examples, config: Config) -> Examples:
     examples = replace(examples, extras=examples.extras | {"labelled_position": np.arange(len(examples))})
     examples = _drop_zero_weight(examples)
     examples = apply_column_overrides(examples, config)
+    examples = merge_spellings(examples)
     return group_duplicates(examples)
 
 

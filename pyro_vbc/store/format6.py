@@ -16,9 +16,15 @@ from pyro_vbc.predictor.predictor import Predictor
 
 
 def migrate_json(saved: dict[str, Any], schema: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Names the CNN's stages that the OOD score reads. A run from format 1 names none, and read stage2."""
+    """Spells out the settings that format 6 left unsaid."""
     plan = saved["plan"]
-    if plan["encoder"] == "cnn":
+    if plan["encoder"].startswith("hf:"):
+        plan = plan | {"preprocessing": plan["preprocessing"] | {"extra_tokens": 0}}
+    if plan["encoder"].startswith("text:"):
+        settings = dict(plan["preprocessing"])
+        pooling = "cls" if settings.pop("first_token") else "mean"
+        plan = plan | {"preprocessing": settings | {"pooling": pooling}}
+    if plan["encoder"] == "cnn":  # a run from format 1 names no stage for the OOD score, and read stage2
         plan = plan | {"architecture": {"early": ["stage2"]} | plan["architecture"]}
     return saved | {"plan": plan}, schema
 

@@ -25,6 +25,8 @@ from pyro_vbc.utils.devices import PYRO_LOCK
 from pyro_vbc.utils.files import write_whole
 
 TOLERANCE = 1e-4
+MAX_BYTES = 2_000_000_000
+"""Protocol Buffers holds 2 GiB, and the graph itself needs some of that."""
 _COVERAGES = (0.8, 0.9, 0.95, 0.99)
 OUTPUTS = {"probabilities": "probs", "ood_score": "ood_score", "ood": "ood", "label": "decisions"}
 """The graph's outputs, and the attribute of `Prediction` behind each."""
@@ -124,6 +126,12 @@ def to_onnx(predictor: Predictor, path: Path, coverage: float | None = None) -> 
     import_extra("onnxscript", "onnx", "export")
     onnx = import_extra("onnx", "onnx", "export")
     runtime = import_extra("onnxruntime", "onnx", "export")
+    size = sum(tensor.nbytes for tensor in predictor.state_dict().values())
+    if size > MAX_BYTES:
+        raise InputError(
+            f"the run's weights take {size / 1e9:.1f} GB, and an ONNX file holds at most 2 GB: "
+            "train with a smaller backbone or fewer members"
+        )
     input_description, example = _expected_input(predictor)
     if coverage is not None:
         _prepare_sets(predictor, coverage)

@@ -41,13 +41,13 @@ class Multiclass(Task):
         if examples.labels.ndim == 2:
             raise InputError(f"{examples.name} has a set of labels a row, and the model predicts one class")
         codes, texts = distinct_texts(pd.Series(examples.labels))
-        unknown = [text for text in texts if text not in self._positions]
+        unknown = [text for text in texts if self.find(text) is None]
         if unknown:
             raise InputError(
                 f"{examples.name} has the classes {listing(unknown)}, which the model does not know "
                 f"(it knows {listing(self.names)}): remove them, or pass them as unfamiliar data with --ood"
             )
-        positions = np.array([self._positions[text] for text in texts], np.int64)
+        positions = np.array([self.find(text) for text in texts], np.int64)
         return torch.from_numpy(positions[codes])
 
     def encode_known(self, known: Any, rows: int) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_vbc.data.examples import UNKNOWN, Examples, tensors_to_numpy
-from pyro_vbc.data.readers.delimited import open_text
+from pyro_vbc.data.readers.text_files import encoding_of, open_text
 from pyro_vbc.data.tables.cells import category_text, name_key
 from pyro_vbc.errors import InputError, listing, warn
 from pyro_vbc.inference.base import Likelihood
@@ -64,22 +64,34 @@ class Multilabel(Task):
                     f"{examples.name} has {labels.shape[1]} labels, and the model {len(self.classes)}"
                 )
             return labels
-        names_are_exact = examples.tagged or set(examples.label_names) <= set(self.classes)
+        if examples.tagged:
+            return self._align_tags(examples, labels)
+        names_are_exact = set(examples.label_names) <= set(self.classes)
         key = category_text if names_are_exact else name_key
         column_by_key = {key(name): column for column, name in enumerate(examples.label_names)}
         class_keys = [key(name) for name in self.classes]
         missing = [name for name in self.classes if key(name) not in column_by_key]
-        if missing and not examples.tagged:
+        if missing:
             raise InputError(f"{examples.name} lacks the labels {listing(missing)}")
-        extra = column_by_key.keys() - set(class_keys)
-        if extra:
-            warn(
-                f"{examples.name}: {len(extra)} labels that the model does not know are left "
-                f"out: {listing(sorted(extra))}"
-            )
-        # A tag that no row has is off everywhere, so it reads an added column of zeros.
-        padded = np.pad(labels, ((0, 0), (0, 1)))
-        return padded[:, [column_by_key.get(class_key, -1) for class_key in class_keys]]
+        _warn_of_unknown_labels(column_by_key.keys() - set(class_keys), examples.name)
+        return labels[:, [column_by_key[class_key] for class_key in class_keys]]
+
+    def _align_tags(self, examples: Examples, labels: np.ndarray) -> np.ndarray:
+        """A tag that no row has is off everywhere. One with several spellings is on where any of them is."""
+        aligned = np.zeros((len(labels), len(self.classes)), labels.dtype)
+        filled = set()
+        unknown = set()
+        for name, column in zip(examples.label_names or (), labels.T, strict=True):
+            position = self.find(name)
+            if position is None:
+                unknown.add(name)
+            else:
+                aligned[:, position] = (
+                    np.maximum(aligned[:, position], column) if position in filled else column
+                )
+                filled.add(position)
+        _warn_of_unknown_labels(unknown, examples.name)
+        return aligned
 
     def encode_known(self, known: Any, rows: int) -> Tensor:
         matrix = np.full((rows, len(self.classes)), np.nan, np.float32)
@@ -227,12 +239,18 @@ class Multilabel(Task):
         return metrics.label_set_metrics(probs, decisions, y)
 
 
+def _warn_of_unknown_labels(names: set[str], source: str) -> None:
+    if names:
+        unknown = listing(sorted(names))
+        warn(f"{source}: {len(names)} labels that the model does not know are left out: {unknown}")
+
+
 def _read_partition(path: Path) -> list[list[str]]:
     """Reads a file with one label a line. A blank line starts a new layer."""
     if not path.is_file():
         raise InputError(f"partition must be learnt, random or a file of labels, and {path} is no file")
     layers: list[list[str]] = [[]]
-    with open_text(path) as file:
+    with open_text(path, encoding_of(path)) as file:
         for line in file:
             if line.strip():
                 layers[-1].append(line.strip())

@@ -16,18 +16,23 @@ from pyro_vbc.errors import InputError
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path. If the block succeeds, what was written there takes the place of `path`."""
-    if path.exists() and not path.is_file():  # a pipe or a device must not be renamed over
-        yield path
-        return
-    path = path.resolve()
-    scratch = path.with_name(f".{path.name[:50]}.{secrets.token_hex(6)}.partial")
+    resolved = path.resolve()
+    is_device = path.exists() and not path.is_file()  # a pipe or a device must not be renamed over
+    scratch = path if is_device else resolved.with_name(f".{path.name[:50]}.{secrets.token_hex(6)}.partial")
     try:
         yield scratch
-        with scratch.open("r+b") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
+        if not is_device:
+            with scratch.open("r+b") as file:
+                os.fsync(file.fileno())
+            scratch.replace(resolved)
+    except OSError as error:
+        # A full disk gives no name, and the scratch file's name would mean nothing to the user.
+        if error.errno and error.filename in (None, str(scratch)):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
     finally:
-        scratch.unlink(missing_ok=True)
+        if not is_device:
+            scratch.unlink(missing_ok=True)
 
 
 class InUse(InputError):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.utils import murmurhash3_32
 
-from pyro_vbc.data.tables.columns.ngrams import BUCKETS, _count_ngrams
+from pyro_vbc.data.tables.columns.ngrams import BUCKETS, count_ngrams
 
 
 @pytest.mark.parametrize(
@@ -27,6 +27,6 @@ def test_ngrams_fall_in_the_buckets_that_saved_runs_expect(text, tokens, words):
     expected = [abs(murmurhash3_32(ngram)) % half for ngram in word_ngrams]
     expected += [half + abs(murmurhash3_32(ngram)) % half for ngram in character_ngrams]
 
-    counts = _count_ngrams([text])
+    counts = count_ngrams([text])
 
     assert sorted(np.repeat(counts.indices, counts.data.astype(int))) == sorted(expected)

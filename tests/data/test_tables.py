@@ -11,9 +11,9 @@ from scipy import sparse
 from pyro_vbc import DataWarning, InputError, VBClassifier
 from pyro_vbc.data.examples import ReadOptions
 from pyro_vbc.data.labels import drop_unlabelled
-from pyro_vbc.data.readers.delimited import open_text
 from pyro_vbc.data.readers.memory import as_inputs
 from pyro_vbc.data.readers.sources import read_for_training
+from pyro_vbc.data.readers.text_files import open_text
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.tasks import task_of
 

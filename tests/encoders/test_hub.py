@@ -9,9 +9,13 @@ import transformers
 
 from pyro_vbc import InputError, VBClassifier
 from pyro_vbc.encoders import hub
-from pyro_vbc.encoders.tables.pooling import pools_first_token
+from pyro_vbc.encoders.tables.pooling import pooling_of
 
 POOLING_FILE = "1_Pooling/config.json"
+
+
+def pools_first_token(name):
+    return pooling_of(name, {}) == "cls"
 
 
 def write_json(path, content):
@@ -47,11 +51,8 @@ def test_mean_and_first_token_pooling_are_read(tmp_path, settings, first_token):
 @pytest.mark.parametrize(
     ("settings", "mode"),
     [
-        ({"pooling_mode_max_tokens": True}, "max"),
-        ({"pooling_mode_lasttoken": True}, "lasttoken"),
         ({"pooling_mode_weightedmean_tokens": True}, "weightedmean"),
         ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": True}, "cls and mean"),
-        ({"pooling_mode": "lasttoken"}, "lasttoken"),
         ({"pooling_mode": ["mean", "max"]}, "mean and max"),
     ],
 )

@@ -121,11 +121,16 @@ def _decode(path: Path | Embedded, at_least: int | None, convert: Callable[[Imag
                 ";16" in str(tile[3]) for tile in getattr(image, "tile", ())
             )
             image.load()
-            if loses_low_byte and np.asarray(image.convert("RGB")).max() < 16:
-                warn("some 16-bit colour pictures are so dim that they read as black: save them brighter")
+            if loses_low_byte and 0 < np.asarray(image.convert("RGB")).max() < 16:
+                raise InputError(
+                    f"{path} has 16-bit colour and uses at most 12 of those bits, so it would read as black: "
+                    "scale the pictures to the whole range, or save them with 8 bits"
+                )
             return convert(image)
     except Image.DecompressionBombError:
         raise InputError(f"{path} has more than {MAX_PIXELS:,} pixels: scale it down") from None
+    except InputError:
+        raise
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         message = f"{path} is not a readable image ({error}): replace or remove it"
         if str(path).lower().endswith((".tif", ".tiff")) and isinstance(error, UnidentifiedImageError):

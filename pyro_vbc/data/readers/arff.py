@@ -13,16 +13,16 @@ from scipy import sparse
 
 from pyro_vbc.data.examples import Examples, ReadOptions, Table
 from pyro_vbc.data.readers.arff_syntax import Arff, Attribute, parse_arff
-from pyro_vbc.data.readers.delimited import open_text
 from pyro_vbc.data.readers.extras import from_column
 from pyro_vbc.data.readers.table_examples import table_examples
+from pyro_vbc.data.readers.text_files import encoding_of, open_text
 from pyro_vbc.errors import InputError, listing, warn
 
 _Cells: TypeAlias = np.ndarray | pd.api.extensions.ExtensionArray
 
 
 def read_arff(path: Path, options: ReadOptions) -> Examples:
-    with open_text(path, options) as file:
+    with open_text(path, encoding_of(path, options)) as file:
         parsed = parse_arff(file, path)
     if not parsed.weights:
         raise InputError(f"{path} has no rows of data")

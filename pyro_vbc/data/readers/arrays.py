@@ -1,16 +1,17 @@
 """Reads NumPy files and folders of IDX files."""
 
-import gzip
 import math
 import re
 import struct
 import zipfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from pyro_vbc.data.examples import Examples
+from pyro_vbc.data.examples import Examples, FileLayout
+from pyro_vbc.data.readers.compression import check_unpacked_size, read_bytes
 from pyro_vbc.data.readers.memory import as_examples, as_inputs
 from pyro_vbc.errors import InputError, listing
 
@@ -22,6 +23,7 @@ _READ_ERRORS = (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error, s
 
 def read_numpy(path: Path, part: str, classes: tuple[str, ...] = ()) -> Examples | None:
     """The "train" or "test" part of an .npz or .npy file. Arrays with no part in their name are "train"."""
+    check_unpacked_size(path)
     try:
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):
@@ -48,7 +50,7 @@ def read_numpy(path: Path, part: str, classes: tuple[str, ...] = ()) -> Examples
             return Examples(as_inputs(x), name=str(path))
         if y.shape[1:] == (1,):
             y = y.ravel()
-        return as_examples(x, y, str(path), classes)
+        return replace(as_examples(x, y, str(path), classes), layout=FileLayout())
     except ValueError as error:
         raise InputError(f"{path}: {error}") from error
 
@@ -77,12 +79,13 @@ def read_idx_folder(folder: Path, part: str) -> Examples | None:
         return None
     if labels is None:
         raise InputError(f"{folder} has {images.name} but no labels file beside it")
-    return as_examples(_read_idx(images), _read_idx(labels).astype(np.int64), str(folder))
+    examples = as_examples(_read_idx(images), _read_idx(labels).astype(np.int64), str(folder))
+    return replace(examples, layout=FileLayout())
 
 
 def _read_idx(path: Path) -> np.ndarray:
+    data = read_bytes(path)
     try:
-        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         magic, ndim = struct.unpack_from(">3sB", data)
         shape = struct.unpack_from(f">{ndim}I", data, 4)
         header_size = 4 + 4 * ndim

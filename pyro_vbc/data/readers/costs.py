@@ -20,7 +20,7 @@ def read_costs(path: Path, classes: list[str], decimal: str | None) -> np.ndarra
     The file holds that matrix, or lists its entries in three columns: true class, answer and cost.
     A right answer that the file leaves out costs 0.
     """
-    table = read_table(path, ReadOptions(decimal=decimal, header=True))
+    table = read_table([path], ReadOptions(decimal=decimal, header=True))
     table = with_shown_mark(table, table.frame)
     exact_indices = {category_text(name): i for i, name in enumerate(classes)}
     loose_indices = {name_key(name): i for name, i in exact_indices.items()}

@@ -1,119 +1,29 @@
-"""Reads CSV and TSV as spreadsheets save them: any usual encoding, separator and line end."""
+"""Reads CSV and TSV as spreadsheets save them: any usual separator, quoting and line end."""
 
-import bz2
-import codecs
 import csv
-import gzip
-import lzma
 import re
-import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice, takewhile
 from pathlib import Path
-from typing import IO, Any
-
-import charset_normalizer
+from typing import IO
 
 from pyro_vbc.data.examples import ReadOptions
 from pyro_vbc.data.limits import MAX_CELL_CHARACTERS
+from pyro_vbc.data.readers.text_files import open_text
 from pyro_vbc.data.tables.cells import name_key
-from pyro_vbc.errors import InputError, warn
+from pyro_vbc.errors import InputError
 
 NumberedRow = tuple[int, list[str]]
 """A row's line number, counted from 1, and its cells."""
 
-_WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
-_DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_QUOTED_CELL = re.compile(r'"((?:[^"]|"")*+)"')
+_DECLARATION = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _SEPARATORS = "\t;|,"  # on a tie the earlier wins: "1,5;2,5" has two cells
 _SAMPLE_CHARACTERS = 2_000_000
 _SAMPLE_LINES = 200
 """The layout is detected from the start of the file, up to these limits."""
-_DEFAULT_OPTIONS = ReadOptions()
-
-
-def format_suffix(path: Path) -> str:
-    """The suffix that names the format: .csv for both t.csv and t.csv.gz."""
-    if path.suffix.lower() in _DECOMPRESSORS:
-        path = path.with_suffix("")
-    return path.suffix.lower()
-
-
-@contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """Opens a plain or compressed file. Damaged compressed data raises an `InputError`."""
-    opener = _DECOMPRESSORS.get(path.suffix.lower(), open)
-    try:
-        with opener(path, "rb") as file:
-            yield file
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        if opener is open or getattr(error, "errno", None):
-            raise
-        raise InputError(f"{path} is cut short or is not a {path.suffix} file ({error})") from error
-
-
-def open_text(path: Path, options: ReadOptions = _DEFAULT_OPTIONS) -> IO[str]:
-    """Opens a plain or compressed text file in the encoding that the user named, or else the detected one."""
-    if options.encoding:
-        encoding = _check_encoding(path, options.encoding)
-    else:
-        encoding = _detect_encoding(path, options.training_layout.get("encoding"))
-    if encoding == "utf-8":
-        encoding = "utf-8-sig"  # skips a byte order mark, if there is one
-    opener = _DECOMPRESSORS.get(path.suffix.lower(), open)
-    return opener(path, "rt", encoding=encoding, newline="")
-
-
-def _codec_name(encoding: str) -> str:
-    """Python's standard name for a text encoding."""
-    try:
-        codec = codecs.lookup(encoding).name.replace("-sig", "")
-        "".encode(codec)  # refuses codecs that are not for text, such as base64
-    except (LookupError, UnicodeError) as error:
-        raise InputError(
-            f"there is no encoding {encoding!r}: --encoding takes names such as cp1251"
-        ) from error
-    return codec
-
-
-def _check_encoding(path: Path, encoding: str) -> str:
-    """Checks that the whole file is in this encoding, and returns the encoding's standard name."""
-    codec = _codec_name(encoding)
-    with open_bytes(path) as file:
-        data = file.read()
-    try:
-        data.decode(codec)
-    except UnicodeError as error:
-        raise InputError(f"{path} is not text in {encoding} ({error})") from error
-    return codec
-
-
-def _detect_encoding(path: Path, training_encoding: str | None) -> str:
-    """Chooses among Unicode and Windows-1252. An encoding named in training replaces Windows-1252."""
-    candidates = ["utf_8", _codec_name(training_encoding or "cp1252"), *_WIDE_ENCODINGS]
-    with open_bytes(path) as file:
-        # The high threshold lets cells of symbols through, and still refuses binary files.
-        matches = charset_normalizer.from_bytes(
-            file.read(),
-            cp_isolation=candidates,
-            threshold=2.5,
-            preemptive_behaviour=False,
-            enable_fallback=False,
-        )
-    best = matches.best()
-    if best is None:
-        raise InputError(
-            f"{path} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8, or pass --encoding; "
-            "an archive must be unpacked, and a table of another format saved as .csv or .parquet"
-        )
-    # The library ranks by likeness to prose, and so may read a table's "5 €" in UTF-8 as Windows-1252.
-    if any(match.encoding == "utf_8" for match in matches):
-        return "utf-8"
-    if best.encoding == "cp1252" and not training_encoding:
-        warn(f"{path} is not UTF-8 and is read as Windows-1252; if its letters look wrong, pass --encoding")
-    return best.encoding
 
 
 @dataclass(frozen=True)
@@ -126,9 +36,9 @@ class _Layout:
     has_row_names: bool
 
 
-def delimited_rows(path: Path, options: ReadOptions) -> tuple[Iterator[NumberedRow], str]:
+def delimited_rows(path: Path, encoding: str, options: ReadOptions) -> tuple[Iterator[NumberedRow], str]:
     """Returns the file's rows, which are read lazily, and its separator."""
-    file = open_text(path, options)
+    file = open_text(path, encoding)
     sample = [line[:_SAMPLE_CHARACTERS] for line in file.readlines(_SAMPLE_CHARACTERS)[:_SAMPLE_LINES]]
     file.seek(0)
     try:
@@ -136,7 +46,35 @@ def delimited_rows(path: Path, options: ReadOptions) -> tuple[Iterator[NumberedR
     except csv.Error as error:
         file.close()
         raise InputError(f"{path} cannot be read as a table ({error}): save it as CSV in UTF-8") from error
+    if layout.separator == "\t" and not layout.has_row_names and _has_stray_quotes(file, sample):
+        return _read_lines(file), layout.separator
     return _read_rows(path, file, layout), layout.separator
+
+
+def _has_stray_quotes(file: IO[str], sample: list[str]) -> bool:
+    """Whether a TSV file has quotation marks that are only text, as most programs write them.
+
+    Spreadsheets quote a cell that holds a tab or a line break. Some line with a quotation mark then has too
+    few or too many tabs.
+    """
+    usual_tabs = Counter(line.count("\t") for line in sample if "\t" in line).most_common(1)
+    tab_counts = {line.count("\t") for line in file if '"' in line}
+    file.seek(0)
+    return bool(usual_tabs) and tab_counts == {usual_tabs[0][0]}
+
+
+def _read_lines(file: IO[str]) -> Iterator[NumberedRow]:
+    """A row for each line of a TSV file. Only a cell that is quoted as a whole loses its quotation marks."""
+
+    def unquoted(cell: str) -> str:
+        quoted = _QUOTED_CELL.fullmatch(cell.lstrip(" "))
+        return quoted[1].replace('""', '"') if quoted else cell
+
+    with file:
+        for line_number, line in enumerate(file, 1):
+            if not _DECLARATION.fullmatch(line):
+                cells = line.rstrip("\r\n\x1a").split("\t")
+                yield line_number, list(map(unquoted, cells)) if '"' in line else cells
 
 
 def _read_rows(path: Path, file: IO[str], layout: _Layout) -> Iterator[NumberedRow]:
@@ -149,6 +87,11 @@ def _read_rows(path: Path, file: IO[str], layout: _Layout) -> Iterator[NumberedR
         line_number = 1
         try:
             for row in _allow_long_cells(reader):
+                if reader.line_num > line_number and _swallows_rows(row, layout.separator):
+                    raise InputError(
+                        f"{path}, line {line_number}: a quotation mark opens a cell that takes in the rows "
+                        f"down to line {reader.line_num}; remove it, or quote the whole cell"
+                    )
                 is_declaration = layout.declares_separator and line_number == 1
                 if not is_declaration and row != ["\x1a"]:  # DOS ends a file with this character
                     if layout.has_row_names and line_number == 1:
@@ -159,6 +102,15 @@ def _read_rows(path: Path, file: IO[str], layout: _Layout) -> Iterator[NumberedR
             raise InputError(
                 f"{path}, line {line_number}: {error}; check the quotation marks there"
             ) from error
+
+
+def _swallows_rows(row: list[str], separator: str) -> bool:
+    """Whether each line of a row of several lines would be a whole row, but for the quotation marks."""
+    lines = separator.join(row).splitlines()
+    if len(row) < 2 or any(line.count(separator) != len(row) - 1 for line in lines):
+        return False
+    # In prose, a space or the end of the line follows a comma.
+    return not any(separator + " " in line or line.endswith(separator) for line in lines)
 
 
 def _allow_long_cells(reader: Iterator[list[str]]) -> Iterator[list[str]]:
@@ -188,7 +140,7 @@ def _tabs_to_spaces(line: str) -> str:
 
 
 def _detect_layout(sample: list[str], options: ReadOptions) -> _Layout:
-    declaration = re.fullmatch(r'"?sep=(.)"?\s*', sample[0], re.IGNORECASE) if sample else None
+    declaration = _DECLARATION.fullmatch(sample[0]) if sample else None
     separator = declaration[1] if declaration else _detect_separator(sample, options.header_names)
     # In a header such as "# width height", the # may name a column of row numbers and start no comment.
     same_width = separator == " " and len({len(line.split()) for line in sample if line.strip()}) == 1

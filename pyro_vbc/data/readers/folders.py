@@ -1,15 +1,21 @@
-"""Reads folders of images, as they come off a camera or a shared drive."""
+"""Reads folders of images or of texts, as they come off a camera or a shared drive."""
 
 import os
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
-from pyro_vbc.data.examples import Examples, ImageFiles
+from pyro_vbc.data.examples import Examples, FileLayout, ImageFiles, ReadOptions, Table
 from pyro_vbc.data.images.decode import SUFFIXES, UNREADABLE_SUFFIXES
+from pyro_vbc.data.readers.text_files import encoding_of, open_text
 from pyro_vbc.data.tables.cells import as_text
+from pyro_vbc.data.tables.columns.text import MAX_CHARACTERS
 from pyro_vbc.errors import InputError, listing, warn
 
+TEXT_SUFFIXES = {".txt", ".md", ".eml", ""}
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
 _TRAIN = ("train", "training", "train_set", "training_set")
 _HELD_OUT = ("test", "testing", "test_set", "val", "valid", "validation")
@@ -76,10 +82,9 @@ def _warn_if_classes_look_like_parts(root: Path, class_folders: dict[str, Path])
         )
 
 
-def _image_names(root: Path) -> list[str]:
-    """The sorted paths of all images below `root`, relative to it."""
+def file_names(root: Path) -> list[str]:
+    """The sorted paths of all files below `root`, relative to it."""
     names = []
-    unreadable = []
     for folder, subfolders, files in os.walk(root, followlinks=True):
         resolved = Path(folder).resolve()
         # Following a link back to a folder above would never end.
@@ -91,32 +96,51 @@ def _image_names(root: Path) -> list[str]:
         ]
         relative = Path(folder).relative_to(root)
         prefix = "" if relative == Path() else f"{relative.as_posix()}/"
-        for name in files:
-            if is_litter(name):
-                continue
-            suffix = os.path.splitext(name)[1].lower()
-            if suffix in UNREADABLE_SUFFIXES:
-                unreadable.append(prefix + name)
-            elif suffix in SUFFIXES:
-                names.append(prefix + name)
+        names += [prefix + name for name in files if not is_litter(name)]
+    return sorted(names)
+
+
+def with_suffix(names: list[str], suffixes: Collection[str]) -> list[str]:
+    return [name for name in names if os.path.splitext(name)[1].lower() in suffixes]
+
+
+def read_folder(root: Path, options: ReadOptions) -> Examples:
+    """Reads every image below `root`, or else every text. The folders in `root` are the classes."""
+    all_names = file_names(root)
+    unreadable = with_suffix(all_names, UNREADABLE_SUFFIXES)
     if unreadable:
         warn(
             f"{root}: {len(unreadable)} HEIC or raw photos are left out "
             f"({listing(unreadable, 3)}); convert them to JPEG"
         )
-    return sorted(names)
-
-
-def read_folder(root: Path, labelled: bool, may_lack_labels: bool = False) -> Examples:
-    """Lists every image below `root`. An image's class is the name of its folder directly under `root`."""
-    names = _image_names(root)
+    images = [] if options.training_layout.get("text_files") else with_suffix(all_names, SUFFIXES)
+    names = images or ([] if options.images else with_suffix(all_names, TEXT_SUFFIXES))
     if not names:
         raise InputError(
-            f"there are no images in {root} (looked for {', '.join(sorted(SUFFIXES))}); "
+            f"there are no images in {root} (looked for {', '.join(sorted(SUFFIXES))}), and no texts; "
             "for a table, name the file itself"
         )
     labels = np.array([as_text(name.split("/")[0]) if "/" in name else "" for name in names], dtype=object)
-    if labelled and not any(labels) and not may_lack_labels:
-        raise InputError(f"{root} has no class folders: put each class's images in a folder named after it")
-    files = ImageFiles([root / name for name in names])
-    return Examples(files, labels if labelled else None, ids=np.array(names, dtype=object), name=str(root))
+    if options.labelled and not any(labels) and not options.may_lack_labels:
+        noun = "images" if images else "texts"
+        raise InputError(f"{root} has no class folders: put each class's {noun} in a folder named after it")
+    paths = [root / name for name in names]
+    examples = Examples(ImageFiles(list(paths))) if images else read_texts(paths, options)
+    return replace(
+        examples,
+        labels=labels if options.labelled else None,
+        ids=np.array(names, dtype=object),
+        name=str(root),
+        classes_are_stated=True,
+    )
+
+
+def read_texts(paths: list[Path], options: ReadOptions) -> Examples:
+    """A table with one column, and a row for each file."""
+    texts = []
+    for path in paths:
+        with open_text(path, encoding_of(path, options)) as file:
+            texts.append(file.read(MAX_CHARACTERS))
+    column = options.expected[0] if len(options.expected) == 1 else "text"
+    table = Table(pd.DataFrame({column: texts}), str(paths[0].parent), stated={column: "text"})
+    return Examples(table, layout=FileLayout(text_files=True))

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 from statistics import median
 
@@ -12,11 +12,18 @@ from pyro_vbc.data.tables.cells import NO_NUMBER, as_text, name_key
 from pyro_vbc.errors import InputError, listing, warn
 
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
+_NUMBER_START = re.compile(r"\W{0,4}\d")
+_MOST_SUBHEADERS = 3
 _ADVICE = "add a header row, or pass --no-header to read the columns by position"
 
 
 def count_filled(row: list[str]) -> int:
     return sum(1 for cell in row if cell.strip())
+
+
+def starts_with_number(cell: str) -> bool:
+    """Whether the cell is a number, a date or a quantity, with or without a sign or a currency in front."""
+    return bool(_NUMBER_START.match(cell))
 
 
 def check_row_width(path: Path, row: list[str], options: ReadOptions) -> None:
@@ -54,6 +61,40 @@ def find_header(
             "if that row is the header, pass --header"
         )
     return position + 1, cells, _column_names(path, cells)
+
+
+def count_subheaders(rows: list[list[str]]) -> int:
+    """How many of the first `rows` below the header give units or descriptions, and are no data."""
+    rows = list(takewhile(count_filled, rows))
+    data = rows[_MOST_SUBHEADERS:]
+    if len(data) < 3:
+        return 0
+    return len(list(takewhile(lambda row: _is_subheader(row, data), rows[:_MOST_SUBHEADERS])))
+
+
+def _is_subheader(row: list[str], data: list[list[str]]) -> bool:
+    """Whether no cell is like the data below it, and several are plainly unlike it."""
+    filled = {column: cell for column, cell in enumerate(row[:200]) if cell.strip().lower() not in NO_NUMBER}
+    words_over_numbers = 0
+    unknown_categories = 0
+    for column, cell in filled.items():
+        below = [other[column] for other in data if column < len(other)]
+        below = [other for other in below if other.strip().lower() not in NO_NUMBER]
+        if cell in below:
+            return False
+        if sum(map(starts_with_number, below)) > 0.9 * len(below):
+            if starts_with_number(cell):
+                return False
+            words_over_numbers += 1
+        elif 0 < len(set(below)) <= len(below) / 10:
+            if name_key(cell) in map(name_key, set(below)):
+                return False
+            unknown_categories += 1
+    # New rows may well have new categories, so those alone count only if there are many.
+    misfits = words_over_numbers + unknown_categories
+    if not words_over_numbers:
+        return misfits > 2 and all(" " in cell.strip() for cell in filled.values())
+    return misfits > 1 or (len(filled) == 1 and len(row) > 2)
 
 
 def _column_names(path: Path, cells: list[str]) -> list[str]:

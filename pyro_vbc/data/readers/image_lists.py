@@ -155,14 +155,14 @@ def _names_images(
 def _look_up(table: Table, column: str, names: list[str], index: FileIndex, root: Path) -> list[Path]:
     """The file that each name means. A name that is ambiguous, or has no file, is refused."""
     # train.csv goes with train_images/, where test_images/ has files of the same names.
-    table_part = _part_in_name(Path(table.name).stem)
+    table_part = part_in_name(Path(table.name).stem)
     paths = []
     for row, name in enumerate(names):
         if name not in index:
             paths.append(root / name)
             continue
         files = index[name]
-        parts = [_part_in_name(str(file.parent.relative_to(root))) for file in files]
+        parts = [part_in_name(str(file.parent.relative_to(root))) for file in files]
         would_train_on_held_out = table_part == "train" and parts[0] in ("test", "val") and "/" not in name
         if len(files) == 1 and not would_train_on_held_out:
             paths.append(files[0])
@@ -177,7 +177,7 @@ def _look_up(table: Table, column: str, names: list[str], index: FileIndex, root
     return paths
 
 
-def _part_in_name(name: str) -> str:
+def part_in_name(name: str) -> str:
     """The part that a file or folder is named after: "train", "test", "val", or "" for none."""
     match = re.search("(?<![a-z])(train|test|val(?=id|[^a-z]|$))", name.lower())
     return match[1] if match else ""

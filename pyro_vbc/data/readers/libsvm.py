@@ -9,7 +9,8 @@ import numpy as np
 from scipy import sparse
 
 from pyro_vbc.data.examples import Examples, ReadOptions
-from pyro_vbc.data.readers.delimited import format_suffix, open_bytes, open_text
+from pyro_vbc.data.readers.compression import format_suffix, read_bytes
+from pyro_vbc.data.readers.text_files import encoding_of, open_text
 from pyro_vbc.data.tables.overrides import check_width
 from pyro_vbc.data.tags import with_tags
 from pyro_vbc.errors import InputError, warn
@@ -24,8 +25,7 @@ def is_libsvm(path: Path) -> bool:
         return True
     if suffix in (".csv", ".tsv"):
         return False
-    with open_bytes(path) as file:
-        text = file.read(20_000).removeprefix(b"\xef\xbb\xbf")
+    text = read_bytes(path, 20_000).removeprefix(b"\xef\xbb\xbf")
     if len(text) > 19_000:
         text = text.rpartition(b" ")[0]  # the last entry may be cut off
     lines = text.splitlines()[:20]
@@ -35,7 +35,7 @@ def is_libsvm(path: Path) -> bool:
 def read_libsvm(path: Path, options: ReadOptions) -> Examples:
     from sklearn.datasets import load_svmlight_file
 
-    with open_text(path, options) as file:
+    with open_text(path, encoding_of(path, options)) as file:
         data = io.BytesIO("\n".join(file.read().splitlines()).encode())
     try:
         x, labels = load_svmlight_file(data, multilabel=True, zero_based=True)

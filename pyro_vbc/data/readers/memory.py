@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from datetime import date, timedelta
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from pyro_vbc.data.examples import (
     UNKNOWN,
     DatasetItems,
     Examples,
+    FileLayout,
     ImageFiles,
     Inputs,
     Table,
@@ -28,9 +30,8 @@ from pyro_vbc.data.examples import (
 )
 from pyro_vbc.data.images.decode import SUFFIXES
 from pyro_vbc.data.labels import are_yes_no, label_matrix, without_error_cells
-from pyro_vbc.data.tables.cells import as_text, well_formed
-from pyro_vbc.data.tables.columns.text import UNSPACED
-from pyro_vbc.data.tags import LISTS, with_tags
+from pyro_vbc.data.tables.cells import LISTS, as_text, well_formed
+from pyro_vbc.data.tags import with_tags
 from pyro_vbc.errors import InputError, listing
 
 
@@ -66,7 +67,7 @@ def _from_sequence(rows: Any, text_column: str) -> Inputs:
     first: Any = next(iter(rows), None)
     if not text_column and _names_image(first) and (os.path.exists(first) or all(map(_names_image, rows))):
         return _image_files(rows)
-    if pd.api.types.is_scalar(first) and (text_column or any(map(_is_phrase, rows))):
+    if pd.api.types.is_scalar(first) and (text_column or any(map(_is_text, rows))):
         name = text_column or getattr(rows, "name", None) or "text"
         return _table(pd.DataFrame({name: list(map(well_formed, rows))}))
     if isinstance(first, Mapping):
@@ -103,9 +104,9 @@ def _is_column(x: Any) -> bool:
     return getattr(x, "ndim", 0) == 1 or isinstance(x, pa.Array | pa.ChunkedArray) or hasattr(x, "to_arrow")
 
 
-def _is_phrase(cell: object) -> bool:
-    """Whether a cell has several words, or is in a script that is written without spaces."""
-    return isinstance(cell, str) and bool(re.search(rf"\S\s+\S|[{UNSPACED}]", cell))
+def _is_text(cell: object) -> bool:
+    """Whether a cell is a string that is no number."""
+    return isinstance(cell, str) and not re.fullmatch(r"[-+\d.,eE]*", cell.strip())
 
 
 def _names_image(cell: object) -> bool:
@@ -198,7 +199,9 @@ def as_examples(
     num_labels = len(np.asarray(examples.labels))
     if num_labels != count(inputs):
         raise InputError(f"X and y have inconsistent numbers of samples: {count(inputs)} and {num_labels}")
-    return examples
+    # `categorical=` can name y as it names a file's target.
+    target = str(getattr(cells, "name", None) or "y")
+    return replace(examples, layout=FileLayout(header=[target], target=[target]))
 
 
 def _lists_tags(y: Any) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from pyro_vbc.data.examples import Examples
+from pyro_vbc.data.examples import Examples, ReadOptions
 from pyro_vbc.data.readers.folders import read_folder
 from pyro_vbc.errors import InputError
 
@@ -50,7 +50,7 @@ def _read_imagenet(part: str) -> Examples:
             f"ImageNet cannot be downloaded: put its class folders in {folder}, "
             "or pass the folder that holds train/ and val/ as --data"
         )
-    return replace(read_folder(folder, labelled=True), name="imagenet")
+    return replace(read_folder(folder, ReadOptions()), name="imagenet")
 
 
 def _photo_patches(photos: np.ndarray) -> np.ndarray:

@@ -11,10 +11,10 @@ from pyro_vbc.data.labels import NO_LABEL, label_matrix, without_error_cells
 from pyro_vbc.data.limits import MAX_COLUMNS
 from pyro_vbc.data.readers.extras import from_column
 from pyro_vbc.data.readers.image_lists import image_list
-from pyro_vbc.data.tables.cells import distinct_texts, name_key
+from pyro_vbc.data.tables.cells import LISTS, distinct_texts, name_key
 from pyro_vbc.data.tables.numbers import readings, with_shown_mark
 from pyro_vbc.data.tables.overrides import find_column
-from pyro_vbc.data.tags import LISTS, separator_of, with_tags
+from pyro_vbc.data.tags import separator_of, with_tags
 from pyro_vbc.errors import InputError, listing, warn
 
 
@@ -61,6 +61,8 @@ def table_examples(table: Table, options: ReadOptions, folder: Path) -> Examples
 
 def _default_target(table: Table) -> str:
     """The last column of a file with no header. Any other table needs --target."""
+    if table.layout.get("target"):  # the format says which it is
+        return table.layout["target"][0]
     if not table.layout.get("no_header"):
         raise InputError(
             f"name the label column of {table.name} with --target; it has {listing(table.frame, 30)}"

@@ -9,6 +9,7 @@ from typing import Any
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from pyro_vbc.data.examples import ReadOptions
+from pyro_vbc.data.readers.compression import check_unpacked_size
 from pyro_vbc.data.readers.delimited import NumberedRow
 from pyro_vbc.data.tables.cells import NumberCell, as_text, name_key
 from pyro_vbc.errors import InputError, listing, warn
@@ -18,6 +19,7 @@ SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 def sheet_rows(path: Path, options: ReadOptions) -> tuple[Iterator[NumberedRow], str]:
     """Returns the rows of the sheet that holds the data, and that sheet's name."""
+    check_unpacked_size(path)
     try:
         with CalamineWorkbook.from_path(path) as book:
             if options.sheet:

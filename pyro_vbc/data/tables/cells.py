@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,10 @@ NO_NUMBER |= {cell.lower() for cell in ERROR_CELLS}
 """Lower-case spellings of a missing number. In a column of categories, NA is a category like any other."""
 
 
+LISTS = (list, tuple, set, frozenset, np.ndarray)
+_SLIPS = re.compile(r"""(?<=[^\W\d])[-_ ](?=[^\W\d])|(?<=\w)[.,;:!]+$|^['"]|['"]$""")
+
+
 class NumberCell(str):
     """A spreadsheet cell that holds a true number, to which no decimal mark applies."""
 
@@ -48,11 +52,31 @@ def name_key(name: object) -> str:
     return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
 
 
+def positions_by(key: Callable[[str], str], names: Sequence[str]) -> dict[str, int]:
+    """The position of each name, under its key. A key that several names share is left out."""
+    keys = [key(name) for name in names]
+    counts = Counter(keys)
+    return {key: position for position, key in enumerate(keys) if counts[key] == 1}
+
+
 def near_duplicate_names(names: Sequence[str]) -> list[str]:
-    """The names that differ from another one only in case or spacing."""
-    keys = [name_key(name) for name in names]
+    """The names that differ from another one only in case, in spacing or hyphens, or in a final full stop."""
+    keys = [_SLIPS.sub("", name_key(name)) for name in names]
     counts = Counter(keys)
     return [name for name, key in zip(names, keys, strict=True) if counts[key] > 1]
+
+
+def commonest_spellings(counts: Mapping[str, int]) -> dict[str, str]:
+    """For each text, the commonest of the texts that differ from it only in case or spacing.
+
+    In an alphabet, such as the classes of handwritten letters, the case is meant.
+    """
+    if len(counts) > 10 and all(len(text) == 1 for text in counts):
+        return {text: text for text in counts}
+    commonest: dict[str, str] = {}
+    for text in sorted(counts, key=lambda text: (-counts[text], text)):
+        commonest.setdefault(name_key(text), text)
+    return {text: commonest[name_key(text)] for text in counts}
 
 
 def well_formed(value: Any) -> Any:
@@ -104,10 +128,20 @@ def distinct_texts(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     """A code for each cell [N], and the `category_text` of each code. Equal cells are converted once."""
     try:
         codes, values = pd.factorize(column, use_na_sentinel=False)
-    except (TypeError, NotImplementedError) as error:
-        subject = "y" if column.name is None else f"the column {column.name!r}"
-        raise InputError(
-            f"{subject} holds lists or other objects: "
-            "give one value a cell, or leave the column out with --ignore"
-        ) from error
+    except (TypeError, NotImplementedError):
+        texts = [_list_text(cell, column.name) for cell in column]
+        codes, values = pd.factorize(np.array(texts, object))
     return codes, np.array([category_text(value) for value in values], dtype=object)
+
+
+def _list_text(cell: Any, column_name: object) -> str:
+    """A list's items, joined with "|". Any other cell is given as `as_text` does."""
+    items = list(cell) if isinstance(cell, LISTS) else [cell]
+    if column_name is None or not all(map(pd.api.types.is_scalar, items)):
+        subject = "y" if column_name is None else f"the column {column_name!r}"
+        raise InputError(
+            f"{subject} holds nested lists or other objects: "
+            "give one value a cell, or leave the column out with --ignore"
+        )
+    texts = list(map(as_text, items))
+    return "|".join(sorted(texts) if isinstance(cell, set | frozenset) else texts)

@@ -15,7 +15,7 @@ import pandas as pd
 import pyarrow as pa
 
 from pyro_vbc.data.examples import Table
-from pyro_vbc.data.tables.cells import NO_NUMBER, NumberCell, as_text
+from pyro_vbc.data.tables.cells import LISTS, NO_NUMBER, NumberCell, as_text
 from pyro_vbc.errors import InputError
 
 _BLANKS = " \u00a0\u202f\u2009"
@@ -80,7 +80,7 @@ def readings(table: Table, name: Any) -> ParsedNumbers:
 
 
 def with_shown_mark(table: Table, names: Iterable[Any]) -> Table:
-    """The table with `shown` set to the decimal mark of most of the named columns."""
+    """The table with `common_decimal` set to the decimal mark of most of the named columns."""
     if table.decimal or table.common_decimal:
         return table
     head = table[:5000] if len(table) > 5000 else table
@@ -211,8 +211,13 @@ def _separate_typed_numbers(column: pd.Series) -> tuple[Any, np.ndarray | None]:
     numbers[is_number] = [
         float(Decimal(cell)) if type(cell) is int else float(cell) for cell in cells[is_number]
     ]
-    texts = ["" if skip else as_text(cell) for cell, skip in zip(cells, is_number, strict=True)]
+    texts = ["" if skip else _text_to_parse(cell) for cell, skip in zip(cells, is_number, strict=True)]
     return pa.array(texts, pa.large_string()), numbers
+
+
+def _text_to_parse(cell: object) -> str:
+    """A list is no number, and spelling out a long one would be slow."""
+    return "a list" if isinstance(cell, LISTS) else as_text(cell)
 
 
 def _parse_texts(texts: pd.Series) -> ParsedNumbers:
@@ -248,6 +253,7 @@ def _parse_plain(texts: pd.Series, mark: str) -> tuple[np.ndarray, np.ndarray]:
 
 def _parse_formatted(texts: pd.Series) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The `point`, `comma` and `text` of `ParsedNumbers`, for texts such as "$1,200" or "15%"."""
+    is_bare_currency = _matches(texts, r"\s*[$€£¥₹]\s*")
     texts = _normalise_signs(texts)
     point = _parse_grouped(texts, ".")
     comma = _parse_grouped(texts, ",")
@@ -255,7 +261,7 @@ def _parse_formatted(texts: pd.Series) -> tuple[np.ndarray, np.ndarray, np.ndarr
     is_infinite = _matches(lower_case, r"[+-]?(?:inf|infinity|∞)")
     point[is_infinite] = np.inf
     comma[is_infinite] = np.inf
-    is_empty = lower_case.isin(NO_NUMBER).to_numpy(bool)
+    is_empty = lower_case.isin(NO_NUMBER).to_numpy(bool) & ~is_bare_currency
     return point, comma, np.isnan(np.fmax(point, comma)) & ~is_empty
 
 

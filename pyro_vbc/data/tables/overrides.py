@@ -40,7 +40,11 @@ def apply_column_overrides(examples: Examples, config: Config) -> Examples:
     inputs = with_column_types(inputs, **names_by_type)
     if isinstance(inputs, Table) and config.date_order:
         inputs = replace(inputs, date_order=config.date_order)
-    return replace(examples, inputs=inputs)
+    targets = set(map(name_key, examples.layout.get("target", ()))) & non_inputs
+    target_is_categorical = not targets.isdisjoint(map(name_key, config.categorical))
+    return replace(
+        examples, inputs=inputs, classes_are_stated=examples.classes_are_stated or target_is_categorical
+    )
 
 
 def with_column_types(inputs: Any, **names_by_type: tuple[str | int, ...]) -> Any:

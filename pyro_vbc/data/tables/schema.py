@@ -57,17 +57,26 @@ class TableSchema(Schema):
 
     @classmethod
     def fit(
-        cls, inputs: Inputs, max_levels: int = 500, may_shift: bool = True, read_text: TextReader = Ngrams.fit
+        cls,
+        inputs: Inputs,
+        max_levels: int = 500,
+        may_shift: bool = True,
+        read_text: TextReader = Ngrams.fit,
+        labels: np.ndarray | None = None,
+        units: np.ndarray | None = None,
     ) -> "TableSchema":
         """Detects each column's type from the training rows.
 
         With `may_shift`, an offset is subtracted from a column whose values float32 could not tell apart.
         `read_text` fits a text column, and returns None if the encoder does not read text.
+        The rows' `labels` and `units` show whether a column of strings is an ID.
         """
         assert not isinstance(inputs, ImageFiles)
         check_width(inputs)
         if isinstance(inputs, Table) and not (inputs.is_sparse or inputs.is_matrix):
-            schema = cls._fit_table(replace(with_column_types(inputs), max_levels=max_levels), read_text)
+            table = replace(with_column_types(inputs), max_levels=max_levels)
+            columns = [detect_column(table, name, labels, units).fitted(table) for name in table.frame]
+            schema = cls._of_columns(table, columns, read_text)
         else:
             schema = cls(_matrix_columns(inputs), named=isinstance(inputs, Table) and inputs.named)
         if may_shift:
@@ -78,20 +87,20 @@ class TableSchema(Schema):
         return replace(schema, columns=unshifted)
 
     @classmethod
-    def _fit_table(cls, table: Table, read_text: TextReader) -> "TableSchema":
-        columns = [detect_column(table, name).fitted(table) for name in table.frame]
+    def _of_columns(cls, table: Table, columns: list[Column], read_text: TextReader) -> "TableSchema":
         for position, column in enumerate(columns):
             if isinstance(column, Text):
                 columns[position] = read_text(table, column.name) or column
         if not any(column.learnt for column in columns):
             reasons = "; ".join(f"{column.name!r} is {column.note}" for column in columns[:8])
-            raise InputError(f"{table.name} has no column to learn from: {reasons or 'it has none'}")
+            advice = "; --text overrules that" if any(column.left_out_by_guess for column in columns) else ""
+            raise InputError(f"{table.name} has no column to learn from: {reasons or 'it has none'}{advice}")
         for column in columns:
             alike = near_duplicate_names(column.levels) if isinstance(column, Category) else []
-            if alike:
+            if alike and table.stated.get(column.name) != "categorical":
                 warn(
-                    f"the categories {listing(alike)} of column {column.name!r} differ only in case or "
-                    "spacing, and are kept apart: if they mean the same, spell them alike"
+                    f"the categories {listing(alike)} of column {column.name!r} are spelt almost alike, "
+                    "and are kept apart: if they mean the same, spell them alike"
                 )
         return cls(columns, table.named, table.decimal or table.common_decimal)
 

@@ -13,7 +13,6 @@ from pyro_vbc.errors import InputError
 from pyro_vbc.settings.plan import Plan
 
 _UNSUPPORTED_STEPS = ("do_flip_channel_order", "rescale_offset", "include_top")
-_UNUSED_PARAMETERS = ("pooler.", "mask_token", "post_layernorm", "model.head.")
 
 
 class HuggingFace(Pretrained):
@@ -31,7 +30,14 @@ class HuggingFace(Pretrained):
     def _settings(self) -> dict[str, Any]:
         architecture = hub.architecture(self._name, "pixel_values")
         processor = hub.load_part("AutoImageProcessor", self._name).to_dict()
-        return _preprocessing(processor, self._name) | {"model": architecture}
+        return _preprocessing(processor, self._name) | {
+            "model": architecture,
+            "revision": hub.revision_of(self._name),
+            # DINOv2's registers, and DeiT's distillation token, follow the class token and are no patches.
+            "extra_tokens": architecture.get(
+                "num_register_tokens", int(architecture["model_type"] == "deit")
+            ),
+        }
 
     def download(self) -> None:
         """Puts the model's settings and weights into the cache. The weights are not loaded."""
@@ -39,11 +45,11 @@ class HuggingFace(Pretrained):
         hub.download_weights(self._name)
 
     def backbone(self, download: bool) -> nn.Module:
-        return Pooled(hub.Model.pretrained(self._name))
+        return Pooled(hub.Model.pretrained(self._name), self._settings["extra_tokens"])
 
     def backbone_for_loading(self, plan: Plan) -> nn.Module:
         assert plan.preprocessing is not None
-        return Pooled(hub.Model.untrained(plan.preprocessing["model"]))
+        return Pooled(hub.Model.untrained(plan.preprocessing["model"]), plan.preprocessing["extra_tokens"])
 
 
 def _preprocessing(processor: dict[str, Any], name: str) -> dict[str, Any]:
@@ -95,22 +101,32 @@ class Pooled(nn.Module):
     after its class token if it has one.
     """
 
-    def __init__(self, vision: hub.Model) -> None:
+    def __init__(self, vision: hub.Model, extra_tokens: int) -> None:
+        """`extra_tokens` lie between the class token and the patches."""
         super().__init__()
+        self.first_patch = 1 + extra_tokens
+        # A masked autoencoder would hide three quarters of the patches at random, and shuffle the rest.
+        self.is_masked = hasattr(vision.model.config, "mask_ratio")
+        if self.is_masked:
+            vision.model.config.mask_ratio = 0.0
         self.vision = vision
         self.has_class_token = any(
             name.endswith(("cls_token", "class_embedding")) for name in vision.state_dict()
         )
         for name, parameter in vision.named_parameters():
             # Data-parallel training does not allow a trainable parameter that gets no gradient.
-            if any(unused in name for unused in _UNUSED_PARAMETERS):
+            if any(unused in name for unused in hub.UNUSED_WEIGHTS):
                 parameter.requires_grad_(False)
 
     def forward(self, x: Tensor) -> Tensor:
-        outputs = self.vision(pixel_values=x)
+        inputs = {"pixel_values": x}
+        if self.is_masked:  # the patches are sorted by this noise
+            patches = self.vision.model.embeddings.patch_embeddings.num_patches
+            inputs["noise"] = torch.arange(patches, device=x.device).expand(x.shape[0], -1)
+        outputs = self.vision(**inputs)
         hidden = outputs.last_hidden_state
         if hidden.ndim == 4:
             return outputs.get("pooler_output", hidden.mean((2, 3))).flatten(1)
         if self.has_class_token:
-            return torch.cat([hidden[:, 0], hidden[:, 1:].mean(1)], 1)
+            return torch.cat([hidden[:, 0], hidden[:, self.first_patch :].mean(1)], 1)
         return hidden.mean(1)

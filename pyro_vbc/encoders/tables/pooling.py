@@ -1,6 +1,6 @@
-"""Reads how a sentence-transformers model pools its tokens' vectors into one embedding of the text."""
+"""Reads how sentence-transformers turns a text into a model's embedding, or refuses the model."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyro_vbc.encoders import hub
 from pyro_vbc.errors import InputError
@@ -14,14 +14,32 @@ _MODE_OF_FLAG = {
     "weightedmean_tokens": "weightedmean",
 }
 """The mode of each flag "pooling_mode_NAME", where the two are named differently."""
-_MEAN_MODES = ("mean", "mean_sqrt_len_tokens")
-"""These differ only in the embedding's length, which we scale to 1."""
+_POOLINGS = {"mean": "mean", "mean_sqrt_len_tokens": "mean", "cls": "cls", "lasttoken": "last", "max": "max"}
+"""The supported modes. The two means differ only in the embedding's length, which we scale to 1."""
 
 
-def pools_first_token(name: str) -> bool:
-    """Whether the model's embedding of a text is its first token, and not the mean of its tokens.
+class TextRules(NamedTuple):
+    """What is done to a text before the model reads it."""
 
-    A model that states no pooling gets the mean. One whose embedding we would not reproduce is refused.
+    prompt: str
+    lower_case: bool
+    max_tokens: int | None
+
+
+def text_rules(name: str) -> TextRules:
+    transformer = hub.read_json(name, "sentence_bert_config.json", dict) or {}
+    whole = hub.read_json(name, "config_sentence_transformers.json", dict) or {}
+    unsupported = [key for key in ("truncate_dim", "processing_kwargs") if (whole | transformer).get(key)]
+    if unsupported:
+        raise InputError(f"{name!r} sets {unsupported[0]}, which is not supported: take another model")
+    prompt = (whole.get("prompts") or {}).get(whole.get("default_prompt_name")) or ""
+    return TextRules(prompt, bool(transformer.get("do_lower_case")), transformer.get("max_seq_length"))
+
+
+def pooling_of(name: str, architecture: dict[str, Any]) -> str:
+    """How the tokens' vectors become one embedding: "mean", "cls", "last" or "max".
+
+    A model whose embedding we would not reproduce is refused.
     """
     module_folders = hub.read_json(name, "modules.json", _module_folders) or {}
     for module in module_folders:
@@ -32,19 +50,28 @@ def pools_first_token(name: str) -> bool:
             )
 
     filename = f"{module_folders.get('Pooling', _USUAL_POOLING_FOLDER)}/config.json"
-    modes = hub.read_json(name, filename, _pooling_modes)
-    if modes is None and "Pooling" in module_folders:
+    settings = hub.read_json(name, filename, dict)
+    if settings is None and "Pooling" in module_folders:
         raise InputError(
             f"{name!r} lists a Pooling module but lacks its file {filename}: copy the whole model"
         )
-    if not modes:
-        return False
-    if len(modes) > 1 or modes[0] not in ("cls", *_MEAN_MODES):
+    if settings is None:
+        # In a model that only looks back, only the last token has seen the whole text.
+        class_name = (architecture.get("architectures") or [""])[0]
+        return (
+            "last" if class_name.endswith("ForCausalLM") and architecture.get("is_causal", True) else "mean"
+        )
+    modes = _pooling_modes(settings) or ["mean"]
+    if len(modes) > 1 or modes[0] not in _POOLINGS:
         raise InputError(
             f"{name!r} uses {' and '.join(modes)} pooling, which is not supported: take a model that pools "
-            "by the mean or by the first token (cls)"
+            "by the mean, the maximum, the first token (cls) or the last token"
         )
-    return modes == ["cls"]
+    if not settings.get("include_prompt", True) and text_rules(name).prompt:
+        raise InputError(
+            f"{name!r} leaves its prompt out of the pooling, which is not supported: take another"
+        )
+    return _POOLINGS[modes[0]]
 
 
 def _module_folders(modules: list[dict[str, Any]]) -> dict[str, str]:

@@ -7,17 +7,19 @@ from torch import Tensor, nn
 
 from pyro_vbc.data.examples import Table
 from pyro_vbc.data.tables.columns.base import Column
+from pyro_vbc.data.tables.columns.text import cell_texts
 from pyro_vbc.data.tables.columns.tokens import Tokens
 from pyro_vbc.encoders import hub
 from pyro_vbc.encoders.tables.ngrams import TEXT_NETWORK_DEFAULTS, TableAndTexts, TextStem, TextTable
-from pyro_vbc.encoders.tables.pooling import pools_first_token
+from pyro_vbc.encoders.tables.pooling import pooling_of, text_rules
 from pyro_vbc.encoders.tables.tabular import RATES, Tabular, WindowDropout, residual_mlp
 from pyro_vbc.errors import InputError
 from pyro_vbc.inference.encoder import Layers, Roles
 from pyro_vbc.settings.plan import Plan, Role
 from pyro_vbc.utils.devices import is_exporting
 
-MOST_TOKENS = 256
+USUAL_TOKENS = 512
+"""A model that takes more tokens gets room for twice the longest training text, if that is more."""
 _TOKENS_AT_ONCE = 4096
 _SIMILAR_LENGTH = 0.7
 """Texts share a batch if they are longer than this share of its longest text."""
@@ -49,14 +51,29 @@ class Sentences(TextTable):
             raise InputError(
                 f"the tokenizer of {self._name!r} cannot be saved without its code: take another"
             )
-        positions = architecture.get("max_position_embeddings", MOST_TOKENS + 2)
-        length = min(MOST_TOKENS, tokenizer.model_max_length, positions - 2)  # RoBERTa reserves two
-        return Tokens(name, length=length, tokenizer=tokenizer.backend_tokenizer.to_str())
+        rules = text_rules(self._name)
+        backend = tokenizer.backend_tokenizer
+        if rules.lower_case:
+            from tokenizers import normalizers
+
+            own_steps = [] if backend.normalizer is None else [backend.normalizer]
+            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own_steps])
+        length = _most_tokens(architecture, rules.max_tokens or tokenizer.model_max_length)
+        if length > USUAL_TOKENS:
+            longest = sorted(cell_texts(table, name)[1], key=len)[-20:]
+            longest_count = max(len(backend.encode(rules.prompt + text)) for text in longest)
+            length = min(length, max(USUAL_TOKENS, 2 * longest_count))
+        keeps_end = tokenizer.truncation_side == "left"
+        return Tokens(
+            name, length=length, tokenizer=backend.to_str(), prompt=rules.prompt, keeps_end=keeps_end
+        )
 
     def backbone_settings(self) -> dict[str, Any]:
+        architecture = hub.architecture(self._name, "input_ids")
         return {
-            "model": hub.architecture(self._name, "input_ids"),
-            "first_token": pools_first_token(self._name),
+            "model": architecture,
+            "revision": hub.revision_of(self._name),
+            "pooling": pooling_of(self._name, architecture),
         }
 
     def backbone(self, download: bool) -> nn.Module:
@@ -68,7 +85,7 @@ class Sentences(TextTable):
 
     def stem(self, plan: Plan, preprocessing: Any, backbone: Any) -> nn.Module:
         assert plan.preprocessing is not None
-        embedder = Embedder(backbone, preprocessing, plan.preprocessing["first_token"])
+        embedder = Embedder(backbone, preprocessing, plan.preprocessing["pooling"])
         width = len(preprocessing.slots) * backbone.model.config.hidden_size
         return SentenceStem.of(preprocessing=preprocessing, backbone=embedder, scaling=Scaling(width))
 
@@ -81,6 +98,16 @@ class Sentences(TextTable):
         ]
         inputs = TableAndTexts(preprocessing.table, settings, texts, [width] * len(texts))
         return residual_mlp(inputs, plan)
+
+
+def _most_tokens(architecture: dict[str, Any], stated: int) -> int:
+    """The `stated` limit on a text's tokens, unless the model has fewer positions."""
+    positions = architecture.get("max_position_embeddings") or architecture.get("n_positions") or -1
+    if positions < 0:
+        return stated
+    # These models number their positions from 2.
+    is_offset = any(family in architecture["model_type"] for family in ("roberta", "camembert", "mpnet"))
+    return min(stated, positions - 2 if is_offset else positions)
 
 
 class SentenceStem(Layers):
@@ -104,10 +131,10 @@ class Embedder(nn.Module):
     A text's slots hold its tokens' ids plus 1, and then zeros.
     """
 
-    def __init__(self, language: hub.Model, stem: TextStem, first_token: bool) -> None:
+    def __init__(self, language: hub.Model, stem: TextStem, pooling: str) -> None:
         super().__init__()
         self.language = language
-        self.first_token = first_token
+        self.pooling = pooling
         self.input_widths = [stem.table.shape[0], *stem.slots]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -127,7 +154,7 @@ class Embedder(nn.Module):
         while start < len(slots):
             longest = lengths[start]
             num_similar = sum(length > _SIMILAR_LENGTH * longest for length in lengths[start:])
-            end = start + min(num_similar, _TOKENS_AT_ONCE // longest)
+            end = start + min(num_similar, max(1, _TOKENS_AT_ONCE // longest))
             batches.append(self._embed(slots[order[start:end], :longest]))
             start = end
         return torch.cat(batches)[order.argsort()]
@@ -138,10 +165,16 @@ class Embedder(nn.Module):
         padding_id = getattr(self.language.model.config, "pad_token_id", None) or 0
         input_ids = (slots - 1).where(is_token, padding_id)
         hidden = self.language(input_ids=input_ids, attention_mask=is_token.long())[0]
-        hidden = hidden.where(is_token[..., None], 0)
-        # Once it is normalised, the sum of the tokens equals their mean.
-        pooled = hidden[:, 0] if self.first_token else hidden.sum(1)
-        return nn.functional.normalize(pooled, dim=1)
+        return nn.functional.normalize(self._pooled(hidden, is_token[..., None]), dim=1)
+
+    def _pooled(self, hidden: Tensor, is_token: Tensor) -> Tensor:
+        """[B, tokens, size] -> [B, size], up to a factor. `is_token` [B, tokens, 1] is False for padding."""
+        if self.pooling == "max":
+            return hidden.where(is_token, -1e9).amax(1).where(is_token[:, 0], 0)
+        if self.pooling == "last":
+            is_token = is_token & (is_token.long().cumsum(1) == is_token.long().sum(1, keepdim=True))
+        hidden = hidden.where(is_token, 0)
+        return hidden[:, 0] if self.pooling == "cls" else hidden.sum(1)
 
 
 class Scaling(nn.Module):

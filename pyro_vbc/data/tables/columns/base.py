@@ -72,7 +72,3 @@ class Ignored(Column):
     """A column with nothing to learn from. Its note says why."""
 
     kind = "ignored"
-
-    @classmethod
-    def detect(cls, table: Table, name: str) -> Column:
-        return cls(name, "an ID or a name")

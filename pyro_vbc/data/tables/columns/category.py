@@ -1,7 +1,7 @@
 """A column of categories."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,15 @@ import pandas as pd
 
 from pyro_vbc.data.examples import Table
 from pyro_vbc.data.schema import Missing
-from pyro_vbc.data.tables.cells import ERROR_CELLS, category_text, distinct_texts, loose_text
+from pyro_vbc.data.tables.cells import (
+    ERROR_CELLS,
+    category_text,
+    commonest_spellings,
+    distinct_texts,
+    loose_text,
+    name_key,
+    positions_by,
+)
 from pyro_vbc.data.tables.columns.base import Column, Ignored
 
 NEW_CATEGORY = -1
@@ -27,6 +35,15 @@ class Category(Column):
     @classmethod
     def detect(cls, table: Table, name: str) -> Column | None:
         counts = text_counts(table, name)
+        spellings = commonest_spellings(counts.to_dict())
+        column = cls._detect_among(table, name, counts.groupby(spellings).sum())
+        merged = len(spellings) - len(set(spellings.values()))
+        if merged and isinstance(column, Category):
+            return replace(column, note=f"{column.note}; {merged} other spellings are merged with them")
+        return column
+
+    @classmethod
+    def _detect_among(cls, table: Table, name: str, counts: pd.Series) -> Column | None:
         num_filled = int(counts.sum())
         if not num_filled:
             return Ignored(name, "empty")
@@ -42,8 +59,11 @@ class Category(Column):
 
     @classmethod
     def stated(cls, table: Table, name: str) -> Column:
-        """Fits a column that the user says is categorical, however many or rare its values are."""
-        column = cls.detect(table, name)
+        """Fits a column that the user says is categorical, however many or rare its values are.
+
+        Values that differ only in case stay apart.
+        """
+        column = cls._detect_among(table, name, text_counts(table, name))
         if column is not None:
             return column
         counts = text_counts(table, name).sort_values(ascending=False, kind="stable")
@@ -72,15 +92,20 @@ class Category(Column):
     @cached_property
     def _loose_codes(self) -> dict[str, int]:
         """The codes by `loose_text`, to match other spellings. A key that categories share is left out."""
-        keys = [loose_text(level) for level in self.levels]
-        counts = Counter(keys)
-        return {key: code for code, key in enumerate(keys) if counts[key] == 1}
+        return positions_by(loose_text, self.levels)
+
+    def _code_of_other_spelling(self, text: str) -> float:
+        return self._caseless_codes.get(name_key(text), self._loose_codes.get(loose_text(text), np.nan))
+
+    @cached_property
+    def _caseless_codes(self) -> dict[str, int]:
+        return positions_by(name_key, self.levels)
 
     def encode(self, table: Table, name: Any, missing: Missing) -> list[np.ndarray]:
         codes, texts = distinct_texts(table.frame[name])
         text_values = np.array([self._codes.get(text, np.nan) for text in texts], float)
         for unseen in np.flatnonzero(np.isnan(text_values)):
-            text_values[unseen] = self._loose_codes.get(loose_text(texts[unseen]), np.nan)
+            text_values[unseen] = self._code_of_other_spelling(texts[unseen])
         is_filled = np.array([bool(text) and text not in ERROR_CELLS for text in texts], bool)
         text_values[np.isnan(text_values) & is_filled] = NEW_CATEGORY
         values = text_values[codes]

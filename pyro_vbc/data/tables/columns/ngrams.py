@@ -45,7 +45,7 @@ class Ngrams(Text):
         texts = subsample_evenly(np.array(all_texts, object), _MAX_FITTED_TEXTS).tolist()
         document_frequency = np.zeros(BUCKETS, np.int64)
         longest_row = 0
-        for counts in map(_count_ngrams, in_chunks(texts)):
+        for counts in map(count_ngrams, in_chunks(texts)):
             document_frequency += np.bincount(counts.indices, minlength=BUCKETS)
             longest_row = max(longest_row, int(np.diff(counts.indptr).max()))
         min_frequency = 2 if len(texts) >= 50 else 1
@@ -77,7 +77,7 @@ class Ngrams(Text):
 
     def encode_texts(self, texts: list[str]) -> sparse.csr_array:
         # The arrays below have one entry for each distinct n-gram of each text.
-        counts = _count_ngrams(texts).tocoo()
+        counts = count_ngrams(texts).tocoo()
         buckets, document_frequency = self._decoded_vocabulary
         codes = buckets.searchsorted(counts.col).clip(max=self.size - 1)
         is_known = buckets[codes] == counts.col
@@ -109,7 +109,7 @@ class Ngrams(Text):
         return f"text, as {self.size:,} word and character n-grams"
 
 
-def _count_ngrams(texts: list[str]) -> sparse.csr_array:
+def count_ngrams(texts: list[str]) -> sparse.csr_array:
     """Counts [len(texts), BUCKETS]. Saved runs depend on exactly these n-grams and on their MurmurHash3."""
     # This import takes a second, which a table without text should not pay.
     from sklearn.feature_extraction.text import HashingVectorizer

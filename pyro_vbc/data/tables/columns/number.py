@@ -13,6 +13,7 @@ from pyro_vbc.data.schema import Missing
 from pyro_vbc.data.tables.cells import distinct_texts
 from pyro_vbc.data.tables.columns.base import Column, Ignored
 from pyro_vbc.data.tables.columns.index import numbers_the_rows
+from pyro_vbc.data.tables.dates import are_compact_dates
 from pyro_vbc.data.tables.numbers import decimal_mark, parse_numbers, readings
 from pyro_vbc.errors import InputError
 
@@ -44,7 +45,7 @@ class Number(Column):
         if is_text.any():
             _refuse_stray_text(table, name, values, is_text)
             return None
-        if _are_padded_codes(table, name):
+        if _are_padded_codes(table, name) or are_compact_dates(values):
             return None
         _check_decimal_mark(table, name)
         if dtype.kind == "m":
@@ -97,7 +98,7 @@ class Number(Column):
 
     def describe(self) -> str:
         gaps = ", some empty" if self.has_gaps else ""
-        return f"number{self.note}{gaps}"
+        return f"{self.kind}{self.note}{gaps}"
 
 
 def offset_of(values: np.ndarray) -> float:

@@ -19,6 +19,10 @@ class Tokens(Text):
     length: int = 0
     tokenizer: str = field(default="", repr=False)
     """The model's tokenizer.json, so that the run needs no download."""
+    prompt: str = ""
+    """What the model expects before each text."""
+    keeps_end: bool = False
+    """Whether a text that is too long loses its start, and not its end."""
 
     @property
     def slots(self) -> int:
@@ -30,12 +34,13 @@ class Tokens(Text):
 
         tokenizer = Tokenizer.from_str(self.tokenizer)
         tokenizer.no_padding()
-        tokenizer.enable_truncation(self.length)
+        tokenizer.enable_truncation(self.length, direction="left" if self.keeps_end else "right")
         return tokenizer
 
     def encode_texts(self, texts: list[str]) -> sparse.csr_array:
         ids = np.full((len(texts), self.length), -1, np.float32)
-        for row, tokens in zip(ids, self._tokenizer.encode_batch(texts), strict=True):
+        prompted = [self.prompt + text for text in texts]
+        for row, tokens in zip(ids, self._tokenizer.encode_batch(prompted), strict=True):
             row[: len(tokens)] = tokens.ids
         return sparse.csr_array(ids + 1)
 
