@@ -138,14 +138,16 @@ def test_each_recipe_is_one_file_and_one_line(blobs, tmp_path, monkeypatch, fitt
     monkeypatch.setattr(
         columns,
         "KINDS",
-        [registry.run_file(Path("pyro_vbc/data/tables/columns/duration.py")).Duration, *columns.KINDS],
+        [registry.run_file(Path("pyro_vbc/data/tables/columns/interval.py")).Interval, *columns.KINDS],
     )
     monkeypatch.setattr(
         "pyro_vbc.predictor.predictor.STEPS",
         [*posthoc.STEPS, registry.run_file(Path("pyro_vbc/predictor/posthoc/doubt.py")).Doubt],
     )
 
-    x = pd.DataFrame({f"wait {i}": pd.to_timedelta(blobs.x[:, i], "h") for i in range(3)})
+    x = pd.DataFrame(
+        {f"wait {i}": pd.IntervalIndex.from_arrays(blobs.x[:, i], blobs.x[:, i] + 1) for i in range(3)}
+    )
     VBClassifier("narrow", "axes", "linear", epochs=5, val_size=300).fit(x[:1000], blobs.y[:1000]).save("run")
     model = VBClassifier.load("run")
     assert model.score(x[1000:], blobs.y[1000:]) > 0.7

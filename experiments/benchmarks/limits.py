@@ -3,7 +3,10 @@
 A case past a limit must be refused with exit status 2, and one at the limit must finish.
 """
 
+import bz2
+import gzip
 import io
+import lzma
 import os
 import resource
 import subprocess
@@ -64,6 +67,23 @@ def hollow_archive(folder: Path) -> Words:
     return ["--data", "t.npz"]
 
 
+def swollen_file(folder: Path, suffix: str) -> Words:
+    """A small file that unpacks to 5 GB of rows."""
+    rows = b"1.5,a\n2.5,b\n" * 1_000_000
+    repeats = 5 * 10**9 // len(rows)
+    path = folder / f"t.csv{suffix}"
+    if suffix == ".zip":
+        with (
+            zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+            archive.open("t.csv", "w", force_zip64=True) as file,
+        ):
+            for _ in range(repeats):
+                file.write(rows)
+    else:  # these formats allow one stream after the other
+        path.write_bytes({".gz": gzip, ".bz2": bz2, ".xz": lzma}[suffix].compress(rows) * repeats)
+    return ["--data", path.name, "--target", "y"]
+
+
 def setting(folder: Path, value: int, name: str) -> Words:
     return [*table(folder), "--" + name.replace("_", "-"), value]
 
@@ -118,5 +138,7 @@ def main(only: tuple[str, ...] = (), results: Path = RESULTS) -> None:
     )
     jobs["past/2,000,000 columns"] = partial(train, partial(table, rows=3), 2_000_000)
     jobs["past/400 GB declared"] = partial(train, hollow_archive)
+    for suffix in (".zip", ".gz", ".bz2", ".xz"):
+        jobs[f"past/5 GB in {suffix}"] = partial(train, partial(swollen_file, suffix=suffix))
     found = run_missing({name: job for name, job in jobs.items() if name.startswith(only or "")}, results)
     print(pd.DataFrame(found).T.round(1))

@@ -27,7 +27,7 @@ class FileFlags:
     decimal: Literal[".", ","] | None = None
     """A table's decimal mark, where its numbers do not show it."""
     encoding: str | None = None
-    """A text file's encoding, such as cp1251 or shift_jis, if it is not Unicode or Windows-1252."""
+    """A text file's encoding, such as cp1251 or shift_jis, where the guess is wrong."""
     sheet: str | None = None
     """The sheet of a workbook."""
     no_header: conf.FlagCreatePairsOff[bool] = False

@@ -241,8 +241,8 @@ class Model(nn.Module):
         ]
         if random:
             raise InputError(
-                f"{name!r} lacks the weights {listing(sorted(random), 3)} of a {type(model).__name__}, so its "
-                "features would be partly random: take a whole checkpoint, or another model"
+                f"{name!r} lacks the weights {listing(sorted(random), 3)} of a {type(model).__name__}, so "
+                "its features would be partly random: take a whole checkpoint, or another model"
             )
         return cls(getattr(model, "vision_model", model))
 

@@ -17,6 +17,7 @@ from pyro_vbc.data.examples import ReadOptions
 from pyro_vbc.data.readers.memory import as_examples, as_inputs
 from pyro_vbc.data.readers.sources import read_for_training, stream_for_prediction
 from pyro_vbc.data.schema import Missing
+from pyro_vbc.data.tables.overrides import with_column_types
 from pyro_vbc.data.tables.schema import TableSchema
 
 QUICK = {"epochs": 1, "members": 1}
@@ -200,7 +201,8 @@ def test_the_estimator_takes_names_or_positions(blobs):
 
 
 def test_another_spelling_is_the_same_category_where_only_one_fits():
-    schema = schema_of(wine=["Red wine", "Rosé", "ROSÉ", "Red wine"], sold=[True, False, True, False])
+    frame = pd.DataFrame({"wine": ["Red wine", "Rosé", "ROSÉ", "Red wine"], "sold": [True, False] * 2})
+    schema = TableSchema.fit(with_column_types(as_inputs(frame), categorical=("wine",)))
     new = pd.DataFrame({"wine": ["red  wine", "rosé", "Rosé"], "sold": [1, 0, None]})
     with pytest.warns(DataWarning, match=r"1 empty cell and 1 cell .* \(in 'sold'; in 'wine'\)"):
         found = schema.encode(as_inputs(new)).take(slice(None))
@@ -263,8 +265,15 @@ def test_classes_of_several_words_are_classes(classes):
 
 
 @pytest.mark.parametrize("other", ["NORTH EAST", "north  east", "\uff4eorth east"])
+def test_categories_that_differ_in_case_or_spacing_are_one(other):
+    schema = schema_of(region=["north east", "south", other, "north east"] * 5)
+    assert values(schema, pd.DataFrame({"region": [other, "north east"]})).tolist() == [[0], [0]]
+    assert schema.columns[0].levels == ["north east", "south"]
+
+
+@pytest.mark.parametrize("other", ["north-east", "north east."])
 def test_categories_that_look_alike_are_kept_apart_with_a_warning(other):
-    with pytest.warns(DataWarning, match="of column 'region' differ only in case") as caught:
+    with pytest.warns(DataWarning, match="of column 'region' are spelt almost alike") as caught:
         schema = schema_of(region=["north east", "south", other] * 5, size=["s", "m", "l"] * 5)
     assert len(caught) == 1 and "south" not in str(caught[0].message)
     assert schema.columns[0].levels == sorted(["north east", "south", other])
@@ -277,7 +286,6 @@ def test_a_spreadsheets_error_is_no_label():
 @pytest.mark.parametrize(
     ("classes", "message"),
     [
-        (["hi", "Hi", "lo"], "differ only in case"),
         (["hi", "lo", "NA"], "'NA' among"),
         ([-1, 0, 1, 2], "'-1' among"),
     ],

@@ -82,7 +82,7 @@ def test_a_quote_that_swallows_rows_of_a_csv_is_refused():
 def test_further_header_rows_are_left_out(harvest, extra):
     header, *rows = lines_of(harvest)
     write("t.csv", [header, *extra, *rows])
-    with pytest.warns(DataWarning, match=f"{len(extra)} rows of units or descriptions"):
+    with pytest.warns(DataWarning, match=f"{len(extra)} of its rows as units"):
         assert read("t.csv").labels.tolist() == harvest.grade.tolist()
     (piece,) = stream_for_prediction("t.csv", ReadOptions(expected=("width",)))
     assert len(piece) == len(harvest)
@@ -94,6 +94,7 @@ def test_further_header_rows_are_left_out(harvest, extra):
         (["450.5,2790,,Total"], 90),
         (["450.5,2790,Total,", "5.0,31,Average,"], 90),
         (["5.0,31,,Mean"], 90),
+        (["Total,99,,all"], 90),
         (["200,1000,Subtotal,"], 40),
         (["200,1000,côte Total,"], 40),
     ],
@@ -101,7 +102,7 @@ def test_further_header_rows_are_left_out(harvest, extra):
 def test_summary_rows_are_left_out_and_counted(harvest, footer, place):
     header, *rows = lines_of(harvest)
     write("t.csv", [header, *rows[:place], *footer, *rows[place:]])
-    with pytest.warns(DataWarning, match=f"{len(footer)} rows of totals or averages .* lines {place + 2}"):
+    with pytest.warns(DataWarning, match=f"{len(footer)} of its rows as totals .*line {place + 2}"):
         assert read("t.csv").labels.tolist() == harvest.grade.tolist()
 
 

@@ -190,9 +190,9 @@ def test_arff_from_writers_that_quote_nothing():
 
 
 def test_parquet_columns_that_cannot_be_read_are_named(refused):
-    parquet.write_table(pa.table({"e": [[1.0], [2.0]] * 9, "y": [0, 1] * 9}), "lists.parquet")
+    parquet.write_table(pa.table({"e": [[[1.0]], [[2.0]]] * 9, "y": [0, 1] * 9}), "lists.parquet")
     parquet.write_table(pa.table([[1, 2], [3, 4], [0, 1]], names=["a", "a", "y"]), "twice.parquet")
-    assert "column 'e' holds lists" in refused("train", "--data", "lists.parquet", "--target", "y")
+    assert "column 'e' holds nested lists" in refused("train", "--data", "lists.parquet", "--target", "y")
     assert "more than one column named 'a'" in refused("train", "--data", "twice.parquet", "--target", "y")
 
 

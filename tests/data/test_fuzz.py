@@ -35,7 +35,24 @@ def delimited(separator: str) -> str:
     return "".join(separator.join(map(str, row)) + "\n" for row in (NAMES, *ROWS))
 
 
+ODD_COLUMNS = "load\tlength\tsent\tvector\turl\ty\n-\ts\t\t\t\t\n" + "".join(
+    f"{i * 1.5} kg\t{i + 20}:05\t{i + 1} Mar 2024 10:{i:02} +0900\t[{i}, 0.5, 1]\t"
+    f"x.example/{row[3]}/{'ab' * i}\t{row[3]}\n"
+    for i, row in enumerate(ROWS)
+)
+TASKS = [
+    {
+        "data": {"width": row[0]},
+        "annotations": [{"result": [{"from_name": "y", "value": {"choices": [row[3]]}}]}],
+    }
+    for row in ROWS
+]
+
 FILES = [
+    ("t.tsv", ODD_COLUMNS),
+    ("t.tsv", ODD_COLUMNS + "99\t\t\t\t\tTotal\n"),
+    ("t.json", json.dumps(TASKS)),
+    ("t.ft", "".join(f"__label__{row[3]} a {row[2]} day {row[1]}\n" for row in ROWS)),
     ("t.csv", delimited(",")),
     ("t.csv", "Harvest;;;\r\n\r\n" + delimited(";").replace(".", ",")),
     ("t.csv", delimited(",").replace("ripe", "\"['red', 'soft']\"").replace("green", "['firm']")),
@@ -72,7 +89,7 @@ def read(folder: Path, rng: random.Random) -> None:
     name, text = rng.choice(FILES)
     path = folder / name
     path.write_bytes(rng.choice([damaged(text, rng), text.encode()]))
-    names_its_labels = name == "t.svm" or "-C" in text
+    names_its_labels = name in ("t.svm", "t.ft") or "-C" in text
     examples, _ = read_for_training(str(path), ReadOptions(() if names_its_labels else ("y",)))
     predictor, _, _ = prepare(screen(examples, Config()), Config(members=1, device="cpu"))
     path.write_bytes(damaged(text, rng))

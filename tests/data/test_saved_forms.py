@@ -14,8 +14,8 @@ from pyro_vbc.data.readers.sources import read_for_training, stream_for_predicti
 from pyro_vbc.data.schema import Missing
 from pyro_vbc.data.tables.schema import TableSchema
 
-WORDS = ["red", "côte", "sky blue", "a,b", "x;y", 'say "no"', "Äpfel", "it's"]
-FORMATS = ["csv"] * 6 + ["xlsx", "xls", "parquet", "jsonl", "arff"]
+WORDS = ["red", "côte", "sky blue", "a,b", "x;y", 'say "no"', "Äpfel", "it's", '"open', '12"']
+FORMATS = ["csv"] * 6 + ["tsv", "compressed", "zip", "xlsx", "xls", "parquet", "jsonl", "arff"]
 
 
 def random_table(rng):
@@ -27,7 +27,21 @@ def random_table(rng):
             columns[f"size {i}"] = np.where(rng.random(rows) < rng.choice([0, 0.1]), np.nan, cells)
         else:
             columns[f"größe_{i}"] = np.resize(rng.choice(WORDS, 3, replace=False), rows)
+    if rng.random() < 0.3:
+        columns["load"] = (rng.permutation(9000)[:rows] + 0.5) / 10
+    if rng.random() < 0.3:
+        columns["at"] = pd.to_datetime(rng.integers(1.6e9, 1.7e9, rows), unit="s", utc=True)
     return pd.DataFrame(columns | {"y": np.resize(["ripe", "green"], rows)})
+
+
+def respelt(frame, rng, zone):
+    """The loads with a unit, and the same instants on the clock of `zone`."""
+    if "load" in frame:
+        frame = frame.assign(load=frame["load"].map(rng.choice(["{} kg", "{}kg"]).format))
+    if "at" in frame:
+        form = rng.choice(["%Y-%m-%dT%H:%M:%S%z", "%a, %d %b %Y %H:%M:%S %z", "[%d/%b/%Y:%H:%M:%S %z]"])
+        frame = frame.assign(at=frame["at"].dt.tz_convert(zone).dt.strftime(str(form)))
+    return frame
 
 
 def with_extras(frame, rng):
@@ -56,6 +70,12 @@ def write_csv(frame, rng):
         writer.writerows([list(frame), *(map(spelt, row) for row in frame.to_numpy(object))])
 
 
+def write_tsv(frame, rng):
+    """As a script writes it, with no quoting."""
+    rows = [list(frame), *frame.astype(object).fillna("").to_numpy()]
+    Path("t.tsv").write_text("".join("\t".join(map(str, row)) + "\n" for row in rows), "utf-8")
+
+
 def write_xls(frame, rng):
     sheet = (book := xlwt.Workbook()).add_sheet("data")
     for i, row in enumerate([list(frame), *frame.to_numpy(object)]):
@@ -82,13 +102,22 @@ def write_arff(frame, rng):
 def written(frame, rng):
     writers = {
         "csv": write_csv,
+        "tsv": write_tsv,
+        "zip": lambda *_: frame.to_csv(
+            "t.zip", index=False, compression={"method": "zip", "archive_name": "t.csv"}
+        ),
         "xls": write_xls,
         "arff": write_arff,
         "xlsx": lambda *_: frame.to_excel("t.xlsx", index=False),
         "parquet": lambda *_: frame.to_parquet("t.parquet"),
         "jsonl": lambda *_: frame.to_json("t.jsonl", orient="records", lines=True),
     }
-    writers[kind := rng.choice(FORMATS)](frame, rng)
+    kind = rng.choice(FORMATS)
+    if kind == "compressed":
+        kind = f"csv.{rng.choice(['gz', 'bz2', 'xz'])}"
+        frame.to_csv(f"t.{kind}", index=False)
+    else:
+        writers[kind](frame, rng)
     return f"t.{kind}"
 
 
@@ -103,7 +132,7 @@ def outcomes(seed):
     frame = random_table(rng)
     clean = as_inputs(frame.drop(columns="y"))
     expected = by_name(TableSchema.fit(clean), clean)
-    table, extras = with_extras(frame, rng)
+    table, extras = with_extras(respelt(frame, rng, "UTC"), rng)
     try:
         inputs = read_for_training(written(table, rng), ReadOptions(("y",), ignore=extras))[0].inputs
         found = by_name(schema := TableSchema.fit(inputs), inputs)
@@ -111,7 +140,8 @@ def outcomes(seed):
         return [False]
     pd.testing.assert_frame_equal(found, expected, obj=f"training, seed {seed}")
     few = int(rng.choice([1, 3, 20]))
-    name = written(with_extras(frame[:few], rng)[0], rng)
+    zone = rng.choice(["UTC", "Asia/Kolkata", "America/New_York"])
+    name = written(with_extras(respelt(frame[:few], rng, zone), rng)[0], rng)
     try:
         (piece,) = stream_for_prediction(name, ReadOptions(expected=tuple(c.name for c in schema.used)))
         found = by_name(schema, piece.inputs)

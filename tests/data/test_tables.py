@@ -13,7 +13,7 @@ from pyro_vbc.data.examples import ReadOptions
 from pyro_vbc.data.labels import drop_unlabelled
 from pyro_vbc.data.readers.memory import as_inputs
 from pyro_vbc.data.readers.sources import read_for_training
-from pyro_vbc.data.readers.text_files import open_text
+from pyro_vbc.data.readers.text_files import encoding_of, open_text
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.tasks import task_of
 
@@ -113,7 +113,6 @@ def test_an_ambiguous_number_is_refused_until_the_mark_is_named():
         ("2.5,inf,NA,007", r"line 92, column 'weight' holds infinity"),
         ("2,5,3,NA,007", r"line 92: 5 cells under a header of 4"),
         ('2.5,3,"NA,007', r"line 92: .*quotation marks"),
-        ("Total,99,,x", r"line 92 looks like a row of totals"),
     ],
 )
 def test_a_bad_row_is_named(harvest, row, message):
@@ -255,7 +254,8 @@ def test_text_comes_back_from_every_documented_encoding(encoding, seed):
         rng.random((60, 3)) < [0.0, 0.02, 0.3, 1.0][seed % 4], rng.choice(words, (60, 3)), "-1.5"
     )
     text = "".join(";".join(row) + "\r\n" for row in cells)
-    with open_text(Path(written(text, encoding=encoding))) as file:
+    path = Path(written(text, encoding=encoding))
+    with open_text(path, encoding_of(path)) as file:
         assert file.read() == text
 
 
@@ -263,7 +263,8 @@ def test_text_comes_back_from_every_documented_encoding(encoding, seed):
 @pytest.mark.parametrize("cell", ["5 €", "№5", "µg/m³"])
 def test_valid_utf8_is_never_read_as_another_encoding(cell, trained):
     text = "x,y,z\n" + "".join(f"0.{i},{i},{cell}\n" for i in range(20))
-    with open_text(Path(written(text)), ReadOptions(training_layout=trained)) as file:
+    path = Path(written(text))
+    with open_text(path, encoding_of(path, ReadOptions(training_layout=trained))) as file:
         assert file.read() == text
 
 

@@ -50,7 +50,7 @@ STRINGS = {
 @pytest.mark.parametrize("kind", STRINGS)
 def test_strings_that_predict_the_label_are_learnt(kind):
     x = pd.DataFrame({"c": [STRINGS[kind](y) for y in Y], "coin": RNG.integers(2, size=N)})
-    model = VBClassifier(epochs=8, members=2).fit(x[:220], Y[:220])
+    model = VBClassifier(members=2).fit(x[:220], Y[:220])
     assert model.score(x[220:], Y[220:]) >= 0.9
 
 

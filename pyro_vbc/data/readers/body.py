@@ -39,7 +39,7 @@ def data_rows(
     yield from _without_footer(path, full_rows, left_out, for_training)
     if left_out:
         lines = ", ".join(map(str, sorted(left_out)[:10]))
-        warn(f"{path}: {len(left_out)} rows of totals or averages are left out, on the lines {lines}")
+        warn(f"{path}: left out {len(left_out)} of its rows as totals or averages (line {lines})")
 
 
 def _full_rows(
@@ -75,8 +75,10 @@ def _full_rows(
         warn(f"{path}: {skipped_blanks} rows with nothing in any cell are not counted as data")
 
 
-def _only_word(row: list[str]) -> str:
-    """The row's one cell of text, if its other cells are empty or numbers. Otherwise empty."""
+def _heading(row: list[str]) -> str:
+    """What names a summary row: "Total" in its first cell, or else its only cell that is no number."""
+    if len(row) > 1 and _is_total(row[0]):
+        return row[0]
     words = [cell for cell in row if cell.strip().lower() not in NO_NUMBER and not starts_with_number(cell)]
     return words[0] if len(words) == 1 and len(row) > 1 else ""
 
@@ -91,7 +93,7 @@ def _without_subtotals(rows: Iterator[NumberedRow], left_out: list[int]) -> Iter
     for count, (line_number, row) in enumerate(rows):
         if "" in row:
             gaps = {column for column, cell in enumerate(row) if not cell}
-            word = _only_word(row) if count > 2 and not gaps <= columns_with_gaps else ""
+            word = _heading(row) if count > 2 and not gaps <= columns_with_gaps else ""
             if _is_total(word) or _GROUP_TOTAL.fullmatch(word):
                 left_out.append(line_number)
                 continue
@@ -113,12 +115,12 @@ def _without_footer(
             yield last.popleft()
     footer: list[NumberedRow] = []
     while last:
-        word = _only_word(last[-1][1])
+        word = _heading(last[-1][1])
         recurs = word in categories or sum(word in row for _, row in last) > 1
         if word not in _SUMMARY_WORDS or recurs:
             break
         footer.insert(0, last.pop())
-    has_total = any(_is_total(_only_word(row)) for _, row in footer)
+    has_total = any(_is_total(_heading(row)) for _, row in footer)
     is_long = count - len(footer) >= _LEAST_DATA_ROWS
     if has_total and not is_long:
         raise InputError(f"{path}, line {footer[0][0]} looks like a row of totals: remove it")

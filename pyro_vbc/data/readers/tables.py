@@ -99,7 +99,7 @@ def _frames(
     subheaders = 0 if options.no_header else count_subheaders([row for _, row in below])
     if subheaders:
         lines = ", ".join(str(line_number) for line_number, _ in below[:subheaders])
-        warn(f"{path}: {subheaders} rows of units or descriptions are left out, on the lines {lines}")
+        warn(f"{path}: left out {subheaders} of its rows as units or descriptions (line {lines})")
     body = data_rows(path, chain(below[subheaders:], rows), header, is_workbook, options.for_training)
     rows_per_piece = CELLS_A_PIECE // min(len(names), _MAX_COUNTED_COLUMNS) + 1
     while piece := list(islice(body, rows_per_piece)):

@@ -17,7 +17,11 @@ _CANDIDATES = (
     *("cp932", "euc_jis_2004", "gb18030", "big5hkscs", "cp949"),
 )
 _WESTERN_ODDS = 1.6
-"""Windows-1252 is by far the commonest of them, and a few accented words fit its neighbours as well."""
+_WESTERN_CONFIDENCE = 0.02
+"""Windows-1252 is by far the commonest of them, so it gets these odds and at least this confidence.
+
+A few accented words fit its neighbours as well, and symbols such as € or ° fit no language at all.
+"""
 _SAMPLE_LINES = 5000
 _DEFAULT_OPTIONS = ReadOptions()
 
@@ -62,9 +66,10 @@ def _detect(sample: bytes) -> str | None:
     guesses = chardet.detect_all(
         sample, ignore_threshold=True, include_encodings=_CANDIDATES, compat_names=False
     )
-    weights = {"cp1252": _WESTERN_ODDS}
-    best = max(guesses, key=lambda guess: guess["confidence"] * weights.get(str(guess["encoding"]), 1))
-    return best["encoding"]
+    confidence = {guess["encoding"]: guess["confidence"] for guess in guesses}
+    if _decodes(sample, "cp1252"):
+        confidence["cp1252"] = max(_WESTERN_ODDS * confidence.get("cp1252", 0), _WESTERN_CONFIDENCE)
+    return max(confidence, key=confidence.__getitem__)
 
 
 def _cells_beyond_ascii(data: bytes) -> bytes:

@@ -24,9 +24,7 @@ _UNIT = r"""(?:[^\W\d_]|[°"′″])(?:[^\W\d_]|[/°.·]| [^\W\d_]){0,14}(?:\^?[
 _QUANTITY = re.compile(
     rf"(?P<number>{_NUMBER}) ?(?P<unit>{_UNIT})|(?P<currency>[A-Z]{{3}}) (?P<amount>{_NUMBER})"
 )
-_DURATION = re.compile(
-    r"-?(\d+ days?,? \+?)?\d+(:[0-5]\d){1,2}(\.\d+)?|P[\d.TDHMSW]+|([\d.]+ ?[a-z]+,? ?){1,4}"
-)
+_DURATION = re.compile(r"-?(\d+ days?,? \+?)?\d+(:[0-5]\d){1,2}(\.\d+)?|([\d.]+ ?[a-z]+,? ?){1,4}")
 
 
 def _filled_counts(table: Table, name: str) -> pd.Series:
@@ -154,7 +152,8 @@ class Duration(_Converted):
 
 def _seconds(texts: Any) -> np.ndarray:
     """The length of each duration, and NaN for any other text. 27:56 is minutes and seconds."""
-    spelt = [text if text.startswith("P") else text.lower() for text in texts]
+    # pandas refuses ISO 8601's PT305M, and reads 305m.
+    spelt = [re.sub(r"^P(\d+[DW]|(?=T))T?", r"\1", text).lower() for text in texts]
     spelt = [text if len(text) < 50 and _DURATION.fullmatch(text) else "" for text in spelt]
     spelt = [re.sub(r"^(-?)(\d+:[\d.]+)$", r"\g<1>0:\2", text) for text in spelt]
     spelt = [re.sub(r"(?<=hr|in|ec)s\b", "", text).replace(",", "") for text in spelt]
