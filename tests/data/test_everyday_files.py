@@ -77,6 +77,7 @@ def test_a_quote_that_swallows_rows_of_a_csv_is_refused():
         ],
         ["cm,kg,,"],
         ["-,$,-,"],
+        [",-,,"],
     ],
 )
 def test_further_header_rows_are_left_out(harvest, extra):

@@ -74,6 +74,8 @@ def count_subheaders(rows: list[list[str]]) -> int:
 
 def _is_subheader(row: list[str], data: list[list[str]]) -> bool:
     """Whether no cell is like the data below it, and several are plainly unlike it."""
+    if not "".join(row).strip("-–—: "):  # dashes stand for "no unit", or underline the header
+        return len(row) > 1
     filled = {column: cell for column, cell in enumerate(row[:200]) if cell.strip().lower() not in NO_NUMBER}
     words_over_numbers = 0
     unknown_categories = 0
