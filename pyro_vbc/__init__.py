@@ -1,7 +1,8 @@
 """The Variational Bayes Classifier in Pyro.
 
 Start with `VBClassifier`, a scikit-learn estimator for tables, texts and images. `compare` measures several
-fitted classifiers. To write your own part, subclass `Guide` or `Prior`, and test it with `check_part`.
+fitted classifiers. To write your own part, subclass `Guide`, `Prior` or `Likelihood`, and test it with
+`check_part`. `plot` draws the pictures of the report.
 """
 
 # ruff: noqa: F401
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from pyro_vbc.errors import DataWarning, InputError, TrainingDiverged
     from pyro_vbc.estimator import VBClassifier
     from pyro_vbc.evaluation.draws import Draws
-    from pyro_vbc.inference.base import Guide, Prior
+    from pyro_vbc.inference.base import Guide, Likelihood, Prior
     from pyro_vbc.plugins.checks import check_part
 
 __version__ = "0.1.0"
@@ -31,15 +32,18 @@ _MODULE_OF = {
     "check_part": "plugins.checks",
     "Guide": "inference.base",
     "Prior": "inference.base",
+    "Likelihood": "inference.base",
     "Draws": "evaluation.draws",
     "DataWarning": "errors",
     "InputError": "errors",
     "TrainingDiverged": "errors",
 }
-__all__ = sorted(_MODULE_OF)
+__all__ = sorted([*_MODULE_OF, "plot"])
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plot":
+        return import_module("pyro_vbc.plot")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'pyro_vbc' has no attribute {name!r}")
     return getattr(import_module(f"pyro_vbc.{_MODULE_OF[name]}"), name)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
@@ -10,6 +11,7 @@ from pyro_vbc.errors import InputError
 from pyro_vbc.estimator import VBClassifier
 from pyro_vbc.evaluation import measure
 from pyro_vbc.fit.fresh_rows import fresh_rows
+from pyro_vbc.tasks.base import Task
 from pyro_vbc.utils.devices import in_float32
 
 _COLUMNS = (
@@ -25,6 +27,7 @@ _COLUMNS = (
     "coverage_90",
     "set_size_90",
     "temperature",
+    "ranked_probability_score",
 )
 
 
@@ -53,6 +56,9 @@ def compare(fits: Mapping[Any, VBClassifier], X: Any, y: Any = None, ood: Any = 
         - `ece` and `raw_ece`: the expected calibration error after and before calibration.
         - `coverage_90` and `set_size_90`: of the prediction sets at a coverage of 90%.
         - `temperature`.
+        - `ranked_probability_score`, if the classes have an order.
+        - `accuracy_diff` and `nll_diff`, or `joint_nll_diff`: the difference from the first classifier. Each
+          has a column such as `nll_diff_se` with its standard error, from the differences of single rows.
         - With `ood`: `ood_auroc`, and `ood_flagged`, the share of the unfamiliar inputs that are flagged.
 
     Examples
@@ -75,6 +81,7 @@ def compare(fits: Mapping[Any, VBClassifier], X: Any, y: Any = None, ood: Any = 
         check_is_fitted(classifier)
     predictors = [classifier._predictor for classifier in fits.values()]
     table = {}
+    baseline: dict[str, np.ndarray] = {}
     for name, classifier in fits.items():
         # All classifiers are measured on the same rows, which none of them was trained on.
         examples = fresh_rows(predictors, classifier._examples(X, y))
@@ -85,5 +92,23 @@ def compare(fits: Mapping[Any, VBClassifier], X: Any, y: Any = None, ood: Any = 
             detection = measure.detection_figures(evaluation.prediction, unfamiliar)
             figures["ood_auroc"] = detection["auroc"]
             figures["ood_flagged"] = detection["flagged"]
-        table[name] = figures
+        by_row = _by_row(classifier._predictor.task, evaluation)
+        baseline = baseline or by_row
+        table[name] = figures | _paired_differences(by_row, baseline)
     return pd.DataFrame.from_dict(table, orient="index")
+
+
+def _by_row(task: Task, evaluation: measure.Evaluation) -> dict[str, np.ndarray]:
+    """The values [N] whose means are the accuracy and the NLL."""
+    assert evaluation.prediction.log_likelihood is not None
+    accuracy = {"accuracy": 1 - evaluation.loss} if task.is_multiclass else {}
+    return accuracy | {task.nll: -evaluation.prediction.log_likelihood.astype(float)}
+
+
+def _paired_differences(by_row: dict[str, np.ndarray], baseline: dict[str, np.ndarray]) -> dict[str, float]:
+    figures = {}
+    for name, values in by_row.items():
+        differences = pd.Series(values - baseline[name])
+        figures[f"{name}_diff"] = differences.mean()
+        figures[f"{name}_diff_se"] = differences.sem()
+    return figures

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -23,23 +23,29 @@ from pyro_vbc.data.examples import Examples, tensors_to_numpy
 from pyro_vbc.data.readers.extras import from_arguments
 from pyro_vbc.data.readers.memory import as_examples, as_inputs, as_labels
 from pyro_vbc.data.rows import Rows
+from pyro_vbc.data.tables.cells import as_text
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import listing, warn
-from pyro_vbc.evaluation import draws
+from pyro_vbc.evaluation import draws, measure
 from pyro_vbc.evaluation.drift import DriftCheck, drift
 from pyro_vbc.fit import defaults, swap
 from pyro_vbc.fit.fit import fit
+from pyro_vbc.fit.fresh_rows import fresh_rows
 from pyro_vbc.fit.recalibrate import recalibrate
 from pyro_vbc.model import VariationalClassifier
-from pyro_vbc.plugins.custom import config_from
+from pyro_vbc.plugins.custom import config_from, likelihood_class
 from pyro_vbc.predictor.decide import as_frame, decide, gather_evidence, warn_if_nothing_can_be_accepted
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.predictor import Predictor
-from pyro_vbc.settings.config import Config, Options
+from pyro_vbc.predictor.training_labels import inferred_labels, label_quality, rater_confusion
+from pyro_vbc.settings.config import PARTS, Config, Options
 from pyro_vbc.settings.descriptions import options_as_numpydoc
 from pyro_vbc.settings.validation import RandomState, checked_callbacks, checked_num_samples, seed_from
 from pyro_vbc.store import folder
 from pyro_vbc.utils.devices import in_float32
+
+if TYPE_CHECKING:
+    from pyro_vbc.report.notebook import Report
 
 
 @dataclass(eq=False, repr=False)
@@ -67,6 +73,15 @@ class VBClassifier(
         The network from inputs to features: 'auto', 'tabular', 'text', 'mlp', 'cnn', 'fast-cnn',
         'fast-cnn-wide', 'resnet20', 'resnet56', 'resnet110', 'resnet34', a pretrained 'timm:NAME' or
         'hf:NAME', or your own module. Your module is copied, and never changed.
+    likelihood : str, path, or Likelihood class or instance, default='categorical'
+        p(y|x,z), for one class a row: 'categorical', 'ordinal' for ordered classes, 'noisy' for labels
+        that may be wrong, or your own `Likelihood`, which may be given as a .py file.
+    order : list, default=()
+        The classes from lowest to highest. 'ordinal' needs it unless the classes are numbers, or y is an
+        ordered pandas Categorical. With an order, prediction sets are intervals.
+    objective : {'elbo', 'paper'} or a Pyro ELBO instance, default='elbo'
+        The training objective. 'elbo' is Pyro's `Trace_ELBO`. 'paper' is the log of the mean probability,
+        with the analytic KL. An instance, such as `RenyiELBO`, keeps its own number of particles.
     {options}
     partition : {'learnt', 'random'} or list of lists, default='learnt'
         Multi-label: how the labels are divided among the layers of the chain. A list names the labels
@@ -102,6 +117,11 @@ class VBClassifier(
     label_quality_ : ndarray of shape (n_samples,)
         For each row given to `fit`, the probability of its label under a network that did not train on
         that row, or NaN if there is none. The lowest values point to wrong labels.
+    inferred_labels_ : ndarray of shape (n_samples,)
+        For each row given to `fit`, its likeliest true class. Only for a likelihood with label noise.
+    rater_confusion_ : dict
+        For each rater, a DataFrame of p(answer | true class), with a row for each true class. Without
+        `raters`, its one key is 'all'. Only for a likelihood with label noise.
     module_ : torch.nn.Module
         The trained network, with its Pyro `model` and `guide`.
     n_features_in_ : int
@@ -133,6 +153,9 @@ class VBClassifier(
     prior: Any = "orthogonal"
     encoder: Any = "auto"
     _: KW_ONLY
+    likelihood: Any = "categorical"
+    order: Any = ()
+    objective: Any = "elbo"
     partition: Any = "learnt"
     class_weight: dict[Any, float] | str | None = None
     numeric: Any = ()
@@ -143,7 +166,9 @@ class VBClassifier(
     callbacks: Any = ()
 
     @in_float32()
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, raters: Any = None
+    ) -> Self:
         """Train the classifier and calibrate it.
 
         The rows for validation and for conformal prediction are taken from X.
@@ -160,6 +185,8 @@ class VBClassifier(
             How much each row counts in training.
         groups : array-like of shape (n_samples,), default=None
             The group of each row, such as its patient. A group's rows stay together in every split.
+        raters : array-like of shape (n_samples,), default=None
+            Who gave each row's label. Rows with the same inputs are then several answers for one item.
 
         Returns
         -------
@@ -177,9 +204,9 @@ class VBClassifier(
         >>> clf.classes_.tolist()
         ['setosa', 'versicolor', 'virginica']
         """
-        config = self._config()
+        config = self._config(y)
         examples = as_examples(X, y)
-        examples = replace(examples, extras=from_arguments(len(examples), sample_weight, groups))
+        examples = replace(examples, extras=from_arguments(len(examples), sample_weight, groups, raters))
         log = partial(tqdm.write, file=sys.stderr) if self.verbose else None
         predictor = fit(examples, config, log=log, callbacks=checked_callbacks(self.callbacks))
         _warn_of_unused_columns(predictor)
@@ -199,9 +226,9 @@ class VBClassifier(
             The labels that `fit` was given.
         **changes
             New values for settings that bear on neither the encoder nor the split: `guide`, `prior`,
-            `kl_weight`, `prior_scale`, `learn_scale`, `objective`, `num_particles`, `num_draws`, `epochs`,
-            `batch_size`, `learning_rate`, `weight_decay`, `calibrate`, `false_alarm_rate`, `threshold`
-            and `callbacks`.
+            `likelihood`, `order`, `kl_weight`, `prior_scale`, `learn_scale`, `objective`, `num_particles`,
+            `num_draws`, `epochs`, `batch_size`, `learning_rate`, `weight_decay`, `calibrate`,
+            `false_alarm_rate`, `threshold` and `callbacks`.
 
         Returns
         -------
@@ -226,7 +253,7 @@ class VBClassifier(
         predictor = swap.swap(
             self._predictor,
             examples,
-            swapped._config(),
+            swapped._config(y),
             set(changes),
             self._features,
             folder.split_of,
@@ -691,6 +718,27 @@ class VBClassifier(
         return _with_index_of(X, entropies)
 
     @in_float32()
+    def report(self, X: Any, y: Any = None) -> "Report":
+        """Measure the classifier on labelled rows, and make the report that the command line writes.
+
+        Parameters
+        ----------
+        X : table, array, texts or images
+            Held-out rows. A row that the classifier was trained on is left out, with a warning.
+        y : array-like of shape (n_samples,) or (n_samples, n_classes), default=None
+            The true labels. A Dataset of (input, label) pairs needs no y.
+
+        Returns
+        -------
+        Report
+            A page that shows itself in a notebook. Its method ``save("report.html")`` writes it to a file.
+        """
+        from pyro_vbc.report.notebook import report_on  # the plots are slow to import
+
+        evaluation = self._evaluation(X, y)
+        return report_on(self._predictor, evaluation)
+
+    @in_float32()
     def to_arviz(
         self,
         X: Any,
@@ -717,7 +765,8 @@ class VBClassifier(
         Returns
         -------
         InferenceData or DataTree
-            `InferenceData` with ArviZ 0.23, and `DataTree` with ArviZ 1.
+            `InferenceData` with ArviZ 0.23, and `DataTree` with ArviZ 1. Beside the posterior and its
+            predictive draws, it has those of the prior.
 
         Examples
         --------
@@ -763,11 +812,12 @@ class VBClassifier(
         *,
         guide: Any = None,
         prior: Any = None,
+        likelihood: Any = None,
         encoder: nn.Module | None = None,
     ) -> Self:
         """Open a run folder that `save` or `pyro-vbc train` wrote.
 
-        A run holds no code. If its guide, prior or encoder was your own, pass that part again.
+        A run holds no code. If its guide, prior, likelihood or encoder was your own, pass that part again.
 
         Parameters
         ----------
@@ -779,6 +829,8 @@ class VBClassifier(
             Your own guide, if the run was trained with it.
         prior : path, or Prior class or instance, default=None
             Your own prior, if the run was trained with it.
+        likelihood : path, or Likelihood class or instance, default=None
+            Your own likelihood, if the run was trained with it.
         encoder : torch.nn.Module, default=None
             Your own encoder, if the run was trained with it. The weights come from the run.
 
@@ -800,14 +852,12 @@ class VBClassifier(
         >>> loaded.predict(X).tolist() == clf.predict(X).tolist()
         True
         """
-        predictor = folder.load(Path(path).expanduser(), device, guide=guide, prior=prior, encoder=encoder)
+        parts = {"guide": guide, "prior": prior, "likelihood": likelihood}
+        predictor = folder.load(Path(path).expanduser(), device, encoder=encoder, **parts)
         settings = dict(vars(predictor.config))
         settings["random_state"] = settings.pop("seed")
         # The config holds a class where the user passed a file, and `get_params` should give the file.
-        if guide is not None:
-            settings["guide"] = guide
-        if prior is not None:
-            settings["prior"] = prior
+        settings |= {kind: part for kind, part in parts.items() if part is not None}
         return cls(**settings)._adopt(predictor)
 
     @property
@@ -841,15 +891,19 @@ class VBClassifier(
         tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
 
-    def _config(self) -> Config:
-        return config_from(self.get_params(deep=False) | {"seed": seed_from(self.random_state)})
+    def _config(self, y: Any = None) -> Config:
+        config = config_from(self.get_params(deep=False) | {"seed": seed_from(self.random_state)})
+        dtype = getattr(y, "dtype", None)
+        if getattr(dtype, "ordered", False) and likelihood_class(config).ordered and not config.order:
+            return replace(config, order=tuple(map(as_text, dtype.categories)))  # type: ignore[union-attr]
+        return config
 
     def _adopt(self, predictor: Predictor) -> Self:
         """Makes this estimator the fitted wrapper of `predictor`."""
         self._predictor = predictor
         config = predictor.config
         # The config has classes in place of their files, which may since have changed.
-        resolved = {"guide": config.guide, "prior": config.prior, "random_state": config.seed}
+        resolved = {name: getattr(config, name) for name in (*PARTS, "order")} | {"random_state": config.seed}
         self._fitted_with = self.get_params(deep=False) | resolved
         self._features = swap.FeatureCache()
         self._set_fitted_attributes(predictor)
@@ -859,15 +913,25 @@ class VBClassifier(
         self.classes_ = predictor.task.array
         self.temperature_ = float(predictor.network.likelihood.temperature)
         self.ood_threshold_ = float(predictor.steps.ood.threshold)
-        self.label_quality_ = _label_quality(predictor)
+        self.label_quality_ = label_quality(predictor)
         self.history_ = predictor.record.history
         self._n_features_out = predictor.plan.dim
         # Only some kinds of data have these, so an earlier fit may have left them behind.
-        for name in ("n_features_in_", "feature_names_in_", "layers_"):
+        for name in (
+            "n_features_in_",
+            "feature_names_in_",
+            "layers_",
+            "inferred_labels_",
+            "rater_confusion_",
+        ):
             if hasattr(self, name):
                 delattr(self, name)
         if predictor.plan.layers:
             self.layers_ = [self.classes_[layer] for layer in predictor.plan.layers]
+        if len(predictor.inferred_labels):
+            self.inferred_labels_ = inferred_labels(predictor)
+        if predictor.network.likelihood.has_label_noise():
+            self.rater_confusion_ = rater_confusion(predictor)
         schema = predictor.schema
         if isinstance(schema, TableSchema):
             self.n_features_in_ = len(schema.columns)
@@ -883,6 +947,12 @@ class VBClassifier(
     def _examples(self, X: Any, y: Any, name: str = "the data") -> Examples:
         """X and y, read but not yet encoded. Messages call them `name`."""
         return as_examples(X, y, name, self._predictor.task.names, self._predictor.schema.only_text)
+
+    @in_float32()
+    def _evaluation(self, X: Any, y: Any) -> measure.Evaluation:
+        """The measurements on those of the labelled rows that the classifier was not trained on."""
+        check_is_fitted(self)
+        return measure.evaluate(self._predictor, fresh_rows([self._predictor], self._examples(X, y)))
 
     def _labels(self, X: Any, y: Any) -> Tensor:
         """y, encoded as class positions [N] or as label sets [N, C]."""
@@ -928,15 +998,6 @@ def _warn_of_unused_columns(predictor: Predictor) -> None:
             f"the columns {listing(unused)} hold IDs or what this encoder cannot read, "
             "and are not learnt from; numeric=, categorical= and text= overrule that"
         )
-
-
-def _label_quality(predictor: Predictor) -> np.ndarray:
-    """A value for each row that `fit` was given, with NaN for the rows that were dropped or not scored."""
-    quality = np.full(predictor.record.source_rows or predictor.record.rows.total, np.nan)
-    if len(predictor.label_quality):
-        positions = slice(None) if predictor.split.source is None else predictor.split.source
-        quality[positions] = predictor.label_quality.cpu().numpy()
-    return quality
 
 
 def _with_index_of(X: Any, frame: pd.DataFrame) -> pd.DataFrame:

@@ -7,20 +7,27 @@ y appears in both factors of p(z|y) p(y|x,z), so their product is a training obj
 joint distribution. A prediction is p(y|x) = E_q[p(y|x,z)], which needs no label.
 
 Training and prediction run the same two functions. The members of an ensemble share the prior and the
-likelihood, and therefore one latent space. Training puts the members in a plate around the model.
+likelihood, and therefore one latent space. Training puts the members in a plate around the rows.
+
+The prior and the likelihood may have global latents, which all rows share. Their sites come first.
 """
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import pyro
+import torch
 from pyro import poutine
 from torch import Tensor
 from torch.distributions import Distribution
 
+from pyro_vbc.data.readers.memory import as_inputs
+from pyro_vbc.data.schema import Schema
 from pyro_vbc.inference.base import Likelihood, Prior
+from pyro_vbc.inference.distributions import stack
 from pyro_vbc.inference.encoder import Encoder, Roles
 from pyro_vbc.inference.ensemble import member
+from pyro_vbc.inference.latents import WithLatents
 from pyro_vbc.inference.posterior import AmortizedPosterior
 from pyro_vbc.settings.plan import Role
 
@@ -53,6 +60,8 @@ class VariationalClassifier(AmortizedPosterior):
         As given.
     members : int
         The size of the ensemble, or 1 for a single model.
+    num_rows : int
+        The number of training rows. Global latents are weighted by a batch's share of them.
     spread : Tensor of shape ()
         A calibrated factor on the standard deviation of a diagonal Gaussian q. It applies in eval mode.
     stretch : torch.nn.Module
@@ -85,64 +94,130 @@ class VariationalClassifier(AmortizedPosterior):
         self.prior = prior
         self.likelihood = likelihood
         self.kl_weight = kl_weight
+        self.num_rows = 0
+        self.schema: Schema | None = None
 
-    def model(self, x: Tensor, y: Tensor | None = None) -> None:
+    def model(self, x: Any, y: Tensor | None = None, answers: Tensor | None = None) -> Tensor | None:
         """Run the Pyro model, p(z|y) p(y|x,z).
 
-        It declares these sites, and returns nothing:
+        It declares these sites:
 
+        - Any global latents of the prior and the likelihood.
         - "z", the latent vector.
         - "y", the class. Label sets have "y_0", "y_1" and so on instead, one for each layer of the chain.
         - "logits", the calibrated logits. This site exists only when `y` is None.
 
         Parameters
         ----------
-        x : Tensor of shape (n_rows, ...)
-            Rows as the classifier's schema encodes them, on the network's device.
+        x : Tensor of shape (n_rows, ...), or rows in any form that `fit` takes
+            A tensor holds rows as `as_tensor` encodes them.
         y : Tensor of shape (n_rows,) or (n_rows, n_labels), optional
             Positions in `classes_`, or label sets as floats with NaN for an unknown label.
             Without labels, z comes from the marginal prior p(z), and y is drawn.
+        answers : Tensor of shape (n_rows, n_answers, 2), optional
+            For a likelihood with label noise: the rater and the class of each answer, padded with -1.
+
+        Returns
+        -------
+        Tensor or None
+            The calibrated logits, which `Predictive` calls "_RETURN". None if label sets are given.
         """
+        x = self.as_tensor(x)
         if y is not None:
             y = self.on_data_axis(y)
-        p_z = self.prior_given(x, y)
+        with self.batch_weighted(x, self.prior), self.kl_weighted():
+            prior = self.prior.sampled()
+        with self.batch_weighted(x, self.likelihood):
+            likelihood = self.likelihood.sampled()
+        p_z = self.prior_given(prior, likelihood, x, y, answers)
+
         with self.data_plate(x):
             with self.kl_weighted():
                 z = pyro.sample("z", p_z)
-            self.likelihood.sample(z, y)
+            return likelihood.sample(z, y, answers)
 
-    def guide(self, x: Tensor, y: Tensor | None = None) -> None:
+    def guide(self, x: Any, y: Tensor | None = None, answers: Tensor | None = None) -> None:
         """Run the Pyro guide, q(z|x).
 
-        It declares the site "z", and returns nothing. For an ensemble, q is the mixture of its members.
+        It declares any global latents and the site "z". For an ensemble, q is the mixture of its members.
 
         Parameters
         ----------
-        x : Tensor of shape (n_rows, ...)
-            Rows as the classifier's schema encodes them, on the network's device.
-        y : Tensor, optional
-            Ignored. It is there because `SVI` gives the model and the guide the same arguments.
+        x : Tensor of shape (n_rows, ...), or rows in any form that `fit` takes
+            A tensor holds rows as `as_tensor` encodes them.
+        y, answers : Tensor, optional
+            Ignored. They are there because `SVI` gives the model and the guide the same arguments.
         """
+        x = self.as_tensor(x)
+        if self.prior.latent_shapes:
+            with self.batch_weighted(x, self.prior), self.kl_weighted():
+                self.prior.latents_guide()
+        if self.likelihood.latent_shapes:
+            with self.batch_weighted(x, self.likelihood):
+                self.likelihood.latents_guide()
         q_z = self.posterior(x)
+
         with self.data_plate(x), self.kl_weighted():
             pyro.sample("z", q_z)
 
-    def prior_given(self, x: Tensor, y: Tensor | None) -> Distribution:
-        """p(z|y), or p(z) without labels. In a label set, an unknown label counts as its probability."""
-        if y is None:
-            return self.prior.marginal(self.likelihood.frequencies)
-        completed = self.likelihood.complete(y, lambda: self.posterior(x).mean)
-        return self.class_prior(completed)
+    def as_tensor(self, X: Any) -> Tensor:
+        """Encode rows as the network reads them.
 
-    def class_prior(self, y: Tensor) -> Distribution:
+        Parameters
+        ----------
+        X : table, array, texts or images
+            Rows in any form that `fit` takes. A tensor is taken to be encoded already.
+
+        Returns
+        -------
+        Tensor of shape (n_rows, ...)
+            The rows, on the network's device.
+        """
+        if isinstance(X, Tensor):
+            return X.float() if X.dtype == torch.float64 else X
+        assert self.schema is not None, "only a fitted classifier's network can encode rows"
+        rows = self.schema.encode(as_inputs(X, self.schema.only_text))
+        return rows.take(slice(None)).to(self.spread.device)
+
+    def prior_given(
+        self, prior: Prior, likelihood: Likelihood, x: Tensor, y: Tensor | None, answers: Tensor | None
+    ) -> Distribution:
+        """p(z|y), or p(z) without labels. The likelihood fills in the labels that are unknown or noisy."""
+        if y is None:
+            by_draw = [part.marginal(likelihood.frequencies) for part in prior.each_draw()]
+        else:
+            completed = likelihood.complete(y, lambda: self.mean_of_z(x), answers)
+            by_draw = [self.class_prior(part, completed) for part in prior.each_draw()]
+        if len(by_draw) == 1:
+            return by_draw[0]
+        row_shape = self.on_data_axis(x.new_empty(self.count_rows(x), 0)).shape[:-1]
+        return stack([p_z if p_z.batch_shape else p_z.expand(row_shape) for p_z in by_draw])
+
+    def class_prior(self, prior: Prior, y: Tensor) -> Distribution:
         """p(z|y), for labels of which none is unknown."""
-        return self.prior(y)
+        return prior(y)
+
+    def mean_of_z(self, x: Tensor) -> Tensor:
+        """The mean of q(z|x). For a guide that has none in closed form, a draw stands in."""
+        q_z = self.posterior(x)
+        try:
+            return q_z.mean
+        except NotImplementedError:
+            return q_z.sample()
 
     def count_rows(self, x: Tensor) -> int:
         return x.shape[0]
 
-    def data_plate(self, x: Tensor) -> pyro.plate:
+    def data_plate(self, x: Tensor) -> AbstractContextManager[Any]:
         return pyro.plate("data", self.count_rows(x), dim=-1 - self.likelihood.plate_nesting, device=x.device)
+
+    def batch_share(self, x: Tensor) -> float:
+        """The rows of this batch, as a share of the training rows."""
+        return self.count_rows(x) / self.num_rows if self.num_rows else 1.0
+
+    def batch_weighted(self, x: Tensor, part: WithLatents) -> AbstractContextManager[Any]:
+        """A Pyro handler under which the part's global latents count once an epoch."""
+        return poutine.scale(scale=self.batch_share(x)) if part.latent_shapes else nullcontext()
 
     def kl_weighted(self) -> AbstractContextManager[Any]:
         """A Pyro handler that multiplies the log probability of z by `kl_weight`."""

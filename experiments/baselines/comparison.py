@@ -7,7 +7,7 @@ import timeit
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from benchmarks.timing import clock_for
@@ -34,6 +34,8 @@ _TIMED_ROWS = 2000
 class Comparison(Options):
     """Compare methods on one encoder, budget and split."""
 
+    objective: Literal["elbo", "paper"] = "elbo"
+    """As for pyro-vbc train."""
     members: int | None = 1
     """As for pyro-vbc train, but one unless you say otherwise, as in the paper."""
     data: str = "digits"

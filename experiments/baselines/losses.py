@@ -17,7 +17,7 @@ class OtherLoss(CategoricalLikelihood):
         """Features [B, k] and classes [B] -> each row's loss [B]."""
         return cross_entropy(self.head(z), y, reduction="none")
 
-    def sample(self, z: Tensor, y: Tensor | None = None) -> None:
+    def sample(self, z: Tensor, y: Tensor | None = None, answers: Tensor | None = None) -> None:
         if y is None:
             super().sample(z)
         else:

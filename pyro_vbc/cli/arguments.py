@@ -65,6 +65,8 @@ class _TrainInput:
     """Every split holds out the latest rows by this column."""
     weight: Annotated[str | None, conf.arg(metavar="COLUMN")] = None
     """The column that says how much each row counts in training."""
+    rater: Annotated[str | None, conf.arg(metavar="COLUMN")] = None
+    """Who gave each row's label. Rows with the same inputs are then several answers for one item."""
     calibration_data: str | None = None
     """Labelled rows for the prediction sets, the OOD flag and the error bound, and for nothing else."""
     class_weight: Literal["balanced"] | None = None
@@ -85,6 +87,12 @@ class Train(Options, FileFlags, _TrainInput):
     """q(z|x): lvvc, fvvc, distance, lowrank, or a .py file of your own."""
     prior: str = "orthogonal"
     """p(z|y): orthogonal, free, simplex, mixture, or a .py file of your own."""
+    likelihood: str = "categorical"
+    """p(y|x,z): categorical, ordinal, noisy, or a .py file of your own."""
+    order: Annotated[tuple[str, ...], conf.arg(metavar="CLASS [CLASS ...]")] = ()
+    """The classes from lowest to highest. The ordinal likelihood needs it unless they are numbers."""
+    objective: Literal["elbo", "paper"] = "elbo"
+    """elbo is Pyro's Trace_ELBO. paper is the log of the mean probability, with the analytic KL."""
     encoder: str = "auto"
     """auto, tabular, text, mlp, cnn, fast-cnn (or -wide), resnet20 (or 56, 110, 34), timm:NAME or hf:NAME."""
     partition: str = "learnt"
@@ -102,6 +110,12 @@ class _SavedRun:
     """The .py file of the run's guide, if that was your own. A run holds no code."""
     prior: Path | None = None
     """The .py file of the run's prior, if that was your own."""
+    likelihood: Path | None = None
+    """The .py file of the run's likelihood, if that was your own."""
+
+    @property
+    def own_parts(self) -> dict[str, Path | None]:
+        return {"guide": self.guide, "prior": self.prior, "likelihood": self.likelihood}
 
 
 @dataclass(kw_only=True)
@@ -178,7 +192,7 @@ class Export(_SavedRun):
 
 @dataclass
 class Check:
-    """Test a guide or a prior against the contract that all of them keep."""
+    """Test a guide, a prior or a likelihood against the contract that all of them keep."""
 
     part: conf.Positional[str]
     """A .py file, or a name."""

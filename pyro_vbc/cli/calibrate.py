@@ -9,7 +9,7 @@ from pyro_vbc.store.provenance import read_options_for, test_examples, with_grou
 
 
 def run(args: Calibrate) -> None:
-    original = store.load(args.run, args.device, guide=args.guide, prior=args.prior)
+    original = store.load(args.run, args.device, **args.own_parts)
     if store.is_taken(args.out) or (args.out / store.CHECKPOINT).exists():
         raise InputError(f"{args.out} already holds a run: choose another --out")
     read_options = read_options_for(original, read_options_from(args, flat(args.target)))

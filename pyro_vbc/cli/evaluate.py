@@ -30,14 +30,14 @@ _NETCDF_VALUES = 100_000_000
 
 
 def run(args: Evaluate) -> None:
-    predictor = store.load(args.run, args.device, guide=args.guide, prior=args.prior)
+    predictor = store.load(args.run, args.device, **args.own_parts)
     if args.corruption_rows is not None and args.corruption_rows < 1:
         raise InputError(f"--corruption-rows must be 1 or more, not {args.corruption_rows}")
     read_options = read_options_for(predictor, read_options_from(args, flat(args.target)))
     origin = Origin.of(predictor)
     if args.netcdf:
         training_files = (origin.data, origin.test_data) if origin else ()
-        check_output(args.netcdf, args.data, *training_files, *flat(args.ood), args.guide, args.prior)
+        check_output(args.netcdf, args.data, *training_files, *flat(args.ood), *args.own_parts.values())
 
     test_options = replace(with_groups(predictor, read_options), may_lack_labels=not args.target)
     examples, is_test_split = test_examples(predictor, args.data, test_options)
@@ -105,7 +105,7 @@ def _check_drift(predictor: Predictor, examples: Examples, args: Evaluate) -> No
 def _save_netcdf(predictor: Predictor, evaluation: measure.Evaluation, path: Path) -> None:
     """Saves ArviZ draws for an evenly spaced sample of the test rows."""
     config = predictor.config
-    values_per_row = config.num_draws * (predictor.plan.dim + len(predictor.task.classes))
+    values_per_row = 2 * config.num_draws * (predictor.plan.dim + len(predictor.task.classes))
     max_rows = min(NETCDF_ROWS, _NETCDF_VALUES // values_per_row + 1)
     positions = subsample_evenly(np.arange(len(evaluation.y)), max_rows)
     rows = evaluation.rows.subset(positions)

@@ -7,7 +7,7 @@ from pyro_vbc.store import onnx
 
 
 def run(args: Export) -> None:
-    check_output(args.onnx, args.guide, args.prior)
-    predictor = store.load(args.run, "cpu", guide=args.guide, prior=args.prior)
+    check_output(args.onnx, *args.own_parts.values())
+    predictor = store.load(args.run, "cpu", **args.own_parts)
     onnx.to_onnx(predictor, args.onnx, args.coverage)
     print(f"Wrote {args.onnx}")

@@ -62,7 +62,7 @@ class _Totals:
 
 
 def run(args: Predict) -> None:
-    predictor = store.load(args.run, args.device, guide=args.guide, prior=args.prior)
+    predictor = store.load(args.run, args.device, **args.own_parts)
     _check_flags(predictor, args)
     costs = read_costs(args.costs, predictor.task.names, args.decimal) if args.costs else None
     if args.max_error is not None:
@@ -74,7 +74,7 @@ def run(args: Predict) -> None:
 
 def _check_flags(predictor: Predictor, args: Predict) -> None:
     if args.out:
-        check_output(args.out, args.input, args.costs, args.images, args.guide, args.prior)
+        check_output(args.out, args.input, args.costs, args.images, *args.own_parts.values())
     if args.costs and predictor.plan.layers:
         raise InputError("--costs needs a model of one class a row, and this one predicts label sets")
     if args.unusual_columns and not len(predictor.profile.marks):

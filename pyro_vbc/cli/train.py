@@ -144,8 +144,8 @@ def _default_folder(args: Train) -> Path:
 
 
 def _extra_columns(args: Train) -> dict[str, str]:
-    """The columns that --group, --time and --weight name."""
-    columns = {"group": args.group, "time": args.time, "weight": args.weight}
+    """The columns that --group, --time, --weight and --rater name."""
+    columns = {"group": args.group, "time": args.time, "weight": args.weight, "rater": args.rater}
     return {role: column for role, column in columns.items() if column}
 
 

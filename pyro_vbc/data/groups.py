@@ -98,7 +98,7 @@ def _find_originals(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
     """
     inputs = examples.inputs
     cells: Any = _cell_codes(inputs, examples.labels) if isinstance(inputs, Table) else inputs
-    first = _first_occurrence(np.array(_row_hashes(cells)))
+    first = _first_occurrence(np.array(row_hashes(cells)))
     rows = np.arange(len(first))
     occurrences = np.bincount(first)[first]
     is_common = occurrences > max(10, len(rows) / 20)
@@ -175,7 +175,7 @@ def _cell_codes(table: Table, labels: np.ndarray | None) -> np.ndarray | sparse.
     return np.stack(columns, 1)
 
 
-def _row_hashes(cells: Any) -> list[int]:
+def row_hashes(cells: Any) -> list[int]:
     """One integer for each row of a matrix, or for each image file. Equal rows get equal integers."""
     if isinstance(cells, ImageFiles):
         return _file_hashes(cells.paths)

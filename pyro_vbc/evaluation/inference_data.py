@@ -7,18 +7,17 @@ import numpy as np
 
 
 def to_arviz(
-    z: np.ndarray,
-    probs: np.ndarray,
-    sampled: np.ndarray,
+    posterior: dict[str, np.ndarray],
+    prior: dict[str, np.ndarray],
     class_names: list[str],
     y: np.ndarray | None = None,
     log_likelihood: np.ndarray | None = None,
     ids: np.ndarray | None = None,
     chains: int = 1,
 ) -> Any:
-    """z [S, N, k], probs [S, N, C], sampled labels [S, N] or [S, N, C], and log p(y|z) [S, N].
+    """`posterior` and `prior` each hold z [S, N, k], probs [S, N, C], y [S, N] or [S, N, C], and any latents.
 
-    The S draws are those of the first chain, then those of the second, and so on.
+    `log_likelihood` is log p(y|z) [S, N]. The posterior's draws are those of one chain after the other.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # 0.23 announces 1.0 on import
@@ -27,11 +26,14 @@ def to_arviz(
     def chained(draws: np.ndarray) -> np.ndarray:
         return draws.reshape(chains, -1, *draws.shape[1:])
 
-    is_multilabel = sampled.ndim == 3
+    z = posterior["z"]
+    is_multilabel = posterior["y"].ndim == 3
     label_dtype = np.int8 if is_multilabel else np.int32
     groups: dict[str, Any] = {
-        "posterior": {"z": chained(z), "probs": chained(probs)},
-        "posterior_predictive": {"y": chained(sampled).astype(label_dtype)},
+        "posterior": {name: chained(draws) for name, draws in posterior.items() if name != "y"},
+        "posterior_predictive": {"y": chained(posterior["y"]).astype(label_dtype)},
+        "prior": {name: draws[None] for name, draws in prior.items() if name != "y"},
+        "prior_predictive": {"y": prior["y"][None].astype(label_dtype)},
     }
     coords = {
         "row": np.arange(z.shape[1]) if ids is None else ids,

@@ -187,9 +187,11 @@ def _overall_figures(predictor: Predictor, outputs: Outputs, y: np.ndarray, aurc
     task = predictor.task
     assert outputs.log_likelihood is not None
     assert outputs.raw_probs is not None and outputs.raw_log_likelihood is not None
+    ranks = predictor.plan.ranks
     raw = task.calibration_metrics(outputs.raw_probs, y, outputs.raw_log_likelihood)
     return {
         **task.metrics(outputs.probs, outputs.decisions, y),
+        **(metrics.ordinal_metrics(outputs.probs, y, ranks) if ranks else {}),
         **task.calibration_metrics(outputs.probs, y, outputs.log_likelihood),
         "aurc": aurc,
         "entropy": float(outputs.expected_entropy.mean() + outputs.mutual_information.mean()),

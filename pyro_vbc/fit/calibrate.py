@@ -12,6 +12,8 @@ from pyro_vbc.data.rows import Rows, subsample_evenly
 from pyro_vbc.errors import warn
 from pyro_vbc.fit.conformalize import OutsideRows, conformalize, label_quality, score_held_out, score_outside
 from pyro_vbc.fit.folds import Fold, Labelled, folds_of
+from pyro_vbc.fit.held_out_latents import refit_latents
+from pyro_vbc.fit.label_noise import infer_true_classes
 from pyro_vbc.fit.perturbations import perturbed
 from pyro_vbc.fit.spread_growth import fit_growth
 from pyro_vbc.fit.temperature import fit_temperature
@@ -46,9 +48,11 @@ def calibrate(
     `outside` rows take the place of the split's conformal rows.
     `as_rows` turns rows as the schema encodes them into what the predictor's encoder takes.
     """
-    data = Labelled(rows, y, predictor.sample_weight)
+    data = Labelled(rows, y, predictor.sample_weight, predictor.answers)
     folds = folds_of(predictor)
     has_folds = predictor.split.fold is not None
+    if has_folds and predictor.network.likelihood.latent_shapes:
+        refit_latents(predictor, folds, data)
     if has_folds:
         _detach(predictor, folds)
     _fit_on_validation_rows(predictor, folds, data, as_rows)
@@ -72,6 +76,8 @@ def calibrate(
     else:
         conformalize(predictor, score_outside(predictor, outside))
     predictor.label_quality = label_quality(scores, len(y), predictor.device)
+    if predictor.network.likelihood.has_label_noise():
+        predictor.inferred_labels = infer_true_classes(predictor, folds, data).to(predictor.device)
     return predictor.eval()
 
 

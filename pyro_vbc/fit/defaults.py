@@ -18,9 +18,8 @@ from pyro_vbc.encoders.spec import (
 )
 from pyro_vbc.encoders.stems import is_mostly_zero
 from pyro_vbc.errors import InputError
-from pyro_vbc.inference.base import Prior
-from pyro_vbc.plugins.custom import build_part
-from pyro_vbc.settings.config import Config
+from pyro_vbc.plugins.custom import build_part, likelihood_class
+from pyro_vbc.settings.config import PARTS, Config
 from pyro_vbc.settings.plan import Plan
 from pyro_vbc.tasks.base import Task
 from pyro_vbc.training.augment import mirror_is_harmless
@@ -125,14 +124,17 @@ def given(config: Config, *names: str) -> dict[str, Any]:
 def objective(config: Config, task: Task, dim: int, architecture: dict[str, Any]) -> dict[str, Any]:
     """The task's defaults, overruled by any "objective" of the encoder's, and then by the config."""
     usual = task.defaults | architecture.get("objective", {})
+    if likelihood_class(config).has_label_noise():
+        # The prior's pull toward one class mean keeps the network from learning the noise as overlap.
+        usual["kl_share"] = task.defaults["kl_share"]
     defaults = {name: usual[name] for name in ("prior_scale", "num_particles")}
     defaults["kl_weight"] = usual["kl_share"] / dim
     return defaults | given(config, *defaults)
 
 
 def asked_dims(config: Config) -> set[int]:
-    """The sizes of z that `latent_dim`, the guide and the prior ask for."""
-    sizes = (config.latent_dim, getattr(config.guide, "dim", None), getattr(config.prior, "dim", None))
+    """The sizes of z that `latent_dim` and the parts ask for."""
+    sizes = (config.latent_dim, *(getattr(getattr(config, part), "dim", None) for part in PARTS))
     return {size for size in sizes if isinstance(size, int)}
 
 
@@ -172,7 +174,7 @@ def _default_dim(classes: int) -> int:
 def _has_signed_means(setting: Any, task: Task, dim: int) -> bool:
     with seeded(0, torch.device("cpu")):
         prior = build_part("prior", setting, task.is_multiclass, len(task.classes), dim, 1.0, False)
-        return isinstance(prior, Prior) and bool((prior.directions() < 0).any())
+        return bool((prior.find_latents().directions() < 0).any())
 
 
 def _augmentation(config: Config, spec: EncoderSpec, plan: Plan, stats: DatasetStats) -> dict[str, Any]:

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from pyro.infer import ELBO
 from torch import Tensor
 
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.groups import group_representatives
+from pyro_vbc.data.raters import packed
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.errors import TrainingDiverged, listing
+from pyro_vbc.errors import InputError, TrainingDiverged, listing
 from pyro_vbc.fit.calibrate import calibrate
 from pyro_vbc.fit.conformalize import OutsideRows
 from pyro_vbc.fit.folds import Labelled, folds_of, validation_scores
@@ -110,11 +112,12 @@ def training_step(predictor: Predictor, rows: Rows, y: Tensor) -> tuple[SVIStep,
     indices = [predictor.split.of_member(index).train for index in range(plan.members)]
     steps = max(1, min(map(len, indices)) // plan.batch_size)
     weights = predictor.sample_weight.cpu().numpy()
+    labels = packed(y, predictor.answers.cpu()) if len(predictor.answers) else y
     epoch_batches = partial(
-        batches, rows, y, indices, steps, plan, network.encoder.stem, predictor.device, weights
+        batches, rows, labels, indices, steps, plan, network.encoder.stem, predictor.device, weights
     )
     body = network.encoder.body.train()
-    elbo = make_elbo(predictor.config.objective, plan.num_particles, network.max_plate_nesting)
+    elbo = _elbo(predictor)
     optimizer = make_optimizer(plan, network)
     compiled_body = None
     if plan.compile:
@@ -123,6 +126,16 @@ def training_step(predictor: Predictor, rows: Rows, y: Tensor) -> tuple[SVIStep,
     has_unknown_labels = bool(y.isnan().any())
     step = SVIStep(network, elbo, optimizer, compiled_body, plan.bfloat16, has_unknown_labels)
     return step, epoch_batches, steps
+
+
+def _elbo(predictor: Predictor) -> ELBO:
+    network, objective = predictor.network, predictor.config.objective
+    if not (network.prior.latent_shapes or network.likelihood.latent_shapes):
+        return make_elbo(objective, predictor.plan.num_particles, network.max_plate_nesting)
+    if objective == "paper":
+        raise InputError("the objective 'paper' has no term for global latents: use the objective 'elbo'")
+    # One particle after the other, so that a part's `latents` need not broadcast over them.
+    return make_elbo(objective, predictor.plan.num_particles, network.max_plate_nesting, vectorize=False)
 
 
 def _identity(predictor: Predictor) -> dict[str, Any]:
@@ -147,7 +160,7 @@ def train(
     config, plan = predictor.config, predictor.plan
     checkpoint = Checkpoint(path, _identity(predictor)) if path else None
     folds = folds_of(predictor)
-    data = Labelled(rows, y, predictor.sample_weight)
+    data = Labelled(rows, y, predictor.sample_weight, predictor.answers)
 
     def validate() -> dict[str, float]:
         try:

@@ -30,6 +30,8 @@ class Labelled:
     y: Tensor
     weights: Tensor
     """[N], or empty if all rows count alike."""
+    answers: Tensor
+    """[N, A, 2], the raters' answers, or empty."""
 
     def encoded_by(self, engine: Engine, positions: np.ndarray) -> Prediction:
         """One labelled prediction for these rows."""
@@ -44,7 +46,8 @@ class Labelled:
 
     def _per_row(self, positions: np.ndarray) -> dict[str, Any]:
         weights = self.weights[positions] if len(self.weights) else None
-        return {"y": self.y[positions], "sample_weight": weights}
+        answers = self.answers[positions] if len(self.answers) else None
+        return {"y": self.y[positions], "sample_weight": weights, "answers": answers}
 
 
 @dataclass(frozen=True)
@@ -86,12 +89,13 @@ def validation_scores(folds: list[Fold], data: Labelled) -> dict[str, float]:
     for fold in folds:
         noise = fold.engine.noise[: 2 * fold.engine.plan.members]
         for _, batch in data.predicted_by(fold.engine, fold.validation):
-            parts.append((batch.draws(noise), batch.labels, batch.weights))
+            parts.append((batch.draws(noise), batch.labels, batch.evidence, batch.weights))
     if not parts:
         return {}
-    draws, labels, batch_weights = zip(*parts, strict=True)
+    draws, labels, batch_evidence, batch_weights = zip(*parts, strict=True)
     z = torch.cat(draws, 1)
     y = torch.cat(labels)
+    evidence = torch.cat(batch_evidence)
     weights = torch.cat(batch_weights)
     weights = weights / weights.sum()
     nlls = z.new_zeros(len(_TEMPERATURES))
@@ -100,7 +104,9 @@ def validation_scores(folds: list[Fold], data: Labelled) -> dict[str, float]:
     for start in range(0, len(y), chunk_rows):
         chunk = slice(start, start + chunk_rows)
         logits = likelihood.logits(z[:, chunk], y[chunk])
-        log_probs = torch.stack([log_mean(likelihood.log_prob(logits / t, y[chunk])) for t in _TEMPERATURES])
+        log_probs = torch.stack(
+            [log_mean(likelihood.log_prob(logits / t, evidence[chunk])) for t in _TEMPERATURES]
+        )
         nlls -= log_probs @ weights[chunk]
         if task.is_multiclass:
             accuracy += float(task.hits(logits.mean(0), y[chunk]).float() @ weights[chunk])

@@ -22,16 +22,18 @@ from pyro_vbc.encoders.headless import Headless, find_head
 from pyro_vbc.encoders.spec import DatasetStats, EncoderSpec, resolve_defaults
 from pyro_vbc.errors import InputError, listing, warn
 from pyro_vbc.fit import defaults
+from pyro_vbc.fit.label_noise import encode_answers, items_of_rows, raters_of
 from pyro_vbc.fit.leaks import leak_warning, leaking_columns
 from pyro_vbc.fit.photo_backbone import with_backbone
 from pyro_vbc.inference.base import Prior
 from pyro_vbc.inference.encoder import Encoder
-from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.plugins import registry
+from pyro_vbc.plugins.custom import likelihood_class
 from pyro_vbc.predictor.build import build_network
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.predictor.record import RowCounts, TrainingRecord
-from pyro_vbc.settings.config import Config
+from pyro_vbc.priors._directions import spread_directions
+from pyro_vbc.settings.config import PARTS, Config
 from pyro_vbc.tasks import task_of
 from pyro_vbc.tasks.base import Task
 from pyro_vbc.utils.devices import pick_device, to_device
@@ -69,11 +71,13 @@ def prepare(
 
     Without `set_aside_conformal`, the conformal rows come from other data and none is set aside here.
     """
-    for part in ("guide", "prior"):
+    for part in PARTS:
         if isinstance(getattr(config, part), str):
             registry.find(part, getattr(config, part))
     task = task_of(examples)
     y = task.encode(examples)
+    has_label_noise = likelihood_class(config).has_label_noise()
+    of_labels = {"ranks": task.ranks(config), "raters": raters_of(examples, task, has_label_noise)}
     device = pick_device(config.device)
     config = with_backbone(config, examples.inputs)
 
@@ -86,7 +90,7 @@ def prepare(
     warn_of_doubtful_classes(task.names, examples.name)
     split = _split(examples, config, guessed_spec, task, y, set_aside_conformal)
     inputs = _read_inputs(examples, config, guessed_spec, task, y, split.train)
-    predictor, input_width = _build(config, task, inputs, y[split.train], device)
+    predictor, input_width = _build(config, task, inputs, y[split.train], device, of_labels)
     start(predictor, split, y)
     _describe_rows(predictor, examples, inputs, y)
 
@@ -113,9 +117,14 @@ def _split(
         members > 1,
         config.seed,
         examples.extras,
-        task.folds_can_conform,
+        folds_can_conform(task, config),
     )
     return replace(split, source=examples.positions) if len(y) < examples.total else split
+
+
+def folds_can_conform(task: Task, config: Config) -> bool:
+    """The members share the likelihood. One of the user's own may learn each fold's rows from the others."""
+    return task.folds_can_conform and isinstance(config.likelihood, str)
 
 
 def _read_inputs(
@@ -149,9 +158,17 @@ def _fit_schema(examples: Examples, train: np.ndarray, config: Config, spec: Enc
 
 
 def _build(
-    config: Config, task: Task, inputs: _Inputs, y_train: Tensor, device: torch.device
+    config: Config,
+    task: Task,
+    inputs: _Inputs,
+    y_train: Tensor,
+    device: torch.device,
+    of_labels: dict[str, Any],
 ) -> tuple[Predictor, int]:
-    """The predictor with new weights, and the width of a row after preprocessing."""
+    """The predictor with new weights, and the width of a row after preprocessing.
+
+    `of_labels` are the fields of the plan that the labels alone decide.
+    """
     spec, schema = inputs.spec, inputs.schema
     preprocessing = spec.preprocessing(schema, spec.backbone_settings(), config.standardize)
     preprocessing.fit(inputs.sample)  # type: ignore[operator]
@@ -165,7 +182,7 @@ def _build(
     if backbone is not None and not inputs.stats.text:
         width = _width(backbone, head, example)
     plan = defaults.make_plan(config, spec, task, replace(inputs.stats, width=width))
-    plan = replace(plan, head=head, layers=task.layers(config, y_train))
+    plan = replace(plan, head=head, layers=task.layers(config, y_train), **of_labels)
     stem = spec.stem(plan, preprocessing, backbone).to(device).eval()
     network = build_network(config, plan, task, spec, stem, backbone)
     return Predictor(config, plan, schema, task, network), example.shape[1]
@@ -177,6 +194,9 @@ def _describe_rows(predictor: Predictor, examples: Examples, inputs: _Inputs, y:
     predictor.profile.fit(inputs.sample)
     predictor.cell_limits.fit(rows.subset(predictor.split.train), inputs.stats.mostly_zero)
     predictor.remember_rows(rows, examples.extras["common"])
+    predictor.answers = encode_answers(examples, predictor.task, predictor.plan.raters).to(predictor.device)
+    if "answers" in examples.extras:
+        predictor.items = predictor.items.new_tensor(items_of_rows(examples))
     weights = examples.extras.get("weight")
     if weights is not None and np.ptp(weights):
         predictor.sample_weight = predictor.sample_weight.new_tensor(weights / weights.mean())
@@ -199,13 +219,13 @@ def start(predictor: Predictor, split: Split, y: Tensor) -> None:
     weights = config.class_weight
     likelihood = network.likelihood
     likelihood.start_from(y, None if weights is None else task.class_weights(weights, y))
-    aims_head = predictor.plan.aim_head or has_folds
-    if aims_head and isinstance(likelihood, CategoricalLikelihood) and isinstance(network.prior, Prior):
+    network.num_rows = len(split.train)
+    if predictor.plan.aim_head or has_folds:
         # Both terms of the loss then pull z the same way. An MLP's features start far smaller than the
         # noise, and a random head would waste its few steps.
-        likelihood.head.weight.copy_(network.prior.directions())
-        # A shared head that trained would learn each fold's rows from the other members, and give them away.
-        likelihood.head.weight.requires_grad_(not has_folds)
+        for weight in likelihood.aim(_head_directions(network.prior)):
+            # A shared head that trained would learn each fold's rows from the other members.
+            weight.requires_grad_(not has_folds)
     if isinstance(weights, dict):  # JSON would turn its keys into text
         by_position = {task.index(label): float(weight) for label, weight in weights.items()}
         weights = [by_position.get(i, 1.0) for i in range(len(task.classes))]
@@ -216,6 +236,19 @@ def start(predictor: Predictor, split: Split, y: Tensor) -> None:
         class_weight=weights,
     )
     predictor.to(pick_device(config.device))
+
+
+def _head_directions(prior: Prior) -> Tensor:
+    """[C, k] unit vectors for the head: the prior's directions, if those tell the classes apart.
+
+    A prior that learns its directions may start with all of them at 0, or alike.
+    """
+    directions = prior.directions()
+    lengths = directions.norm(dim=1, keepdim=True)
+    units = directions if lengths.allclose(torch.ones(())) else directions / lengths
+    if lengths.min() > 0 and (units - units.mean(0)).norm(dim=1).mean() > 0.3:
+        return units
+    return spread_directions(*directions.shape)
 
 
 def _leaks(schema: Schema, sample: Tensor, y: Tensor, group_ids: np.ndarray) -> list[str]:

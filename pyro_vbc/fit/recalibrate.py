@@ -46,7 +46,7 @@ def recalibrate(old: Predictor, examples: Examples, false_alarm_rate: float | No
     weights = new.config.class_weight
     likelihood.class_weight = None if weights is None else new.task.class_weights(weights, y).to(new.device)
     chosen = subsample_evenly(np.arange(len(y)), _FITTED_ROWS)
-    validation = new.encoded(rows.subset(chosen), y[chosen])
+    validation = replace(new.encoded(rows.subset(chosen), y[chosen]), labels_are_true=True)
     likelihood.offset += _base_rate_offsets(validation)
     fit_temperature([validation]).apply_to(new.network)
     fit_steps(new, [], [validation])

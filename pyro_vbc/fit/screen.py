@@ -7,6 +7,7 @@ import numpy as np
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.groups import group_duplicates
 from pyro_vbc.data.labels import drop_unlabelled, merge_spellings
+from pyro_vbc.data.raters import collect_answers
 from pyro_vbc.data.tables.overrides import apply_column_overrides
 from pyro_vbc.settings.config import Config
 
@@ -14,6 +15,7 @@ from pyro_vbc.settings.config import Config
 def screen(examples: Examples, config: Config) -> Examples:
     """The rows that have a label and a weight, with the stated column types and with duplicates linked.
 
+    Several raters' answers for one item become one row.
     Every split, of the test rows too, is made of screened rows.
     """
     examples = drop_unlabelled(examples)
@@ -21,6 +23,7 @@ def screen(examples: Examples, config: Config) -> Examples:
     examples = _drop_zero_weight(examples)
     examples = apply_column_overrides(examples, config)
     examples = merge_spellings(examples)
+    examples = collect_answers(examples)
     return group_duplicates(examples)
 
 

@@ -19,7 +19,7 @@ from pyro_vbc.errors import DataWarning, InputError, listing, warn
 from pyro_vbc.fit import defaults
 from pyro_vbc.fit.calibrate import calibrate
 from pyro_vbc.fit.fit import train
-from pyro_vbc.fit.prepare import start
+from pyro_vbc.fit.prepare import folds_can_conform, start
 from pyro_vbc.inference.encoder import Encoder, Layers, adapter
 from pyro_vbc.inference.ensemble import Members, member, stack_members
 from pyro_vbc.predictor.build import around_encoder
@@ -33,7 +33,7 @@ from pyro_vbc.utils.devices import seeded
 SWAPPABLE = (
     *("guide", "prior", "kl_weight", "prior_scale", "learn_scale", "objective", "num_particles", "num_draws"),
     *("epochs", "batch_size", "learning_rate", "weight_decay", "calibrate", "false_alarm_rate", "threshold"),
-    "callbacks",
+    *("likelihood", "order", "callbacks"),
 )
 """The settings that have no bearing on the encoder or on the split."""
 _RECIPE: dict[str, Any] = {
@@ -140,6 +140,8 @@ def swap(
     `config` is the old predictor's, apart from the settings in `changed`.
     `split_of` gives the split of a predictor's own rows, from their labels.
     """
+    if len(old.items):
+        raise InputError("a run does not keep its raters' answers, so it cannot be swapped: fit anew")
     had_all_rows = old.split.test is None and len(examples) == old.record.source_rows
     if old.split.source is not None and had_all_rows:
         examples = examples[old.split.source]
@@ -178,6 +180,7 @@ def swap(
         # The digest is still that of the first fit, and the new rows may include that fit's test rows.
         new.split = replace(old.split, test=None)
         new.label_quality = old.label_quality
+        new.inferred_labels = old.inferred_labels
         new.sample_weight = old.sample_weight
     return new
 
@@ -227,7 +230,12 @@ def _plan(plan: Plan, task: Task, config: Config, changed: set[str], rows: int) 
     rates = task.rates(_RECIPE["learning_rate"])
     recipe: dict[str, Any] = _RECIPE | {"epochs": epochs, "batch_size": batch_size, "rates": rates}
     recipe |= defaults.given(config, *changed.intersection(defaults.RECIPE))
-    return replace(plan, **recipe, **defaults.objective(config, task, plan.dim, plan.architecture))
+    return replace(
+        plan,
+        ranks=task.ranks(config),
+        **recipe,
+        **defaults.objective(config, task, plan.dim, plan.architecture),
+    )
 
 
 def _new_split(old: Predictor, examples: Examples, y: Tensor) -> Split:
@@ -239,7 +247,7 @@ def _new_split(old: Predictor, examples: Examples, y: Tensor) -> Split:
         old.plan.members > 1,
         config.seed,
         group_duplicates(examples).extras,
-        old.task.folds_can_conform,
+        folds_can_conform(old.task, config),
     )
 
 

@@ -69,6 +69,7 @@ class _Logits(NamedTuple):
     deviation: Tensor
     """[M, S, B, C], the part that the spread scales."""
     labels: Tensor
+    """The labels, or their evidence if they are noisy."""
     weights: Tensor
     top_class: Tensor
     """[B], the class with the highest mean logit."""
@@ -110,6 +111,7 @@ def validation_nll(validation: list[Prediction], of_average: bool = False) -> Va
     task = validation[0].task
     fits_spread = _can_scale_spread(validation[0])
     scores_confidence = of_average and task.is_multiclass and len(task.classes) > 2
+    scores_confidence &= not likelihood.has_label_noise()  # whether a row is right is then unknown
     chunks = [
         _split_logits(likelihood, chunk, noise, fits_spread, of_average)
         for chunk, noise in _chunks_with_noise(validation, _count_draws(validation, of_average))
@@ -172,7 +174,7 @@ def _split_logits(
         centre = likelihood.logits(z + member_offsets(chunk, len(z)), chunk.labels) - deviation
     mean_logits = logits.mean((0, 1))
     hits = chunk.task.hits(mean_logits, chunk.labels)
-    return _Logits(centre, deviation, chunk.labels, chunk.weights, mean_logits.argmax(-1), hits)
+    return _Logits(centre, deviation, chunk.evidence, chunk.weights, mean_logits.argmax(-1), hits)
 
 
 def _row_losses(likelihood: Likelihood, logits: Tensor, chunk: _Logits, scores_confidence: bool) -> Tensor:

@@ -3,6 +3,7 @@
 Shapes: S draws, M members, B rows, k latent dimensions, C classes or labels.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyro_vbc.inference.distributions import ClassMixture, DiagonalNormal
+from pyro_vbc.inference.latents import WithLatents
 
 
 class Guide(nn.Module):
@@ -89,12 +91,12 @@ class Guide(nn.Module):
         """
 
 
-class Prior(nn.Module):
+class Prior(WithLatents):
     """Base class of a prior over the latent vector, given the label: p(z|y) = N(s·u_y, I).
 
     Class y has the direction u_y, and all classes share the scale s. Subclass it, write `directions`, and
     pass the class as ``VBClassifier(prior=...)``. For another family than N(s·u_y, I), also override
-    `forward` and `marginal`. `check_part` tests a subclass.
+    `forward` and `marginal`. `latents` may declare global latents. `check_part` tests a subclass.
 
     Parameters
     ----------
@@ -215,12 +217,47 @@ class Prior(nn.Module):
         return ClassMixture(frequencies, self.means())
 
 
-class Likelihood(nn.Module):
-    """p(y|x,z). A subclass writes `forward`, and every other method follows from that one.
+class Likelihood(WithLatents):
+    """Base class of a likelihood: p(y|x,z), the distribution of the class given the latent vector.
 
-    The defaults are for one class a row. A subclass may override them for speed, or for other labels.
+    Subclass it, write `forward`, and pass the class as ``VBClassifier(likelihood=...)``. All other methods
+    follow from that one. `latents` may declare global latents. `check_part` tests a subclass.
+
+    Parameters
+    ----------
+    dim : int
+        The number of latent dimensions, k.
+    num_classes : int
+        The number of classes, C.
+
+    Attributes
+    ----------
+    dim, num_classes : int
+        As given.
+    ranks : Tensor of shape (num_classes,)
+        Each class's place in the order of the classes, from 0. It is set after `__init__`.
+    num_raters : int
+        The number of raters behind the training labels, or 1. It is set after `__init__`.
+    ordered : bool, default=False
+        Set it to True on a subclass that needs the classes to have an order.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import pyro.distributions as dist
+    >>> from pyro_vbc import Likelihood
+    >>> class Prototypes(Likelihood):
+    ...     def __init__(self, dim, num_classes):
+    ...         super().__init__(dim, num_classes)
+    ...         self.centres = torch.nn.Parameter(torch.eye(num_classes, dim))
+    ...     def forward(self, z):
+    ...         return dist.Categorical(logits=-(z[..., None, :] - self.centres).norm(dim=-1))
+    >>> Prototypes(dim=8, num_classes=3)(torch.zeros(5, 8)).probs.shape
+    torch.Size([5, 3])
     """
 
+    ordered = False
+    num_raters = 1
     plate_nesting = 0
     """How many plates lie inside the data plate."""
 
@@ -230,6 +267,7 @@ class Likelihood(nn.Module):
     frequencies: Tensor
     """[C], the frequency of each class among the training rows."""
     class_weight: Tensor | None
+    ranks: Tensor
 
     def __init__(self, dim: int, num_classes: int) -> None:
         super().__init__()
@@ -240,30 +278,107 @@ class Likelihood(nn.Module):
         self.register_buffer("offset", torch.zeros(num_classes))
         self.register_buffer("frequencies", torch.full((num_classes,), 1 / num_classes))
         self.register_buffer("class_weight", None, persistent=False)
+        self.register_buffer("ranks", torch.arange(num_classes), persistent=False)
 
     def forward(self, z: Tensor) -> Distribution:
-        """z [..., k] -> a distribution over the class, with the batch shape [...]."""
+        """Return p(y|x,z). Every subclass must write this method.
+
+        Parameters
+        ----------
+        z : Tensor of shape (..., dim)
+            Latent vectors, with any leading axes.
+
+        Returns
+        -------
+        pyro.distributions.Distribution
+            A distribution over the positions in `classes_`, from 0 to ``num_classes - 1``. Its batch shape
+            is the leading axes of `z`.
+        """
         raise NotImplementedError
 
-    def logits(self, z: Tensor, y: Tensor | None = None) -> Tensor:
-        """z [..., k] -> the logits [..., C] that score the labels y, before the temperature."""
-        batch_axes = [1] * (z.ndim - 1)
-        classes = torch.arange(self.num_classes, device=z.device).view(-1, *batch_axes)
-        return self(z).log_prob(classes).movedim(0, -1) + self.offset
+    def aim(self, directions: Tensor) -> list[Tensor]:
+        """Set the starting weights from the prior's class directions. This method is optional.
 
-    def sample(self, z: Tensor, y: Tensor | None = None) -> None:
-        """Declares the sample site "y". Without labels, the site "logits" records the calibrated logits."""
+        Parameters
+        ----------
+        directions : Tensor of shape (num_classes, dim)
+            The unit vector along which the prior puts each class.
+
+        Returns
+        -------
+        list of Tensor
+            The parameters that were set. They stay fixed in an ensemble whose members validate each other.
+        """
+        return []
+
+    def log_confusion(self) -> Tensor | None:
+        """Return how the given labels arise from the true class. This method is optional.
+
+        Returns
+        -------
+        Tensor of shape (num_raters, num_classes, num_classes), or None
+            log p(answer | true class) for each rater. The true class is then a latent, which is summed out
+            in training, and `forward` is its distribution. The default, None, takes each label as true.
+        """
+        return None
+
+    @classmethod
+    def has_label_noise(cls) -> bool:
+        return cls.log_confusion is not Likelihood.log_confusion
+
+    def logits(self, z: Tensor, y: Tensor | None = None) -> Tensor:
+        """z [..., k] -> the logits [..., C] that score the labels y, before the temperature.
+
+        Along the first of three or more axes, z meets the draws of any global latents in turn.
+        """
+        parts = self.each_draw() if z.ndim > 2 else [self]
+        if len(parts) == 1:
+            return parts[0]._log_probs(z) + self.offset
+        positions = [
+            torch.arange(i, len(z), len(parts), device=z.device) for i in range(min(len(parts), len(z)))
+        ]
+        log_probs = torch.cat([part._log_probs(z[at]) for part, at in zip(parts, positions, strict=False)])
+        return log_probs[torch.cat(positions).argsort()] + self.offset
+
+    def _log_probs(self, z: Tensor) -> Tensor:
+        distribution = self(z)
+        if isinstance(distribution, torch.distributions.Categorical):
+            return distribution.logits
+        classes = torch.arange(self.num_classes, device=z.device, dtype=z.dtype)
+        return distribution.log_prob(classes.view(-1, *[1] * (z.ndim - 1))).movedim(0, -1)
+
+    def sample(self, z: Tensor, y: Tensor | None = None, answers: Tensor | None = None) -> Tensor | None:
+        """Declares the site "y", and returns the calibrated logits. Without labels, "logits" records them."""
         logits = self.logits(z) / self.temperature
-        weighted = nullcontext()
         if y is None:
             pyro.deterministic("logits", logits, event_dim=1)
-        elif self.class_weight is not None:
-            weighted = poutine.scale(scale=self.class_weight[y])
-        with weighted:
-            pyro.sample("y", dist.Categorical(logits=logits), obs=y)
+            pyro.sample("y", dist.Categorical(logits=logits))
+            return logits
+        with nullcontext() if self.class_weight is None else poutine.scale(scale=self.class_weight[y]):
+            if self.has_label_noise():
+                evidence = torch.stack([part.evidence(y, answers) for part in self.each_draw()])
+                pyro.factor("y", self.log_prob(logits, evidence[0] if len(evidence) == 1 else evidence))
+            else:
+                pyro.sample("y", dist.Categorical(logits=logits), obs=y)
+        return logits
+
+    def evidence(self, y: Tensor, answers: Tensor | None = None) -> Tensor:
+        """What `log_prob` scores: the labels or, under label noise, log p(answers | class) [..., C].
+
+        `answers` [..., A, 2] hold a rater and a class each, padded with -1. Without them, y is one answer.
+        """
+        log_confusion = self.log_confusion()
+        if log_confusion is None:
+            return y
+        if answers is None:
+            return (log_confusion.logsumexp(0) - math.log(len(log_confusion))).T[y]
+        raters, classes = answers.unbind(-1)
+        return (log_confusion[raters, :, classes] * (raters >= 0)[..., None]).sum(-2)
 
     def log_prob(self, logits: Tensor, y: Tensor) -> Tensor:
-        """log p(y|z), [S, B], from logits [S, B, C]."""
+        """log p(y|z), [S, B], from logits [S, B, C]. y is the labels, or their `evidence`."""
+        if y.is_floating_point():
+            return (logits.log_softmax(-1) + y).logsumexp(-1)
         true_logits = logits.gather(-1, y.expand(logits.shape[:-1]).unsqueeze(-1)).squeeze(-1)
         return true_logits - logits.logsumexp(-1)
 
@@ -288,9 +403,16 @@ class Likelihood(nn.Module):
         """The labels [S, B] or [S, B, C] among the sites that `Predictive` returns."""
         return sites["y"]
 
-    def complete(self, y: Tensor, embedding: Callable[[], Tensor]) -> Tensor:
-        """Fills in unknown labels, for the prior. `embedding` is called only if there are any."""
-        return y
+    def complete(self, y: Tensor, embedding: Callable[[], Tensor], answers: Tensor | None = None) -> Tensor:
+        """The labels that the prior is given. Under label noise, a draw of the true class from its posterior.
+
+        `embedding` gives the mean of z, and is called only if it is needed.
+        """
+        if not self.has_label_noise():
+            return y
+        with torch.no_grad():
+            posterior = self._log_probs(embedding()) + self.evidence(y, answers)
+            return torch.distributions.Categorical(logits=posterior).sample()
 
     def earlier_labels(self, z: Tensor, y: Tensor | None) -> dict[str, Tensor]:
         """Values for the label sites that later sites depend on.

@@ -115,6 +115,7 @@ class Stacked(_VectorDistribution):
     def __init__(self, parts: Sequence[Distribution], leading: tuple[int, ...] = ()) -> None:
         self.parts = parts
         self.leading = torch.Size(leading)
+        self.has_rsample = all(part.has_rsample for part in parts)
         shape = torch.Size([*leading, len(parts), *parts[0].batch_shape])
         super().__init__(shape, parts[0].event_shape, validate_args=False)
         # The new axis's position in a draw. A log probability has no event axis, so there it is axis + 1.

@@ -1,17 +1,19 @@
 """The two training objectives. Both return a sum over the batch."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from pyro.distributions.util import is_identically_zero, scale_and_mask
-from pyro.infer import Trace_ELBO
+from pyro.infer import ELBO, Trace_ELBO
 from pyro.poutine import Trace
 from torch import Tensor
 from torch.distributions import kl_divergence
 
 from pyro_vbc.errors import InputError
+from pyro_vbc.settings.config import CUSTOM
 
 
 class OnDeviceELBO(Trace_ELBO):
@@ -67,8 +69,21 @@ class PaperELBO(Trace_ELBO):
         return kl_term - (log_likelihood.logsumexp(0) - math.log(draws)).sum()
 
 
-def make_elbo(objective: str, num_particles: int, max_plate_nesting: int) -> Trace_ELBO:
-    # Vectorised particles share one pass through the guide. Without `max_plate_nesting`, Pyro would run
-    # the model a second time to guess it, and BatchNorm would count that run in its statistics.
+def make_elbo(objective: Any, num_particles: int, max_plate_nesting: int, vectorize: bool = True) -> ELBO:
+    """`objective` is "elbo", "paper", or the user's own ELBO, which keeps its own particles."""
+    # Without `max_plate_nesting`, Pyro would run the model a second time to guess it.
+    if isinstance(objective, ELBO):
+        elbo = copy.copy(objective)
+        has_particle_plate = elbo.vectorize_particles and elbo.num_particles > 1
+        elbo.max_plate_nesting = max_plate_nesting + has_particle_plate
+        return elbo
+    if objective not in ("elbo", "paper"):
+        raise InputError(
+            f"the objective was your own {objective.removeprefix(CUSTOM)}, and a run holds no code: "
+            "pass objective= again"
+        )
+    if objective == "elbo" and not vectorize:
+        return Trace_ELBO(num_particles, max_plate_nesting=max_plate_nesting)
+    # Vectorised particles share one pass through the guide.
     elbo_class = PaperELBO if objective == "paper" else OnDeviceELBO
     return elbo_class(num_particles, max_plate_nesting=max_plate_nesting, vectorize_particles=True)

@@ -23,6 +23,10 @@ class CategoricalLikelihood(Likelihood):
     def forward(self, z: Tensor) -> Distribution:
         return dist.Categorical(logits=self.head(z))
 
+    def aim(self, directions: Tensor) -> list[Tensor]:
+        self.head.weight.copy_(directions)
+        return [self.head.weight]
+
     def start_from(self, y: Tensor, class_weight: Tensor | None = None) -> None:
         """The head's bias starts at the log of the base rates."""
         super().start_from(y, class_weight)

@@ -6,7 +6,7 @@ G1, G2 and so on are the layers, each a group of labels. Labels are floats [B, C
 NaN for unknown. Only this file sees the chain's order, which lists the labels layer by layer.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from itertools import accumulate, pairwise
 
@@ -69,29 +69,29 @@ class LabelChain(Likelihood):
         uniform = (strata + torch.rand(strata.shape)) / num_draws
         self.register_buffer("noise", torch.logit(uniform, 1e-6))
 
-    def parameter_roles(self) -> dict[Role, list[Tensor]]:
+    def parameter_roles(self) -> dict[Role, Iterable[Tensor]]:
         return {Role.LABEL_LINKS: [self.links]}
 
     def forward(self, z: Tensor, y: Tensor | None = None) -> Distribution:
         """Each label's Bernoulli, given z and the earlier layers' labels in y [..., C]."""
         return dist.Bernoulli(logits=self.logits(z, y))
 
-    def sample(self, z: Tensor, y: Tensor | None = None) -> None:
+    def sample(self, z: Tensor, y: Tensor | None = None, answers: Tensor | None = None) -> Tensor | None:
         """Declares one sample site for each layer, in a label plate of its own.
 
         z is [S, B, 1, k] and y is [B, 1, C]. The axis of size 1 belongs to the label plates.
         """
         if y is None:
-            self._sample_layers(z.squeeze(-2))
-        else:
-            self._observe_layers(z.squeeze(-2), y.squeeze(-2))
+            return self._sample_layers(z.squeeze(-2))
+        self._observe_layers(z.squeeze(-2), y.squeeze(-2))
+        return None
 
-    def _sample_layers(self, z: Tensor) -> None:
+    def _sample_layers(self, z: Tensor) -> Tensor:
         def feed(number: int, span: slice, logits: Tensor) -> Tensor:
             return self._values_to_feed(logits, self._layer_site(number, logits))
 
         layer_logits = self._run_chain(z, feed, self.temperature)
-        pyro.deterministic("logits", self._in_user_order(layer_logits).unsqueeze(-2), event_dim=1)
+        return pyro.deterministic("logits", self._in_user_order(layer_logits).unsqueeze(-2), event_dim=1)
 
     def _observe_layers(self, z: Tensor, y: Tensor) -> None:
         # No layer waits for a draw from the one before, so all logits can be computed at once.
@@ -195,7 +195,7 @@ class LabelChain(Likelihood):
         self.class_weight = class_weight
         self.head.bias.data.copy_(self.frequencies[self.order].logit())
 
-    def complete(self, y: Tensor, embedding: Callable[[], Tensor]) -> Tensor:
+    def complete(self, y: Tensor, embedding: Callable[[], Tensor], answers: Tensor | None = None) -> Tensor:
         if not self._has_unknown(y):
             return y
         with torch.no_grad():

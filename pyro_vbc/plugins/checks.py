@@ -1,4 +1,4 @@
-"""Checks the contract that every guide and prior must keep, whether it is built in or custom."""
+"""Checks the contract that every guide, prior and likelihood must keep, whether it is built in or custom."""
 
 import copy
 import os
@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pyro
 import torch
+from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.utils._pytree import tree_leaves
@@ -18,6 +19,7 @@ from pyro_vbc.errors import InputError, listing
 from pyro_vbc.inference.base import Guide, Likelihood, Prior
 from pyro_vbc.inference.elbo import make_elbo
 from pyro_vbc.inference.encoder import Encoder
+from pyro_vbc.inference.latents import WithLatents
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.likelihoods.chain import LabelChain
 from pyro_vbc.model import VariationalClassifier
@@ -28,13 +30,21 @@ from pyro_vbc.utils.devices import in_float32, seeded
 DRAWS, ROWS, DIM, CLASSES = 5, 7, 12, 4
 _TASK_NAMES = {True: "one class a row", False: "label sets"}
 """By `is_multiclass`."""
+_ARGUMENTS = {
+    "guide": "dim",
+    "prior": "num_classes, dim, scale, learn_scale",
+    "likelihood": "dim, num_classes",
+}
+_BASES = (Guide, Prior, Likelihood)
+_BASE_NAMES = "pyro_vbc.Guide, pyro_vbc.Prior or pyro_vbc.Likelihood"
+Part = TypeVar("Part", bound=nn.Module)
 _OTHER_CLASS_COUNTS = (*range(2, 201), 1000)
 """The numbers of classes to try on a prior that refuses CLASSES."""
 
 
 @in_float32()
 def check_part(part: type | nn.Module | str | os.PathLike[str]) -> list[str]:
-    """Check that a guide or a prior keeps the contract of `Guide` or `Prior`.
+    """Check that a part keeps the contract of `Guide`, `Prior` or `Likelihood`.
 
     It runs the part on small made-up batches on the CPU, for one class a row and for label sets. It checks
     the shapes, the gradients, and that saving loses no state. For a guide, a row's distribution must not
@@ -43,8 +53,8 @@ def check_part(part: type | nn.Module | str | os.PathLike[str]) -> list[str]:
     Parameters
     ----------
     part : class, instance, str or path
-        A subclass of `Guide` or `Prior`, an instance of one, the name of a built-in part, or a .py file.
-        A file is run, and every guide and prior that it defines is checked. An instance is not changed.
+        A subclass of one of those, an instance of one, the name of a built-in part, or a .py file.
+        A file is run, and every part that it defines is checked. An instance is not changed.
 
     Returns
     -------
@@ -55,7 +65,7 @@ def check_part(part: type | nn.Module | str | os.PathLike[str]) -> list[str]:
     Raises
     ------
     InputError
-        If a part breaks the contract, or if `part` is no guide or prior. The message names the first rule
+        If a part breaks the contract, or if `part` is no part. The message names the first rule
         that is broken.
 
     Examples
@@ -76,28 +86,29 @@ def check_part(part: type | nn.Module | str | os.PathLike[str]) -> list[str]:
 def build_checked(kind: str, part: Any, is_multiclass: bool, *sizes: Any) -> Any:
     """A copy of the user's instance, or a new instance of their class, after the quick checks.
 
-    `kind` is "guide" or "prior", and `sizes` are the constructor's arguments.
+    `kind` is "guide", "prior" or "likelihood", and `sizes` are the constructor's arguments.
     `is_multiclass` says that the data has one class a row, and not label sets.
     """
     name = getattr(part, "__name__", type(part).__name__)
-    wrong_base = Prior if kind == "guide" else Guide
-    if issubclass(_class_of(part), wrong_base):
+    other_bases = tuple(base for other, base in registry.BASE_CLASSES.items() if other != kind)
+    if issubclass(_class_of(part), other_bases):
         raise InputError(f"{name} is no {kind}")
-    arguments = "dim" if kind == "guide" else "num_classes, dim, scale, learn_scale"
-    with _checking(name, seed=False), _rule(f"it must be built as {name}({arguments})"):
+    with _checking(name, seed=False), _rule(f"it must be built as {name}({_ARGUMENTS[kind]})"):
         instance = _builder(part, *sizes)()
+    if kind != "guide" and not isinstance(instance, registry.BASE_CLASSES[kind]):
+        raise InputError(f"{name} must be a subclass of pyro_vbc.{kind.capitalize()}")
     with _checking(name), torch.no_grad():
         duplicate = cpu_copy(instance).eval()
         if kind == "guide":
-            dim = sizes[0]
-            _check_guide_output(duplicate, _features(dim, is_multiclass))
+            _check_guide_output(duplicate, _features(sizes[0], is_multiclass))
+        elif kind == "prior":
+            _check_prior_output(duplicate, duplicate.num_classes, sizes[1], is_multiclass)
         else:
-            num_classes, dim = sizes[:2]
-            _check_prior_output(duplicate, getattr(instance, "num_classes", num_classes), dim, is_multiclass)
+            _check_likelihood_output(duplicate)
     return instance
 
 
-def cpu_copy(part: nn.Module) -> nn.Module:
+def cpu_copy(part: Part) -> Part:
     """A deep copy on the CPU, in float32."""
     # A flow caches its last results, and `deepcopy` refuses tensors that are part of a gradient graph.
     attributes = tree_leaves([list(vars(module).values()) for module in part.modules()])
@@ -125,13 +136,13 @@ def _class_of(part: object) -> type:
 def _candidates(part: Any) -> list[Any]:
     """The classes or instances that the argument of `check_part` stands for."""
     if registry.is_file(part):
-        classes = registry.defined_in(registry.run_file(Path(part)), (Guide, Prior))
+        classes = registry.defined_in(registry.run_file(Path(part)), _BASES)
         if not classes:
-            raise InputError(f"{part} defines no subclass of pyro_vbc.Guide or pyro_vbc.Prior")
+            raise InputError(f"{part} defines no subclass of {_BASE_NAMES}")
         return classes
     if not isinstance(part, str):
         return [part]
-    kind_by_name = {name: kind for kind in ("guide", "prior") for name in registry.names(kind)}
+    kind_by_name = {name: kind for kind in registry.BASE_CLASSES for name in registry.names(kind)}
     if part not in kind_by_name:
         raise InputError(f"{part!r} is no .py file, and none of {listing(kind_by_name, len(kind_by_name))}")
     return [registry.find(kind_by_name[part], part)]
@@ -141,11 +152,14 @@ def _check_candidate(part: Any) -> str:
     """Checks one class or instance, and returns its entry in the result of `check_part`."""
     part_class = _class_of(part)
     name = part_class.__name__
-    if not issubclass(part_class, Guide | Prior):
-        raise InputError(f"{name} must be a subclass of pyro_vbc.Guide or pyro_vbc.Prior")
+    if not issubclass(part_class, _BASES):
+        raise InputError(f"{name} must be a subclass of {_BASE_NAMES}")
     with _checking(name), pyro.validation_enabled(True), torch.enable_grad():
         if issubclass(part_class, Guide):
             limits = _check_both_tasks(partial(_check_guide, _builder(part, DIM)))
+        elif issubclass(part_class, Likelihood):
+            _check_likelihood(_builder(part, DIM, CLASSES))
+            limits = []
         else:
             build, limits = _prior_builder(part)
             limits += _check_both_tasks(partial(_check_prior, build))
@@ -188,7 +202,47 @@ def _checking(name: str, seed: bool = True) -> Iterator[None]:
 
 def _builder(part: Any, *sizes: Any) -> Callable[[], Any]:
     """A function that gives a fresh part: a copy of an instance, or a new instance of a class."""
-    return lambda: cpu_copy(part) if isinstance(part, nn.Module) else part(*sizes)
+
+    def build() -> Any:
+        with _OnlyPlainTorch():
+            instance = cpu_copy(part) if isinstance(part, nn.Module) else part(*sizes)
+        if isinstance(instance, nn.Module):
+            _check_tensors_are_registered(instance)
+        if isinstance(instance, WithLatents):
+            with _OnlyPlainTorch(may_sample=True):
+                instance.find_latents().latent_draws()
+        return instance
+
+    return build
+
+
+class _OnlyPlainTorch(Messenger):
+    """Refuses the Pyro statements that would silently do nothing in a part."""
+
+    def __init__(self, may_sample: bool = False) -> None:
+        self.may_sample = may_sample
+
+    def _pyro_param(self, message: dict[str, Any]) -> None:
+        raise _BrokenRule(
+            f"the pyro.param {message['name']!r} would never be trained or saved, since Pyro's global store "
+            "is not used: make it a torch.nn.Parameter in __init__"
+        )
+
+    def _pyro_sample(self, message: dict[str, Any]) -> None:
+        if not self.may_sample:
+            raise _BrokenRule(
+                f"the site {message['name']!r} would have no guide: sample a global latent in the method "
+                "`latents` of a prior or a likelihood"
+            )
+
+
+def _check_tensors_are_registered(part: nn.Module) -> None:
+    for module in part.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor) and value.requires_grad and value.is_leaf:
+                raise _BrokenRule(
+                    f"self.{name} would never be trained or saved: make it a torch.nn.Parameter"
+                )
 
 
 def _check_both_tasks(check: Callable[[bool], None]) -> list[str]:
@@ -255,7 +309,7 @@ def _prior_builder(part: Any) -> tuple[Callable[[], Prior], list[str]]:
         with _rule("it must be built as Class(num_classes, dim, scale, learn_scale), and pass those on"):
             prior = build()
             shape = prior.num_classes, prior.dim
-        with _rule("directions() must have the shape [C, k]") as require:
+        with _rule("directions() must have the shape [C, k]") as require, _OnlyPlainTorch():
             require(prior.directions().shape == shape, list(prior.directions().shape))
         return build
 
@@ -295,27 +349,55 @@ def _check_prior_output(prior: nn.Module, num_classes: int, dim: int, is_multicl
     return y
 
 
+def _check_likelihood(build: Callable[[], Likelihood]) -> None:
+    with _rule("it must be built as Class(dim, num_classes), and pass those on"):
+        likelihood = build()
+        dim, num_classes = likelihood.dim, likelihood.num_classes
+    _check_likelihood_output(likelihood)
+    prior = registry.find("prior", "orthogonal")(num_classes, dim)
+    _check_training(registry.find("guide", "lvvc")(dim), prior, True, likelihood)
+    z = torch.randn(ROWS, dim)
+    _check_saving(likelihood.eval(), build, lambda instance: instance.logits(z))
+
+
+def _check_likelihood_output(likelihood: Likelihood) -> None:
+    z = torch.randn(DRAWS, 2, ROWS, likelihood.dim)
+    with _rule("for z [..., k] it must give a Pyro distribution of the batch [...] and no event") as require:
+        with _OnlyPlainTorch():
+            output = likelihood(z)
+        require(isinstance(output, pyro.distributions.Distribution), f"a {type(output).__module__} object")
+        shapes = f"{list(output.batch_shape)} and {list(output.event_shape)} for z {list(z.shape)}"
+        require((output.batch_shape, output.event_shape) == (z.shape[:-1], ()), shapes)
+    with _rule("the probabilities of the classes 0 to num_classes - 1 must sum to 1") as require:
+        log_probs = likelihood.logits(z)
+        require(log_probs.shape[-1] == likelihood.num_classes, f"{log_probs.shape[-1]} classes")
+        require(_close(log_probs.logsumexp(-1), torch.zeros(())))
+
+
 def _check_shapes(inputs: str, call_part: Callable[[], Any], batch: tuple[int, ...], dim: int) -> None:
     """Checks the distribution from `call_part`. `inputs` says, for the message, what the part was given."""
     text = f"for {inputs} it must give a Pyro distribution of the batch {list(batch)} and the event [{dim}]"
     with _rule(text) as require:
-        output = call_part()
+        with _OnlyPlainTorch():
+            output = call_part()
         require(isinstance(output, pyro.distributions.Distribution), f"a {type(output).__module__} object")
         shapes = f"{list(output.batch_shape)} and {list(output.event_shape)} (is .to_event(1) missing?)"
         require((output.batch_shape, output.event_shape) == (batch, (dim,)), shapes)
 
 
-def _check_training(guide: Guide, prior: Prior, is_multiclass: bool) -> None:
+def _check_training(
+    guide: Guide, prior: Prior, is_multiclass: bool, likelihood: Likelihood | None = None
+) -> None:
     num_classes, dim = prior.num_classes, prior.dim
-    likelihood: Likelihood
     if is_multiclass:
-        likelihood = CategoricalLikelihood(dim, num_classes)
+        likelihood = likelihood or CategoricalLikelihood(dim, num_classes)
     else:
         likelihood = LabelChain(dim, layers=[[0], list(range(1, num_classes))], soft=False, num_draws=8)
     network = VariationalClassifier(Encoder(nn.Identity(), nn.Linear(3, dim)), guide, prior, likelihood)
     with _rule("the ELBO and its gradients must be finite, and reach every parameter") as require:
         network.train().zero_grad()
-        elbo = make_elbo("elbo", DRAWS, network.max_plate_nesting)
+        has_latents = bool(prior.latent_shapes or likelihood.latent_shapes)
+        elbo = make_elbo("elbo", DRAWS, network.max_plate_nesting, vectorize=not has_latents)
         y = _labels(num_classes, is_multiclass)
         loss = elbo.differentiable_loss(network.model, network.guide, torch.randn(ROWS, 3), y)
         loss.backward()
@@ -325,9 +407,7 @@ def _check_training(guide: Guide, prior: Prior, is_multiclass: bool) -> None:
             require(has_gradient or not parameter.requires_grad, f"no finite gradient for {name}")
 
 
-def _check_saving(
-    part: nn.Module, build: Callable[[], nn.Module], output: Callable[[nn.Module], Tensor]
-) -> None:
+def _check_saving(part: nn.Module, build: Callable[[], nn.Module], output: Callable[[Any], Tensor]) -> None:
     """A fresh part that loads this part's state dict must give the same `output`."""
     with _rule("all its state must be in parameters and buffers, or a saved run loses it") as require:
         fresh = build().eval()

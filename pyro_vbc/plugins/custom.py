@@ -1,26 +1,34 @@
-"""The user's own guide, prior and encoder: how they enter a config, and how a run recognises them."""
+"""The user's own parts and encoder: how they enter a config, and how a run recognises them."""
 
 from typing import Any
 
 import numpy as np
 import pyro
 import torch
+from pyro.infer import ELBO
 from torch import nn
 
 from pyro_vbc.errors import InputError
+from pyro_vbc.inference.base import Likelihood
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.plugins import checks, registry
-from pyro_vbc.settings.config import CUSTOM, LARGEST, Config, checked_config
+from pyro_vbc.settings.config import CUSTOM, LARGEST, PARTS, Config, checked_config
 from pyro_vbc.utils.devices import seeded
 
 
 def config_from(settings: dict[str, Any]) -> Config:
-    """Checks the user's settings. A guide or a prior that was given as a file is replaced by its class."""
-    parts = {kind: registry.loaded(kind, settings[kind]) for kind in ("guide", "prior")}
+    """Checks the user's settings. A part that was given as a file is replaced by its class."""
+    parts = {kind: registry.loaded(kind, settings[kind]) for kind in PARTS}
     for kind, part in (parts | {"encoder": settings["encoder"]}).items():
         is_factory = kind != "encoder" and callable(part)
         if not (isinstance(part, str | nn.Module) or is_factory):
             raise InputError(f"{kind} must be a name or a torch module, not {part!r}")
+    objective = settings["objective"]
+    is_named = isinstance(objective, str) and (objective in ("elbo", "paper") or objective.startswith(CUSTOM))
+    if not is_named and not isinstance(objective, ELBO):
+        raise InputError(
+            f"objective must be one of 'elbo' or 'paper', or a Pyro ELBO instance, not {objective!r}"
+        )
     config = checked_config(settings | parts)
     for name, limit in LARGEST.items():
         value = getattr(config, name)
@@ -32,7 +40,7 @@ def config_from(settings: dict[str, Any]) -> Config:
 def passed_again(saved: dict[str, Any], passed: dict[str, Any]) -> dict[str, Any]:
     """The custom parts of a saved config, taken from those that the user `passed` when loading the run."""
     parts = {}
-    for kind in ("guide", "prior", "encoder"):
+    for kind in (*PARTS, "encoder"):
         is_custom = saved[kind].startswith(CUSTOM)
         part = passed.get(kind)
         if is_custom and part is None:
@@ -48,8 +56,17 @@ def passed_again(saved: dict[str, Any], passed: dict[str, Any]) -> dict[str, Any
     return parts
 
 
+def likelihood_class(config: Config) -> type[Likelihood]:
+    """The class of the config's likelihood. For a function that builds one, the base class stands in."""
+    part = config.likelihood
+    if isinstance(part, str):
+        return registry.find("likelihood", part)
+    part_class = part if isinstance(part, type) else type(part)
+    return part_class if issubclass(part_class, Likelihood) else Likelihood
+
+
 def build_part(kind: str, part: Any, is_multiclass: bool, *sizes: Any) -> Any:
-    """Builds a guide or a prior, and checks it if it is custom. `sizes` are its constructor's arguments."""
+    """Builds a part, and checks it if it is custom. `sizes` are its constructor's arguments."""
     if isinstance(part, str):
         return registry.find(kind, part)(*sizes)
     return checks.build_checked(kind, part, is_multiclass, *sizes)
@@ -57,7 +74,7 @@ def build_part(kind: str, part: Any, is_multiclass: bool, *sizes: Any) -> Any:
 
 @torch.no_grad()
 def fingerprints(config: Config, network: VariationalClassifier, dim: int) -> dict[str, list[float]]:
-    """The outputs of a custom guide and prior for fixed inputs. A saved run recognises the parts by them."""
+    """The outputs of the custom parts for fixed inputs. A saved run recognises the parts by them."""
     z = torch.arange(3.0 * dim).view(3, dim).cos()
     classes = torch.tensor([0, 1, 1])
 
@@ -77,6 +94,10 @@ def fingerprints(config: Config, network: VariationalClassifier, dim: int) -> di
         except Exception:  # this prior takes only label sets
             label_sets = nn.functional.one_hot(classes, network.likelihood.num_classes)
             by_kind["prior"] = fingerprint(network.prior, label_sets[:, None].float())
+    if not isinstance(config.likelihood, str):
+        with pyro.validation_enabled(False):
+            logits = checks.cpu_copy(network.likelihood).eval().logits(z)
+        by_kind["likelihood"] = logits[:, :10].nan_to_num(0.0, 0.0, 0.0).flatten().tolist()
     return by_kind
 
 

@@ -1,6 +1,6 @@
-"""Finds guides and priors, by name or in the user's own file.
+"""Finds guides, priors and likelihoods, by name or in the user's own file.
 
-A built-in part has the name of the file that defines it. `kind` is always "guide" or "prior".
+A built-in part has the name of the file that defines it. `kind` is "guide", "prior" or "likelihood".
 """
 
 import hashlib
@@ -13,20 +13,22 @@ from types import ModuleType
 from typing import Any
 
 from pyro_vbc.errors import InputError, listing
-from pyro_vbc.inference.base import Guide, Prior
+from pyro_vbc.inference.base import Guide, Likelihood, Prior
 
-_PACKAGES = {"guide": "pyro_vbc.guides", "prior": "pyro_vbc.priors"}
-_BASE_CLASSES = {"guide": Guide, "prior": Prior}
+_PACKAGES = {"guide": "pyro_vbc.guides", "prior": "pyro_vbc.priors", "likelihood": "pyro_vbc.likelihoods"}
+BASE_CLASSES = {"guide": Guide, "prior": Prior, "likelihood": Likelihood}
+_FOR_LABEL_SETS = ("chain", "partition")
+"""Label sets always take the chain, so its files are no choice."""
 
 
 def names(kind: str) -> list[str]:
-    """The names of the built-in guides or priors."""
+    """The names of the built-in parts of this kind."""
     modules = pkgutil.iter_modules(import_module(_PACKAGES[kind]).__path__)
-    return sorted(module.name for module in modules if not module.name.startswith("_"))
+    return sorted(name for _, name, _ in modules if not name.startswith("_") and name not in _FOR_LABEL_SETS)
 
 
 def find(kind: str, name: str) -> Any:
-    """The class of the guide or prior called `name`.
+    """The class of the part called `name`.
 
     A path is refused as a name, so that a saved run cannot make the package run a file.
     """
@@ -76,8 +78,8 @@ def run_file(path: Path) -> ModuleType:
 
 
 def _part_class(kind: str, module: ModuleType) -> type:
-    """The one guide or prior that the module defines. Its base classes in the same module do not count."""
-    base = _BASE_CLASSES[kind]
+    """The one part of this kind that the module defines. Its base classes in the same module do not count."""
+    base = BASE_CLASSES[kind]
     defined = defined_in(module, base)
     leaves = [cls for cls in defined if not any(cls in other.__mro__[1:] for other in defined)]
     if len(leaves) != 1:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from torch import nn
 
 from pyro_vbc.encoders.spec import EncoderSpec
@@ -44,6 +45,15 @@ def around_encoder(encoder: Encoder, config: Config, plan: Plan, task: Task) -> 
     prior = build_part(
         "prior", config.prior, task.is_multiclass, classes, plan.dim, plan.prior_scale, config.learn_scale
     )
-    if getattr(prior, "num_classes", classes) != classes:
-        raise InputError(f"the prior was built for {prior.num_classes} classes, and the data has {classes}")
-    return VariationalClassifier(encoder, guide, prior, task.likelihood(plan, config), plan.kl_weight)
+    likelihood = task.likelihood(plan, config)
+    for kind, part in (("prior", prior), ("likelihood", likelihood)):
+        if part.num_classes != classes:
+            raise InputError(
+                f"the {kind} was built for {part.num_classes} classes, and the data has {classes}"
+            )
+    likelihood.num_raters = max(len(plan.raters), 1)
+    if plan.ranks:
+        likelihood.ranks.copy_(torch.tensor(plan.ranks))
+    return VariationalClassifier(
+        encoder, guide, prior.find_latents(), likelihood.find_latents(), plan.kl_weight
+    )

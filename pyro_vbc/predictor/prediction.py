@@ -25,7 +25,16 @@ from pyro_vbc.utils.devices import chunk_values, concat_chunks, is_exporting, se
 CONDITIONING_DRAWS = 1024
 """Known labels give most draws a small weight, so conditioning on them takes more draws."""
 
-_PER_ROW = ("low_level_features", "y", "known", "sample_weight", "is_representative", "odd_cells", "ensemble")
+_PER_ROW = (
+    "low_level_features",
+    "y",
+    "answers",
+    "known",
+    "sample_weight",
+    "is_representative",
+    "odd_cells",
+    "ensemble",
+)
 
 T = TypeVar("T")
 
@@ -64,6 +73,10 @@ class Prediction:
     """
     y: Tensor | None = None
     """Labels to score. They never affect a probability."""
+    answers: Tensor | None = None
+    """[B, A, 2], the raters' answers behind those labels."""
+    labels_are_true: bool = False
+    """Whether y is scored as the true class, even by a likelihood with label noise."""
     known: Tensor | None = None
     """Labels [B, C] to condition on, with NaN where a label is unknown."""
     sample_weight: Tensor | None = None
@@ -124,6 +137,15 @@ class Prediction:
     def labels(self) -> Tensor:
         assert self.y is not None, "this output needs labels"
         return self.y
+
+    @_lazy
+    def evidence(self) -> Tensor:
+        """What validation scores: the labels or, if they are noisy, log p(answers | class) [B, C]."""
+        return (
+            self.labels
+            if self.labels_are_true
+            else self.network.likelihood.evidence(self.labels, self.answers)
+        )
 
     @property
     def weights(self) -> Tensor:
@@ -333,9 +355,12 @@ def through_predictive(
     """The logits [S, B, C] and the label sites that `Predictive` gives for draws z [S, B, k].
 
     `Predictive` is given z and not the guide, because it would run the guide three times.
-    `earlier` fixes the labels of a chain's first layers.
+    `earlier` fixes the labels of a chain's first layers, or the global latents.
     """
     given = {"z": z.unsqueeze(2) if network.likelihood.plate_nesting else z, **(earlier or {})}
+    latents = network.prior.latent_draws() | network.likelihood.latent_draws()
+    in_turn = {name: draws[torch.arange(len(z)) % len(draws)] for name, draws in latents.items()}
     with seeded(seed, z.device), pyro.validation_enabled(False):
-        sites = Predictive(network.model, given, parallel=True)(z[0])
+        # A part's `latents` need not broadcast over the draws, so those then run one after the other.
+        sites = Predictive(network.model, in_turn | given, parallel=not latents)(z[0])
     return sites.pop("logits").reshape(*z.shape[:2], -1), sites

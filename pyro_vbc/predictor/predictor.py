@@ -31,6 +31,12 @@ class Predictor(Engine):
     """[N] with a mean of 1, or empty."""
     label_quality: Tensor
     """[N], the held-out probability of each row's label, or NaN. It is empty if none was saved."""
+    inferred_labels: Tensor
+    """[N], each row's likeliest true class, if the labels may be wrong. Otherwise empty."""
+    items: Tensor
+    """With raters: for each row that was read, its position among the N rows, or -1. Otherwise empty."""
+    answers: Tensor
+    """[N, A, 2], the raters' answers, or empty. They are not saved."""
     row_hashes: Tensor
     """The sorted hashes of the rows of the fit, apart from rows so common that new data would repeat them."""
 
@@ -41,9 +47,14 @@ class Predictor(Engine):
         noise = shared_noise(plan.draws(config.num_draws), plan.dim)
         super().__init__(config, plan, task, network, steps, noise)
         self.schema = schema
+        self.steps.sets.ranks = plan.ranks
         self.register_buffer("sample_weight", torch.zeros(0))
         self.register_buffer("label_quality", torch.zeros(0))
         self.register_buffer("row_hashes", torch.zeros(0, dtype=torch.int64))
+        self.register_buffer("inferred_labels", torch.zeros(0, dtype=torch.int64))
+        self.register_buffer("items", torch.zeros(0, dtype=torch.int64))
+        self.register_buffer("answers", torch.zeros(0, dtype=torch.int64), persistent=False)
+        network.schema = schema
         self.profile = Profile(schema)
         self.cell_limits = CellLimits(schema)
         self.split = Split()
@@ -66,6 +77,8 @@ class Predictor(Engine):
             f"{self.plan.encoder} encoder (frozen)" if self.plan.frozen else f"{self.plan.encoder} encoder",
             f"k = {self.plan.dim}",
         ]
+        if self.config.likelihood != "categorical":
+            parts.insert(2, f"{self.config.name_of('likelihood')} likelihood")
         if self.plan.members > 1:
             parts.append(f"{self.plan.members} members")
         return ", ".join(parts)

@@ -28,6 +28,12 @@ def headline(predictor: Predictor, evaluation: Evaluation, rows: str) -> tuple[s
         f"The model is right on {percent(figures['accuracy'])} of {rows}. Always guessing the commonest "
         f"class, {commonest!r}, is right on {percent(figures['majority_accuracy'])}."
     )
+    if predictor.plan.ranks:
+        accuracy += (
+            f" On average it is off by {figures['mean_absolute_error']:.2f} steps in the classes' order. "
+            f"Its quadratic kappa is {figures['quadratic_kappa']:.3f}, and its ranked probability score is "
+            f"{figures['ranked_probability_score']:.4f}."
+        )
     calibration = (
         f"The model's confidence is off by {100 * figures['ece']:.1f} points on average "
         f"({100 * figures['raw_ece']:.1f} before calibration)."
@@ -47,7 +53,7 @@ def errors(predictor: Predictor, evaluation: Evaluation) -> list[Element]:
     names = predictor.task.names
     wrong = y != predicted
     mistakes = Counter(zip(y[wrong].tolist(), predicted[wrong].tolist(), strict=True))
-    shown = list(range(len(names)))
+    shown = np.argsort(predictor.plan.ranks or range(len(names))).tolist()
     caption = "Test rows by true and predicted class."
     if len(names) > MATRIX_CLASSES:
         confused = [c for pair, _ in mistakes.most_common() for c in pair]

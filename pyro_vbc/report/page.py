@@ -53,6 +53,15 @@ def encoded(buffer: io.BytesIO) -> str:
     return base64.b64encode(buffer.getvalue()).decode()
 
 
+def render(name: str, chapters: dict[str, Any], training: Section, alert: str) -> str:
+    """The page's HTML. `chapters` holds the sections for each data set, and "" is the run's test rows."""
+    environment = Environment(
+        loader=PackageLoader("pyro_vbc.report", ""), autoescape=True, undefined=StrictUndefined
+    )
+    template = environment.get_template("report.html")
+    return template.render(name=name, chapters=chapters, training=training, alert=alert)
+
+
 def extend(
     folder: Path, sections: dict[str, Section], training: Section, chapter: str = "", alert: str = ""
 ) -> None:
@@ -62,11 +71,6 @@ def extend(
     """
     saved = store.read_json(folder, store.REPORT_DATA) if (folder / store.REPORT_DATA).exists() else {"": {}}
     saved.setdefault(chapter, {}).update({key: asdict(section) for key, section in sections.items()})
-    environment = Environment(
-        loader=PackageLoader("pyro_vbc.report", ""), autoescape=True, undefined=StrictUndefined
-    )
-    html = environment.get_template("report.html").render(
-        name=folder.resolve().name, chapters=saved, training=training, alert=alert
-    )
+    html = render(folder.resolve().name, saved, training, alert)
     write_whole(folder / store.REPORT_DATA, to_json(saved).encode())
     write_whole(folder / store.REPORT, html.encode(errors="backslashreplace"))

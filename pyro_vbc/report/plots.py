@@ -35,22 +35,27 @@ def _short_labels(names: Sequence[str]) -> list[str]:
 def reliability(calibrated: Pairs, raw: Pairs) -> Figure:
     """Reliability diagrams before and after calibration, beside histograms of the confidence."""
     figure, (curve, counts) = _figure(2)
-    curve.plot([0, 1], [0, 1], ":", color=GREY)
+    draw_reliability(curve, calibrated, raw)
+    for pairs, colour in ((raw, ORANGE), (calibrated, BLUE)):
+        counts.hist(pairs[0], calibration.BINS, range=(0, 1), histtype="step", log=True, color=colour)
+    counts.set(xlabel="confidence", ylabel="predictions")
+    return figure
+
+
+def draw_reliability(axes: Axes, calibrated: Pairs, raw: Pairs) -> None:
+    axes.plot([0, 1], [0, 1], ":", color=GREY)
     for label, pairs, colour in (("raw", raw, ORANGE), ("calibrated", calibrated, BLUE)):
         table = calibration.reliability(*pairs)
         # The area of a dot shows how many rows stand behind it, so that a bin of two does not alarm.
         size = 6 + 150 * np.sqrt(table.rows / table.rows.max())
         has_enough_rows = table.rows >= 10
-        curve.plot(
+        axes.plot(
             table.confidence[has_enough_rows], table.accuracy[has_enough_rows], color=colour, linewidth=1
         )
         legend = f"{label}, ECE {calibration.ece(*pairs):.3f}"
-        curve.scatter(table.confidence, table.accuracy, size, colour, alpha=0.65, linewidths=0, label=legend)
-        counts.hist(pairs[0], calibration.BINS, range=(0, 1), histtype="step", log=True, color=colour)
-    curve.set(xlabel="confidence", ylabel="share right", xlim=(-0.03, 1.05), ylim=(-0.05, 1.06))
-    counts.set(xlabel="confidence", ylabel="predictions")
-    curve.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, columnspacing=1)
-    return figure
+        axes.scatter(table.confidence, table.accuracy, size, colour, alpha=0.65, linewidths=0, label=legend)
+    axes.set(xlabel="confidence", ylabel="share right", xlim=(-0.03, 1.05), ylim=(-0.05, 1.06))
+    axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, columnspacing=1)
 
 
 def risk_and_entropy(
@@ -102,25 +107,36 @@ def matrix(
     """A square table of `values`. Its cells are coloured by `shade`, or else by their values."""
     side = max(4.6, 2.4 + 0.3 * len(names))
     figure, (axes,) = _figure(width=side + 0.8, height=side)
+    draw_matrix(axes, values, names, unit, shade)
+    axes.set(xlabel=x_label, ylabel=y_label)
+    return figure
+
+
+def draw_matrix(
+    axes: Axes, values: np.ndarray, names: Sequence[str], unit: str, shade: np.ndarray | None = None
+) -> None:
     shade = values if shade is None else shade
     image = axes.imshow(shade, cmap="Blues", vmin=0)
-    figure.colorbar(image, ax=axes, label=unit, shrink=0.7)
+    axes.figure.colorbar(image, ax=axes, label=unit, shrink=0.7)
     labels = _short_labels(names)
     slanted: dict[str, Any] = {"rotation": 45, "ha": "right"} if max(map(len, labels)) > 3 else {}
     axes.set_xticks(range(len(names)), labels, **slanted)
     axes.set_yticks(range(len(names)), labels)
-    axes.set(xlabel=x_label, ylabel=y_label)
     for (row, column), value in np.ndenumerate(values):
         if value > 0:
             dark = shade[row, column] > 0.6 * np.nanmax(shade)
             text = f"{value:.0f}" if value < 10_000 else f"{value / 1000:.0f}k"
             axes.text(column, row, text, ha="center", va="center", size=8, color="white" if dark else "black")
-    return figure
 
 
 def embedding_map(points: np.ndarray, groups: np.ndarray, names: Sequence[str]) -> Figure:
     """`groups` are positions in `names`, or -1 for the rest."""
     figure, (axes,) = _figure(width=6.4, height=4.6)
+    draw_embeddings(axes, points, groups, names)
+    return figure
+
+
+def draw_embeddings(axes: Axes, points: np.ndarray, groups: np.ndarray, names: Sequence[str]) -> None:
     x, y = points.T
     dots = [
         axes.scatter(x[groups == i], y[groups == i], s=10, color=colormaps["tab10"](i), linewidths=0)
@@ -132,7 +148,6 @@ def embedding_map(points: np.ndarray, groups: np.ndarray, names: Sequence[str]) 
         labels.append("others")
     axes.legend(dots, labels, frameon=False, loc="center left", bbox_to_anchor=(1, 0.5), markerscale=2)
     axes.set_axis_off()
-    return figure
 
 
 def label_quality(frequency: np.ndarray, f1: np.ndarray) -> Figure:
@@ -146,22 +161,41 @@ def label_quality(frequency: np.ndarray, f1: np.ndarray) -> Figure:
 def detection(familiar: dict[str, np.ndarray], unfamiliar: dict[str, np.ndarray], threshold: float) -> Figure:
     """The default score's histograms, and the confidence and entropy curves of the paper's Figure 3."""
     figure, (scores, confidence, entropy) = _figure(3, width=3.4, height=3.2)
-    all_scores = np.concatenate([familiar["default"], unfamiliar["default"]]).clip(0.05, 1e9)
-    edges = np.geomspace(all_scores.min() * 0.99, all_scores.max() * 1.01, 40)
-    for label, rows, colour in (("familiar", familiar, BLUE), ("unfamiliar", unfamiliar, ORANGE)):
-        score = rows["default"].clip(0.05, 1e9)
-        count = len(score)
-        weights = np.full(count, 1 / count)
-        scores.hist(score, edges.tolist(), weights=weights, color=colour, alpha=0.6, label=label)
-        confidence.plot(np.sort(1 - rows["confidence"]), np.linspace(1, 0, count), color=colour)
-        entropy.plot(np.sort(rows["entropy"]), np.linspace(0, 1, count), color=colour)
-    if 0 < threshold < np.inf:
-        scores.axvline(threshold, color="black", linestyle=":", label="flag")
-    scores.set(xscale="log", xlabel="OOD score", ylabel="share of rows")
-    scores.legend(frameon=False)
-    confidence.set(xlabel="confidence τ", ylabel="share above τ")
-    entropy.set(xlabel="entropy H (nats)", ylabel="share below H")
+    draw_ood_scores(scores, familiar["default"], unfamiliar["default"], threshold)
+    draw_ood_curves(confidence, familiar, unfamiliar, "confidence")
+    draw_ood_curves(entropy, familiar, unfamiliar, "entropy")
     return figure
+
+
+def draw_ood_scores(axes: Axes, familiar: np.ndarray, unfamiliar: np.ndarray, threshold: float) -> None:
+    # The score can be negative, and has a long upper tail.
+    spread = np.arcsinh(np.concatenate([familiar, unfamiliar]).clip(-1e9, 1e9))
+    edges = np.sinh(np.linspace(spread.min() - 0.01, spread.max() + 0.01, 40))
+    for label, score, colour in (("familiar", familiar, BLUE), ("unfamiliar", unfamiliar, ORANGE)):
+        weights = np.full(len(score), 1 / len(score))
+        axes.hist(
+            score.clip(-1e9, 1e9), edges.tolist(), weights=weights, color=colour, alpha=0.6, label=label
+        )
+    if np.isfinite(threshold):
+        axes.axvline(threshold, color="black", linestyle=":", label="flag")
+    axes.set(xscale="asinh", xlabel="OOD score", ylabel="share of rows")
+    axes.legend(frameon=False)
+
+
+def draw_ood_curves(
+    axes: Axes, familiar: dict[str, np.ndarray], unfamiliar: dict[str, np.ndarray], score: str
+) -> None:
+    """`score` is "confidence" or "entropy"."""
+    for label, rows, colour in (("familiar", familiar, BLUE), ("unfamiliar", unfamiliar, ORANGE)):
+        shares = np.linspace(0, 1, len(rows[score]))
+        if score == "confidence":
+            axes.plot(np.sort(1 - rows[score]), shares[::-1], color=colour, label=label)
+        else:
+            axes.plot(np.sort(rows[score]), shares, color=colour, label=label)
+    if score == "confidence":
+        axes.set(xlabel="confidence τ", ylabel="share above τ")
+    else:
+        axes.set(xlabel="entropy H (nats)", ylabel="share below H")
 
 
 def shift_boxes(by_level: dict[str, np.ndarray]) -> Figure:

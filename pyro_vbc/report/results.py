@@ -90,6 +90,10 @@ def table(predictor: Predictor, figures: dict[str, Any]) -> str:
     for name in (*task.headline, task.nll, "ece", "brier"):
         raw = f"{test[f'raw_{name}']:10.4f}" if f"raw_{name}" in test else ""
         lines.append(_line(name, test[name]) + raw)
+    if predictor.plan.ranks:
+        lines.append(_line("mean absolute error", test["mean_absolute_error"], "steps"))
+        lines.append(_line("quadratic kappa", test["quadratic_kappa"]))
+        lines.append(_line("ranked probability", test["ranked_probability_score"], "score"))
     if "majority_accuracy" in test:
         lines.append(_line("commonest class alone", test["majority_accuracy"]))
     lines.append(_line("90% sets", test["coverage_90"], f"coverage, {test['set_size_90']:.2f} labels a row"))

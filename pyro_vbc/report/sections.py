@@ -9,6 +9,7 @@ import torch
 from pyro_vbc.evaluation import geometry
 from pyro_vbc.evaluation.measure import Evaluation, Outputs
 from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.predictor.training_labels import rater_confusion
 from pyro_vbc.report import multiclass, multilabel, plots
 from pyro_vbc.report.cases import cases
 from pyro_vbc.report.page import Element, Section, figure, table, text
@@ -19,6 +20,7 @@ WORDING = {"multiclass": multiclass, "multilabel": multilabel}
 """For each task, the module with its wording and its error section."""
 MAP_CLASSES = 10
 MAP_ROWS = 1000
+_SHOWN_RATERS = 20
 
 
 def of_evaluation(predictor: Predictor, evaluation: Evaluation) -> dict[str, Section]:
@@ -116,36 +118,53 @@ def _entropy_parts(
 
 
 def _embedding(predictor: Predictor, evaluation: Evaluation, wording: ModuleType) -> list[Element]:
-    names = predictor.task.names
-    rng = np.random.default_rng(0)
-    truth = predictor.task.indicators(torch.from_numpy(evaluation.y)).numpy()
-    commonest = np.argsort(-truth.sum(0), kind="stable")
-
-    def sample(classes: np.ndarray, with_other_rows: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The embeddings [n, k] of some rows, and which of the `classes` each row has [n, len(classes)]."""
-        indicators = truth[:, classes]
-        rows = rng.permutation(len(truth))
-        # Rows of these classes come first, or a thousand other classes would crowd them out.
-        rows = rows[np.argsort(~indicators[rows].any(1), kind="stable")][:MAP_ROWS]
-        if not with_other_rows:
-            rows = rows[: max(int(indicators.any(1).sum()), 1)]
-        return evaluation.prediction.embedding[rows], indicators[rows]
-
-    shown = np.sort(commonest[: multiclass.MATRIX_CLASSES])
-    angles = geometry.class_angles(*sample(shown, with_other_rows=False))
+    num_classes = len(predictor.task.classes)
+    angles, shown = angles_between_classes(predictor, evaluation)
     caption = "Mean angle between the embeddings of two rows. Orthogonal classes show 90."
-    if len(shown) < len(names):
-        caption += f" The {len(shown)} commonest of {len(names):,} classes are shown."
-    mapped = wording.map_order(commonest[:MAP_CLASSES])
-    embedding, indicators = sample(mapped, with_other_rows=True)
-    groups = np.where(indicators.any(1), indicators.argmax(1), -1)
+    if len(shown) < num_classes:
+        caption += f" The {len(shown)} commonest of {num_classes:,} classes are shown."
+    points, groups, names = map_of_embeddings(predictor, evaluation)
     return [
-        figure(plots.matrix(angles, [names[c] for c in shown], "", "", "degrees"), caption),
+        figure(plots.matrix(angles, shown, "", "", "degrees"), caption),
         figure(
-            plots.embedding_map(geometry.flat_map(embedding), groups, [names[c] for c in mapped]),
+            plots.embedding_map(points, groups, names),
             f"t-SNE map of {len(groups):,} mean embeddings, by true {wording.MAPPED}.",
         ),
     ]
+
+
+def angles_between_classes(predictor: Predictor, evaluation: Evaluation) -> tuple[np.ndarray, list[str]]:
+    """The matrix of angles between the commonest classes, and their names."""
+    truth, commonest = _truth_and_commonest(predictor, evaluation)
+    shown = np.sort(commonest[: multiclass.MATRIX_CLASSES])
+    rows = _sample_rows(truth[:, shown])
+    rows = rows[: max(int(truth[:, shown].any(1).sum()), 1)]
+    angles = geometry.class_angles(evaluation.prediction.embedding[rows], truth[rows][:, shown])
+    return angles, [predictor.task.names[c] for c in shown]
+
+
+def map_of_embeddings(
+    predictor: Predictor, evaluation: Evaluation
+) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """The points [n, 2] of some rows, each one's position among the names or -1, and those names."""
+    truth, commonest = _truth_and_commonest(predictor, evaluation)
+    mapped = WORDING[predictor.task.name].map_order(commonest[:MAP_CLASSES])
+    rows = _sample_rows(truth[:, mapped])
+    indicators = truth[rows][:, mapped]
+    groups = np.where(indicators.any(1), indicators.argmax(1), -1)
+    points = geometry.flat_map(evaluation.prediction.embedding[rows])
+    return points, groups, [predictor.task.names[c] for c in mapped]
+
+
+def _truth_and_commonest(predictor: Predictor, evaluation: Evaluation) -> tuple[np.ndarray, np.ndarray]:
+    truth = predictor.task.indicators(torch.from_numpy(evaluation.y)).numpy()
+    return truth, np.argsort(-truth.sum(0), kind="stable")
+
+
+def _sample_rows(indicators: np.ndarray) -> np.ndarray:
+    """Rows of the classes in `indicators` [N, n] come first, or other classes would crowd them out."""
+    rows = np.random.default_rng(0).permutation(len(indicators))
+    return rows[np.argsort(~indicators[rows].any(1), kind="stable")][:MAP_ROWS]
 
 
 def of_unfamiliar(
@@ -204,7 +223,9 @@ def of_shift(shift: dict[str, Any]) -> Section:
 
 def of_training(predictor: Predictor) -> Section:
     config, plan, record = predictor.config, predictor.plan, predictor.record
-    objective = f"{config.objective}, KL weight {plan.kl_weight:.3g}, {plan.num_particles} particles"
+    objective = (
+        f"{config.name_of('objective')}, KL weight {plan.kl_weight:.3g}, {plan.num_particles} particles"
+    )
     recipe = f"{plan.epochs} epochs of {plan.optimizer}, batch {plan.batch_size}, augmentation {plan.augment}"
     settings = [
         ["model", predictor.describe_model()],
@@ -226,5 +247,30 @@ def of_training(predictor: Predictor) -> Section:
         [
             figure(plot, "The dotted line marks the epoch that was kept."),
             table(["setting", "value"], settings),
+            *(_raters(predictor) if predictor.network.likelihood.has_label_noise() else []),
         ],
     )
+
+
+def _raters(predictor: Predictor) -> list[Element]:
+    """How often each rater gives the true class, and what that means for the report's figures."""
+    frequencies = predictor.network.likelihood.frequencies.cpu().numpy()
+    rows = []
+    for rater, confusion in rater_confusion(predictor).items():
+        matrix = confusion.to_numpy()
+        true, answer = np.unravel_index((matrix - np.eye(len(matrix))).argmax(), matrix.shape)
+        names = predictor.task.names
+        slip = f"{names[answer]!r} for {percent(matrix[true, answer])} of {names[true]!r}"
+        rows.append((float(matrix.diagonal() @ frequencies), str(rater), slip))
+    worst = [[rater, percent(right), slip] for right, rater, slip in sorted(rows)[:_SHOWN_RATERS]]
+    caption = "Label noise, worst rater first" + (
+        f" ({len(worst)} of {len(rows)})" if len(rows) > len(worst) else ""
+    )
+    return [
+        table(["rater", "answers that are right", "commonest slip"], worst, caption),
+        text(
+            "The probabilities are those of the true class.",
+            "The sets and the error bound were calibrated on the given labels.",
+            "The figures above take the test labels as true, so wrong test labels make them look worse.",
+        ),
+    ]

@@ -14,6 +14,8 @@ from pyro_vbc.errors import InputError
 
 CUSTOM = "custom:"
 """Marks, in a saved config, a part that was the user's own object."""
+PARTS = ("guide", "prior", "likelihood")
+"""The parts of the model that are found by name, or come from the user's own file."""
 
 
 def _must_be(expected: str) -> WrapValidator:
@@ -58,6 +60,10 @@ def _python_scalar(value: Any) -> Any:
     return value.item() if hasattr(value, "item") else value
 
 
+def _plain_values(values: Any) -> list[Any]:
+    return [_python_scalar(value) for value in _flattened(values)]
+
+
 Columns = Annotated[
     tuple[Annotated[str | StrictInt, BeforeValidator(_python_scalar)], ...],
     BeforeValidator(_flattened),
@@ -86,9 +92,6 @@ class Options:
     """Distance of the prior's class means from the origin. The default is 6, or 12 for label sets."""
     learn_scale: Flag = False
     """Learn the prior's scale, as the paper does. The scale tends to collapse, which harms calibration."""
-    objective: Literal["elbo", "paper"] = "elbo"
-    """The training objective.
-    elbo is Pyro's Trace_ELBO. paper is the log of the mean probability, with the analytic KL."""
     num_particles: Count | None = None
     """Draws of the latent vector z for each training row.
     The default is 10, or 2 for label sets, or 1 with the tabular encoder."""
@@ -167,16 +170,19 @@ class Config(Options):
 
     guide: Any = "lvvc"
     prior: Any = "orthogonal"
+    likelihood: Any = "categorical"
+    objective: Any = "elbo"
     encoder: Any = "auto"
     partition: Any = "learnt"
     class_weight: Any = None
+    order: Annotated[tuple[Any, ...], BeforeValidator(_plain_values)] = ()
     seed: Seed = 0
     numeric: Columns = ()
     categorical: Columns = ()
     text: Columns = ()
 
     def name_of(self, setting: str) -> str:
-        """How a saved run and a message refer to the guide, the prior, the encoder or the partition."""
+        """How a saved run and a message refer to a part, the objective or the partition."""
         part = getattr(self, setting)
         if isinstance(part, str):
             return part
@@ -186,7 +192,7 @@ class Config(Options):
         """The settings as a run saves them, with each part given by its name."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         del values["class_weight"]  # JSON would turn the classes that it names into text
-        return values | {name: self.name_of(name) for name in ("guide", "prior", "encoder", "partition")}
+        return values | {name: self.name_of(name) for name in (*PARTS, "encoder", "objective", "partition")}
 
 
 def checked_config(settings: dict[str, Any]) -> Config:

@@ -24,6 +24,7 @@ class Role(StrEnum):
     PRIOR = "prior"
     HEAD = "head"
     LABEL_LINKS = "label_links"
+    LATENT = "latent"
     OTHER = "other"
 
 
@@ -52,6 +53,10 @@ class Plan:
     """If a swap has put a linear layer after the encoder: the number of features that go into it."""
     layers: list[list[int]] = field(default_factory=list)
     """The labels in each layer of the chain."""
+    ranks: list[int] = field(default_factory=list)
+    """Each class's place in the order of the classes, if they have one."""
+    raters: list[Any] = field(default_factory=list)
+    """The raters whose confusion matrices are learnt."""
 
     # The objective.
     kl_weight: float = 1.0

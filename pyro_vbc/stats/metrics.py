@@ -52,3 +52,22 @@ def detection_metrics(familiar: np.ndarray, unfamiliar: np.ndarray) -> dict[str,
         "aupr": float(average_precision_score(truth, scores)),
         "fpr95": float((familiar >= np.sort(unfamiliar)[len(unfamiliar) // 20]).mean()),
     }
+
+
+def ranked_probability_scores(probs: np.ndarray, y: np.ndarray, ranks: list[int]) -> np.ndarray:
+    """[N], the mean squared gap between the predicted and the true cumulative distribution, from 0 to 1."""
+    predicted = probs[:, np.argsort(ranks)].cumsum(1, dtype=float)
+    true = np.array(ranks)[y][:, None] <= np.arange(len(ranks))
+    return np.square(predicted - true)[:, :-1].mean(1)
+
+
+def ordinal_metrics(probs: np.ndarray, y: np.ndarray, ranks: list[int]) -> dict[str, float]:
+    """Metrics of ordered classes. The errors are those of the likeliest class, in steps of the order."""
+    true = np.array(ranks)[y]
+    predicted = np.array(ranks)[probs.argmax(1)]
+    by_chance = true.var() + predicted.var() + (true.mean() - predicted.mean()) ** 2
+    return {
+        "mean_absolute_error": float(np.abs(true - predicted).mean()),
+        "quadratic_kappa": float(1 - np.square(true - predicted).mean() / by_chance) if by_chance else np.nan,
+        "ranked_probability_score": float(ranked_probability_scores(probs, y, ranks).mean()),
+    }

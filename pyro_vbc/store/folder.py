@@ -97,7 +97,7 @@ def _write(predictor: Predictor, folder: Path) -> None:
 
 
 def load(folder: Path, device: str = "auto", **own_parts: Any) -> Predictor:
-    """`own_parts` are the user's own guide, prior or encoder, which the run cannot rebuild by itself."""
+    """`own_parts` are the user's own parts and encoder, which the run cannot rebuild by itself."""
     saved = _read_config(folder)
     target_device = pick_device(device)
     version = saved["format_version"]
@@ -160,6 +160,7 @@ def _build_predictor(
     network = build_network(config, plan, task, spec, stem, backbone)
     predictor = Predictor(config, plan, schema, task, network)
     predictor.record = record
+    network.num_rows = record.rows.train
     return predictor
 
 

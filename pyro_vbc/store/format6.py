@@ -26,13 +26,13 @@ def migrate_json(saved: dict[str, Any], schema: dict[str, Any]) -> tuple[dict[st
         plan = plan | {"preprocessing": settings | {"pooling": pooling}}
     if plan["encoder"] == "cnn":  # a run from format 1 names no stage for the OOD score, and read stage2
         plan = plan | {"architecture": {"early": ["stage2"]} | plan["architecture"]}
-    return saved | {"plan": plan}, schema
+    return saved | {"plan": plan, "config": saved["config"] | {"likelihood": "categorical"}}, schema
 
 
 def migrate_weights(old: dict[str, Tensor], predictor: Predictor) -> dict[str, Tensor]:
     """The tensors as format 7 has them. Those that cannot be derived keep their starting values."""
     tensors = predictor.cell_limits.state_dict(prefix="cell_limits.")
-    tensors["row_hashes"] = predictor.row_hashes
+    tensors |= {name: getattr(predictor, name) for name in ("row_hashes", "inferred_labels", "items")}
     tensors |= old
     if "split.leads" in tensors:
         tensors["split.representatives"] = tensors.pop("split.leads")

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from pyro_vbc.data.examples import Examples, FileLayout, ReadOptions, Table
-from pyro_vbc.data.labels import drop_unlabelled
+from pyro_vbc.data.labels import drop_unlabelled, merge_spellings
+from pyro_vbc.data.raters import collect_answers
 from pyro_vbc.data.readers import named, sources
 from pyro_vbc.data.schema import Missing
 from pyro_vbc.data.splits import hold_out
@@ -162,7 +163,8 @@ def test_examples(predictor: Predictor, data: str | None, reading: ReadOptions) 
     reading = origin.again(source, replace(reading, decimal=reading.decimal or origin.decimal))
     if origin.held_out_digest is None:
         return sources.read_for_testing(source, reading), source == (origin.test_data or origin.data)
-    whole, _ = sources.read_for_training(origin.data, replace(reading, ignore=origin.ignore))
+    extras = reading.extras | {role: name for role, name in origin.extras.items() if role == "rater"}
+    whole, _ = sources.read_for_training(origin.data, replace(reading, ignore=origin.ignore, extras=extras))
     test = _held_out(predictor, origin, drop_unlabelled(whole))
     if test is None or not len(test):
         changed = "has changed since training, or was misread by an earlier release"
@@ -185,6 +187,9 @@ def _held_out(predictor: Predictor, origin: Origin, whole: Examples) -> Examples
     schema = predictor.schema
     try:
         test = whole[positions]
+        if "rater" in whole.extras:
+            items = collect_answers(merge_spellings(whole))
+            test = items[np.isin(items.positions, test.positions)]
         if isinstance(test.inputs, Table) and isinstance(schema, TableSchema):
             test = replace(test, inputs=replace(test.inputs, common_decimal=schema.decimal))
         digest = schema.digest(schema.encode(test.inputs, Missing()), predictor.task.encode(test))

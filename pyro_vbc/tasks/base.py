@@ -181,6 +181,10 @@ class Task:
         """The labels in each layer of the chain."""
         return []
 
+    def ranks(self, config: Config) -> list[int]:
+        """Each class's place in the order of the classes, if they have one."""
+        raise NotImplementedError
+
     def rates(self, learning_rate: float) -> dict[str, tuple[float, float]]:
         """The task's entries of `Plan.rates`, given the encoder's default learning rate."""
         return {}

@@ -12,7 +12,7 @@ from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.tables.cells import as_text, category_text, distinct_texts
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.inference.base import Likelihood
-from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
+from pyro_vbc.plugins.custom import build_part, likelihood_class
 from pyro_vbc.settings.config import Config
 from pyro_vbc.settings.plan import Plan
 from pyro_vbc.stats import calibration
@@ -75,7 +75,24 @@ class Multiclass(Task):
         return super().row_weights(y, None) if class_weight is None else class_weight[y]
 
     def likelihood(self, plan: Plan, config: Config) -> Likelihood:
-        return CategoricalLikelihood(plan.dim, len(self.classes))
+        return build_part("likelihood", config.likelihood, True, plan.dim, len(self.classes))
+
+    def ranks(self, config: Config) -> list[int]:
+        if config.order:
+            positions = [position for position in map(self.find, config.order) if position is not None]
+            wrong = [name for position, name in enumerate(self.names) if positions.count(position) != 1]
+            if wrong:
+                raise InputError(f"the order must name each class once, and does not for {listing(wrong)}")
+            return np.argsort(positions).tolist()
+        if not likelihood_class(config).ordered:
+            return []
+        numbers = pd.to_numeric(pd.Series(self.names).str.replace(",", "."), errors="coerce")
+        if numbers.isna().any():
+            raise InputError(
+                f"the classes {listing(self.names)} are no numbers: list them from lowest to highest, "
+                "with --order or order="
+            )
+        return numbers.to_numpy().argsort().argsort().tolist()
 
     def link(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1)

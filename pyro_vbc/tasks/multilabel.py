@@ -171,6 +171,11 @@ class Multilabel(Task):
             raise InputError(f"the partition must name each label once, and does not for {listing(wrong)}")
         return layers
 
+    def ranks(self, config: Config) -> list[int]:
+        if config.order or config.likelihood != "categorical":
+            raise InputError("likelihood and order are for one class a row: label sets take the chain")
+        return []
+
     def rates(self, learning_rate: float) -> dict[str, tuple[float, float]]:
         # The chain's links start at zero. With few labels, they need large steps to reach several nats.
         # With many labels, large steps would overfit.

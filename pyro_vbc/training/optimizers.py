@@ -8,7 +8,9 @@ from torch import nn
 from pyro_vbc.settings.plan import Plan, Role
 from pyro_vbc.training.muon import Muon
 
-_SHARED_BY_MEMBERS = (Role.PRIOR, Role.HEAD, Role.LABEL_LINKS)
+_SHARED_BY_MEMBERS = (Role.PRIOR, Role.HEAD, Role.LABEL_LINKS, Role.LATENT)
+_LATENT_RATE = 0.1
+"""The peak rate for the guide of global latents. It has far to go, in units that no encoder affects."""
 
 
 class GroupSettings(NamedTuple):
@@ -56,7 +58,7 @@ def parameter_roles(network: nn.Module) -> dict[nn.Parameter, Role]:
 
 def _decay_and_share(plan: Plan, role: Role) -> tuple[float, float]:
     """The weight decay and the share of the learning rate that a role has under every optimizer."""
-    decay = 0.0 if role == Role.PRIOR else plan.weight_decay
+    decay = 0.0 if role in (Role.PRIOR, Role.LATENT) else plan.weight_decay
     share = plan.backbone_rate if role == Role.BACKBONE else 1.0
     return decay, share
 
@@ -72,5 +74,7 @@ def _under_sgd(plan: Plan, role: Role) -> GroupSettings:
 def _under_adamw(plan: Plan, role: Role, is_matrix: bool) -> GroupSettings:
     decay, share = _decay_and_share(plan, role)
     rate_factor, decay_factor = plan.rates.get(role, (1.0, 1.0))
+    if role == Role.LATENT:
+        rate_factor = _LATENT_RATE / plan.learning_rate
     takes_muon = plan.optimizer == "muon" and role in (Role.HIDDEN_MATRIX, Role.FILTERS)
     return GroupSettings(decay * decay_factor if is_matrix else 0.0, share * rate_factor, takes_muon)

@@ -1,18 +1,20 @@
 """One step of stochastic variational inference."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import pyro
 import torch
 from pyro import poutine
-from pyro.infer import SVI, Trace_ELBO
+from pyro.infer import ELBO, SVI
 from pyro.optim import PyroOptim
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from pyro_vbc.data.raters import unpacked
 from pyro_vbc.inference.base import Prior
 from pyro_vbc.inference.distributions import stack
 from pyro_vbc.inference.ensemble import is_batchable
@@ -20,8 +22,8 @@ from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.training import distributed
 from pyro_vbc.utils.devices import PYRO_LOCK, autocast
 
-Program = Callable[[Tensor, Tensor], None]
-"""A Pyro model or guide, called with x and y."""
+Program = Callable[..., Any]
+"""A Pyro model or guide."""
 
 
 class OneOptimizer(PyroOptim):
@@ -44,6 +46,8 @@ class OnFeatures(VariationalClassifier):
 
     def __init__(self, network: VariationalClassifier) -> None:
         super().__init__(network.encoder, network.q, network.prior, network.likelihood, network.kl_weight)
+        self.num_rows = network.num_rows
+        self.row_weights: Tensor | None = None
 
     def posterior(self, x: Tensor) -> Distribution:
         return self.q(self.on_data_axis(x))
@@ -51,23 +55,29 @@ class OnFeatures(VariationalClassifier):
     def count_rows(self, x: Tensor) -> int:
         return x.shape[-2]
 
-    def class_prior(self, y: Tensor) -> Distribution:
-        takes_any_axes = type(self.prior).forward is Prior.forward or is_batchable(self.prior)
+    def batch_share(self, x: Tensor) -> float:
+        blends = 1 if self.row_weights is None else 2  # a blended row is in the batch twice
+        return super().batch_share(x) * self.members / blends
+
+    def class_prior(self, prior: Prior, y: Tensor) -> Distribution:
+        takes_any_axes = type(prior).forward is Prior.forward or is_batchable(prior)
         if self.members == 1 or takes_any_axes:
-            return self.prior(y)
+            return prior(y)
         # A prior with a `forward` of the user's own never sees the member axis.
-        return stack([self.prior(of_member) for of_member in y])
+        return stack([prior(of_member) for of_member in y])
 
-    def for_each_member(self, program: Program) -> Program:
-        """The model or the guide, inside the plate of members."""
-        if self.members == 1:
-            return program
-
-        def in_plate(x: Tensor, y: Tensor) -> None:
-            with pyro.plate("members", self.members, dim=-self.max_plate_nesting, device=x.device):
-                program(x, y)
-
-        return in_plate
+    @contextmanager
+    def data_plate(self, x: Tensor) -> Iterator[None]:
+        """The plate of rows, inside that of the members, and under any weights of blended rows."""
+        with ExitStack() as handlers:
+            if self.members > 1:
+                handlers.enter_context(
+                    pyro.plate("members", self.members, dim=-self.max_plate_nesting, device=x.device)
+                )
+            handlers.enter_context(super().data_plate(x))
+            if self.row_weights is not None:
+                handlers.enter_context(poutine.scale(scale=self.row_weights))
+            yield
 
 
 class SVIStep(nn.Module):
@@ -80,7 +90,7 @@ class SVIStep(nn.Module):
     def __init__(
         self,
         network: VariationalClassifier,
-        elbo: Trace_ELBO,
+        elbo: ELBO,
         optimizer: torch.optim.Optimizer,
         body: Callable[[Tensor], Tensor] | None = None,
         bfloat16: bool = False,
@@ -93,8 +103,9 @@ class SVIStep(nn.Module):
         self.optimizer = optimizer
         self.in_bfloat16 = bfloat16
         on_features = OnFeatures(network)
-        self.model = on_features.for_each_member(on_features.model)
-        self.guide = on_features.for_each_member(on_features.guide)
+        self.model = on_features.model
+        self.guide = on_features.guide
+        self.weigh_rows = partial(setattr, on_features, "row_weights")
         # `partial` hides these two modules, whose parameters would otherwise be registered a second time.
         self.encode = partial(network.encoder.body if body is None else body)
         self.loss = partial(distributed.synchronised(self, has_unused=not network.kl_weight))
@@ -105,11 +116,16 @@ class SVIStep(nn.Module):
 
     def forward(self, prepared: Tensor, y: Tensor, mixup_share: Tensor | None = None) -> Tensor:
         """The stem's output and the labels -> the loss, summed over the rows."""
+        return self.elbo.differentiable_loss(
+            self.model, self.guide, *self._arguments(prepared, y, mixup_share)
+        )
+
+    def _arguments(self, prepared: Tensor, y: Tensor, mixup_share: Tensor | None) -> tuple[Tensor, ...]:
+        """The arguments of the model and the guide: the features, the labels, and any raters' answers."""
         with autocast(prepared.device, self.in_bfloat16):
             features = self.encode(prepared)
         # Half precision would stay half precision inside the distributions.
         features = features.float()
-        model, guide = self.model, self.guide
         if mixup_share is not None:
             # A blended row counts once under each of its two labels, in proportion. Under a Gaussian prior
             # that is, up to a constant, the KL term toward the blend of the two means.
@@ -119,8 +135,8 @@ class SVIStep(nn.Module):
             shares = torch.cat([1 - mixup_share, mixup_share], axis)
             shares = shares.clamp(min=1e-9)  # Pyro refuses a scale of 0
             shares = shares.view(*shares.shape, *[1] * self.network.likelihood.plate_nesting)
-            model, guide = poutine.scale(model, shares), poutine.scale(guide, shares)
-        return self.elbo.differentiable_loss(model, guide, features, y)
+            self.weigh_rows(shares)
+        return (features, *unpacked(y)) if self.network.likelihood.num_raters > 1 else (features, y)
 
     def step(self, prepared: Tensor, y: Tensor, rows: int, mixup_share: Tensor | None = None) -> float:
         """Trains on one batch and returns its mean loss. `rows` counts the rows of all ranks."""
@@ -133,7 +149,32 @@ class SVIStep(nn.Module):
                 return float(self.svi.step(rows, prepared, y, mixup_share))
 
     def _loss_and_grads(self, model: Program, guide: Program, rows: int, *batch: Tensor | None) -> Tensor:
+        if not hasattr(self.elbo, "differentiable_loss"):
+            return self._own_loss_and_grads(rows, *batch)
         # Ranks average their gradients, so this gives the mean over all rows even when shards differ.
         loss = self.loss(*batch) * (distributed.world_size() / rows)
         loss.backward()
         return loss.detach()
+
+    def _own_loss_and_grads(self, rows: int, *batch: Any) -> Tensor:
+        """For an ELBO that runs the backward pass itself, as `RenyiELBO` does."""
+        features, *labels = self._arguments(*batch)
+        leaf = features.detach().requires_grad_()
+
+        def guide(*arguments: Tensor) -> None:
+            _declare_parameter(leaf, name="features")  # such an ELBO skips a program with no parameter site
+            self.guide(*arguments)
+
+        with poutine.block(hide_types=["param"]):
+            loss = self.elbo.loss_and_grads(self.model, guide, leaf, *labels)
+        features.backward(leaf.grad)
+        for parameter in self.network.parameters():
+            if parameter.grad is not None:
+                parameter.grad /= rows
+        return torch.tensor(loss / rows)
+
+
+@poutine.runtime.effectful(type="param")
+def _declare_parameter(value: Tensor) -> Tensor:
+    """A parameter site that leaves Pyro's global store alone."""
+    return value

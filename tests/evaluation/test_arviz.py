@@ -17,10 +17,14 @@ def test_arviz_summarises_plots_and_saves_the_draws(multilabel, tmp_path):
     z, probs = rng.normal(size=(200, 40, 2)), rng.dirichlet([1, 2, 3], (200, 40))
     sampled = rng.random(probs.shape) < probs if multilabel else probs.argmax(-1)
     y = sampled[0].astype(np.float32 if multilabel else int)
-    draws = to_arviz(z, probs, sampled, ["a", "b/c", "Ä"], y, -rng.random((200, 40)))
+    drawn = {"z": z, "probs": probs, "y": sampled, "rate": rng.random(200)}
+    draws = to_arviz(drawn, drawn, ["a", "b/c", "Ä"], y, -rng.random((200, 40)))
     assert dict(draws.posterior["probs"].sizes) == {"chain": 1, "draw": 200, "row": 40, "class": 3}
     np.testing.assert_array_equal(draws.posterior["probs"].sel({"class": "b/c"})[0], probs[..., 1])
     np.testing.assert_array_equal(draws.observed_data["y"], y)
+
+    assert draws.prior["rate"].shape == draws.posterior["rate"].shape == (1, 200)
+    np.testing.assert_array_equal(draws.prior_predictive["y"][0], sampled)
 
     summary = az.summary(draws, var_names=["probs"], kind="stats")
     np.testing.assert_allclose(summary["mean"].astype(float), probs.mean(0).ravel(), atol=0.01)

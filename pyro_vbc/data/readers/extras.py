@@ -1,4 +1,4 @@
-"""What rows carry beside inputs and labels: their group, their time and their weight."""
+"""What rows carry beside inputs and labels: their group, time, weight and rater."""
 
 import warnings
 
@@ -13,17 +13,22 @@ from pyro_vbc.errors import InputError, warn
 
 
 def from_column(role: str, table: Table, name: str) -> np.ndarray:
-    """Reads a column as [N] values. `role` is "group", "time" or "weight"."""
-    readers = {"group": _group_ids, "time": _time_ranks, "weight": _weights}
+    """Reads a column as [N] values. `role` is "group", "time", "weight" or "rater"."""
+    readers = {"group": _group_ids, "time": _time_ranks, "weight": _weights, "rater": _raters}
     return readers[role](table, name)
 
 
 def from_arguments(
-    rows: int, sample_weight: ArrayLike | None, groups: ArrayLike | None
+    rows: int, sample_weight: ArrayLike | None, groups: ArrayLike | None, raters: ArrayLike | None = None
 ) -> dict[str, np.ndarray]:
     """`Examples.extras` from the arguments of `fit`."""
     extras = {}
-    for role, name, argument in (("weight", "sample_weight", sample_weight), ("group", "groups", groups)):
+    arguments = {
+        "weight": ("sample_weight", sample_weight),
+        "group": ("groups", groups),
+        "rater": ("raters", raters),
+    }
+    for role, (name, argument) in arguments.items():
         if argument is None:
             continue
         values = np.asarray(tensors_to_numpy(argument))
@@ -48,6 +53,14 @@ def _group_ids(table: Table, name: str) -> np.ndarray:
         warn(f"{is_empty.sum()} rows have no {name!r}, so each counts as a group of its own")
     unused_ids = len(texts) + np.arange(len(codes))
     return np.where(is_empty, unused_ids, group_ids)
+
+
+def _raters(table: Table, name: str) -> np.ndarray:
+    """Each row's rater, as a whole number if the column holds those, and otherwise as text."""
+    cells = table.frame[name]
+    codes, texts = distinct_texts(cells)
+    are_numbers = cells.dtype.kind in "iu" and cells.notna().all()
+    return cells.to_numpy(int).astype(object) if are_numbers else texts[codes]
 
 
 def _weights(table: Table, name: str) -> np.ndarray:

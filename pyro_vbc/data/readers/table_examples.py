@@ -35,7 +35,7 @@ def table_examples(table: Table, options: ReadOptions, folder: Path) -> Examples
     overlap = set(targets) & set(extra_columns.values())
     if overlap:
         raise InputError(
-            f"{listing(overlap)} is the target, so it cannot be the group, the time or the weight"
+            f"{listing(overlap)} is the target, so it cannot be the group, the time, the weight or the rater"
         )
 
     ignored = [find_column(table, name) for name in options.ignore]

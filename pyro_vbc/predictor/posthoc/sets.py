@@ -27,6 +27,8 @@ class Sets(Step):
         self.register_buffer("conformity", torch.zeros(0))
         self.register_buffer("class_scores", torch.zeros(0))
         self.register_buffer("labels", torch.zeros(0, dtype=torch.int16))
+        self.ranks: list[int] = []
+        """Each class's place in the order of the classes, if they have one. Sets are then intervals."""
         self._floors: dict[tuple[float, bool], tuple[list[float], str]] = {}
 
     def scores_to_keep(self, conformal: Prediction) -> dict[str, Tensor]:
@@ -83,10 +85,18 @@ class Sets(Step):
             return sets
         is_likeliest = torch.arange(probs.shape[1], device=probs.device) == probs.argmax(1, keepdim=True)
         is_empty = sets.sum(1, keepdim=True) == 0
-        return sets | (is_likeliest & is_empty)
+        sets = sets | (is_likeliest & is_empty)
+        return _as_intervals(sets, probs.new_tensor(self.ranks)) if self.ranks else sets
 
     def forward(self, prediction: Prediction) -> Tensor:
         floors, caveat = self.floors(prediction.task, prediction.coverage, prediction.per_class)
         if caveat:
             warn(caveat)
         return self.of(prediction.probs, floors)
+
+
+def _as_intervals(sets: Tensor, ranks: Tensor) -> Tensor:
+    """Adds the classes that lie between two classes of a set. That can only raise its coverage."""
+    lowest = ranks.where(sets, len(ranks)).amin(1, keepdim=True)
+    highest = ranks.where(sets, -1).amax(1, keepdim=True)
+    return (ranks >= lowest) & (ranks <= highest)

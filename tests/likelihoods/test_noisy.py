@@ -1,0 +1,90 @@
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.infer import TraceEnum_ELBO
+
+from pyro_vbc import DataWarning, InputError, VBClassifier
+from pyro_vbc.likelihoods.noisy import NoisyLikelihood
+
+RNG = np.random.default_rng(0)
+TRUTH = RNG.integers(3, size=500)
+X = pd.DataFrame(4 * np.eye(3)[TRUTH] + RNG.normal(size=(500, 3)), columns=list("abc"))
+NAMES = np.array(["jazz", "pop", "rock"])
+
+
+@pytest.fixture(scope="module")
+def answers():
+    """One rater is good, one guesses, and one calls all jazz pop."""
+    given = {
+        "good": np.where(RNG.random(500) < 0.1, (TRUTH + 1) % 3, TRUTH),
+        "<b>random": RNG.integers(3, size=500),
+        "biased": np.maximum(TRUTH, 1),
+    }
+    frames = [X.assign(rater=rater, genre=NAMES[y], truth=NAMES[TRUTH]) for rater, y in given.items()]
+    return pd.concat(frames).sample(frac=0.8, random_state=0)
+
+
+def test_summing_out_the_true_class_equals_pyros_enumeration():
+    likelihood = NoisyLikelihood(4, 3)
+    likelihood.num_raters = 2
+    (part, *_), z = likelihood.find_latents().each_draw(), torch.randn(1, 4)
+    given = torch.tensor([[[1, 2], [0, 0], [-1, -1]]])
+
+    def model():
+        true = pyro.sample("true", part(z[0]), infer={"enumerate": "parallel"})
+        for rater, answer in given[0, :2]:
+            pyro.sample(
+                f"answer_{rater}", dist.Categorical(logits=part.log_confusion()[rater, true]), obs=answer
+            )
+
+    expected = -TraceEnum_ELBO(max_plate_nesting=0).loss(model, lambda: None)
+    found = part.log_prob(part.logits(z), part.evidence(torch.tensor([2]), given))
+    assert found.item() == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_noise_rate_and_the_true_labels_are_found():
+    given = np.where(RNG.random(500) < 0.3, (TRUTH + 1) % 3, TRUTH)
+    model = VBClassifier(likelihood="noisy", members=4).fit(X, given)
+    assert 1 - np.diag(model.rater_confusion_["all"]).mean() == pytest.approx(
+        np.mean(given != TRUTH), abs=0.06
+    )
+    assert np.mean(model.inferred_labels_ == TRUTH) > 0.92
+
+
+def test_each_rater_gets_a_matrix_and_an_item_is_one_row(answers):
+    model = VBClassifier(likelihood="noisy", members=4, epochs=20)
+    model.fit(answers[list(X)], answers.genre, raters=answers.rater).save("run")
+    assert model._predictor.record.rows.total == answers.index.nunique()
+    for fitted in (model, VBClassifier.load("run")):
+        confusion = fitted.rater_confusion_
+        np.testing.assert_allclose(pd.concat(confusion).sum(axis=1), 1, atol=1e-6)
+        assert np.diag(confusion["good"]).mean() == pytest.approx(0.9, abs=0.06)
+        assert confusion["<b>random"].to_numpy() == pytest.approx(1 / 3, abs=0.13)
+        assert confusion["biased"].loc["jazz", "pop"] > 0.85
+        assert np.mean(fitted.inferred_labels_ == answers.truth) > 0.96
+    with pytest.raises(InputError, match="cannot be swapped"):
+        model.swap(answers[list(X)], answers.genre, guide="fvvc")
+
+
+def test_another_likelihood_gets_the_majority():
+    x = np.repeat(X[:40].to_numpy(), 3, 0)
+    y = np.repeat(TRUTH[:40], 3)
+    y[::3] = 0
+    with pytest.warns(DataWarning, match="commonest answer"):
+        model = VBClassifier(epochs=1, members=1, val_size=0, conformal_size=0).fit(
+            x, y, raters=[1, 2, 3] * 40
+        )
+    np.testing.assert_allclose(model.module_.likelihood.frequencies, (np.bincount(TRUTH[:40]) + 1) / 43)
+    assert len(model.label_quality_) == 120
+
+
+def test_the_command_names_the_raters_and_finds_its_test_rows_again(cli, answers):
+    answers.drop(columns="truth").to_csv("t.csv", index=False)
+    words = ("--target", "genre", "--rater", "rater", "--likelihood", "noisy", "--epochs", 3, "--members", 2)
+    trained = cli("train", "--data", "t.csv", *words, "--out", "run").out
+    assert cli("evaluate", "run").out.splitlines()[:3] == trained.splitlines()[:3]
+    with open("run/report.html", encoding="utf-8") as page:
+        assert "<td>&lt;b&gt;random</td>" in page.read()
