@@ -32,6 +32,7 @@ from pyro_vbc.training.compiling import compiled
 from pyro_vbc.training.optimizers import make_optimizer
 from pyro_vbc.training.svi import SVIStep
 from pyro_vbc.utils.devices import pick_device, seeded
+from pyro_vbc.utils.threads import threads_for_fitting
 
 Log = Callable[[str], None]
 
@@ -53,7 +54,7 @@ def begin(
 
     Between `begin` and `finish`, a caller may check more rows against the untrained predictor.
     """
-    with seeded(config.seed, pick_device(config.device)), torch.enable_grad():
+    with seeded(config.seed, pick_device(config.device)), torch.enable_grad(), threads_for_fitting():
         return prepare(examples, config, progress, set_aside_conformal)
 
 
@@ -86,9 +87,14 @@ def finish(
         predictor.record = replace(predictor.record, rows=counts)
     if log:
         log("\n".join(_summary(predictor)))
-    with seeded(predictor.config.seed, predictor.device), torch.enable_grad():
+    threads = threads_for_fitting(_work_per_step(predictor, rows))
+    with seeded(predictor.config.seed, predictor.device), torch.enable_grad(), threads:
         train(predictor, rows, y, checkpoint, log is not None, callbacks)
         return None if distributed.rank() else calibrate(predictor, rows, y, outside)
+
+
+def _work_per_step(predictor: Predictor, rows: Rows) -> int:
+    return predictor.plan.batch_size * predictor.work_per_row(rows.take(slice(0, 1)), rows.prepared)
 
 
 def _summary(predictor: Predictor) -> list[str]:
@@ -151,14 +157,14 @@ def train(
 
     def validate() -> dict[str, float]:
         try:
-            return validation_scores(folds, data)
+            return validation_scores(predictor, folds, data)
         except NotFinite:
             return {"val_nll": np.nan}
 
     try:
-        history = loop.train(
-            *training_step(predictor, rows, y), plan, validate, config.seed, checkpoint, progress, callbacks
-        )
+        step = training_step(predictor, rows, y)
+        work = _work_per_step(predictor, rows)
+        history = loop.train(*step, plan, validate, config.seed, checkpoint, progress, callbacks, work)
     except TrainingDiverged as error:
         if checkpoint and checkpoint.path.exists():
             raise TrainingDiverged(f"{error}; the last good checkpoint is {checkpoint.path}") from None

@@ -14,11 +14,15 @@ from pyro_vbc.inference.distributions import log_mean
 from pyro_vbc.predictor.engine import BATCH_ROWS, Engine
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.utils.devices import to_device, without_tf32
 
 _MOST_ROWS = 20_000
 """The number of out-of-fold rows, over all members, that validate."""
 _MOST_VALUES = 1 << 22
 """Fewer rows validate if they would have more logits than this, though never under 3,000."""
+_HELD_OUT_LOGITS = 1 << 26
+"""Folds that set no guarantee take fewer draws if all their rows and draws would give more logits than this."""
+_FEWEST_DRAWS = 8
 _TEMPERATURES = (0.5, 0.7, 0.85, 1.0, 1.2, 1.5, 2.0, 3.0)
 
 
@@ -70,29 +74,38 @@ def folds_of(predictor: Predictor) -> list[Fold]:
         rows = split.of_member(index)
         if len(rows.validation):
             validation = subsample_evenly(rows.validation, math.ceil(max_rows / members))
-            folds.append(Fold(predictor.member(index), rows.train, rows.validation, validation, index))
+            engine = predictor.member(index)
+            engine.noise = _noise_of_fold(predictor, index)
+            folds.append(Fold(engine, rows.train, rows.validation, validation, index))
     return folds
 
 
+def _noise_of_fold(predictor: Predictor, index: int) -> Tensor:
+    """[S, k]. A long chain of labels is costly for each draw, so its folds may take only some of the draws."""
+    affordable = _HELD_OUT_LOGITS // (len(predictor.split.train) * len(predictor.task.classes))
+    draws = max(_FEWEST_DRAWS, affordable // 2 * 2)
+    if predictor.task.folds_can_conform or draws >= len(predictor.noise):
+        return predictor.noise
+    return predictor.noise.roll(-draws * index, 0)[:draws]
+
+
 @torch.no_grad()
-def validation_scores(folds: list[Fold], data: Labelled) -> dict[str, float]:
+def validation_scores(predictor: Predictor, folds: list[Fold], data: Labelled) -> dict[str, float]:
     """The validation NLL after an epoch, and the accuracy if each row has one class.
 
     The NLL is taken at the best of a few temperatures, since a temperature is fitted later.
     """
-    task = folds[0].engine.task
-    likelihood = folds[0].engine.network.likelihood
-    parts = []
-    for fold in folds:
-        noise = fold.engine.noise[: 2 * fold.engine.plan.members]
-        for _, batch in data.predicted_by(fold.engine, fold.validation):
-            parts.append((batch.draws(noise), batch.labels, batch.weights))
-    if not parts:
+    task = predictor.task
+    likelihood = predictor.network.likelihood
+    positions = np.concatenate([fold.validation for fold in folds])
+    if not len(positions):
         return {}
-    draws, labels, batch_weights = zip(*parts, strict=True)
-    z = torch.cat(draws, 1)
-    y = torch.cat(labels)
-    weights = torch.cat(batch_weights)
+    runs_together = data.rows.prepared and len(folds) == predictor.plan.members > 1
+    z = _draws_together(predictor, folds, data.rows) if runs_together else _draws_in_turn(folds, data.rows)
+    y = data.y[positions].to(z.device)
+    weights = task.row_weights(y, likelihood.class_weight)
+    if len(data.weights):
+        weights = weights * data.weights[positions]
     weights = weights / weights.sum()
     nlls = z.new_zeros(len(_TEMPERATURES))
     accuracy = 0.0
@@ -108,3 +121,34 @@ def validation_scores(folds: list[Fold], data: Labelled) -> dict[str, float]:
     if task.is_multiclass:
         scores["val_accuracy"] = accuracy
     return scores
+
+
+def _draws_in_turn(folds: list[Fold], rows: Rows) -> Tensor:
+    """z [S, N, k] for the folds' validation rows in order, with two draws from each of a fold's members."""
+    draws = []
+    for fold in folds:
+        noise = fold.engine.noise[: 2 * fold.engine.plan.members]
+        batches = fold.engine.predictions(rows.subset(fold.validation), ood=False)
+        draws += [batch.draws(noise) for _, batch in batches]
+    return torch.cat(draws, 1)
+
+
+def _draws_together(predictor: Predictor, folds: list[Fold], rows: Rows) -> Tensor:
+    """As `_draws_in_turn`, in one pass. Each member gets its own prepared rows, as in training."""
+    network, device = predictor.network, predictor.device
+    sizes = [len(fold.validation) for fold in folds]
+    padded = np.stack([np.resize(fold.validation, max(sizes)) for fold in folds])
+    noise = torch.cat([fold.engine.noise[:2] for fold in folds])
+    chunk_rows = network.encoder.chunk_rows((rows.row_values,), device)
+    draws = []
+    for start in range(0, max(sizes), chunk_rows):
+        batch = to_device(rows.take(padded[:, start : start + chunk_rows].ravel()), device)
+        with without_tf32(device):
+            features = network.encoder.body(batch.unflatten(0, (len(folds), -1)))
+        no_low_level = features[0, :, :0]
+        prediction = Prediction(
+            network, predictor.task, None, noise, predictor.config.seed, features, no_low_level
+        )
+        draws.append(prediction.draws())
+    by_member = torch.cat(draws, 1).unflatten(0, (len(folds), -1))
+    return torch.cat([z[:, :size] for z, size in zip(by_member, sizes, strict=True)], 1)

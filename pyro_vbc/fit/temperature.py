@@ -24,6 +24,8 @@ _KEPT_LOGITS = 1 << 19
 """The search keeps about this many logits, by using fewer draws."""
 _MOST_LOGITS = 1 << 25
 """If 8 draws give more logits than this, the search uses fewer rows."""
+_MOST_LABEL_LOGITS = 1 << 22
+"""The same for label sets. There each label of a row is evidence, so fewer rows are enough."""
 _AVERAGE_DRAWS = 32
 """The fewest draws for an ensemble's average.
 
@@ -150,13 +152,14 @@ def _count_draws(validation: list[Prediction], of_average: bool) -> int:
 def _chunks_with_noise(validation: list[Prediction], draws: int) -> Iterator[tuple[Prediction, Tensor]]:
     """Chunks of as many rows as fit in memory, each with the noise for its draws of z."""
     classes = len(validation[0].task.classes)
+    most_logits = _MOST_LOGITS if validation[0].task.is_multiclass else _MOST_LABEL_LOGITS
     # Every member takes whole pairs of draws.
     multiple = 2 * validation[0].network.members
     rounded_draws = math.ceil(draws / multiple) * multiple
     for index, fold in enumerate(validation):
         # Each fold takes different draws, so that the luck of a few draws is not mistaken for spread.
         noise = fold.noise.roll(draws // 2 * 2 * index, 0)[:rounded_draws]
-        max_rows = _MOST_LOGITS // (len(noise) * classes * len(validation))
+        max_rows = max(1, most_logits // (len(noise) * classes * len(validation)))
         for chunk in fold[subsample_evenly(np.arange(len(fold)), max_rows)].chunks(len(noise)):
             yield chunk, noise
 
@@ -210,14 +213,17 @@ def most_probable(
     Also returns the gain: twice the log posterior that the estimate gains over all zeros, in nats.
     """
 
+    losses = []  # the first is that of all zeros
+
     @torch.enable_grad()
     def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
         parameters = torch.tensor(values, dtype=torch.float32, requires_grad=True)
         loss = nll(parameters).cpu() + (parameters / prior_scales).square().sum() / 2
+        losses.append(loss.item())
         return loss.item(), torch.autograd.grad(loss, parameters)[0].double().numpy()
 
     start = np.zeros(len(prior_scales))
     options = {"ftol": 1e-5, "maxfun": 40}
     bounds = [(-bound, bound)] * len(start)
     result = scipy.optimize.minimize(objective, start, jac=True, bounds=bounds, options=options)
-    return result.x, 2 * (objective(start)[0] - result.fun)
+    return result.x, 2 * (losses[0] - result.fun)

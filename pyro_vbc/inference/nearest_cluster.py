@@ -1,7 +1,8 @@
 """The distance of an input from the nearest cluster of training inputs."""
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyro_vbc.inference.sized import SizedByData
 from pyro_vbc.utils.devices import is_exporting
@@ -84,7 +85,8 @@ def ranked(x: Tensor, knots: Tensor, ranks: Tensor) -> Tensor:
 
 def _quantiles(x: Tensor) -> tuple[Tensor, Tensor]:
     """The quantiles [E, knots] of each column of x [N, E], and their ranks. Ties get their middle rank."""
-    columns = x.T.sort(1).values.contiguous()
+    # NumPy sorts many times faster than torch.
+    columns = x.new_tensor(np.sort(x.T.contiguous().cpu().numpy()))
     knots = columns[:, torch.linspace(0, len(x) - 1, _NUM_KNOTS).long()].contiguous()
     below = torch.searchsorted(columns, knots)
     up_to = torch.searchsorted(columns, knots, right=True)
@@ -135,8 +137,10 @@ def _radii(points: Tensor, centres: Tensor) -> Tensor:
 def _nearest(points: Tensor, centres: Tensor) -> Tensor:
     """[N], the index of each point's nearest centre."""
     squared_norms = centres.square().sum(1)
-    if is_exporting() or not points.is_cpu:
+    if is_exporting() or not points.is_cpu or len(points) < _CHUNK_ROWS:
         return torch.addmm(squared_norms, points, centres.T, alpha=-2).argmin(1)
     # On a CPU, NumPy's argmin over chunks that fit the cache takes under half the time.
-    chunks = (torch.addmm(squared_norms, chunk, centres.T, alpha=-2) for chunk in points.split(_CHUNK_ROWS))
+    # A column of ones brings the norms into the product, which saves a pass over its result.
+    weights = torch.cat([-2 * centres.T, squared_norms[None]])
+    chunks = (chunk @ weights for chunk in nn.functional.pad(points, (0, 1), value=1.0).split(_CHUNK_ROWS))
     return torch.cat([torch.from_numpy(chunk.detach().numpy().argmin(1)) for chunk in chunks])

@@ -19,6 +19,7 @@ from torch.distributions import Distribution
 
 from pyro_vbc.inference.base import Likelihood
 from pyro_vbc.settings.plan import Role
+from pyro_vbc.utils.devices import is_exporting
 
 Feed = Callable[[int, slice, Tensor], Tensor]
 """(a layer's number, its span in the chain's order, its logits) -> the values that later layers read."""
@@ -252,8 +253,28 @@ class LabelChain(Likelihood):
         return feed
 
     def probs(self, z: Tensor) -> Tensor:
+        if not (self.soft or torch.is_grad_enabled() or is_exporting()):
+            return self._probs_in_place(z)
         layer_logits = self._run_chain(z, self._sampling_feed(None, z.shape[0]), self.temperature)
         return self._in_user_order([logits.sigmoid().mean(0) for logits in layer_logits])
+
+    def _probs_in_place(self, z: Tensor) -> Tensor:
+        """`probs` with the labels as the first axis, so that each layer is one block of memory."""
+        draws, rows, _ = z.shape
+        first_child = self.spans[0].stop
+        logits = torch.addmm(self._bias()[:, None], self.head.weight, z.flatten(0, 1).T)
+        drawn = logits.new_empty(self.links.shape[1], draws, rows)
+        for span in self.spans:
+            layer = logits[span]
+            if span.start:
+                links = self.links[span.start - first_child : span.stop - first_child, : span.start]
+                layer.addmm_(links, drawn[: span.start].flatten(1))
+            layer.div_(self.temperature)
+            if span != self.spans[-1]:  # nothing reads the last layer
+                noise = self.noise[:draws, span].T.unsqueeze(2)
+                margins = torch.sub(layer.unflatten(1, (draws, rows)), noise, out=drawn[span])
+                margins.mul_(_RAMP_SLOPE).add_(0.5).clamp_(0, 1)
+        return logits.sigmoid_().unflatten(1, (draws, rows)).mean(1).T.index_select(1, self.inverse)
 
     def condition(self, z: Tensor, known: Tensor, uniform: Tensor) -> Tensor:
         """p(y_j | x, known labels), [B, C], from draws z [S, B, k] and `known` [B, C].

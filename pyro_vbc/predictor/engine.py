@@ -1,9 +1,10 @@
 """Runs a network over encoded rows, a batch at a time."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,13 @@ from pyro_vbc.settings.config import Config
 from pyro_vbc.settings.plan import Plan
 from pyro_vbc.tasks.base import Task
 from pyro_vbc.utils.devices import concat_chunks, is_exporting, to_device, without_tf32
+from pyro_vbc.utils.threads import threads_for
 
 BATCH_ROWS = 2048
 _BATCH_VALUES = 1 << 24
 """Large images, wide tables and many classes come in batches of fewer rows."""
+_WORK_PER_PIXEL = 1 << 15
+"""About how many multiply-adds a convolution or a vision transformer spends on each pixel."""
 
 
 class NotFinite(InputError):
@@ -82,8 +86,11 @@ class Engine(SizedByData):
             self.network, self.task, self.steps, self.noise, self.config.seed, features, low_level, **options
         )
 
-    def predictions(self, rows: Rows, **options: Any) -> Iterator[tuple[slice, Prediction]]:
-        """`forward` over all rows in order. An option that is a tensor has a value for each row."""
+    def predictions(self, rows: Rows, **options: Any) -> Generator[tuple[slice, Prediction], None, None]:
+        """`forward` over all rows in order. An option that is a tensor has a value for each row.
+
+        The threads that a batch gets stay in force while the caller reads its outputs.
+        """
         values_per_row = max(rows.row_values, self.plan.members * len(self.task.classes))
         size = max(16, min(BATCH_ROWS, _BATCH_VALUES // values_per_row))
         for start in range(0, len(rows), size):
@@ -92,21 +99,36 @@ class Engine(SizedByData):
                 name: value[where].to(self.device) if isinstance(value, Tensor) else value
                 for name, value in options.items()
             }
-            prediction = self(to_device(rows.take(where), self.device), rows.prepared, **for_batch)
-            if not math.isfinite(prediction.features.sum()):
-                row = start + int(prediction.features.abs().sum((0, 2)).nan_to_num(torch.inf).argmax())
-                raise NotFinite(f"the encoder's output for row {row} is not finite: check that row's values")
-            yield where, prediction
+            batch = rows.take(where)
+            with threads_for(len(batch) * self.work_per_row(batch, rows.prepared)):
+                prediction = self(to_device(batch, self.device), rows.prepared, **for_batch)
+                _check_finite(prediction.features, start)
+                yield where, prediction
+
+    def work_per_row(self, batch: Tensor, prepared: bool = False) -> int:
+        """Roughly how many multiply-adds the network spends on one row of this batch."""
+        if batch.ndim == 4:
+            shape = getattr(self.network.encoder.preprocessing, "shape", batch.shape[1:])
+            return self.plan.members * _WORK_PER_PIXEL * math.prod(shape[1:])
+        stem_weights, all_weights = self._weight_counts
+        return all_weights - stem_weights if prepared else all_weights
+
+    @cached_property
+    def _weight_counts(self) -> tuple[int, int]:
+        """Of the stem and of the whole network. Counting takes as long as predicting a row."""
+        stem_weights = sum(weight.numel() for weight in self.network.encoder.stem.parameters())
+        return stem_weights, sum(weight.numel() for weight in self.network.parameters())
 
     def outputs(
         self, rows: Rows, read: Callable[[Prediction], Sequence[Tensor]], **options: Any
     ) -> list[np.ndarray]:
         """The tensors that `read` takes from each batch's prediction, joined for all rows."""
-        parts = (read(batch) for _, batch in self.predictions(rows, **options))
+        batches = self.predictions(rows, **options)
+        parts = (read(batch) for _, batch in batches)
         # Inference mode is faster. But an encoder from another library may keep a tensor that was made in
         # that mode, and could then never be trained again.
         mode = torch.inference_mode() if self.plan.encoder == "tabular" else nullcontext()
-        with without_tf32(self.device), mode:
+        with without_tf32(self.device), mode, closing(batches):
             return [whole.numpy() for whole in concat_chunks(parts, len(rows))]
 
     def probs(self, rows: Rows, known: Tensor | None = None) -> np.ndarray:
@@ -146,3 +168,9 @@ class Engine(SizedByData):
     def _apply(self, *arguments: Any, **options: Any) -> Any:
         self._fast = None  # The fast encoder would stay on the old device
         return super()._apply(*arguments, **options)
+
+
+def _check_finite(features: Tensor, first_row: int) -> None:
+    if not math.isfinite(features.sum()):
+        row = first_row + int(features.abs().sum((0, 2)).nan_to_num(torch.inf).argmax())
+        raise NotFinite(f"the encoder's output for row {row} is not finite: check that row's values")

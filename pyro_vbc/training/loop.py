@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -15,8 +16,9 @@ from pyro_vbc.training import distributed
 from pyro_vbc.training.batches import Batch
 from pyro_vbc.training.checkpoint import Checkpoint
 from pyro_vbc.training.ema import WeightAverage
-from pyro_vbc.utils.devices import FASTEST_CONVOLUTIONS, derived_seed, seeded
-from pyro_vbc.utils.tensor_files import copied_state, under
+from pyro_vbc.utils.devices import FASTEST_CONVOLUTIONS, derived_seed, keep_freed_memory, seeded
+from pyro_vbc.utils.tensor_files import under
+from pyro_vbc.utils.threads import threads_for
 
 History = list[dict[str, float]]
 Callback = Callable[[dict[str, float]], object]
@@ -43,12 +45,15 @@ def train(
     checkpoint: Checkpoint | None = None,
     progress: bool = False,
     callbacks: Sequence[Callback] = (),
+    work: float = math.inf,
 ) -> History:
     """Trains for the plan's epochs, of `steps` steps each, and returns what each epoch measured.
 
     `validate` gives "val_nll" if there are rows for it. Each epoch's randomness comes from the seed and the
     epoch's number alone, so a checkpoint needs no generator state to resume exactly.
+    `work` is a step's multiply-adds. Each epoch chooses its threads by it, and by the cores then free.
     """
+    keep_freed_memory()
     network = learner.network
     average = WeightAverage(network, plan.averaged * plan.epochs * steps)
     history: History = []
@@ -64,7 +69,10 @@ def train(
                 bar.set_postfix_str(f"{bar.postfix}; no longer improving")
                 break
             network.train()
-            loss = run_epoch(learner, batches, steps, plan, epoch, derived_seed(seed, epoch, 0), bar, average)
+            epoch_seed = derived_seed(seed, epoch, 0)
+            # Other threads would make torch compile the network again.
+            with nullcontext() if plan.compile else threads_for(work):
+                loss = run_epoch(learner, batches, steps, plan, epoch, epoch_seed, bar, average)
             network.eval()
             with average.applied():
                 scores = _validate_on_first_rank(network, validate)
@@ -72,7 +80,7 @@ def train(
                     raise _diverged(plan, epoch)
                 history.append({"epoch": epoch + 1, "loss": loss, **scores})
                 if plan.keep_best and kept_epoch(history, plan) == epoch + 1:
-                    best = copied_state(network)
+                    best = _copy_of_trained(network)
             if checkpoint and distributed.rank() == 0:
                 checkpoint.save(_snapshot(learner, best, average), history)
             for callback in callbacks:
@@ -81,7 +89,7 @@ def train(
             bar.set_postfix_str(f"epoch {epoch + 1}/{plan.epochs}{shown}", refresh=False)
     average.apply()
     if best:
-        network.load_state_dict(best)
+        _load_trained(network, best)
     network.eval()
     return history
 
@@ -161,7 +169,23 @@ def _validate_on_first_rank(
 
 
 def _is_finite(network: torch.nn.Module) -> bool:
-    return bool(torch.stack([tensor.isfinite().all() for tensor in network.state_dict().values()]).all())
+    return bool(torch.stack([tensor.isfinite().all() for tensor in _trained(network).values()]).all())
+
+
+def _trained(network: torch.nn.Module) -> dict[str, Tensor]:
+    """The state that training can change. The encoder's stem, which holds any frozen backbone, is fixed."""
+    state = network.state_dict()
+    return {name: value for name, value in state.items() if not name.startswith("encoder.stem.")}
+
+
+def _copy_of_trained(network: torch.nn.Module) -> dict[str, Tensor]:
+    return {name: value.cpu().contiguous().clone() for name, value in _trained(network).items()}
+
+
+def _load_trained(network: torch.nn.Module, state: dict[str, Tensor]) -> None:
+    whole = network.state_dict()
+    whole.update(state)
+    network.load_state_dict(whole)
 
 
 def _diverged(plan: Plan, epoch: int) -> TrainingDiverged:
@@ -173,7 +197,7 @@ def _diverged(plan: Plan, epoch: int) -> TrainingDiverged:
 
 def _snapshot(learner: Trainable, best: dict[str, Tensor], average: WeightAverage) -> dict[str, Tensor]:
     """The tensors of a checkpoint: the current, best and averaged weights, and the optimizer's state."""
-    tensors = {f"now.{name}": value for name, value in copied_state(learner.network).items()}
+    tensors = {f"now.{name}": value for name, value in _copy_of_trained(learner.network).items()}
     tensors |= {f"best.{name}": value for name, value in best.items()}
     for index, state in learner.optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer.{index}.{name}": value.cpu().contiguous() for name, value in state.items()}
@@ -183,7 +207,7 @@ def _snapshot(learner: Trainable, best: dict[str, Tensor], average: WeightAverag
 
 def _restore(tensors: dict[str, Tensor], learner: Trainable, average: WeightAverage) -> dict[str, Tensor]:
     """Loads a snapshot into the learner and the average. Returns the best weights so far."""
-    learner.network.load_state_dict(under("now.", tensors))
+    _load_trained(learner.network, under("now.", tensors))
     parameters = [parameter for group in learner.optimizer.param_groups for parameter in group["params"]]
     for index, parameter in enumerate(parameters):
         for name, value in under(f"optimizer.{index}.", tensors).items():

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pyro_vbc.errors import InputError, warn
+from pyro_vbc.utils.threads import safe_after_fork
 
 PYRO_LOCK = threading.RLock()
 """Pyro's handler stack and torch's generators belong to the whole process. Hold this while using either."""
@@ -105,6 +106,14 @@ def chunk_values(device: torch.device) -> int:
     return 1 << (24 if device.type == "cuda" else 20)
 
 
+def keep_freed_memory() -> None:
+    """Makes glibc keep freed tensors' memory for the next step, which would otherwise fault it in again.
+
+    glibc keeps up to twice the largest block, of at most 32 MiB, that the process has ever freed.
+    """
+    np.empty(31 << 20, np.uint8)
+
+
 def is_exporting() -> bool:
     """Whether torch is tracing a graph, as for ONNX. The code must then not depend on the number of rows."""
     return torch.compiler.is_compiling()
@@ -153,8 +162,11 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def in_float32() -> Iterator[None]:
-    """Computes in float32, whatever default dtype and autocast the caller has set."""
-    with _FLOAT32, ExitStack() as stack:
+    """Computes in float32, whatever default dtype and autocast the caller has set.
+
+    Every public call enters this, so it also keeps a forked process from hanging.
+    """
+    with _FLOAT32, safe_after_fork(), ExitStack() as stack:
         for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             stack.enter_context(torch.autocast(device_type, enabled=False))
         yield

@@ -1,6 +1,5 @@
 """Encodes image files, arrays and datasets as rows of one size and one pixel scale."""
 
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from pyro_vbc.data.images.decode import Framing, Scale, open_picture, random_cro
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Missing, Schema
 from pyro_vbc.errors import InputError, warn
+from pyro_vbc.utils.threads import usable_cores
 
 CACHE_BYTES = 1 << 30
 """Decoded training images stay in memory up to this size. Larger sets stream from disk."""
@@ -150,9 +150,11 @@ class ImageSchema(Schema):
                 images[position] = decode(rows[position])
 
         # Pillow releases the GIL while it decodes, but threads do not pay for tiny images.
-        workers = min(os.cpu_count() or 1, 16) if self.height * self.width > 32 * 32 else 1
+        workers = min(usable_cores(), 16) if self.height * self.width > 32 * 32 else 1
+        # Even a small batch has a chunk for each thread.
+        chunks = np.array_split(np.arange(len(rows)), max(min(workers, len(rows)), len(rows) // 16 + 1))
         with ThreadPoolExecutor(workers) as pool:
-            list(pool.map(decode_chunk, np.array_split(np.arange(len(rows)), len(rows) // 16 + 1)))
+            list(pool.map(decode_chunk, chunks))
         return images
 
     def _encode_items(self, items: DatasetItems) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The default for tables: robust inputs, learnt embeddings of each number, and a small residual MLP."""
 
+import math
 from functools import lru_cache
 from typing import Any
 
@@ -9,9 +10,11 @@ from torch import Tensor, nn
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.encoders.spec import UNBOUNDED, ByRows, Condition, Defaults, EncoderSpec
+from pyro_vbc.encoders.tables.fused import FirstLayer, Interpolated, ResidualLayer
 from pyro_vbc.encoders.tables.quantiles import SPAN, RobustStem
 from pyro_vbc.inference.encoder import Layers, Roles
 from pyro_vbc.settings.plan import Plan, Role
+from pyro_vbc.utils.devices import is_exporting
 
 RAMPS = 24
 """A number's rank passes through this many ramps. A ramp is a line that is clipped to [-1, 1]."""
@@ -78,6 +81,18 @@ class ResidualMLP(Layers):
     def parameter_roles(self) -> Roles:
         return {Role.INPUT: self.inputs.parameters(), Role.OUTPUT_MATRIX: [self.output.weight]}
 
+    def forward(self, prepared: Tensor) -> Tensor:
+        inputs, first, *later = self
+        if not isinstance(inputs, Embeddings) or prepared.requires_grad or not first.is_fused(prepared):
+            return super().forward(prepared)
+        # The gains scale the first layer's weights, which are far fewer than its inputs.
+        weight = first.linear.weight * inputs.gain
+        mask = first.dropout.mask_of((*prepared.shape[:2], weight.shape[2]), prepared.device)
+        hidden = FirstLayer.apply(*inputs.fixed_and_learnt(prepared), weight, first.linear.bias, mask)
+        for layer in later:
+            hidden = layer(hidden)
+        return hidden
+
 
 class Embeddings(nn.Module):
     """The stem's output [..., B, columns] -> [..., B, width], with a learnt gain on each output.
@@ -119,25 +134,51 @@ class Embeddings(nn.Module):
         if self.numbers:
             parts.append(self.embed_ranks(x[..., : self.numbers, None, :]).flatten(-3, -2))
         if self.table is not None:
-            codes = (x[..., self.dense :, :].long() + self.starts).flatten(-2).unsqueeze(-2)
-            vectors = self.table.gather(-1, codes.expand(*self.table.shape[:-1], -1))
-            parts.append(vectors.reshape(*x.shape[:-2], -1, x.shape[-1]))
+            parts.append(self._embed_codes(x[..., self.dense :, :]))
         return (self.dropout(torch.cat(parts, -2)) * self.gain).mT
+
+    def fixed_and_learnt(self, prepared: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs in training, before the gains: the stem's [M, B, a], and the embeddings [M, b, B]."""
+        members, rows, _ = prepared.shape
+        parts = []
+        if self.numbers:
+            ranks = prepared[..., : self.numbers].mT.contiguous().unsqueeze(2)
+            on_grid = self._on_grid()
+            mask = self.dropout.mask_of((*on_grid.shape[:3], rows), prepared.device)
+            parts.append(Interpolated.apply(on_grid, self._position(ranks), mask).flatten(1, 2))
+        if self.table is not None:
+            parts.append(self.dropout(self._embed_codes(prepared[..., self.dense :].mT)))
+        learnt = parts[0] if len(parts) == 1 else torch.cat([prepared.new_empty(members, 0, rows), *parts], 1)
+        return self.dropout(prepared[..., : self.dense]), learnt
+
+    def _embed_codes(self, codes: Tensor) -> Tensor:
+        """The large columns' codes [..., columns, B] -> their embeddings [..., CATEGORY_VALUES × columns, B]."""
+        assert self.table is not None
+        entries = (codes.long() + self.starts).flatten(-2).unsqueeze(-2)
+        vectors = self.table.gather(-1, entries.expand(*self.table.shape[:-1], -1))
+        return vectors.reshape(*codes.shape[:-2], -1, codes.shape[-1])
 
     def embed_ranks(self, ranks: Tensor) -> Tensor:
         """The numbers' ranks [..., numbers, 1, B] -> their embeddings [..., numbers, values, B].
 
         The embedding is computed on a grid of ranks and interpolated. That is far cheaper than for every row.
         """
-        grid = torch.linspace(-SPAN / 2, SPAN / 2, self.cells + 1, device=ranks.device)
-        ramps = nn.functional.hardtanh(torch.addcmul(-self.place * self.slope, self.slope, grid))
-        on_grid = (self.mix @ ramps + self.mix_bias).relu()
-        position = (ranks / SPAN + 0.5) * self.cells
+        on_grid = self._on_grid()
+        position = self._position(ranks)
         cell = position.floor().clamp(0, self.cells - 1)
         index = cell.long().expand(*on_grid.shape[:-1], -1)
         at_cell_start = on_grid.gather(-1, index)
         rise_over_cell = (on_grid[..., 1:] - on_grid[..., :-1]).gather(-1, index)
         return torch.addcmul(at_cell_start, rise_over_cell, position - cell)
+
+    def _on_grid(self) -> Tensor:
+        """[..., numbers, values, cells + 1], the embeddings at the edges of the cells."""
+        grid = torch.linspace(-SPAN / 2, SPAN / 2, self.cells + 1, device=self.slope.device)
+        ramps = nn.functional.hardtanh(torch.addcmul(-self.place * self.slope, self.slope, grid))
+        return (self.mix @ ramps + self.mix_bias).relu()
+
+    def _position(self, ranks: Tensor) -> Tensor:
+        return (ranks / SPAN + 0.5) * self.cells
 
 
 class HiddenLayer(nn.Module):
@@ -152,7 +193,19 @@ class HiddenLayer(nn.Module):
     def parameter_roles(self) -> Roles:
         return {Role.HIDDEN_MATRIX: [self.linear.weight]}
 
+    def is_fused(self, x: Tensor) -> bool:
+        """Whether x takes the fast path, which is for training an ensemble eagerly in float32."""
+        is_ensemble = x.ndim == 3 and self.linear.weight.ndim == 3
+        return (
+            self.training
+            and is_ensemble
+            and not is_exporting()
+            and not torch.is_autocast_enabled(x.device.type)
+        )
+
     def forward(self, x: Tensor) -> Tensor:
+        if self.residual and self.is_fused(x):
+            return ResidualLayer.apply(x, self.linear.weight, self.linear.bias, self.dropout.mask(x))
         activations = self.linear(x).relu_()
         if not self.residual:
             return self.dropout(activations)
@@ -173,12 +226,15 @@ class WindowDropout(nn.Dropout):
         return x * self.mask(x) if self.training and self.p else x
 
     def mask(self, x: Tensor) -> Tensor:
+        return self.mask_of(x.shape, x.device)
+
+    def mask_of(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        size = math.prod(shape)
         start = int(torch.randint(self.WINDOWS, ()))
-        long_mask = _long_mask(x.numel() + self.WINDOWS, self.p, x.device)
-        return long_mask[start : start + x.numel()].view(x.shape)
+        return _long_mask(size + self.WINDOWS, self.p, device)[start : start + size].view(shape)
 
 
-@lru_cache(4)
+@lru_cache(8)
 def _long_mask(size: int, rate: float, device: torch.device) -> Tensor:
     kept = torch.rand(size, generator=torch.Generator().manual_seed(0)) >= rate
     return (kept / (1 - rate)).to(device)

@@ -12,9 +12,12 @@ from pyro_vbc.data.rows import subsample_evenly
 from pyro_vbc.predictor.posthoc.base import Step
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.settings.config import Config
-from pyro_vbc.stats.metrics import f1_scores
 
 _REGRESSION_ROWS = 4000
+_REGRESSION_CELLS = 1 << 20
+"""Where the regressed rule is only a candidate, it reads fewer rows if rows × labels would exceed this."""
+_FEWEST_REGRESSION_ROWS = 1000
+_HIGHEST_THRESHOLD = 0.99
 
 
 class Rule(NamedTuple):
@@ -55,7 +58,11 @@ class Thresholds(Step):
         if config.threshold in ("auto", "regressed"):
             members = len(train.features)
             few_draws = train.noise[: max(16 // members, 1) * members]
-            rows = subsample_evenly(np.arange(len(train)), _REGRESSION_ROWS)
+            max_rows = _REGRESSION_ROWS
+            if config.threshold == "auto":
+                affordable = _REGRESSION_CELLS // len(train.task.classes)
+                max_rows = min(max_rows, max(_FEWEST_REGRESSION_ROWS, affordable))
+            rows = subsample_evenly(np.arange(len(train)), max_rows)
             sample = replace(train[rows], noise=few_draws)
             best = best_row_thresholds(sample.probs.cpu(), sample.labels.cpu())
             ridge = RidgeCV(alphas=(1.0, 10.0, 100.0, 1e3, 1e4))
@@ -66,15 +73,17 @@ class Thresholds(Step):
     def fit(self, validation: list[Prediction], config: Config) -> dict[str, Any]:
         """Chooses the rule with the best F1 on the validation rows."""
         probs = torch.cat([fold.probs for fold in validation])
-        y = torch.cat([fold.labels for fold in validation]).cpu().numpy()
+        y = torch.cat([fold.labels for fold in validation])
         regressed_factors = torch.cat([fold.steps[self.name].row_factors(fold) for fold in validation])
         frequencies = validation[0].network.likelihood.frequencies
 
+        regressed = F1Curves(probs, regressed_factors, y)
+        plain = F1Curves(probs, torch.ones_like(regressed_factors), y)
+
         def score(rule: Rule) -> float:
-            factors = regressed_factors if rule.kind == "regressed" else regressed_factors.new_ones(1)
-            decisions = _above(probs, factors, rule.per_label(frequencies))
-            f1 = f1_scores(decisions.cpu().numpy(), y)
-            return f1["micro_f1"] + f1["macro_f1"] / 2
+            curves = regressed if rule.kind == "regressed" else plain
+            micro_f1, macro_f1 = curves.at(rule.per_label(frequencies))
+            return micro_f1 + macro_f1 / 2
 
         best = _best_rule({rule: score(rule) for rule in candidate_rules(config.threshold)})
         for step in self.with_copies(validation):
@@ -91,6 +100,32 @@ class Thresholds(Step):
         return _above(prediction.probs, self.row_factors(prediction), self.per_label)
 
 
+class F1Curves:
+    """The F1 of `_above` at any thresholds. Each label's rows are sorted once, and then only searched."""
+
+    def __init__(self, probs: Tensor, row_factors: Tensor, y: Tensor) -> None:
+        """`probs` and `y` are [N, C]. Unknown labels, which are NaN, are ignored."""
+        # A label is on at every threshold below this one.
+        critical = (probs / row_factors[:, None]).masked_fill(probs > _HIGHEST_THRESHOLD, torch.inf)
+        self.of_known = _sorted_columns(critical.masked_fill(y.isnan(), -torch.inf))
+        self.of_true = _sorted_columns(critical.masked_fill(y != 1, -torch.inf))
+        self.true_counts = (y == 1).sum(0).cpu()
+
+    def at(self, per_label: Tensor) -> tuple[float, float]:
+        """The micro and the macro F1 at thresholds [C]."""
+        thresholds = per_label.cpu()[:, None]
+        rows = self.of_known.shape[1]
+        chosen = rows - torch.searchsorted(self.of_known, thresholds, right=True)[:, 0]
+        hits = rows - torch.searchsorted(self.of_true, thresholds, right=True)[:, 0].double()
+        sizes = chosen + self.true_counts
+        return float(2 * hits.sum() / sizes.sum().clamp(min=1)), float((2 * hits / sizes.clamp(min=1)).mean())
+
+
+def _sorted_columns(values: Tensor) -> Tensor:
+    """[N, C] -> [C, N] on the CPU. NumPy sorts many times faster than torch."""
+    return torch.from_numpy(np.sort(values.T.contiguous().cpu().numpy()))
+
+
 def _best_rule(scores: dict[Rule, float]) -> Rule:
     """On easy rows many levels tie for the best score. The middle one has the most room on both sides."""
     best = max(scores, key=lambda rule: scores[rule])
@@ -103,7 +138,7 @@ def _best_rule(scores: dict[Rule, float]) -> Rule:
 
 
 def _above(probs: Tensor, row_factors: Tensor, per_label: Tensor) -> Tensor:
-    return probs > (row_factors.unsqueeze(-1) * per_label).clamp(max=0.99)
+    return probs > (row_factors.unsqueeze(-1) * per_label).clamp(max=_HIGHEST_THRESHOLD)
 
 
 def best_row_thresholds(probs: Tensor, y: Tensor) -> Tensor:
