@@ -4,7 +4,7 @@ Both are needed because T divides signal and noise alike.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,9 @@ _MOST_LOGITS = 1 << 25
 """If 8 draws give more logits than this, the search uses fewer rows."""
 _MOST_LABEL_LOGITS = 1 << 22
 """The same for label sets. There each label of a row is evidence, so fewer rows are enough."""
+_CHUNK_LOGITS = 1 << 17
+_FEW_CLASSES = 32
+"""Fewer classes are too short an axis to vectorise, so the rows lie last in memory."""
 _AVERAGE_DRAWS = 32
 """The fewest draws for an ensemble's average.
 
@@ -112,16 +115,17 @@ def validation_nll(validation: list[Prediction], of_average: bool = False) -> Va
     task = validation[0].task
     fits_spread = _can_scale_spread(validation[0])
     scores_confidence = of_average and task.is_multiclass and len(task.classes) > 2
-    chunks = [
+    chunks = _regrouped(
         _split_logits(likelihood, chunk, noise, fits_spread, of_average)
         for chunk, noise in _chunks_with_noise(validation, _count_draws(validation, of_average))
-    ]
+    )
 
     def total_nll(factors: Tensor, offset: Tensor | None = None) -> Tensor:
         temperature, spread = factors if fits_spread else (factors[0], 1.0)
         total = torch.zeros((), dtype=torch.float64, device=likelihood.temperature.device)
+        gain = 1 / (temperature * likelihood.temperature)
         for chunk in chunks:
-            logits = (chunk.centre + spread * chunk.deviation) / (temperature * likelihood.temperature)
+            logits = gain * chunk.centre + (gain * spread) * chunk.deviation
             if offset is not None:
                 logits = logits + offset.to(logits.device)
             losses = _row_losses(likelihood, logits.flatten(0, 1), chunk, scores_confidence)
@@ -176,6 +180,26 @@ def _split_logits(
     mean_logits = logits.mean((0, 1))
     hits = chunk.task.hits(mean_logits, chunk.labels)
     return _Logits(centre, deviation, chunk.labels, chunk.weights, mean_logits.argmax(-1), hits)
+
+
+def _regrouped(chunks: Iterable[_Logits]) -> list[_Logits]:
+    """The same rows, with small chunks joined, so that the search makes few and fast calls."""
+    regrouped = []
+    waiting: list[_Logits] = []
+    for chunk in chunks:
+        waiting.append(chunk)
+        if sum(part.deviation.numel() for part in waiting) >= _CHUNK_LOGITS:
+            regrouped.append(_joined(waiting))
+            waiting = []
+    return [*regrouped, _joined(waiting)] if waiting else regrouped
+
+
+def _joined(chunks: list[_Logits]) -> _Logits:
+    centres, deviations, *per_row = zip(*chunks, strict=True)
+    logits = [torch.cat(parts, 2) for parts in (centres, deviations)]
+    if logits[0].shape[-1] < _FEW_CLASSES:
+        logits = [values.mT.contiguous().mT for values in logits]
+    return _Logits(*logits, *(torch.cat(parts) for parts in per_row))
 
 
 def _row_losses(likelihood: Likelihood, logits: Tensor, chunk: _Logits, scores_confidence: bool) -> Tensor:

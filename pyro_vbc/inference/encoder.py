@@ -24,6 +24,8 @@ _VALUES_PER_PIXEL = 32
 """About how many activations a convolution holds for each pixel."""
 _HUGE_IMAGE_VALUES = 1 << 25
 """An image with this many activations may go through the encoder alone."""
+_PHOTOS_PER_THREAD = 8
+"""With more photos at once, one thread is slower, because their activations leave its cache."""
 
 Roles = dict[Role, Iterable[Tensor]]
 """A module's parameters by their role in training, as its `parameter_roles` returns them."""
@@ -81,7 +83,7 @@ class Encoder(nn.Module):
             min_rows = 16
         else:
             values_per_row = _VALUES_PER_PIXEL * shape[1] * shape[2]
-            min_rows = 4 if values_per_row < _HUGE_IMAGE_VALUES else 1
+            min_rows = _photos_at_once(values_per_row)
         return max(min_rows, chunk_values(device) // values_per_row)
 
     @property
@@ -130,6 +132,14 @@ class Encoder(nn.Module):
             if name in low_level_layers:
                 activations.append(pooled(hidden if self.members == 1 else hidden[0]))
         return hidden, pooled(torch.cat(activations, 1))
+
+
+def _photos_at_once(values_per_photo: int) -> int:
+    """The fewest images in a chunk: enough for each of torch's threads, as far as memory allows."""
+    if values_per_photo >= _HUGE_IMAGE_VALUES:
+        return 1
+    fitting = 2 * _HUGE_IMAGE_VALUES // values_per_photo
+    return max(4, min(_PHOTOS_PER_THREAD * torch.get_num_threads(), fitting))
 
 
 def _concat_rows(chunks: Sequence[Tensor]) -> Tensor:

@@ -60,17 +60,17 @@ def _move_filters(weight: Tensor, direction: Tensor, group: dict[str, Any]) -> N
 
 def orthogonalised(matrices: Tensor) -> Tensor:
     """[..., a, b] with the singular values pushed toward 1, by quintic Newton–Schulz iterations."""
-    if matrices.shape[-2] > matrices.shape[-1]:
-        return orthogonalised(matrices.mT).mT
+    is_tall = matrices.shape[-2] > matrices.shape[-1]
     x = matrices.reshape(-1, *matrices.shape[-2:])
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
     for iteration in range(ITERATIONS):
-        gram = x @ x.mT
+        gram = x.mT @ x if is_tall else x @ x.mT
         if iteration == 0:
             # The Gram matrix's norm bounds the largest singular value more closely, which saves an iteration.
             norm = gram.norm(dim=(1, 2), keepdim=True) + 1e-12
-            gram = gram / norm
-            x = x / norm.sqrt()
+            gram /= norm
+            x /= norm.sqrt()
         polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
+        polynomial.diagonal(dim1=1, dim2=2).add_(3.4445)
+        x = x @ polynomial if is_tall else polynomial @ x
     return x.view(matrices.shape)

@@ -174,7 +174,9 @@ class Embeddings(nn.Module):
     def _on_grid(self) -> Tensor:
         """[..., numbers, values, cells + 1], the embeddings at the edges of the cells."""
         grid = torch.linspace(-SPAN / 2, SPAN / 2, self.cells + 1, device=self.slope.device)
-        ramps = nn.functional.hardtanh(torch.addcmul(-self.place * self.slope, self.slope, grid))
+        # One product draws all the lines. Broadcasting would take twice as long, and its gradient longer.
+        slopes_and_intercepts = torch.cat([self.slope, -self.place * self.slope], -1)
+        ramps = nn.functional.hardtanh(slopes_and_intercepts @ torch.stack([grid, torch.ones_like(grid)]))
         return (self.mix @ ramps + self.mix_bias).relu()
 
     def _position(self, ranks: Tensor) -> Tensor:
