@@ -21,7 +21,7 @@ _MOST_ROWS = 20_000
 _MOST_VALUES = 1 << 22
 """Fewer rows validate if they would have more logits than this, though never under 3,000."""
 _HELD_OUT_LOGITS = 1 << 26
-"""Folds that set no guarantee take fewer draws if all their rows and draws would give more logits than this."""
+"""Folds that set no guarantee take fewer draws if their rows would otherwise have more logits than this."""
 _FEWEST_DRAWS = 8
 _TEMPERATURES = (0.5, 0.7, 0.85, 1.0, 1.2, 1.5, 2.0, 3.0)
 
@@ -81,7 +81,7 @@ def folds_of(predictor: Predictor) -> list[Fold]:
 
 
 def _noise_of_fold(predictor: Predictor, index: int) -> Tensor:
-    """[S, k]. A long chain of labels is costly for each draw, so its folds may take only some of the draws."""
+    """[S, k]. Each draw through a long chain of labels is costly, so its folds may take fewer."""
     affordable = _HELD_OUT_LOGITS // (len(predictor.split.train) * len(predictor.task.classes))
     draws = max(_FEWEST_DRAWS, affordable // 2 * 2)
     if predictor.task.folds_can_conform or draws >= len(predictor.noise):

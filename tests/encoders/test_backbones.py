@@ -144,6 +144,24 @@ def test_auto_takes_a_frozen_backbone_for_photos(cli, photos, no_report, monkeyp
         cli("export", "run", "--onnx", "m.onnx")
 
 
+def test_a_checkpoint_leaves_out_the_frozen_backbone_and_resumes_exactly(cli, photos, no_report, monkeypatch):
+    words = ["train", "--data", "photos", "--encoder", write_model("dinov2"), "--freeze", "--epochs", 3]
+    save = Checkpoint.save
+
+    def save_and_stop(self, tensors, history):
+        save(self, tensors, history)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoint, "save", save_and_stop)
+        cli(*words, "--out", "run", status=130)
+    names = list(load_file("run/checkpoint.safetensors"))
+    assert any("encoder.body" in name for name in names) and not any("backbone" in name for name in names)
+    cli(*words, "--out", "run", "--resume")
+    cli(*words, "--out", "whole")
+    assert Path("run/weights.safetensors").read_bytes() == Path("whole/weights.safetensors").read_bytes()
+
+
 def test_with_no_network_auto_warns_and_trains_from_scratch(photos, monkeypatch, capsys):
     monkeypatch.setattr("pyro_vbc.fit.photo_backbone.BACKBONE", "hf:no/such-model")
     with pytest.warns(DataWarning, match="could not get .*'no/such-model'.* from scratch"):

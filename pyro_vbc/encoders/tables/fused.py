@@ -14,7 +14,7 @@ class FirstLayer(torch.autograd.Function):
     """dropout(relu(bias + [fixed, learnt] @ weight)), which is [M, B, out].
 
     `fixed` [M, B, a] needs no gradient. `learnt` [M, b, B] has its rows last, and so has its gradient.
-    Autograd would give that gradient with the rows first, and every later step would then jump through memory.
+    Autograd would give that gradient with the rows first, and each later step would jump through memory.
     """
 
     @staticmethod

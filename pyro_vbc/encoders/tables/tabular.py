@@ -152,7 +152,7 @@ class Embeddings(nn.Module):
         return self.dropout(prepared[..., : self.dense]), learnt
 
     def _embed_codes(self, codes: Tensor) -> Tensor:
-        """The large columns' codes [..., columns, B] -> their embeddings [..., CATEGORY_VALUES × columns, B]."""
+        """Large columns' codes [..., columns, B] -> embeddings [..., CATEGORY_VALUES × columns, B]."""
         assert self.table is not None
         entries = (codes.long() + self.starts).flatten(-2).unsqueeze(-2)
         vectors = self.table.gather(-1, entries.expand(*self.table.shape[:-1], -1))
