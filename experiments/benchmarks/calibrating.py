@@ -22,7 +22,7 @@ def main(data: Path, against: Path | None = None, epochs: int | None = None, res
         epochs: Fewer epochs shorten the wait. They hardly change the time of calibration.
         results: A JSON file for the figures.
     """
-    train, _ = read_for_training(data, ReadOptions())
+    train, _ = read_for_training(str(data), ReadOptions())
     assert isinstance(train.inputs, Table)
     environment = os.environ | dict.fromkeys(THREAD_VARIABLES, "1")
     checkouts = {"this": ROOT, "other": against} if against else {"this": ROOT}

@@ -16,6 +16,7 @@ from pyro_vbc import DataWarning, InputError, VBClassifier
 from pyro_vbc.data.examples import ImageFiles
 from pyro_vbc.data.images.schema import ImageSchema
 from pyro_vbc.encoders import find
+from pyro_vbc.training.checkpoint import Checkpoint
 
 TINY = {
     "hidden_size": 8,
@@ -155,7 +156,7 @@ def test_a_checkpoint_leaves_out_the_frozen_backbone_and_resumes_exactly(cli, ph
     with monkeypatch.context() as patch:
         patch.setattr(Checkpoint, "save", save_and_stop)
         cli(*words, "--out", "run", status=130)
-    names = list(load_file("run/checkpoint.safetensors"))
+    names = list(safetensors.torch.load_file("run/checkpoint.safetensors"))
     assert any("encoder.body" in name for name in names) and not any("backbone" in name for name in names)
     cli(*words, "--out", "run", "--resume")
     cli(*words, "--out", "whole")

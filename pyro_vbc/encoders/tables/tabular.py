@@ -45,6 +45,8 @@ class Tabular(EncoderSpec):
         ({}, {"warm_up": 0.2, "averaged": 0.07, "keep_best": True, "tolerance": 0.01, "aim_head": True}),
         ({}, {"values": 5, "cells": 64, "patience": 0.22, "rates": RATES}),
         ({"multiclass": True}, {"objective": {"kl_share": 0.032, "num_particles": 1}}),
+        # On so few rows, a third layer costs a fifth of the time and gains nothing.
+        ({"multiclass": True, "text": False, "rows": (0, 10_000)}, {"depth": 2}),
         ({"rows": (100_000, UNBOUNDED)}, {"batch_size": 512, "epochs": ByRows(1.2e6, -1, 3, 12)}),
     )
 
@@ -82,7 +84,8 @@ class ResidualMLP(Layers):
         return {Role.INPUT: self.inputs.parameters(), Role.OUTPUT_MATRIX: [self.output.weight]}
 
     def forward(self, prepared: Tensor) -> Tensor:
-        inputs, first, *later = self
+        layers: list[Any] = list(self)
+        inputs, first, *later = layers
         if not isinstance(inputs, Embeddings) or prepared.requires_grad or not first.is_fused(prepared):
             return super().forward(prepared)
         # The gains scale the first layer's weights, which are far fewer than its inputs.
