@@ -24,7 +24,7 @@ from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.likelihoods.chain import LabelChain
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.plugins import registry
-from pyro_vbc.utils.devices import in_float32, seeded
+from pyro_vbc.utils.devices import PYRO_LOCK, in_float32, seeded
 
 # The sizes all differ, so that a mixed-up axis shows.
 DRAWS, ROWS, DIM, CLASSES = 5, 7, 12, 4
@@ -194,7 +194,12 @@ def _rule(text: str) -> Iterator[Callable[..., None]]:
 def _checking(name: str, seed: bool = True) -> Iterator[None]:
     """Turns a broken rule into an `InputError` that names the part. `seed` fixes the random draws."""
     try:
-        with seeded(0, torch.device("cpu")) if seed else nullcontext():
+        # A `PyroModule` writes to Pyro's global store before it can be refused.
+        with (
+            PYRO_LOCK,
+            pyro.get_param_store().scope(),
+            seeded(0, torch.device("cpu")) if seed else nullcontext(),
+        ):
             yield
     except _BrokenRule as error:
         raise InputError(f"{name} breaks the contract: {error}") from error.__cause__

@@ -16,6 +16,7 @@ from pyro_vbc import DataWarning, InputError, VBClassifier
 from pyro_vbc.data.examples import ImageFiles
 from pyro_vbc.data.images.schema import ImageSchema
 from pyro_vbc.encoders import find
+from pyro_vbc.training.checkpoint import Checkpoint
 
 TINY = {
     "hidden_size": 8,
@@ -142,6 +143,24 @@ def test_auto_takes_a_frozen_backbone_for_photos(cli, photos, no_report, monkeyp
     assert VBClassifier(image_size=8, epochs=1).fit(*photos)._predictor.plan.encoder == "cnn"
     if pytest.importorskip("onnxruntime"):
         cli("export", "run", "--onnx", "m.onnx")
+
+
+def test_a_checkpoint_leaves_out_the_frozen_backbone_and_resumes_exactly(cli, photos, no_report, monkeypatch):
+    words = ["train", "--data", "photos", "--encoder", write_model("dinov2"), "--freeze", "--epochs", 3]
+    save = Checkpoint.save
+
+    def save_and_stop(self, tensors, history):
+        save(self, tensors, history)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoint, "save", save_and_stop)
+        cli(*words, "--out", "run", status=130)
+    names = list(safetensors.torch.load_file("run/checkpoint.safetensors"))
+    assert any("encoder.body" in name for name in names) and not any("backbone" in name for name in names)
+    cli(*words, "--out", "run", "--resume")
+    cli(*words, "--out", "whole")
+    assert Path("run/weights.safetensors").read_bytes() == Path("whole/weights.safetensors").read_bytes()
 
 
 def test_with_no_network_auto_warns_and_trains_from_scratch(photos, monkeypatch, capsys):
