@@ -11,13 +11,11 @@ from torch import Tensor
 
 from pyro_vbc.fit.folds import Fold, Labelled
 from pyro_vbc.inference.base import Likelihood
-from pyro_vbc.inference.distributions import log_mean
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.utils.devices import seeded
 
 _STEPS = 300
 _BATCH_ROWS = 1024
-_DRAWS = 8
 _LEARNING_RATE = 0.1
 
 
@@ -25,7 +23,8 @@ def refit_latents(predictor: Predictor, folds: list[Fold], data: Labelled) -> No
     """Runs SVI on the folds' held-out rows, for the parameters of the latents' guide alone."""
     likelihood = predictor.network.likelihood
     held_out = [data.encoded_by(fold.engine, fold.validation) for fold in folds]
-    z = torch.cat([rows.draws(rows.noise[:_DRAWS]) for rows in held_out], 1)
+    # The spread of z is not calibrated yet, and its noise would pass for noise in the labels.
+    z = torch.cat([rows.embedding for rows in held_out])
     y = torch.cat([rows.labels for rows in held_out])
     weights = torch.cat([rows.weights for rows in held_out])
     answers = [rows.answers for rows in held_out if rows.answers is not None]
@@ -37,9 +36,9 @@ def refit_latents(predictor: Predictor, folds: list[Fold], data: Labelled) -> No
     def model(rows: Tensor) -> None:
         with poutine.scale(scale=batch_share):
             sampled = likelihood.sampled()
-        logits = sampled.logits(z[:, rows]) / log_temperature.exp()
+        logits = sampled.logits(z[rows]) / log_temperature.exp()
         evidence = sampled.evidence(y[rows], None if all_answers is None else all_answers[rows])
-        pyro.factor("y", log_mean(sampled.log_prob(logits, evidence)) @ weights[rows])
+        pyro.factor("y", sampled.log_prob(logits, evidence) @ weights[rows])
 
     def guide(rows: Tensor) -> None:
         with poutine.scale(scale=batch_share):

@@ -12,7 +12,7 @@ from pyro_vbc.inference.base import Likelihood
 class NoisyLikelihood(Likelihood):
     """class ~ Categorical(softmax(head(z))), and each answer ~ Categorical(confusion[rater, class]).
 
-    A confusion matrix's logits are shared ones, plus a skill on the diagonal. Each rater deviates from both.
+    A confusion matrix's logits are shared ones, plus a skill on the diagonal. Each rater deviates from those.
     This is the model of Dawid and Skene, with a classifier for the class and a hierarchy over the raters.
     """
 
@@ -34,12 +34,13 @@ class NoisyLikelihood(Likelihood):
         pyro.sample("skill", dist.Normal(log_odds, 2.0))
         pyro.sample("mix_ups", dist.Normal(matrix, 1.0).to_event(2))
         if self.num_raters > 1:
-            pyro.sample("rater_skill", dist.Normal(matrix.new_zeros(self.num_raters), 1.0).to_event(1))
-            pyro.sample("rater_mix_ups", dist.Normal(matrix.expand(self.num_raters, -1, -1), 1.0).to_event(3))
+            # One skill for each rater would rule out a rater who is good, but always mistakes one class.
+            deviations = dist.Normal(matrix.expand(self.num_raters, -1, -1), 1.5)
+            pyro.sample("rater_mix_ups", deviations.to_event(3))
 
     def log_confusion(self) -> Tensor:
         diagonal = torch.eye(self.num_classes, device=self.offset.device)
         logits = (self.skill * diagonal + self.mix_ups)[None]
         if self.num_raters > 1:
-            logits = logits + self.rater_skill[:, None, None] * diagonal + self.rater_mix_ups
+            logits = logits + self.rater_mix_ups
         return logits.log_softmax(-1)
