@@ -253,7 +253,7 @@ class LabelChain(Likelihood):
         return feed
 
     def probs(self, z: Tensor) -> Tensor:
-        if not (self.soft or torch.is_grad_enabled() or is_exporting()):
+        if z.is_cpu and not (self.soft or torch.is_grad_enabled() or is_exporting()):
             return self._probs_in_place(z)
         layer_logits = self._run_chain(z, self._sampling_feed(None, z.shape[0]), self.temperature)
         return self._in_user_order([logits.sigmoid().mean(0) for logits in layer_logits])

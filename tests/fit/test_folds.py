@@ -16,7 +16,7 @@ def test_members_validate_together_as_they_do_in_turn(blobs, monkeypatch, settin
     predictor = model._predictor
     rows = model._rows(x)
     stem_output = predictor.network.encoder.stem(rows.take(slice(None))).numpy()
-    in_turn = Labelled(rows, torch.from_numpy(y), torch.rand(len(y)))
+    in_turn = Labelled(rows, torch.from_numpy(y), torch.rand(len(y)), predictor.answers)
     together = replace(in_turn, rows=rows.of(stem_output, prepared=True))
     monkeypatch.setattr("pyro_vbc.inference.encoder.chunk_values", lambda device: 1)
     expected = validation_scores(predictor, folds_of(predictor), in_turn)

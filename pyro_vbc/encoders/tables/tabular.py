@@ -199,14 +199,10 @@ class HiddenLayer(nn.Module):
         return {Role.HIDDEN_MATRIX: [self.linear.weight]}
 
     def is_fused(self, x: Tensor) -> bool:
-        """Whether x takes the fast path, which is for training an ensemble eagerly in float32."""
+        """Whether x takes the fast path, which is for training an ensemble eagerly, on a CPU, in float32."""
         is_ensemble = x.ndim == 3 and self.linear.weight.ndim == 3
-        return (
-            self.training
-            and is_ensemble
-            and not is_exporting()
-            and not torch.is_autocast_enabled(x.device.type)
-        )
+        is_plain = x.is_cpu and not is_exporting() and not torch.is_autocast_enabled("cpu")
+        return self.training and is_ensemble and is_plain
 
     def forward(self, x: Tensor) -> Tensor:
         if self.residual and self.is_fused(x):
