@@ -17,9 +17,10 @@ from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeatures
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 from tqdm import tqdm
 
-from pyro_vbc.data.examples import Examples, tensors_to_numpy
+from pyro_vbc.data.examples import Examples, Table, tensors_to_numpy
 from pyro_vbc.data.readers.extras import from_arguments
 from pyro_vbc.data.readers.memory import as_examples, as_inputs, as_labels
 from pyro_vbc.data.rows import Rows
@@ -27,11 +28,13 @@ from pyro_vbc.data.tables.cells import as_text
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import listing, warn
 from pyro_vbc.evaluation import draws, measure
+from pyro_vbc.evaluation.discover import discover
 from pyro_vbc.evaluation.drift import DriftCheck, drift
 from pyro_vbc.fit import defaults, swap
 from pyro_vbc.fit.fit import fit
 from pyro_vbc.fit.fresh_rows import fresh_rows
 from pyro_vbc.fit.recalibrate import recalibrate
+from pyro_vbc.fit.suggest import suggest, untrained_predictor
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.plugins.custom import config_from, likelihood_class
 from pyro_vbc.predictor.decide import as_frame, decide, gather_evidence, warn_if_nothing_can_be_accepted
@@ -167,7 +170,13 @@ class VBClassifier(
 
     @in_float32()
     def fit(
-        self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, raters: Any = None
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        groups: Any = None,
+        raters: Any = None,
+        train_only: Any = None,
     ) -> Self:
         """Train the classifier and calibrate it.
 
@@ -179,7 +188,8 @@ class VBClassifier(
             A DataFrame, an array, a sparse matrix, a list of texts, images (an array or a list of files),
             or a torch Dataset. A table may hold numbers, categories, dates, free text and empty cells.
         y : array-like of shape (n_samples,) or (n_samples, n_classes), default=None
-            The class of each row. A 2-D array of 0 and 1 is multi-label, with NaN for an unknown label.
+            The class of each row. A row with None or NaN is unlabelled, and is learnt from too.
+            A 2-D array of 0 and 1 is multi-label, with NaN for an unknown label.
             A Dataset of (input, label) pairs needs no y.
         sample_weight : array-like of shape (n_samples,), default=None
             How much each row counts in training.
@@ -187,6 +197,9 @@ class VBClassifier(
             The group of each row, such as its patient. A group's rows stay together in every split.
         raters : array-like of shape (n_samples,), default=None
             Who gave each row's label. Rows with the same inputs are then several answers for one item.
+        train_only : array-like of bool, shape (n_samples,), default=None
+            Marks the rows that were chosen and not drawn at random, as `suggest` does. They are never used to
+            validate or to calibrate. By default, X's column 'train_only' if it has one.
 
         Returns
         -------
@@ -206,7 +219,9 @@ class VBClassifier(
         """
         config = self._config(y)
         examples = as_examples(X, y)
-        examples = replace(examples, extras=from_arguments(len(examples), sample_weight, groups, raters))
+        examples = replace(
+            examples, extras=from_arguments(len(examples), sample_weight, groups, raters, train_only)
+        )
         log = partial(tqdm.write, file=sys.stderr) if self.verbose else None
         predictor = fit(examples, config, log=log, callbacks=checked_callbacks(self.callbacks))
         _warn_of_unused_columns(predictor)
@@ -218,12 +233,14 @@ class VBClassifier(
 
         The encoder's features are computed at the first swap and kept, so later swaps are faster.
 
+        If y has new classes, the result knows those too. Put the new rows after the old ones.
+
         Parameters
         ----------
         X : table, array, texts or images
-            The rows that `fit` was given.
+            The rows that `fit` was given, and then any new ones.
         y : array-like of shape (n_samples,) or (n_samples, n_classes), default=None
-            The labels that `fit` was given.
+            Their labels.
         **changes
             New values for settings that bear on neither the encoder nor the split: `guide`, `prior`,
             `likelihood`, `order`, `kl_weight`, `prior_scale`, `learn_scale`, `objective`, `num_particles`,
@@ -663,6 +680,65 @@ class VBClassifier(
         return drift(self._predictor, rows, group_ids)
 
     @in_float32()
+    def suggest(self, X: Any, count: int, audit: float = 0.2) -> pd.DataFrame:
+        """Choose the rows to label next.
+
+        Before a fit, the chosen rows cover X. After one, they cover the rows of which the classifier is least
+        sure. Rows that it was trained on are left out.
+
+        Parameters
+        ----------
+        X : table, array, texts or images
+            The unlabelled rows.
+        count : int
+            How many rows to return.
+        audit : float, default=0.2
+            The share that is drawn at random. Only those rows can calibrate, and so carry the promises.
+
+        Returns
+        -------
+        DataFrame
+            The rows, on X's index or else on their positions, with a table's own columns. The column
+            `train_only` is False for the rows that were drawn at random. Pass it on to `fit`.
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_iris
+        >>> from pyro_vbc import VBClassifier
+        >>> batch = VBClassifier().suggest(load_iris(as_frame=True).data, 20)
+        >>> len(batch), int(batch["train_only"].sum())
+        (20, 16)
+        """
+        is_fitted = hasattr(self, "_predictor")
+        inputs = as_inputs(X, self._predictor.schema.only_text if is_fitted else "")
+        predictor = self._predictor if is_fitted else untrained_predictor(inputs, self._config())
+        positions, train_only = suggest(predictor, inputs, count, audit, predictor.config.seed)
+        index = X.index[positions] if isinstance(X, pd.DataFrame | pd.Series) else positions
+        columns = (
+            inputs.frame.iloc[positions].set_axis(index)
+            if isinstance(inputs, Table)
+            else pd.DataFrame(index=index)
+        )
+        return columns.assign(train_only=train_only)
+
+    @in_float32()
+    def discover(self, X: Any) -> np.ndarray:
+        """Group the unfamiliar rows of a batch into candidate classes.
+
+        Parameters
+        ----------
+        X : table, array, texts or images
+            Rows in any form that `fit` takes.
+
+        Returns
+        -------
+        ndarray of int, shape (n_samples,)
+            Each row's candidate, numbered from 0 for the largest, or -1 for a row that belongs to none.
+        """
+        rows = self._rows(X)
+        return discover(self._predictor, rows)
+
+    @in_float32()
     def unusual_columns(self, X: Any) -> list[list[str]]:
         """Name the columns in which each row of a table has a value that was rare in training.
 
@@ -721,6 +797,8 @@ class VBClassifier(
     def report(self, X: Any, y: Any = None) -> "Report":
         """Measure the classifier on labelled rows, and make the report that the command line writes.
 
+        Without labels, the report shows examples of the candidate classes that `discover` finds.
+
         Parameters
         ----------
         X : table, array, texts or images
@@ -733,8 +811,13 @@ class VBClassifier(
         Report
             A page that shows itself in a notebook. Its method ``save("report.html")`` writes it to a file.
         """
-        from pyro_vbc.report.notebook import report_on  # the plots are slow to import
+        from pyro_vbc.report.notebook import report_on, report_on_unlabelled  # the plots are slow to import
 
+        check_is_fitted(self)
+        if y is None and not isinstance(X, Dataset):
+            return report_on_unlabelled(
+                self._predictor, Examples(as_inputs(X, self._predictor.schema.only_text))
+            )
         evaluation = self._evaluation(X, y)
         return report_on(self._predictor, evaluation)
 

@@ -10,6 +10,7 @@ Training and prediction run the same two functions. The members of an ensemble s
 likelihood, and therefore one latent space. Training puts the members in a plate around the rows.
 
 The prior and the likelihood may have global latents, which all rows share. Their sites come first.
+A row's class is observed or, if the row has no label, latent.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -17,6 +18,7 @@ from typing import Any
 
 import pyro
 import torch
+from pyro import distributions as dist
 from pyro import poutine
 from torch import Tensor
 from torch.distributions import Distribution
@@ -97,12 +99,15 @@ class VariationalClassifier(AmortizedPosterior):
         self.num_rows = 0
         self.schema: Schema | None = None
 
-    def model(self, x: Any, y: Tensor | None = None, answers: Tensor | None = None) -> Tensor | None:
+    def model(
+        self, x: Any, y: Tensor | None = None, answers: Tensor | None = None, beliefs: Tensor | None = None
+    ) -> Tensor | None:
         """Run the Pyro model, p(z|y) p(y|x,z).
 
         It declares these sites:
 
         - Any global latents of the prior and the likelihood.
+        - "y_latent", the class of each unlabelled row. This site exists only with `beliefs`.
         - "z", the latent vector.
         - "y", the class. Label sets have "y_0", "y_1" and so on instead, one for each layer of the chain.
         - "logits", the calibrated logits. This site exists only when `y` is None.
@@ -116,6 +121,8 @@ class VariationalClassifier(AmortizedPosterior):
             Without labels, z comes from the marginal prior p(z), and y is drawn.
         answers : Tensor of shape (n_rows, n_answers, 2), optional
             For a likelihood with label noise: the rater and the class of each answer, padded with -1.
+        beliefs : Tensor of shape (n_rows, n_classes), optional
+            With these, a row whose y is -1 is unlabelled, and its class is a latent.
 
         Returns
         -------
@@ -129,24 +136,30 @@ class VariationalClassifier(AmortizedPosterior):
             prior = self.prior.sampled()
         with self.batch_weighted(x, self.likelihood):
             likelihood = self.likelihood.sampled()
-        p_z = self.prior_given(prior, likelihood, x, y, answers)
 
         with self.data_plate(x):
+            if y is not None and beliefs is not None:
+                y = _observed_or_latent(y, likelihood.frequencies)
+            p_z = self.prior_given(prior, likelihood, x, y, answers)
             with self.kl_weighted():
                 z = pyro.sample("z", p_z)
             return likelihood.sample(z, y, answers)
 
-    def guide(self, x: Any, y: Tensor | None = None, answers: Tensor | None = None) -> None:
+    def guide(
+        self, x: Any, y: Tensor | None = None, answers: Tensor | None = None, beliefs: Tensor | None = None
+    ) -> None:
         """Run the Pyro guide, q(z|x).
 
-        It declares any global latents and the site "z". For an ensemble, q is the mixture of its members.
+        It declares any global latents, "y_latent" and "z". For an ensemble, q is the mixture of its members.
 
         Parameters
         ----------
         x : Tensor of shape (n_rows, ...), or rows in any form that `fit` takes
             A tensor holds rows as `as_tensor` encodes them.
         y, answers : Tensor, optional
-            Ignored. They are there because `SVI` gives the model and the guide the same arguments.
+            As in `model`. The guide reads only which rows are unlabelled.
+        beliefs : Tensor of shape (n_rows, n_classes), optional
+            q(y), the probabilities of each unlabelled row's class.
         """
         x = self.as_tensor(x)
         if self.prior.latent_shapes:
@@ -157,8 +170,11 @@ class VariationalClassifier(AmortizedPosterior):
                 self.likelihood.latents_guide()
         q_z = self.posterior(x)
 
-        with self.data_plate(x), self.kl_weighted():
-            pyro.sample("z", q_z)
+        with self.data_plate(x):
+            if y is not None and beliefs is not None:
+                _observed_or_latent(y, beliefs)
+            with self.kl_weighted():
+                pyro.sample("z", q_z)
 
     def as_tensor(self, X: Any) -> Tensor:
         """Encode rows as the network reads them.
@@ -245,3 +261,10 @@ class VariationalClassifier(AmortizedPosterior):
         single.spread = self.spread
         single.stretch = self.stretch
         return single.eval()
+
+
+def _observed_or_latent(y: Tensor, probs: Tensor) -> Tensor:
+    """Each row's class: its label, or for a row whose y is -1, a draw from these probabilities."""
+    with poutine.mask(mask=y < 0):
+        drawn = pyro.sample("y_latent", dist.Categorical(probs))
+    return y.where(y >= 0, drawn)

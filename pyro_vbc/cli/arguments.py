@@ -1,6 +1,6 @@
 """The commands' flags. tyro makes the parser and the help from these classes."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -67,6 +67,10 @@ class _TrainInput:
     """The column that says how much each row counts in training."""
     rater: Annotated[str | None, conf.arg(metavar="COLUMN")] = None
     """Who gave each row's label. Rows with the same inputs are then several answers for one item."""
+    train_only: Annotated[str | None, conf.arg(metavar="COLUMN")] = None
+    """The yes/no column that marks chosen rows, which never calibrate. By default the column train_only."""
+    unlabelled: Annotated[str | None, conf.arg(metavar="PATH")] = None
+    """A file or folder of rows without labels, which are learnt from too."""
     calibration_data: str | None = None
     """Labelled rows for the prediction sets, the OOD flag and the error bound, and for nothing else."""
     class_weight: Literal["balanced"] | None = None
@@ -101,11 +105,8 @@ class Train(Options, FileFlags, _TrainInput):
     """Seeds the split, the initial weights and the noise."""
 
 
-@dataclass
-class _SavedRun:
-    run: conf.Positional[Path]
-    """The run folder."""
-    _: KW_ONLY
+@dataclass(kw_only=True)
+class _OwnParts:
     guide: Path | None = None
     """The .py file of the run's guide, if that was your own. A run holds no code."""
     prior: Path | None = None
@@ -116,6 +117,12 @@ class _SavedRun:
     @property
     def own_parts(self) -> dict[str, Path | None]:
         return {"guide": self.guide, "prior": self.prior, "likelihood": self.likelihood}
+
+
+@dataclass
+class _SavedRun(_OwnParts):
+    run: conf.Positional[Path]
+    """The run folder."""
 
 
 @dataclass(kw_only=True)
@@ -181,6 +188,28 @@ class Calibrate(_RunOnData):
 
 
 @dataclass
+class Suggest(FileFlags, _OwnParts):
+    """Choose the rows to label next, and write them to a CSV that can be filled in and trained on."""
+
+    pool: conf.Positional[str]
+    """A table, or a folder of images or texts."""
+    count: int
+    """How many rows to write."""
+    out: Path
+    """The CSV file, which must not exist yet."""
+    run: Path | None = None
+    """The latest run, whose least sure rows are chosen. Without it, the chosen rows cover the pool."""
+    audit: float = 0.2
+    """The share that is drawn at random. Only those rows can calibrate and test."""
+    target: Columns = ()
+    """The name of the label column. By default the run's, or else label."""
+    seed: int = 0
+    """Seeds the random share and the clustering."""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+
+
+@dataclass
 class Export(_SavedRun):
     """Write a model that runs without Pyro or torch."""
 
@@ -199,5 +228,5 @@ class Check:
 
 
 COMMANDS: dict[str, type] = {
-    flags.__name__.lower(): flags for flags in (Train, Predict, Evaluate, Calibrate, Export, Check)
+    flags.__name__.lower(): flags for flags in (Train, Predict, Evaluate, Calibrate, Suggest, Export, Check)
 }

@@ -19,7 +19,7 @@ from pyro_vbc.evaluation import draws, measure, shift
 from pyro_vbc.evaluation.drift import drift
 from pyro_vbc.fit.fresh_rows import fresh_rows
 from pyro_vbc.predictor.predictor import Predictor
-from pyro_vbc.report import results
+from pyro_vbc.report import cases, results
 from pyro_vbc.store import folder as store
 from pyro_vbc.store.provenance import Origin, read_options_for, shown_name, test_examples, with_groups
 from pyro_vbc.utils.files import InUse, locked, to_json, write_whole
@@ -95,11 +95,17 @@ def _check_drift(predictor: Predictor, examples: Examples, args: Evaluate) -> No
     if isinstance(examples.inputs, Table):
         notice += " If a column holds them, name it with --target."
     print(notice, file=sys.stderr)
-    figures = drift(predictor, predictor.schema.encode(examples.inputs), examples.extras.get("group"))
+    rows = predictor.schema.encode(examples.inputs)
+    figures = drift(predictor, rows, examples.extras.get("group"))
     if args.json:
         print(to_json({"test": {}, "ood": {}, "drift": figures}), end="")
     else:
         print(results.drift_text(figures))
+    section = cases.candidate_classes(predictor, examples, rows)
+    if len(section.blocks) > 1:
+        print("Some unfamiliar rows form groups, which may be new classes.", file=sys.stderr)
+        findings = results.Findings(shown_name(examples.name), candidates=section)
+        _extend_report(predictor, args.run, findings, is_test_split=False)
 
 
 def _save_netcdf(predictor: Predictor, evaluation: measure.Evaluation, path: Path) -> None:

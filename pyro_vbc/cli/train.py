@@ -12,15 +12,16 @@ from tqdm import tqdm
 
 from pyro_vbc.cli.arguments import Train, flat
 from pyro_vbc.cli.paths import read_options_from
-from pyro_vbc.data.examples import Examples, ImageFiles, ReadOptions, column_names
+from pyro_vbc.data.examples import TRAIN_ONLY, Examples, ImageFiles, ReadOptions, column_names
 from pyro_vbc.data.labels import drop_unlabelled
 from pyro_vbc.data.readers import sources
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.errors import InputError, warn
 from pyro_vbc.evaluation import measure
+from pyro_vbc.fit.default_backbones import BACKBONE, SENTENCE_MODELS
 from pyro_vbc.fit.fit import begin, finish, outside_rows
 from pyro_vbc.fit.fresh_rows import fresh_rows
-from pyro_vbc.fit.photo_backbone import BACKBONE
+from pyro_vbc.fit.pool import encode_pool
 from pyro_vbc.fit.screen import screen
 from pyro_vbc.plugins.custom import config_from
 from pyro_vbc.predictor.predictor import Predictor
@@ -80,6 +81,8 @@ def _check_same_run(args: Train, folder: Path) -> None:
     asked |= {"data": absolute(args.data), "columns": _extra_columns(args)}
     if args.encoder == "auto" and used.get("encoder") == BACKBONE:  # "auto" chose the backbone for photos
         asked |= {"encoder": BACKBONE, "freeze": True}
+    if args.text_encoder is None and used.get("text_encoder") in SENTENCE_MODELS:  # it was the default
+        del asked["text_encoder"]
     for name, value in asked.items():
         if name != "device" and used.get(name, value) != value:
             raise InputError(
@@ -144,8 +147,9 @@ def _default_folder(args: Train) -> Path:
 
 
 def _extra_columns(args: Train) -> dict[str, str]:
-    """The columns that --group, --time, --weight and --rater name."""
+    """The columns that --group, --time, --weight, --rater and --train-only name."""
     columns = {"group": args.group, "time": args.time, "weight": args.weight, "rater": args.rater}
+    columns[TRAIN_ONLY] = args.train_only
     return {role: column for role, column in columns.items() if column}
 
 
@@ -173,6 +177,10 @@ def _read(args: Train, config: Config) -> _Data:
     )
     other_options = _options_for_other_files(train_options, train, tag_separator, args.group)
 
+    if args.unlabelled:
+        pool_options = replace(other_options, labelled=False, extras={})
+        pool = sources.read_for_training(args.unlabelled, pool_options)[0]
+        train = replace(train, pools=(*train.pools, pool))
     calibration = None
     if args.calibration_data:
         is_used_already = absolute(args.calibration_data) in (origin.data, origin.test_data)
@@ -273,9 +281,11 @@ def _train(args: Train, folder: Path) -> None:
             test = fresh_rows([untrained], test)
         test_labels = untrained.task.encode(test)
         test_rows = untrained.schema.encode(test.inputs, check_first=True)
+    held_out_rows = [rows for rows in (test_rows, calibration_rows and calibration_rows.rows) if rows]
+    pool = encode_pool(untrained, train, prepared.rows, log is not None, held_out_rows)
     _prepare_checkpoint(args, checkpoint)
 
-    predictor = finish(prepared, checkpoint, calibration_rows, log)
+    predictor = finish(prepared, checkpoint, calibration_rows, log, pool=pool)
     if predictor is None:  # only the first rank saves and reports
         return
     origin = data.origin

@@ -18,6 +18,10 @@ UNKNOWN = -1
 """In a 0/1 label matrix, a label that is not known for that row."""
 
 
+TRAIN_ONLY = "train_only"
+"""The name of the column, and of the extra, that marks rows which were chosen and not drawn at random."""
+
+
 class FileLayout(TypedDict, total=False):
     """How a file was read. A run saves its training file's layout, so that later files are read the same way.
 
@@ -212,13 +216,15 @@ class Examples:
     classes_are_stated: bool = False
     """Whether classes that differ only in case are meant to differ, as those of two folders are."""
     extras: dict[str, np.ndarray] = field(default_factory=dict)
-    """Optional arrays [N]: the user's "group", "time" and "weight".
+    """Optional arrays [N]: the user's "group", "time", "weight", "rater" and "train_only".
 
     `group_duplicates` adds "unit", which numbers the sets of rows that no split may separate, and "common".
     `screen` adds "labelled_position", each row's position among the labelled rows that were read.
     """
     kept: pd.DataFrame | None = None
     """The columns that `predict` copies to its output."""
+    pools: "tuple[Examples, ...]" = ()
+    """Rows without labels that are learnt from too. Each part was read from one source."""
     positions: np.ndarray = field(default_factory=lambda: np.empty(0))
     """[N], each row's position among all the rows that were read."""
     total: int = 0

@@ -43,6 +43,21 @@ def drop_unlabelled(examples: Examples) -> Examples:
     return examples
 
 
+def set_unlabelled_aside(examples: Examples) -> Examples:
+    """The labelled rows, with the others as a pool. Label sets have no use for a pool."""
+    missing = lacks_label(examples)
+    if examples.labels is None or examples.labels.ndim != 1 or missing.all() or not missing.any():
+        return drop_unlabelled(examples)
+    weights = examples.extras.get("weight", np.ones(len(examples)))
+    pool = replace(examples[np.flatnonzero(missing & (weights > 0))], labels=None, pools=())
+    pools = (pool, *examples.pools) if (missing & (weights > 0)).any() else examples.pools
+    labelled = examples[np.flatnonzero(~missing)]
+    # Numbers were objects only because of the Nones among them.
+    labels = pd.Series(labelled.labels).infer_objects()
+    is_numeric = labels.dtype.kind in "biuf"
+    return replace(labelled, labels=labels.to_numpy() if is_numeric else labelled.labels, pools=pools)
+
+
 def merge_spellings(examples: Examples) -> Examples:
     """Gives the classes, or the tags, that differ only in case or spacing their commonest spelling."""
     labels = examples.labels
@@ -119,7 +134,7 @@ def warn_of_doubtful_classes(names: list[str], source: str) -> None:
     if placeholders:
         warn(
             f"{source} has {listing(placeholders)} among its classes: if that means a row without a label, "
-            "empty those cells or leave the rows out"
+            "leave its cell empty, or give None or NaN, and the row is then learnt from as unlabelled"
         )
     alike = near_duplicate_names(names)
     if alike:

@@ -1,7 +1,7 @@
 """Encoded inputs, from which batches are taken."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,6 +29,26 @@ class Rows:
     @classmethod
     def of(cls, array: np.ndarray, prepared: bool = False) -> "Rows":
         return cls(len(array), array.__getitem__, prepared=prepared)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Rows"]) -> "Rows":
+        """The rows of all parts, one after the other."""
+        if len(parts) == 1:
+            return parts[0]
+        starts = np.cumsum([0, *map(len, parts)])
+        everything = np.arange(starts[-1])
+
+        def fetch(indices: np.ndarray | slice) -> np.ndarray:
+            positions = everything[indices]
+            owners = starts.searchsorted(positions, "right") - 1
+            pieces = [parts[i].fetch(positions[owners == i] - starts[i]) for i in np.unique(owners)]
+            if len({piece.dtype for piece in pieces}) > 1 and pieces[0].ndim > 2:  # pixels of two scales
+                pieces = [piece / np.float32(255) if piece.dtype == np.uint8 else piece for piece in pieces]
+            return np.concatenate(pieces)[owners.argsort(kind="stable").argsort()]
+
+        return cls(
+            len(everything), fetch, on_disk=any(part.on_disk for part in parts), prepared=parts[0].prepared
+        )
 
     def __len__(self) -> int:
         return self.length

@@ -10,11 +10,14 @@ from types import MappingProxyType
 
 import numpy as np
 
+from pyro_vbc.data.examples import TRAIN_ONLY
 from pyro_vbc.data.groups import random_row_per_unit
 from pyro_vbc.errors import InputError
 
 Extras = Mapping[str, np.ndarray]
 _NO_EXTRAS: Extras = MappingProxyType({})
+NO_FOLD = -1
+"""The fold of a row that trains every member."""
 
 
 def _no_rows() -> np.ndarray:
@@ -33,7 +36,7 @@ class Split:
     source: np.ndarray | None = None
     """Each row's position in the user's data. None if no row was dropped."""
     fold: np.ndarray | None = None
-    """For each training row, the member that leaves it out. None if the members have no folds."""
+    """For each training row, the member that leaves it out, or NO_FOLD. None if the members have no folds."""
     test: np.ndarray | None = None
     """The test rows that the command line held out, as positions among the file's labelled rows."""
     fold_order: np.ndarray | None = None
@@ -48,7 +51,29 @@ class Split:
         """Assigns the training rows to one fold for each member. A split without folds is unchanged."""
         if self.fold_order is None:
             return self
-        return replace(self, fold=self.fold_order % members, fold_order=None)
+        return replace(
+            self,
+            fold=np.where(self.fold_order == NO_FOLD, NO_FOLD, self.fold_order % members),
+            fold_order=None,
+        )
+
+    def followed_by(self, other: "Split", num_other: int) -> "Split":
+        """The split of these rows, and then of the `num_other` rows of another split."""
+        start = len(self.train) + len(self.validation) + len(self.conformal)
+        representatives = None
+        if self.representatives is not None or other.representatives is not None:
+            representatives = np.append(
+                np.arange(start) if self.representatives is None else self.representatives,
+                start + (np.arange(num_other) if other.representatives is None else other.representatives),
+            )
+        other_fold = np.full(len(other.train), NO_FOLD) if other.fold is None else other.fold
+        return Split(
+            train=np.append(self.train, start + other.train),
+            validation=np.append(self.validation, start + other.validation),
+            conformal=np.append(self.conformal, start + other.conformal),
+            representatives=representatives,
+            fold=None if self.fold is None else np.append(self.fold, other_fold),
+        )
 
     def of_member(self, index: int) -> "Split":
         """The training and validation rows of one member."""
@@ -116,6 +141,15 @@ def split_rows(
     By default an ensemble gets folds in place of validation rows. With `folds_can_conform`, the folds
     replace the conformal rows too.
     """
+    if is_train_only(len(strata), extras).any():
+        drawn = np.flatnonzero(~is_train_only(len(strata), extras))
+        if len(drawn) < 2:
+            return Split(np.arange(len(strata)))
+        their_extras = {name: values[drawn] for name, values in extras.items()}
+        sizes = (val_size, conformal_size, is_ensemble, seed)
+        return _among_all(
+            split_rows(strata[drawn], *sizes, their_extras, folds_can_conform), drawn, len(strata)
+        )
     rng = np.random.default_rng(seed)
     rows = np.arange(len(strata))
     has_folds = is_ensemble and val_size is None and len(rows) >= 4 and "time" not in extras
@@ -146,6 +180,27 @@ def split_rows(
         if len(representatives) < len(rows):
             split = replace(split, representatives=representatives)
     return split
+
+
+def is_train_only(num_rows: int, extras: Extras) -> np.ndarray:
+    """[N] booleans that mark the rows which are never held out: chosen ones, and the rest of their units."""
+    if TRAIN_ONLY not in extras:
+        return np.zeros(num_rows, bool)
+    units = extras.get("unit", np.arange(num_rows))
+    return np.isin(units, units[extras[TRAIN_ONLY]])
+
+
+def _among_all(split: Split, rows: np.ndarray, num_rows: int) -> Split:
+    """The split of some `rows` as a split of all rows. The others train every member."""
+    others = np.setdiff1d(np.arange(num_rows), rows)
+    fold_order = split.fold_order
+    return Split(
+        train=np.concatenate([rows[split.train], others]),
+        validation=rows[split.validation],
+        conformal=rows[split.conformal],
+        representatives=None if split.representatives is None else rows[split.representatives],
+        fold_order=None if fold_order is None else np.append(fold_order, np.full(len(others), NO_FOLD)),
+    )
 
 
 def _row_count(size: float | None, num_rows: int, default: int) -> int:

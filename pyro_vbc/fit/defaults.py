@@ -18,7 +18,7 @@ from pyro_vbc.encoders.spec import (
 )
 from pyro_vbc.encoders.stems import is_mostly_zero
 from pyro_vbc.errors import InputError
-from pyro_vbc.plugins.custom import build_part, likelihood_class
+from pyro_vbc.plugins.custom import build_part
 from pyro_vbc.settings.config import PARTS, Config
 from pyro_vbc.settings.plan import Plan
 from pyro_vbc.tasks.base import Task
@@ -124,9 +124,6 @@ def given(config: Config, *names: str) -> dict[str, Any]:
 def objective(config: Config, task: Task, dim: int, architecture: dict[str, Any]) -> dict[str, Any]:
     """The task's defaults, overruled by any "objective" of the encoder's, and then by the config."""
     usual = task.defaults | architecture.get("objective", {})
-    if likelihood_class(config).has_label_noise():
-        # The prior's pull toward one class mean keeps the network from learning the noise as overlap.
-        usual["kl_share"] = task.defaults["kl_share"]
     defaults = {name: usual[name] for name in ("prior_scale", "num_particles")}
     defaults["kl_weight"] = usual["kl_share"] / dim
     return defaults | given(config, *defaults)

@@ -21,8 +21,10 @@ from pyro_vbc.fit.calibrate import calibrate
 from pyro_vbc.fit.conformalize import OutsideRows
 from pyro_vbc.fit.folds import Labelled, folds_of, validation_scores
 from pyro_vbc.fit.fresh_rows import fresh_rows, without_test_rows
+from pyro_vbc.fit.pool import Pool, encode_pool
 from pyro_vbc.fit.prepare import Prepared, prepare
 from pyro_vbc.fit.screen import screen
+from pyro_vbc.fit.unlabelled import learn_from_pool
 from pyro_vbc.inference.elbo import make_elbo
 from pyro_vbc.predictor.engine import NotFinite
 from pyro_vbc.predictor.predictor import Predictor
@@ -43,8 +45,10 @@ def fit(
     examples: Examples, config: Config, log: Log | None = None, callbacks: Sequence[loop.Callback] = ()
 ) -> Predictor:
     """Prepares, trains and calibrates a predictor."""
-    prepared = begin(screen(examples, config), config, progress=log is not None)
-    fitted = finish(prepared, log=log, callbacks=callbacks)
+    examples = screen(examples, config)
+    prepared = begin(examples, config, progress=log is not None)
+    pool = encode_pool(prepared.predictor, examples, prepared.rows, progress=log is not None)
+    fitted = finish(prepared, log=log, callbacks=callbacks, pool=pool)
     assert fitted is not None
     return fitted
 
@@ -81,6 +85,7 @@ def finish(
     outside: OutsideRows | None = None,
     log: Log | None = None,
     callbacks: Sequence[loop.Callback] = (),
+    pool: Pool | None = None,
 ) -> Predictor | None:
     """Trains and calibrates the prepared predictor. Under torchrun, only the first rank gets it back."""
     predictor, rows, y = prepared
@@ -88,10 +93,14 @@ def finish(
         counts = replace(predictor.record.rows, conformal=len(outside.y))
         predictor.record = replace(predictor.record, rows=counts)
     if log:
-        log("\n".join(_summary(predictor)))
+        log("\n".join(_summary(predictor, pool)))
     threads = threads_for_fitting(_work_per_step(predictor, rows))
     with seeded(predictor.config.seed, predictor.device), torch.enable_grad(), threads:
         train(predictor, rows, y, checkpoint, log is not None, callbacks)
+        if pool:
+            learn_from_pool(predictor, rows, y, pool, progress=log is not None)
+        if log and predictor.record.pool and predictor.record.pool.helped:
+            log(predictor.record.pool.describe())
         return None if distributed.rank() else calibrate(predictor, rows, y, outside)
 
 
@@ -99,14 +108,14 @@ def _work_per_step(predictor: Predictor, rows: Rows) -> int:
     return predictor.plan.batch_size * predictor.work_per_row(rows.take(slice(0, 1)), rows.prepared)
 
 
-def _summary(predictor: Predictor) -> list[str]:
+def _summary(predictor: Predictor, pool: Pool | None) -> list[str]:
     plan, task = predictor.plan, predictor.task
     used = {plan.augment: plan.augment != "none", "AugMix": plan.augmix, "mixup": plan.mixup}
     augment = "".join(f", {name}" for name, is_on in used.items() if is_on)
     return [
         *predictor.schema.summary(),
         f"{len(task.classes):,} {task.noun}: {listing(task.names, 5)}",
-        f"rows: {predictor.record.describe_rows()}",
+        f"rows: {predictor.record.describe_rows()}" + (f", {pool.total:,} unlabelled" if pool else ""),
         f"{predictor.describe_model()}; {plan.epochs} epochs of {plan.optimizer}{augment} "
         f"on {predictor.device}",
     ]

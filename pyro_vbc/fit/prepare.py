@@ -1,20 +1,18 @@
 """Settles everything before the first step: the task, the split, the schema, the plan and the network."""
 
 import copy
-import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from pyro_vbc import encoders
 from pyro_vbc.data.examples import Examples, holds_images
 from pyro_vbc.data.images.schema import ImageSchema
 from pyro_vbc.data.labels import warn_of_doubtful_classes
-from pyro_vbc.data.rows import Rows, subsample_evenly
+from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.splits import Split, split_rows
 from pyro_vbc.data.tables.schema import TableSchema
@@ -22,11 +20,11 @@ from pyro_vbc.encoders.headless import Headless, find_head
 from pyro_vbc.encoders.spec import DatasetStats, EncoderSpec, resolve_defaults
 from pyro_vbc.errors import InputError, listing, warn
 from pyro_vbc.fit import defaults
+from pyro_vbc.fit.default_backbones import with_backbone, with_sentence_model
 from pyro_vbc.fit.label_noise import encode_answers, items_of_rows, raters_of
 from pyro_vbc.fit.leaks import leak_warning, leaking_columns
-from pyro_vbc.fit.photo_backbone import with_backbone
+from pyro_vbc.fit.stem_output import through_stem
 from pyro_vbc.inference.base import Prior
-from pyro_vbc.inference.encoder import Encoder
 from pyro_vbc.plugins import registry
 from pyro_vbc.plugins.custom import likelihood_class
 from pyro_vbc.predictor.build import build_network
@@ -36,7 +34,7 @@ from pyro_vbc.priors._directions import spread_directions
 from pyro_vbc.settings.config import PARTS, Config
 from pyro_vbc.tasks import task_of
 from pyro_vbc.tasks.base import Task
-from pyro_vbc.utils.devices import pick_device, to_device
+from pyro_vbc.utils.devices import pick_device
 
 _SAMPLE_VALUES = 20_000_000
 """The size of the sample of training rows from which the normalisation and the defaults are taken."""
@@ -80,6 +78,7 @@ def prepare(
     of_labels = {"ranks": task.ranks(config), "raters": raters_of(examples, task, has_label_noise)}
     device = pick_device(config.device)
     config = with_backbone(config, examples.inputs)
+    config = with_sentence_model(config, examples.inputs, len(y) / len(task.classes))
 
     # The choice of encoder depends on the schema, and the schema on the encoder.
     # So the encoder is first guessed from the kind of input alone.
@@ -99,9 +98,7 @@ def prepare(
         not has_images and not inputs.stats.mostly_zero and len(rows) * input_width <= _KEPT_VALUES
     )
     if spec.costly_stem or is_small_table:
-        rows = _through_stem(
-            predictor.network.encoder, rows, inputs.sampled, device, progress and spec.costly_stem
-        )
+        rows = through_stem(predictor, rows, progress and spec.costly_stem, fit_scaling_to=inputs.sampled)
     return Prepared(predictor, rows, y)
 
 
@@ -299,27 +296,3 @@ def _width(backbone: nn.Module, head: str, sample_batch: Tensor) -> int:
         returned = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
         raise InputError(f"the encoder must return features [rows, width], not {returned}")
     return features.shape[1]
-
-
-@torch.no_grad()
-def _through_stem(
-    encoder: Encoder, rows: Rows, sampled: np.ndarray, device: torch.device, progress: bool
-) -> Rows:
-    """Runs the stem on all rows once, since it never changes. Standardises a frozen backbone's features."""
-    stem = encoder.stem
-    scaling = getattr(stem, "scaling", None)
-    unscaled_stem = stem if scaling is None else nn.Sequential(*list(stem.children())[:-1])
-    batch_rows = encoder.chunk_rows(rows.take(slice(0, 1)).shape[1:], device)
-    batches = tqdm(
-        rows.batches(batch_rows),
-        "frozen features",
-        math.ceil(len(rows) / batch_rows),
-        disable=not progress,
-        mininterval=2,
-    )
-    values = torch.cat([unscaled_stem(to_device(batch, device)).cpu() for batch in batches])
-    if scaling is not None:
-        scaling.cpu().fit(values[subsample_evenly(sampled, 20_000)])
-        values = scaling(values)
-        scaling.to(device)
-    return replace(Rows.of(values.numpy(), prepared=True), source=rows)

@@ -7,25 +7,30 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from pyro_vbc.data.examples import Examples
+from pyro_vbc.data.examples import TRAIN_ONLY, Examples
 from pyro_vbc.data.groups import group_duplicates
-from pyro_vbc.data.labels import drop_unlabelled
+from pyro_vbc.data.labels import drop_unlabelled, lacks_label, merge_spellings
 from pyro_vbc.data.rows import Rows, subsample_evenly
 from pyro_vbc.data.splits import Split, split_rows
+from pyro_vbc.data.tables.cells import distinct_texts
 from pyro_vbc.errors import DataWarning, InputError, listing, warn
 from pyro_vbc.fit import defaults
 from pyro_vbc.fit.calibrate import calibrate
-from pyro_vbc.fit.fit import train
+from pyro_vbc.fit.fit import fit, train
 from pyro_vbc.fit.prepare import folds_can_conform, start
+from pyro_vbc.fit.screen import take_train_only_column
+from pyro_vbc.fit.stem_output import has_frozen_backbone
 from pyro_vbc.inference.encoder import Encoder, Layers, adapter
 from pyro_vbc.inference.ensemble import Members, member, stack_members
 from pyro_vbc.predictor.build import around_encoder
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.settings.config import Config
 from pyro_vbc.settings.plan import Plan
+from pyro_vbc.tasks import task_of
 from pyro_vbc.tasks.base import Task
 from pyro_vbc.training.loop import Callback
 from pyro_vbc.utils.devices import seeded
@@ -142,31 +147,42 @@ def swap(
     """
     if len(old.items):
         raise InputError("a run does not keep its raters' answers, so it cannot be swapped: fit anew")
-    had_all_rows = old.split.test is None and len(examples) == old.record.source_rows
-    if old.split.source is not None and had_all_rows:
-        examples = examples[old.split.source]
-    examples = drop_unlabelled(examples)
+    task = _task_with_new_classes(old.task, examples)
+    if task is not old.task and has_frozen_backbone(old):
+        # The backbone is all that is costly, and its features are in the cache.
+        kept_settings = {name: getattr(old.config, name) for name in ("encoder", "freeze", "text_encoder")}
+        return fit(examples, replace(config, **kept_settings), callbacks=callbacks)
+    examples = _rows_of_the_fit(old, take_train_only_column(examples), has_grown=task is not old.task)
     rows = old.schema.encode(examples.inputs)
-    y = old.task.encode(examples)
+    y = task.encode(examples)
     width = old.plan.adapted or old.plan.dim
     dim = _latent_size(config, old.plan.dim, width)
-    same_rows = old.record.digest == old.schema.digest(rows, y)
-    _warn_of_lost_promises(old, same_rows)
-    kept, bodies = _without_adapter(old)
+    same_rows = task is old.task and old.record.digest == old.schema.digest(rows, y)
     # With the first fit's own split, no row that trained the encoder validates the result.
-    split = split_of(old, y) if same_rows else _new_split(old, examples, y)
-    plan = _plan(replace(old.plan, adapted=width, dim=dim), old.task, config, changed, len(split.train))
+    split = split_of(old, y) if same_rows else _extended_split(old, task, examples, rows)
+    _warn_of_lost_promises(old, split is not None)
+    has_own_split = split is not None
+    has_grown = has_own_split and not same_rows
+    split = split or _new_split(old, task, examples)
+    kept, bodies = _without_adapter(old)
+    plan = _plan(replace(old.plan, adapted=width, dim=dim), task, config, changed, len(split.train))
     with seeded(config.seed, old.device), torch.enable_grad():
         stand_in = _OnCache(plan, kept.network.encoder.reads_dates)
-        new = Predictor(config, plan, old.schema, old.task, around_encoder(stand_in, config, plan, old.task))
+        new = Predictor(config, plan, old.schema, task, around_encoder(stand_in, config, plan, task))
         _inherit_rows(new, old, examples, rows, split.train, same_rows)
+        if has_grown and len(old.sample_weight):
+            new.sample_weight = nn.functional.pad(
+                old.sample_weight, (0, len(y) - len(old.sample_weight)), value=1
+            )
         start(new, split, y)
         new.record = replace(
             new.record,
-            digest=old.record.digest,
+            digest=old.schema.digest(rows, y) if has_own_split else old.record.digest,
             grouped=old.record.grouped,
             leaks=old.record.leaks,
-            source_rows=old.record.source_rows or (len(y) if same_rows else 0),
+            source_rows=examples.total
+            if has_grown
+            else old.record.source_rows or (len(y) if same_rows else 0),
             origin=old.record.origin if same_rows else None,
         )
         cached = replace(_features(kept, rows, cache), source=rows)
@@ -176,13 +192,54 @@ def swap(
     for index, body in enumerate(bodies):
         body.adapter = trained_adapter if len(bodies) == 1 else member(trained_adapter, index)
     new.network.encoder = kept.network.encoder.eval()
-    if not same_rows:
+    if not has_own_split:
         # The digest is still that of the first fit, and the new rows may include that fit's test rows.
         new.split = replace(old.split, test=None)
         new.label_quality = old.label_quality
         new.inferred_labels = old.inferred_labels
         new.sample_weight = old.sample_weight
     return new
+
+
+def _task_with_new_classes(task: Task, examples: Examples) -> Task:
+    """The task of the examples if they have classes that `task` lacks, and otherwise `task` itself."""
+    if not task.is_multiclass or examples.labels is None or examples.labels.ndim != 1:
+        return task
+    labelled = examples[np.flatnonzero(~lacks_label(examples))]
+    texts = distinct_texts(pd.Series(labelled.labels))[1]
+    return task_of(merge_spellings(labelled)) if any(task.find(text) is None for text in texts) else task
+
+
+def _rows_of_the_fit(old: Predictor, examples: Examples, has_grown: bool) -> Examples:
+    """The labelled rows, without those that the first fit dropped."""
+    num_old = old.record.source_rows
+    has_old_rows = len(examples) >= num_old if has_grown else len(examples) == num_old
+    if old.split.source is not None and old.split.test is None and has_old_rows:
+        examples = examples[np.append(old.split.source, np.arange(num_old, len(examples)))]
+    return merge_spellings(drop_unlabelled(examples)) if has_grown else drop_unlabelled(examples)
+
+
+def _extended_split(old: Predictor, task: Task, examples: Examples, rows: Rows) -> Split | None:
+    """The first fit's split, with one of the rows that follow its own. None if its rows do not come first."""
+    split = old.split
+    num_old = len(split.train) + len(split.validation) + len(split.conformal)
+    if not split.is_known or len(rows) <= num_old:
+        return None
+    first = np.arange(num_old)
+    if _task_with_new_classes(old.task, examples[first]) is not old.task:
+        return None
+    if old.record.digest != old.schema.digest(rows.subset(first), old.task.encode(examples[first])):
+        return None
+    # The new rows are held out as often as the old ones were.
+    added = examples[np.arange(num_old, len(rows))]
+    has_folds = split.fold is not None
+    shares = (None if has_folds else len(split.validation) / num_old, len(split.conformal) / num_old)
+    extras = group_duplicates(added).extras
+    is_copy = np.isin(rows.hashes()[num_old:], rows.subset(first).hashes())
+    extras = extras | {TRAIN_ONLY: is_copy | extras.get(TRAIN_ONLY, False)}
+    new = split_rows(task.strata(task.encode(added)).numpy(), *shares, has_folds, old.config.seed, extras)
+    source = examples.positions if len(rows) < examples.total else None
+    return replace(split.followed_by(new.dealt_to(old.plan.members), len(added)), source=source)
 
 
 def _latent_size(config: Config, old_size: int, width: int) -> int:
@@ -238,16 +295,16 @@ def _plan(plan: Plan, task: Task, config: Config, changed: set[str], rows: int) 
     )
 
 
-def _new_split(old: Predictor, examples: Examples, y: Tensor) -> Split:
+def _new_split(old: Predictor, task: Task, examples: Examples) -> Split:
     config = old.config
     return split_rows(
-        old.task.strata(y).numpy(),
+        task.strata(task.encode(examples)).numpy(),
         config.val_size,
         config.conformal_size,
         old.plan.members > 1,
         config.seed,
         group_duplicates(examples).extras,
-        folds_can_conform(old.task, config),
+        folds_can_conform(task, config),
     )
 
 

@@ -17,6 +17,12 @@ from torch.distributions import Distribution
 from pyro_vbc.inference.distributions import ClassMixture, DiagonalNormal
 from pyro_vbc.inference.latents import WithLatents
 
+_SHARPENING = 0.2
+"""With noisy labels, p(c|z) gets this much more power in the sum over the true class c.
+
+Wrong labels can be explained by the raters, or by classes that overlap. This favours the raters.
+"""
+
 
 class Guide(nn.Module):
     """Base class of a guide: the variational posterior q(z|x) over the latent vector z.
@@ -357,7 +363,8 @@ class Likelihood(WithLatents):
         with nullcontext() if self.class_weight is None else poutine.scale(scale=self.class_weight[y]):
             if self.has_label_noise():
                 evidence = torch.stack([part.evidence(y, answers) for part in self.each_draw()])
-                pyro.factor("y", self.log_prob(logits, evidence[0] if len(evidence) == 1 else evidence))
+                evidence = evidence[0] if len(evidence) == 1 else evidence
+                pyro.factor("y", self.log_prob(logits, evidence + _SHARPENING * logits.log_softmax(-1)))
             else:
                 pyro.sample("y", dist.Categorical(logits=logits), obs=y)
         return logits

@@ -82,7 +82,7 @@ def make_elbo(objective: Any, num_particles: int, max_plate_nesting: int, vector
             f"the objective was your own {objective.removeprefix(CUSTOM)}, and a run holds no code: "
             "pass objective= again"
         )
-    if objective == "elbo" and not vectorize:
+    if not vectorize:
         return Trace_ELBO(num_particles, max_plate_nesting=max_plate_nesting)
     # Vectorised particles share one pass through the guide.
     elbo_class = PaperELBO if objective == "paper" else OnDeviceELBO

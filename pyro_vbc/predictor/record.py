@@ -23,6 +23,26 @@ class Recalibration:
 
 
 @dataclass(frozen=True)
+class PoolRecord:
+    """What the unlabelled rows did."""
+
+    rows: int
+    helped: bool
+    accuracy_without: float | None
+    accuracy_with: float | None
+    """Single members' accuracy on validation rows, or None if there were none."""
+
+    def describe(self) -> str:
+        if self.accuracy_without is None or self.accuracy_with is None:
+            return f"the {self.rows:,} unlabelled rows are learnt from; no validation row could judge that"
+        change = (
+            f"validation accuracy {self.accuracy_without:.1%} without them, {self.accuracy_with:.1%} with"
+        )
+        verdict = "are learnt from" if self.helped else "did not help, so the model without them is kept"
+        return f"the {self.rows:,} unlabelled rows {verdict} ({change})"
+
+
+@dataclass(frozen=True)
 class TrainingRecord:
     rows: RowCounts = RowCounts()
     folds: int = 0
@@ -44,6 +64,7 @@ class TrainingRecord:
     origin: dict[str, Any] | None = None
     """For a run of the command line: where its data came from, and how it was read."""
     recalibrated: Recalibration | None = None
+    pool: PoolRecord | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
@@ -53,6 +74,8 @@ class TrainingRecord:
         fields: dict[str, Any] = saved | {"rows": RowCounts(**saved["rows"])}
         if "recalibrated" in saved:
             fields["recalibrated"] = Recalibration(**saved["recalibrated"])
+        if "pool" in saved:
+            fields["pool"] = PoolRecord(**saved["pool"])
         return cls(**fields)
 
     def describe_rows(self) -> str:

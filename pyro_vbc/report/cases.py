@@ -10,11 +10,12 @@ from torch import Tensor
 from pyro_vbc.data.examples import Examples, ImageFiles, Inputs, Table
 from pyro_vbc.data.images.decode import open_picture
 from pyro_vbc.data.images.schema import ImageSchema
-from pyro_vbc.data.rows import Rows
+from pyro_vbc.data.rows import Rows, subsample_evenly
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.tables.cells import as_text
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import DataWarning
+from pyro_vbc.evaluation.discover import discover
 from pyro_vbc.evaluation.measure import Evaluation
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.report import page
@@ -24,6 +25,7 @@ from pyro_vbc.utils.formatting import percent
 SHOWN = 12
 _COLUMNS = 6
 _LABELS = 6
+_CANDIDATES = 20
 
 
 def cases(predictor: Predictor, evaluation: Evaluation, order: np.ndarray, caption: str) -> page.Element:
@@ -69,6 +71,35 @@ def doubtful_labels(predictor: Predictor, examples: Examples) -> page.Section:
     return page.Section(
         "Labels to check", [about, _shown(predictor, suspects, rows, facts, "Likely wrong labels")]
     )
+
+
+def candidate_classes(predictor: Predictor, examples: Examples, rows: Rows) -> page.Section:
+    """Shows some rows of each group of unfamiliar rows."""
+    candidates = discover(predictor, rows)
+    sizes = np.bincount(candidates[candidates >= 0])
+    if not len(sizes):
+        return page.Section(
+            "Candidate classes", [page.text(f"The {len(rows):,} rows hold no group of unfamiliar rows.")]
+        )
+    blocks = [
+        page.text(
+            f"{sizes.sum():,} of the {len(rows):,} rows are unfamiliar and form groups.",
+            "Each group may be a new class.",
+            f"The largest {_CANDIDATES} of the {len(sizes):,} groups are shown."
+            if len(sizes) > _CANDIDATES
+            else "",
+            "To add a class, label some of its rows and train again.",
+        )
+    ]
+    for number, size in enumerate(sizes[:_CANDIDATES]):
+        shown = subsample_evenly(np.flatnonzero(candidates == number), SHOWN // 2)
+        facts = {"taken for": _labels(predictor, predictor.decisions(rows.subset(shown)))}
+        blocks.append(
+            _shown(
+                predictor, examples[shown], rows.subset(shown), facts, f"Candidate {number}: {size:,} rows"
+            )
+        )
+    return page.Section("Candidate classes", blocks)
 
 
 def _labels(predictor: Predictor, values: np.ndarray) -> list[str]:

@@ -5,10 +5,11 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from pyro_vbc.data.examples import Examples
 from pyro_vbc.evaluation.measure import Evaluation
 from pyro_vbc.fit.leaks import leak_warning
 from pyro_vbc.predictor.predictor import Predictor
-from pyro_vbc.report import page, results, sections
+from pyro_vbc.report import cases, page, results, sections
 from pyro_vbc.utils.files import write_whole
 
 
@@ -40,3 +41,9 @@ def report_on(predictor: Predictor, evaluation: Evaluation) -> Report:
         "VBClassifier", chapters, sections.of_training(predictor), leak_warning(leaks) if leaks else ""
     )
     return Report(text, results.table(predictor, results.Findings("", evaluation).figures()))
+
+
+def report_on_unlabelled(predictor: Predictor, examples: Examples) -> Report:
+    section = cases.candidate_classes(predictor, examples, predictor.schema.encode(examples.inputs))
+    text = page.render("VBClassifier", {"": {"candidates": section}}, sections.of_training(predictor), "")
+    return Report(text, section.blocks[0]["text"])

@@ -27,6 +27,8 @@ class Findings:
     unfamiliar: dict[str, measure.Outputs] = field(default_factory=dict)
     shift: dict[str, Any] | None = None
     trained_on: Examples | None = None
+    candidates: page.Section | None = None
+    """The candidate classes among rows without labels."""
 
     def add_unfamiliar(
         self,
@@ -70,6 +72,8 @@ def record(predictor: Predictor, folder: Path, findings: Findings, is_test_split
             )
     if findings.trained_on:
         new_sections["labels"] = cases.doubtful_labels(predictor, findings.trained_on)
+    if findings.candidates:
+        new_sections["candidates"] = findings.candidates
     if findings.shift:
         new_sections["shift"] = sections.of_shift(findings.shift)
     leaks = predictor.record.leaks

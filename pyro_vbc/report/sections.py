@@ -239,6 +239,8 @@ def of_training(predictor: Predictor) -> Section:
         settings.append(["labels", f"{config.chain} chain of {sizes}, {record.threshold['kind']} thresholds"])
     extra_columns = (record.origin or {}).get("extras", {})
     settings += [[f"{role} column", name] for role, name in extra_columns.items()]
+    if record.pool:
+        settings.append(["unlabelled", record.pool.describe()])
     if record.recalibrated:
         settings.append(["recalibrated", f"on {record.recalibrated.rows:,} new rows"])
     plot = plots.training_curves(record.history, record.kept_epoch)

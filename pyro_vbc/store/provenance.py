@@ -10,7 +10,7 @@ from pyro_vbc.data.labels import drop_unlabelled, merge_spellings
 from pyro_vbc.data.raters import collect_answers
 from pyro_vbc.data.readers import named, sources
 from pyro_vbc.data.schema import Missing
-from pyro_vbc.data.splits import hold_out
+from pyro_vbc.data.splits import hold_out, is_train_only
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import InputError, warn
 from pyro_vbc.predictor.predictor import Predictor
@@ -95,10 +95,14 @@ def split_off_test(
     task = task_of(examples)
     strata = task.strata(task.encode(examples)).numpy()
     rng = np.random.default_rng([seed, 1])
-    rows = np.arange(len(strata))
+    is_chosen = is_train_only(len(strata), examples.extras)
+    rows = np.flatnonzero(~is_chosen)
+    if not len(rows):
+        return examples, None, rows
     if share is None:
         share = min(0.2, _TEST_VALUES / (len(task.classes) * len(rows)))
     train, test = hold_out(rows, strata, round(share * len(rows)), rng, examples.extras)
+    train = np.union1d(train, np.flatnonzero(is_chosen))
     if "group" in examples.extras and not share / 2 <= len(test) / len(rows) <= 2 * share:
         warn(
             f"the groups differ so in size that {len(test):,} of the {len(rows):,} rows are test rows: "

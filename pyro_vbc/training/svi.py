@@ -16,6 +16,7 @@ from torch.distributions import Distribution
 
 from pyro_vbc.data.raters import unpacked
 from pyro_vbc.inference.base import Prior
+from pyro_vbc.inference.beliefs import labels_and_beliefs
 from pyro_vbc.inference.distributions import stack
 from pyro_vbc.inference.ensemble import is_batchable
 from pyro_vbc.model import VariationalClassifier
@@ -120,8 +121,8 @@ class SVIStep(nn.Module):
             self.model, self.guide, *self._arguments(prepared, y, mixup_share)
         )
 
-    def _arguments(self, prepared: Tensor, y: Tensor, mixup_share: Tensor | None) -> tuple[Tensor, ...]:
-        """The arguments of the model and the guide: the features, the labels, and any raters' answers."""
+    def _arguments(self, prepared: Tensor, y: Tensor, mixup_share: Tensor | None) -> tuple[Any, ...]:
+        """The arguments of the model and the guide: the features, the labels, and any answers or beliefs."""
         with autocast(prepared.device, self.in_bfloat16):
             features = self.encode(prepared)
         # Half precision would stay half precision inside the distributions.
@@ -136,6 +137,9 @@ class SVIStep(nn.Module):
             shares = shares.clamp(min=1e-9)  # Pyro refuses a scale of 0
             shares = shares.view(*shares.shape, *[1] * self.network.likelihood.plate_nesting)
             self.weigh_rows(shares)
+        if y.is_floating_point() and not self.network.has_label_plates:
+            y, beliefs = labels_and_beliefs(y, self.network.likelihood.num_classes)
+            return features, y, None, beliefs
         return (features, *unpacked(y)) if self.network.likelihood.num_raters > 1 else (features, y)
 
     def step(self, prepared: Tensor, y: Tensor, rows: int, mixup_share: Tensor | None = None) -> float:

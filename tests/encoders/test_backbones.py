@@ -134,7 +134,7 @@ def test_a_run_holds_the_backbone_under_its_published_names(photos, family, free
 
 def test_auto_takes_a_frozen_backbone_for_photos(cli, photos, no_report, monkeypatch):
     name = write_model("dinov2")
-    for module in ("fit.photo_backbone", "cli.train"):
+    for module in ("fit.default_backbones", "cli.train"):
         monkeypatch.setattr(f"pyro_vbc.{module}.BACKBONE", name)
     words = ["train", "--data", "photos", "--out", "run"]
     assert "hf:dinov2 encoder (frozen), k = 64, 8 members" in cli(*words).err
@@ -164,7 +164,7 @@ def test_a_checkpoint_leaves_out_the_frozen_backbone_and_resumes_exactly(cli, ph
 
 
 def test_with_no_network_auto_warns_and_trains_from_scratch(photos, monkeypatch, capsys):
-    monkeypatch.setattr("pyro_vbc.fit.photo_backbone.BACKBONE", "hf:no/such-model")
+    monkeypatch.setattr("pyro_vbc.fit.default_backbones.BACKBONE", "hf:no/such-model")
     with pytest.warns(DataWarning, match="could not get .*'no/such-model'.* from scratch"):
         model = VBClassifier(epochs=1).fit(photos[0][::3], photos[1][::3])
     assert model._predictor.plan.encoder == "fast-cnn"
@@ -173,7 +173,7 @@ def test_with_no_network_auto_warns_and_trains_from_scratch(photos, monkeypatch,
 
 def test_the_default_backbone_is_loaded_once(photos, monkeypatch):
     name = write_model("dinov2")
-    monkeypatch.setattr("pyro_vbc.fit.photo_backbone.BACKBONE", name)
+    monkeypatch.setattr("pyro_vbc.fit.default_backbones.BACKBONE", name)
     load = Mock(wraps=transformers.AutoModel.from_pretrained)
     monkeypatch.setattr(transformers.AutoModel, "from_pretrained", load)
     model = VBClassifier(epochs=1, members=1).fit(*photos)
@@ -184,7 +184,7 @@ def test_the_default_backbone_is_loaded_once(photos, monkeypatch):
 def test_auto_trains_from_scratch_if_only_the_weights_cannot_be_had(photos, hub_cache, monkeypatch):
     write_model("dinov2")
     Path("dinov2/model.safetensors").unlink()
-    monkeypatch.setattr("pyro_vbc.fit.photo_backbone.BACKBONE", f"hf:{hub_cache.add('dinov2')}")
+    monkeypatch.setattr("pyro_vbc.fit.default_backbones.BACKBONE", f"hf:{hub_cache.add('dinov2')}")
     with pytest.warns(DataWarning, match="could not get the weights .* from scratch"):
         model = VBClassifier(epochs=1).fit(photos[0][::3], photos[1][::3])
     assert model._predictor.plan.encoder == "fast-cnn"

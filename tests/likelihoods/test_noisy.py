@@ -17,9 +17,10 @@ NAMES = np.array(["jazz", "pop", "rock"])
 
 @pytest.fixture(scope="module")
 def answers():
-    """One rater is good, one guesses, and one calls all jazz pop."""
+    """Two raters are mostly right, one guesses, and one calls all jazz pop."""
     given = {
         "good": np.where(RNG.random(500) < 0.1, (TRUTH + 1) % 3, TRUTH),
+        "fair": np.where(RNG.random(500) < 0.25, (TRUTH + 2) % 3, TRUTH),
         "<b>random": RNG.integers(3, size=500),
         "biased": np.maximum(TRUTH, 1),
     }

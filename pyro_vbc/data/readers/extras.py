@@ -1,25 +1,37 @@
 """What rows carry beside inputs and labels: their group, time, weight and rater."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from pyro_vbc.data.examples import Table, tensors_to_numpy
+from pyro_vbc.data.examples import TRAIN_ONLY, Table, tensors_to_numpy
+from pyro_vbc.data.labels import are_yes_no, label_matrix
 from pyro_vbc.data.tables.cells import as_text, distinct_texts
 from pyro_vbc.data.tables.numbers import parse_numbers
 from pyro_vbc.errors import InputError, warn
 
 
 def from_column(role: str, table: Table, name: str) -> np.ndarray:
-    """Reads a column as [N] values. `role` is "group", "time", "weight" or "rater"."""
-    readers = {"group": _group_ids, "time": _time_ranks, "weight": _weights, "rater": _raters}
+    """Reads a column as [N] values. `role` is "group", "time", "weight", "rater" or "train_only"."""
+    readers = {
+        "group": _group_ids,
+        "time": _time_ranks,
+        "weight": _weights,
+        "rater": _raters,
+        TRAIN_ONLY: _marks,
+    }
     return readers[role](table, name)
 
 
 def from_arguments(
-    rows: int, sample_weight: ArrayLike | None, groups: ArrayLike | None, raters: ArrayLike | None = None
+    rows: int,
+    sample_weight: ArrayLike | None,
+    groups: ArrayLike | None,
+    raters: ArrayLike | None = None,
+    train_only: ArrayLike | None = None,
 ) -> dict[str, np.ndarray]:
     """`Examples.extras` from the arguments of `fit`."""
     extras = {}
@@ -27,6 +39,7 @@ def from_arguments(
         "weight": ("sample_weight", sample_weight),
         "group": ("groups", groups),
         "rater": ("raters", raters),
+        TRAIN_ONLY: (TRAIN_ONLY, train_only),
     }
     for role, (name, argument) in arguments.items():
         if argument is None:
@@ -53,6 +66,14 @@ def _group_ids(table: Table, name: str) -> np.ndarray:
         warn(f"{is_empty.sum()} rows have no {name!r}, so each counts as a group of its own")
     unused_ids = len(texts) + np.arange(len(codes))
     return np.where(is_empty, unused_ids, group_ids)
+
+
+def _marks(table: Table, name: str) -> np.ndarray:
+    """[N] booleans. An empty cell is a no."""
+    codes, texts = distinct_texts(table.frame[name])
+    is_valid = np.array([are_yes_no([text]) for text in texts])
+    _refuse_invalid_cells(table, name, ~is_valid[codes], "yes or no")
+    return label_matrix(replace(table, frame=table.frame[[name]]))[:, 0] == 1
 
 
 def _raters(table: Table, name: str) -> np.ndarray:

@@ -93,7 +93,9 @@ def read_for_training(source: str, reading: ReadOptions) -> tuple[Examples, Exam
         train = _require_data(test, source)
         test = None
     if reading.extras.keys() - train.extras.keys():
-        raise InputError(f"--{next(iter(reading.extras))} names a column, and {source} is no table")
+        raise InputError(
+            f"--{next(iter(reading.extras)).replace('_', '-')} names a column, and {source} is no table"
+        )
     return train, test
 
 

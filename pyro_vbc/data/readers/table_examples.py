@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pyro_vbc.data.examples import Examples, ReadOptions, Table
+from pyro_vbc.data.examples import TRAIN_ONLY, Examples, ReadOptions, Table
 from pyro_vbc.data.labels import NO_LABEL, label_matrix, without_error_cells
 from pyro_vbc.data.limits import MAX_COLUMNS
 from pyro_vbc.data.readers.extras import from_column
@@ -26,6 +26,8 @@ def table_examples(table: Table, options: ReadOptions, folder: Path) -> Examples
     if options.labelled and not options.target:
         options = replace(options, target=(_default_target(table),))
     targets = [find_column(table, name) for name in options.target] if options.labelled else []
+    if TRAIN_ONLY in table.frame and TRAIN_ONLY not in (*options.expected, *targets):
+        options = replace(options, extras={TRAIN_ONLY: TRAIN_ONLY} | options.extras)
     # Rows for a trained model may come without their group, time and weight.
     extra_columns = {
         role: find_column(table, name)

@@ -12,8 +12,8 @@ from pyro_vbc.data.readers.json_records import JSON_SUFFIXES
 from pyro_vbc.errors import InputError, listing
 
 _SUFFIXES = {".csv", ".tsv", *JSON_SUFFIXES, *workbooks.SUFFIXES, *columnar.SUFFIXES}
-_SHARD = re.compile(r"(^|/)part[-._]\d+|-\d+-of-\d+\.")
-"""How Spark, Dask and Hugging Face name the parts of a table."""
+_SHARD = re.compile(r"(^|/)(part|round|batch)[-._ ]?\d+|-\d+-of-\d+\.", re.IGNORECASE)
+"""How Spark, Dask and Hugging Face name the parts of a table, and people their rounds of labelling."""
 
 
 def table_names(folder: Path) -> list[str]:
@@ -36,5 +36,8 @@ def table_files(folder: Path, names: list[str], part: str) -> list[Path]:
         parts = ["train"] * len(names)
     chosen = [name for name, its_part in zip(names, parts, strict=True) if its_part == part]
     if len(chosen) > 1 and not all(map(_SHARD.search, chosen)):
-        raise InputError(f"{folder} holds several tables ({listing(chosen, 5)}): name one file")
+        raise InputError(
+            f"{folder} holds several tables ({listing(chosen, 5)}): name one file, "
+            "or call the parts of one table part1.csv, part2.csv and so on"
+        )
     return [folder / name for name in chosen]

@@ -1,5 +1,6 @@
 """Text through a frozen language model. Its embeddings are computed once, and the tabular encoder follows."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -137,12 +138,13 @@ class Embedder(nn.Module):
         self.pooling = pooling
         self.input_widths = [stem.table.shape[0], *stem.slots]
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, embed: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """`embed` takes the place of `embed_by_length`, as a cache does."""
         table, *texts = x.split(self.input_widths, 1)
-        embeddings = [self._embed_by_length(text.long()) for text in texts]
+        embeddings = [(embed or self.embed_by_length)(text.long()) for text in texts]
         return torch.cat([table, *embeddings], 1)
 
-    def _embed_by_length(self, slots: Tensor) -> Tensor:
+    def embed_by_length(self, slots: Tensor) -> Tensor:
         """Embeds texts in batches of similar length, so that little time is spent on padding."""
         if is_exporting():
             return self._embed(slots)

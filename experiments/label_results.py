@@ -1,0 +1,115 @@
+"""The tables and the picture of the studies of ordered classes, noisy labels and few labels."""
+
+import json
+
+import pandas as pd
+from baselines.comparison import markdown_table
+from matplotlib.figure import Figure
+from runner import RESULTS_FOLDER, means
+
+_PEERS = ("linear", "spreading", "self_training")
+_POOLS = {"even": "CLINC150", "skewed": "CLINC150, skewed", "trashnet": "TrashNet"}
+_CURVES = {
+    "chosen": "Chosen by `suggest`, with the pool",
+    "random with pool": "At random, with the pool",
+    "random": "At random, labels alone",
+}
+
+
+def _means(study: str) -> pd.DataFrame:
+    return means(json.loads((RESULTS_FOLDER / f"{study}.json").read_text()))
+
+
+def _percent(share: float) -> str:
+    return "" if pd.isna(share) else f"{100 * share:.1f}"
+
+
+def _ordered(found: pd.DataFrame) -> str:
+    names = ("ranked_probability_score", "mean_absolute_error", "quadratic_kappa")
+    body = [
+        [f"`{table}`", f"`{method}`", *(f"{found.loc[table, method][name]:.4f}" for name in names)]
+        for table in ("wine_quality", "eucalyptus")
+        for method in ("ordinal", "categorical", "catboost")
+    ]
+    return markdown_table(
+        ["Table", "Method", "Ranked probability score", "Mean absolute error", "Kappa"], body
+    )
+
+
+def _noisy(found: pd.DataFrame) -> str:
+    cases = {
+        "digits clean": "Digits, no wrong label",
+        "digits next": "Digits, wrong labels are the next digit",
+        "digits any": "Digits, wrong labels are any other digit",
+        "music": "Music, with real raters",
+    }
+    body = [
+        [
+            title,
+            _percent(found.loc[case, "categorical"]["accuracy"]),
+            *map(_percent, found.loc[case, "noisy"][["accuracy", "inferred", "rate", "true_rate"]]),
+        ]
+        for case, title in cases.items()
+    ]
+    header = [
+        "Data",
+        "Top-1, `categorical`",
+        "Top-1, `noisy`",
+        "Inferred labels right",
+        "Noise found",
+        "True noise",
+    ]
+    return markdown_table(header, body)
+
+
+def _pools(found: pd.DataFrame) -> str:
+    body = [
+        [
+            title,
+            _percent(found.loc[case, "without"]["accuracy"]),
+            *map(_percent, found.loc[case, "with pool"][["accuracy", "confidence"]]),
+            *map(_percent, found.loc[case, "peers"][list(_PEERS)]),
+        ]
+        for case, title in _POOLS.items()
+    ]
+    ours = ["Ours, labels alone", "Ours, with the pool", "Its mean confidence"]
+    return markdown_table(["Top-1", *ours, "Logistic regression", "`LabelSpreading`", "Self-training"], body)
+
+
+def _curve(found: pd.DataFrame, method: str) -> pd.Series:
+    """The accuracy by the number of labels."""
+    figures = found.loc["rounds", method].dropna()
+    return figures[figures.index.str.isdigit()].rename(int).sort_index()
+
+
+def _rounds(found: pd.DataFrame) -> str:
+    curves = pd.DataFrame({title: _curve(found, method) for method, title in _CURVES.items()}).T
+    body = [[title, *map(_percent, curve)] for title, curve in curves.iterrows()]
+    return markdown_table(["Top-1 with this many labels", *(f"{size:,}" for size in curves)], body)
+
+
+def label_tables() -> dict[str, str]:
+    labels, few = _means("labels"), _means("few-labels")
+    return {
+        "ordered": _ordered(labels),
+        "noisy": _noisy(labels),
+        "pools": _pools(few),
+        "rounds": _rounds(few),
+    }
+
+
+def accuracy_against_labels() -> Figure:
+    found = _means("few-labels")
+    figure = Figure(figsize=(7.5, 3.8), layout="constrained")
+    axis = figure.subplots()
+    for (method, title), colour in zip(_CURVES.items(), ("#0072B2", "#E69F00", "#777777"), strict=True):
+        axis.plot(100 * _curve(found, method), "o-", color=colour, label=title.replace("`", ""))
+    sizes = _curve(found, "random").index
+    axis.set(xscale="log", xlabel="Labelled rows, of 15,000", ylabel="Test accuracy (%)")
+    axis.set_xticks(sizes, [f"{size:,}" for size in sizes])
+    axis.minorticks_off()
+    axis.set_title("CLINC150: 150 intents", loc="left")
+    axis.spines[["top", "right"]].set_visible(False)
+    axis.grid(axis="y", alpha=0.3)
+    axis.legend(frameon=False, loc="lower right")
+    return figure

@@ -1,0 +1,74 @@
+"""Chooses a pretrained backbone for photos or texts that are too few to train a network from scratch."""
+
+from dataclasses import replace
+
+from pyro_vbc.data.examples import Inputs, Table, count
+from pyro_vbc.data.images.inspect import are_photos
+from pyro_vbc.data.tables.columns import detect_column
+from pyro_vbc.data.tables.columns.text import Text, cell_texts
+from pyro_vbc.encoders import hub
+from pyro_vbc.encoders.images.huggingface import HuggingFace
+from pyro_vbc.errors import warn
+from pyro_vbc.settings.config import Config
+
+BACKBONE = "hf:facebook/dinov2-small"
+MOST_PHOTOS = 50_000
+SENTENCE_MODELS = (
+    "hf:sentence-transformers/all-MiniLM-L6-v2",
+    "hf:sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+)
+"""For English, and for texts with other letters."""
+FEW_LABELS = 50
+_MOST_COLUMNS = 8
+
+
+def with_backbone(config: Config, inputs: Inputs) -> Config:
+    """The config with the frozen default backbone in place of `auto`, if that suits the data and settings.
+
+    If the backbone cannot be downloaded, this warns and returns the config as it is.
+    """
+    augmented = config.mixup or config.augmix or config.augment not in ("auto", "none")
+    from_scratch = config.image_size or augmented or not config.standardize
+    if config.encoder != "auto" or from_scratch or not are_photos(inputs) or count(inputs) > MOST_PHOTOS:
+        return config
+    try:
+        HuggingFace(BACKBONE).download()
+    except hub.Unavailable as error:
+        if config.freeze:
+            raise
+        warn(f"{error}. Meanwhile the photos are trained on from scratch, which is far less accurate")
+        return config
+    return replace(config, encoder=BACKBONE, freeze=True)
+
+
+def with_sentence_model(config: Config, inputs: Inputs, labels_per_class: float) -> Config:
+    """The config with a default `text_encoder`, for text alone with few labels.
+
+    If the model cannot be downloaded, this warns and returns the config as it is.
+    """
+    is_open = config.encoder == "auto" and config.text_encoder is None and not config.freeze
+    if not is_open or labels_per_class >= FEW_LABELS or not isinstance(inputs, Table):
+        return config
+    texts = _only_text(inputs)
+    if not texts:
+        return config
+    letters = [letter for text in texts for letter in text[:500] if letter.isalpha()]
+    is_english = sum(not letter.isascii() for letter in letters) <= 0.005 * len(letters)
+    name = SENTENCE_MODELS[0 if is_english else 1]
+    try:
+        hub.download_weights(name.removeprefix("hf:"))
+    except hub.Unavailable as error:
+        warn(f"{error}. Meanwhile the texts are read as n-grams, which need more labels")
+        return config
+    return replace(config, text_encoder=name)
+
+
+def _only_text(table: Table) -> list[str]:
+    """Some of the table's texts, if free text is all that can be learnt from."""
+    if table.frame.shape[1] > _MOST_COLUMNS:
+        return []
+    columns = [detect_column(table, name) for name in table.frame]
+    texts = [column.name for column in columns if isinstance(column, Text)]
+    if not texts or any(column.learnt or column.kind == "date" for column in columns):
+        return []
+    return cell_texts(table, texts[0])[1][:500]

@@ -1,0 +1,67 @@
+"""The E step for unlabelled rows: q(y) from a network, the rows' neighbours and the classes' shares."""
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+NEIGHBOURS = 15
+_SMOOTHING_ROUNDS = 8
+_NEIGHBOUR_WEIGHT = 0.7
+_CHUNK_SIMILARITIES = 1 << 24
+_SCALING_ROUNDS = 10
+_LUCK_FACTOR = 2
+"""The members share most labels, so they differ less than two label sets would. Chosen on validation rows."""
+
+
+def neighbour_graph(view: Tensor) -> sparse.csr_array:
+    """[N, N] weights that average over each row's nearest rows, and over the rows that it is nearest to."""
+    num_rows = len(view)
+    count = min(NEIGHBOURS + 1, num_rows)  # a row is its own nearest
+    chunks = view.split(max(1, _CHUNK_SIMILARITIES // num_rows))
+    nearest = torch.cat([(chunk @ view.T).topk(count, sorted=False).indices for chunk in chunks])
+    starts = np.arange(num_rows + 1) * count
+    links = sparse.csr_array(
+        (np.ones(nearest.numel(), np.float32), nearest.flatten().numpy(), starts), (num_rows,) * 2
+    )
+    links = links + links.T
+    return sparse.csr_array(sparse.diags_array(1 / links.sum(1)) @ links)
+
+
+def smoothed(
+    graph: sparse.csr_array, probs: np.ndarray, known_rows: np.ndarray, labels: np.ndarray
+) -> np.ndarray:
+    """Spreads probabilities [N, C] over the graph, and sharpens them. `known_rows` keep their `labels`."""
+    beliefs = probs.copy()
+    for _ in range(_SMOOTHING_ROUNDS):
+        beliefs[known_rows] = 0
+        beliefs[known_rows, labels] = 1
+        beliefs = _NEIGHBOUR_WEIGHT * (graph @ beliefs) + (1 - _NEIGHBOUR_WEIGHT) * probs
+    beliefs = np.square(beliefs) + 1e-12
+    return beliefs / beliefs.sum(1, keepdims=True)
+
+
+def inferred_shares(by_member: np.ndarray, prior: np.ndarray) -> np.ndarray:
+    """[M, C] class shares of the pool, from each member's own estimate [M, C] and the `prior` shares [C].
+
+    With few labels, an estimate differs from the prior partly because the classes really differ in size,
+    and partly by the luck of the labels. The members leave out different labels, so their disagreement
+    measures that luck. Empirical Bayes then keeps the real part of the difference.
+    """
+    members = len(by_member)
+    gaps = np.log(by_member / prior)
+    luck = _LUCK_FACTOR * gaps.var(0).mean()
+    spread = gaps.mean(0).var()
+    real_part = np.clip(1 - luck / max(spread, 1e-9), 0.2, 1) if members > 1 else 0.5
+    shares = prior * np.exp(real_part * gaps)
+    return shares / shares.sum(1, keepdims=True)
+
+
+def with_shares(beliefs: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Rescales the classes of beliefs [N, C] until they have these shares [C], by Sinkhorn's iteration."""
+    factors = np.ones(len(shares), np.float32)
+    for _ in range(_SCALING_ROUNDS):
+        totals = factors * ((1 / (beliefs @ factors)) @ beliefs)
+        factors *= (shares * len(beliefs) / totals).astype(np.float32)
+    beliefs = beliefs * factors
+    return beliefs / beliefs.sum(1, keepdims=True)

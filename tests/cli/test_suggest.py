@@ -1,0 +1,69 @@
+"""The loop of docs/few-labels.md."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+PAGE = (Path(__file__).parents[2] / "docs" / "few-labels.md").read_text("utf-8")
+
+
+def fill_in(path, label_of):
+    batch = pd.read_csv(path, dtype=str, keep_default_na=False)
+    batch.assign(label=label_of(batch)).to_csv(path, index=False)
+    return batch
+
+
+def test_the_commands_of_the_page_run(cli):
+    rng = np.random.default_rng(0)
+    kinds = rng.integers(4, size=900)
+    rows = pd.DataFrame((8 * np.eye(6)[kinds] + rng.normal(size=(900, 6))).round(3)).add_prefix("c")
+    rows[:600][kinds[:600] < 3].to_csv("pool.csv", index=False)
+    rows[600:].to_csv("new.csv", index=False)
+    batches = []
+    for line in "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)).splitlines():
+        program, *words = shlex.split(line)
+        if program == "mkdir":
+            Path(words[0]).mkdir()
+            continue
+        said = cli(*words, *(["--members", 3] if words[0] == "train" else []))
+        if words[0] == "suggest":
+            batches.append(fill_in(words[-1], lambda batch: batch[list(rows)].astype(float).idxmax(axis=1)))
+        elif words[0] == "train":
+            assert re.search(r"rows: .*, \d+ unlabelled", said.err)
+    labelled = pd.concat(batches)
+    assert not labelled.duplicated(list(rows)).any() and (labelled.train_only == "1").sum() == 160
+    assert "Candidate 0: " in Path("runs/2/report.html").read_text("utf-8")
+
+
+def test_the_python_of_the_page_runs():
+    (code,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    names = {}
+    exec(code, names)
+    assert names["clf"].score(names["X"], names["truth"]) > 0.85
+
+
+def test_photos_are_listed_so_that_train_finds_them(cli, write_folder, no_report):
+    write_folder("photos")
+    Path("labels").mkdir()
+    for number, run in ((1, []), (2, ["--run", "run"])):
+        cli("suggest", "photos", *run, "--count", 30, "--out", f"labels/round{number}.csv")
+        fill_in(f"labels/round{number}.csv", lambda batch: batch.image.str.split("/").str[-2])
+        words = ["--data", "labels", "--target", "label", "--unlabelled", "photos", "--encoder", "mlp"]
+        said = cli("train", *words, "--members", 1, "--epochs", 2, "--out", "run", "--overwrite")
+        assert f"{90 - 30 * number} unlabelled" in said.err
+
+
+def test_cells_stay_text_amounts_stay_numbers_and_no_labels_are_lost(cli, refused):
+    pool = pd.DataFrame({"note": [f"=cmd({i})" for i in range(20)], "amount": [f"-{i},5" for i in range(20)]})
+    pool.assign(label=["a"] * 10 + [""] * 10).to_csv("pool.csv", index=False)
+    cli("suggest", "pool.csv", "--count", 10, "--out", "batch.csv")
+    batch = pd.read_csv("batch.csv", dtype=str)
+    assert list(batch) == ["note", "amount", "label", "train_only"]
+    assert (
+        batch.note.tolist() == ("'" + pool.note[10:]).tolist()
+        and batch.amount.tolist() == pool.amount[10:].tolist()
+    )
+    assert "may hold labels" in refused("suggest", "pool.csv", "--count", 5, "--out", "batch.csv")

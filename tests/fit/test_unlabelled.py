@@ -1,0 +1,157 @@
+"""Learning from unlabelled rows, choosing rows to label, and new classes."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from pyro import poutine
+from sklearn.datasets import make_moons
+
+from pyro_vbc import DataWarning, InputError, VBClassifier
+from pyro_vbc.fit import infer_labels, unlabelled
+from pyro_vbc.fit.feature_cache import BackboneCache
+from pyro_vbc.inference import beliefs
+
+
+def clusters(sizes, seed=0):
+    y = np.random.default_rng(seed).permutation(np.repeat(np.arange(len(sizes)), sizes))
+    return (7 * np.eye(8)[y] + np.random.default_rng(seed).normal(size=(len(y), 8))).astype(np.float32), y
+
+
+def first_of_each_class(y, count):
+    return np.where(pd.Series(y).groupby(y).cumcount() < count, y, None)
+
+
+def test_unlabelled_rows_bend_the_boundary_and_are_saved_in_the_record():
+    x, y = make_moons(1200, noise=0.07, random_state=0)
+    few = first_of_each_class(y, 8)
+    alone = VBClassifier(members=4).fit(x[pd.notna(few)], y[pd.notna(few)])
+    model = VBClassifier(members=4).fit(x, few)
+    assert model.score(x, y) > max(alone.score(x, y), 0.9)
+    model.save("run")
+    record = VBClassifier.load("run")._predictor.record
+    assert (record.pool.rows, record.rows.total) == (1184, 16)
+
+
+def test_a_skewed_pool_is_not_forced_to_equal_shares():
+    x, y = clusters([700, 70, 30])
+    model = VBClassifier(members=4).fit(x, first_of_each_class(y, 6))
+    assert model.score(x, y) > 0.97
+
+
+def test_a_pool_that_does_harm_leaves_the_supervised_model(monkeypatch):
+    x, y = clusters([80, 80, 80, 80])
+    few = first_of_each_class(y, 20)
+    alone = VBClassifier(members=2).fit(x[pd.notna(few)], y[pd.notna(few)])
+    monkeypatch.setattr(unlabelled, "with_shares", lambda probs, shares: np.roll(probs, 1, axis=1))
+    with pytest.warns(DataWarning, match="240 unlabelled rows did not help"):
+        model = VBClassifier(members=2).fit(x, few)
+    np.testing.assert_allclose(model.transform(x), alone.transform(x), atol=1e-5)
+
+
+def test_no_held_out_label_reaches_a_members_beliefs():
+    x, y = clusters([40, 40, 40])
+    model = VBClassifier(members=3, epochs=2).fit(x[:30], y[:30])
+    predictor, rows = model._predictor, model._rows(x)
+    graph = infer_labels.neighbour_graph(torch.nn.functional.normalize(torch.from_numpy(x), dim=1))
+    labels = torch.from_numpy(y[:30].copy())
+    before = unlabelled._smoothed_by_member(predictor, rows, labels, graph)
+    held_out = predictor.split.of_member(0).validation
+    labels[held_out] = (labels[held_out] + 1) % 3
+    after = unlabelled._smoothed_by_member(predictor, rows, labels, graph)
+    assert np.array_equal(before[0], after[0]) and not np.allclose(before[1], after[1])
+
+
+def test_the_class_is_a_latent_only_where_the_label_is_missing(network):
+    net, x = network(), torch.randn(3, 5)
+    packed = torch.cat([beliefs.from_labels(torch.tensor([2]), 3), beliefs.from_probs(torch.eye(3)[:2])])
+    y, q = beliefs.labels_and_beliefs(packed, 3)
+    guide = poutine.trace(net.guide).get_trace(x, y, None, q)
+    model = poutine.trace(poutine.replay(net.model, guide)).get_trace(x, y, None, q)
+    model.compute_log_prob()
+    assert model.nodes["y"]["value"].tolist() == [2, 0, 1]
+    expected = net.likelihood.frequencies[:2].log().tolist()
+    assert model.nodes["y_latent"]["log_prob"].tolist() == pytest.approx([0, *expected])
+
+
+def test_rescaled_beliefs_have_the_shares():
+    probs = np.random.default_rng(0).dirichlet(np.ones(3), 500).astype(np.float32)
+    found = infer_labels.with_shares(probs, np.array([0.6, 0.3, 0.1]))
+    np.testing.assert_allclose(found.mean(0), [0.6, 0.3, 0.1], atol=1e-3)
+
+
+def test_minus_one_stays_a_class_and_the_message_says_how_to_mark_a_row():
+    x, y = clusters([60, 15, 15])
+    with pytest.warns(DataWarning, match="give None or NaN"):
+        assert -1 in VBClassifier(members=1, epochs=1).fit(x, y - 1).classes_
+
+
+@pytest.mark.parametrize("members", [1, 3])
+def test_chosen_rows_train_every_member_and_never_calibrate(members):
+    x, y = clusters([60, 60, 60])
+    is_chosen = np.arange(180) % 3 == 0
+    frame = pd.DataFrame(x).add_prefix("c").assign(train_only=is_chosen)
+    model = VBClassifier(members=members, epochs=1, conformal_size=20).fit(frame, y)
+    split = model._predictor.split
+    assert "train_only" not in model.feature_names_in_ and not is_chosen[split.conformal].any()
+    for index in range(members):
+        assert set(np.flatnonzero(is_chosen)) <= set(split.of_member(index).train)
+        assert len(split.of_member(index).validation)
+
+
+def test_a_first_batch_covers_rare_clusters_and_a_later_one_the_boundary(blobs, fitted):
+    x, y = clusters([900, 50, 25, 25])
+    batch = VBClassifier().suggest(pd.DataFrame(x, index=np.arange(1000) + 5000), 15)
+    assert set(y[batch.index[batch.train_only] - 5000]) == {0, 1, 2, 3} and batch.train_only.sum() == 12
+
+    pool = np.concatenate([blobs.x, blobs.x_test])
+    batch = fitted.suggest(pool, 50)
+    confidence = fitted.predict_proba(pool[batch.index]).max(1)
+    assert batch.index.min() >= len(blobs.x) and batch.index.is_unique
+    assert confidence[batch.train_only].mean() < confidence[~batch.train_only].mean() - 0.1
+    with pytest.raises(InputError, match="only 1,500 of the rows have no label"):
+        fitted.suggest(pool, 1501)
+
+
+def test_new_classes_are_found_shown_and_added():
+    x, y = clusters([150, 150, 150, 40, 40])
+    order = (y > 2).argsort(kind="stable")
+    x, y = x[order], y[order]
+    model = VBClassifier(members=4).fit(x[:450], y[:450])
+    x_new, y_new = clusters([150, 150, 150, 40, 40], seed=1)
+    candidates = model.discover(x_new)
+    assert sorted(pd.Series(y_new).groupby(candidates).median().drop(-1)) == [3, 4]
+    assert "Candidate 1: " in model.report(x_new).html
+    assert (model.discover(x_new[y_new < 3]) == -1).mean() > 0.97
+
+    grown = model.swap(x, y)
+    grown.save("run")
+    assert VBClassifier.load("run").score(x_new, y_new) > 0.93 and len(model.classes_) == 3
+    # A member's encoder has still never seen the rows that validate it.
+    assert np.array_equal(grown._predictor.split.fold[:450], model._predictor.split.fold)
+
+
+def test_the_cache_encodes_a_row_once_and_tells_backbones_apart():
+    backbone, seen = torch.nn.Linear(4, 2).requires_grad_(False), []
+
+    def through(batch):
+        cache = BackboneCache(backbone, "mean")
+        found = cache.through(lambda rows: seen.append(len(rows)) or backbone(rows.flatten(1)), batch)
+        cache.close()
+        return found
+
+    x = torch.randn(5, 2, 2)
+    through(x[:3])
+    assert torch.allclose(through(x), backbone(x.flatten(1))) and seen == [3, 2]
+    backbone.weight += 1
+    assert torch.allclose(through(x), backbone(x.flatten(1))) and seen == [3, 2, 5]
+
+
+def test_text_with_few_labels_takes_the_sentence_model(notes, language_model, monkeypatch):
+    name = f"hf:{language_model}"
+    monkeypatch.setattr("pyro_vbc.fit.default_backbones.SENTENCE_MODELS", (name, name))
+    few = VBClassifier(members=1, epochs=1).fit(notes.note[:60].tolist(), notes.topic[:60])
+    many = VBClassifier(members=1, epochs=1).fit(notes.note.tolist(), notes.topic)
+    assert (few._predictor.config.text_encoder, many._predictor.config.text_encoder) == (name, None)
+    grown = few.swap(notes.note[:70].tolist(), [*notes.topic[:60], *["other"] * 10])
+    assert "other" in grown.classes_ and grown._predictor.config.text_encoder == name
