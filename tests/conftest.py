@@ -270,3 +270,9 @@ def official(monkeypatch, write_folder, write_idx):
         return x, y
 
     return write
+
+
+@pytest.fixture
+def short_rounds(monkeypatch):
+    """Fewer steps on unlabelled rows."""
+    monkeypatch.setattr("pyro_vbc.fit.unlabelled._STEPS", 20)

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
+
+pytestmark = pytest.mark.usefixtures("short_rounds")
 
 PAGE = (Path(__file__).parents[2] / "docs" / "few-labels.md").read_text("utf-8")
 

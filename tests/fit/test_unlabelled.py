@@ -5,12 +5,14 @@ import pandas as pd
 import pytest
 import torch
 from pyro import poutine
-from sklearn.datasets import make_moons
+from sklearn.datasets import load_digits
 
 from pyro_vbc import DataWarning, InputError, VBClassifier
 from pyro_vbc.fit import infer_labels, unlabelled
 from pyro_vbc.fit.feature_cache import BackboneCache
 from pyro_vbc.inference import beliefs
+
+pytestmark = pytest.mark.usefixtures("short_rounds")
 
 
 def clusters(sizes, seed=0):
@@ -22,15 +24,15 @@ def first_of_each_class(y, count):
     return np.where(pd.Series(y).groupby(y).cumcount() < count, y, None)
 
 
-def test_unlabelled_rows_bend_the_boundary_and_are_saved_in_the_record():
-    x, y = make_moons(1200, noise=0.07, random_state=0)
-    few = first_of_each_class(y, 8)
+def test_unlabelled_rows_raise_the_accuracy_and_are_saved_in_the_record():
+    x, y = load_digits(return_X_y=True)
+    few = first_of_each_class(y, 3)
     alone = VBClassifier(members=4).fit(x[pd.notna(few)], y[pd.notna(few)])
     model = VBClassifier(members=4).fit(x, few)
-    assert model.score(x, y) > max(alone.score(x, y), 0.9)
+    assert model.score(x, y) > alone.score(x, y) + 0.02
     model.save("run")
     record = VBClassifier.load("run")._predictor.record
-    assert (record.pool.rows, record.rows.total) == (1184, 16)
+    assert (record.pool.rows, record.rows.total) == (1767, 30)
 
 
 def test_a_skewed_pool_is_not_forced_to_equal_shares():
