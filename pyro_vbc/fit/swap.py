@@ -34,6 +34,7 @@ from pyro_vbc.tasks import task_of
 from pyro_vbc.tasks.base import Task
 from pyro_vbc.training.loop import Callback
 from pyro_vbc.utils.devices import seeded
+from pyro_vbc.utils.threads import threads_for_fitting
 
 SWAPPABLE = (
     *("guide", "prior", "kl_weight", "prior_scale", "learn_scale", "objective", "num_particles", "num_draws"),
@@ -166,7 +167,7 @@ def swap(
     split = split or _new_split(old, task, examples)
     kept, bodies = _without_adapter(old)
     plan = _plan(replace(old.plan, adapted=width, dim=dim), task, config, changed, len(split.train))
-    with seeded(config.seed, old.device), torch.enable_grad():
+    with seeded(config.seed, old.device), torch.enable_grad(), threads_for_fitting():
         stand_in = _OnCache(plan, kept.network.encoder.reads_dates)
         new = Predictor(config, plan, old.schema, task, around_encoder(stand_in, config, plan, task))
         _inherit_rows(new, old, examples, rows, split.train, same_rows)
