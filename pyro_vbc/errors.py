@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 
 class InputError(ValueError):
@@ -18,6 +19,20 @@ class InputError(ValueError):
     ...     print(error)
     epochs must be a whole number from 1, not 0
     """
+
+
+class MalformedRows(InputError):
+    """Some rows of a batch cannot be read. The message names the first, and the other rows may be sound."""
+
+    def __init__(self, message: str, rows: Any = None, problem: str = "") -> None:
+        """`rows` are their positions, or booleans [N]. `problem` says what is wrong with each of them."""
+        super().__init__(message)
+        self.rows = rows
+        self.problem = problem
+
+
+class DriftFound(Exception):
+    """The rows have drifted, and the user asked the command to fail if so."""
 
 
 class TrainingDiverged(RuntimeError):

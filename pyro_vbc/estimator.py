@@ -19,22 +19,32 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from pyro_vbc.data.examples import Examples, tensors_to_numpy
+from pyro_vbc.data.examples import Examples, Inputs, tensors_to_numpy
+from pyro_vbc.data.malformed import encode_despite_faults
 from pyro_vbc.data.readers.extras import from_arguments
 from pyro_vbc.data.readers.memory import as_examples, as_inputs, as_labels
 from pyro_vbc.data.rows import Rows
+from pyro_vbc.data.schema import Missing, warn_of_missing_cells
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import listing, warn
 from pyro_vbc.evaluation import draws
 from pyro_vbc.evaluation.drift import DriftCheck, drift
+from pyro_vbc.evaluation.explanation import explanation
 from pyro_vbc.fit import defaults, swap
 from pyro_vbc.fit.fit import fit
 from pyro_vbc.fit.recalibrate import recalibrate
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.plugins.custom import config_from
-from pyro_vbc.predictor.decide import as_frame, decide, gather_evidence, warn_if_nothing_can_be_accepted
+from pyro_vbc.predictor.decide import (
+    as_frame,
+    decide,
+    gather_evidence,
+    warn_if_nothing_can_be_accepted,
+    warn_of_malformed_rows,
+)
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.predictor.promises import prediction_sets, subgroups_of
 from pyro_vbc.settings.config import Config, Options
 from pyro_vbc.settings.descriptions import options_as_numpydoc
 from pyro_vbc.settings.validation import RandomState, checked_callbacks, checked_num_samples, seed_from
@@ -81,6 +91,9 @@ class VBClassifier(
         Names or positions of the columns to read as categories, whatever they look like.
     text : list of str or int, default=()
         Names or positions of the columns to read as free text.
+    subgroups : list of str or int, default=()
+        Names or positions of columns, such as sex. The sets' coverage and the error bound then hold within
+        each combination of their values, and not only over all rows.
     random_state : int, NumPy generator or None, default=0
         Seeds the split, the initial weights and the noise. None takes a new seed for each fit.
     verbose : bool, default=False
@@ -138,6 +151,7 @@ class VBClassifier(
     numeric: Any = ()
     categorical: Any = ()
     text: Any = ()
+    subgroups: Any = ()
     random_state: RandomState = 0
     verbose: bool = False
     callbacks: Any = ()
@@ -243,8 +257,8 @@ class VBClassifier(
         """Calibrate the trained weights again, on new labelled rows.
 
         This renews the temperature, the base rates, the label thresholds, the prediction sets, the OOD
-        flag, the error bound and the reference for drift. To change the flag's rate, first call
-        `set_params(false_alarm_rate=...)`.
+        flag, the error bound and the reference for drift. To change the flag's rate or the subgroups, first
+        call `set_params(false_alarm_rate=..., subgroups=...)`.
 
         Parameters
         ----------
@@ -273,9 +287,13 @@ class VBClassifier(
         check_is_fitted(self)
         examples = self._examples(X, y)
         examples = replace(examples, extras=from_arguments(len(examples), None, groups))
-        # Of the settings that may have been changed since the fit, only this one needs no training.
-        settings = self._fitted_with | {"false_alarm_rate": self.false_alarm_rate}
-        predictor = recalibrate(self._predictor, examples, self.false_alarm_rate)
+        # Of the settings that may have been changed since the fit, only these need no training.
+        settings = self._fitted_with | {
+            "false_alarm_rate": self.false_alarm_rate,
+            "subgroups": self.subgroups,
+        }
+        subgroups = () if self.subgroups is None else self.subgroups
+        predictor = recalibrate(self._predictor, examples, self.false_alarm_rate, subgroups)
         return type(self)(**settings)._adopt(predictor)
 
     @in_float32()
@@ -495,6 +513,7 @@ class VBClassifier(
         """
         return self._output(X, lambda batch: batch.ood_score)
 
+    @in_float32()
     def predict_set(self, X: Any, coverage: float = 0.9, per_class: bool = True) -> np.ndarray:
         """Predict conformal sets of classes.
 
@@ -522,7 +541,9 @@ class VBClassifier(
         >>> sets.shape, sets.dtype
         ((5, 3), dtype('bool'))
         """
-        return self._output(X, lambda batch: batch.sets, coverage=coverage, per_class=per_class)
+        rows = self._rows(X)
+        subgroups = subgroups_of(self._predictor, rows)
+        return prediction_sets(self._predictor, self._predictor.probs(rows), subgroups, coverage, per_class)
 
     @in_float32()
     def decide(self, X: Any, max_error: float = 0.02, coverage: float = 0.9) -> pd.DataFrame:
@@ -530,6 +551,7 @@ class VBClassifier(
 
         A row is accepted only if it is familiar, its cells are of kinds that training had, its set holds no
         other class, and its confidence passes the calibrated level. A batch that has drifted gets a warning.
+        A malformed row, such as one with text in a column of numbers, gets a reason and raises no error.
 
         Parameters
         ----------
@@ -558,8 +580,11 @@ class VBClassifier(
         ['label', 'confidence', 'set', 'ood_score', 'ood', 'accept', 'reason']
         >>> for_review = answers[~answers["accept"]]
         """
-        rows = self._rows(X)
+        missing = Missing()
+        inputs = self._inputs(X)
         predictor = self._predictor
+        rows = encode_despite_faults(predictor.schema, inputs, missing)
+        warn_of_missing_cells(missing)
         drift_check = DriftCheck(predictor)
         warn_if_nothing_can_be_accepted(predictor, max_error, coverage)
         frames = []
@@ -568,6 +593,8 @@ class VBClassifier(
             drift_check.add(batch, evidence.decisions, evidence.ood_score)
             verdicts = decide(predictor, evidence, max_error)
             frames.append(as_frame(predictor.task, evidence, verdicts))
+        if rows.malformed is not None:
+            warn_of_malformed_rows(list(filter(None, rows.malformed)))
         drift_check.warn_if_drifted()
         return _with_index_of(X, pd.concat(frames, ignore_index=True))
 
@@ -588,6 +615,44 @@ class VBClassifier(
             The column `accept` of `decide`, which also gives the answers and the reasons.
         """
         return self.decide(X, max_error)["accept"].to_numpy(copy=True)
+
+    @in_float32()
+    def explain(self, X: Any, words: str | None = None) -> Any:
+        """Say how much each column, or each word, moved each probability. This needs the `explain` extra.
+
+        The values are Shapley values of `predict_proba`. A row's values and its base value add up to its
+        probability. They are exact for up to eight columns or words, and estimated for more.
+
+        Parameters
+        ----------
+        X : table, array or texts
+            Rows in any form that `fit` takes, apart from images.
+        words : str, default=None
+            The name of a text column. Its words are explained, and the other columns stay as they are.
+            A classifier of one text alone always explains its words.
+
+        Returns
+        -------
+        shap.Explanation
+            `values` has the shape (n_samples, n_features_in_, n_classes), and `base_values` the shape
+            (n_samples, n_classes). For words, each row has an array of the shape (n_words, n_classes), and
+            its base value is its probability with an empty text.
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_iris
+        >>> from pyro_vbc import VBClassifier
+        >>> X, y = load_iris(return_X_y=True, as_frame=True)
+        >>> clf = VBClassifier(epochs=5, members=2).fit(X, y)
+        >>> why = clf.explain(X[:5])
+        >>> why.shape
+        (5, 4, 3)
+        >>> total = why.base_values + why.values.sum(1)
+        >>> bool(abs(total - clf.predict_proba(X[:5])).max() < 1e-5)
+        True
+        """
+        inputs = self._inputs(X)
+        return explanation(self._predictor, inputs, words)
 
     @in_float32()
     def drift(self, X: Any, groups: Any = None) -> dict[str, Any]:
@@ -874,11 +939,16 @@ class VBClassifier(
             if schema.named:
                 self.feature_names_in_ = np.array([column.name for column in schema.columns], dtype=object)
 
-    def _rows(self, X: Any) -> Rows:
-        """X, encoded as the training rows were."""
+    def _inputs(self, X: Any) -> Inputs:
+        """X, read but not yet encoded."""
         if not hasattr(self, "_predictor"):  # the check is slow beside the prediction of one row
             check_is_fitted(self)
-        return self._predictor.schema.encode(as_inputs(X, self._predictor.schema.only_text))
+        return as_inputs(X, self._predictor.schema.only_text)
+
+    def _rows(self, X: Any) -> Rows:
+        """X, encoded as the training rows were."""
+        inputs = self._inputs(X)
+        return self._predictor.schema.encode(inputs)
 
     def _examples(self, X: Any, y: Any, name: str = "the data") -> Examples:
         """X and y, read but not yet encoded. Messages call them `name`."""

@@ -37,7 +37,7 @@ ORDER = [
         "encoders",
     ),
     *("model", "plugins", "tasks", "predictor", "training", "fit", "store", "evaluation", "report"),
-    *("estimator", "comparison", "cli"),
+    *("estimator", "comparison", "serving", "cli"),
 ]
 """Each imports only from those before it."""
 

@@ -15,14 +15,14 @@ from typing import Any
 
 from pyro_vbc import __version__
 from pyro_vbc.cli.arguments import COMMANDS
-from pyro_vbc.errors import DataWarning, InputError, TrainingDiverged, is_out_of_memory
+from pyro_vbc.errors import DataWarning, DriftFound, InputError, TrainingDiverged, is_out_of_memory
 
 _PATH_MISTAKES = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
 """The errors of the operating system that count as a user's mistake."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command line. Returns 0, 2 for a user's mistake, 1 for a failure, or 130 after Ctrl-C."""
+    """Runs a command line. Returns 0, or 1 for a failure, 2 for a mistake, 3 for drift, 130 after Ctrl-C."""
     words = list(sys.argv[1:] if argv is None else argv)
     if not words or words[0] in ("-h", "--help", "--version"):
         print(f"pyro-vbc {__version__}" if words == ["--version"] else _usage())
@@ -73,6 +73,8 @@ def guarded(command: Callable[[], object]) -> int:
             command()
     except InputError as error:
         return _fail(str(error), 2)
+    except DriftFound as error:
+        return _fail(str(error), 3)
     except TrainingDiverged as error:
         return _fail(str(error), 1)
     except (MemoryError, RuntimeError) as error:

@@ -59,6 +59,9 @@ class _TrainInput:
     """Columns of categories, whatever they look like. For the target: each cell is one class."""
     text: Columns = ()
     """Columns of free text."""
+    subgroups: Columns = ()
+    """The sets and the error bound hold within each combination of these columns' values.
+    Name a column under --ignore too if it must not be learnt from."""
     group: Annotated[str | None, conf.arg(metavar="COLUMN")] = None
     """Rows that share this column's value, such as a patient's, stay together in every split."""
     time: Annotated[str | None, conf.arg(metavar="COLUMN")] = None
@@ -128,6 +131,8 @@ class Predict(_RunOnData):
     """Columns of the input, such as an ID, to copy to the end of each row."""
     unusual_columns: bool = False
     """Add a column that names a flagged table row's unusual columns."""
+    explain: Annotated[int | None, conf.arg(metavar="N")] = None
+    """Add a column with the N columns or words that speak most for each row's label."""
 
 
 @dataclass
@@ -148,6 +153,10 @@ class Evaluate(_RunOnData):
     """Save ArviZ draws for up to 1,000 test rows to this file."""
     target: Columns = ()
     """A table's label columns, if they are not the ones in training."""
+    subgroups: Columns = ()
+    """Measure each combination of these columns' values on its own. By default the run's own subgroups."""
+    fail_on_drift: bool = False
+    """Check the rows for drift even if they have labels, and exit with status 3 if they have drifted."""
     json: bool = False
     """Print JSON in the shape of metrics.json."""
 
@@ -168,12 +177,16 @@ class Calibrate(_RunOnData):
 
 @dataclass
 class Export(_SavedRun):
-    """Write a model that runs without Pyro or torch."""
+    """Write a model for ONNX runtimes, or for MLflow's server, its registry and Spark."""
 
-    onnx: Path
-    """The ONNX file to write."""
+    onnx: Annotated[Path | None, conf.arg(metavar="FILE")] = None
+    """The ONNX file to write. It runs without Pyro or torch."""
+    mlflow: Annotated[Path | None, conf.arg(metavar="DIR")] = None
+    """The new folder for an MLflow model, which answers with the columns of `decide`."""
     coverage: float | None = None
-    """Add a fifth output, `set`, with the prediction sets at this coverage."""
+    """The coverage of the prediction sets. By default 0.9. For ONNX, this flag adds the output `set`."""
+    max_error: float | None = None
+    """The error rate among accepted rows. By default 0.02. For ONNX, this flag adds the output `accept`."""
 
 
 @dataclass

@@ -5,6 +5,7 @@ import io
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from pyro_vbc.cli.paths import check_output, read_options_from
 from pyro_vbc.data.examples import Examples, Table
 from pyro_vbc.data.labels import lacks_label
 from pyro_vbc.data.rows import subsample_evenly
-from pyro_vbc.errors import InputError, warn
+from pyro_vbc.errors import DriftFound, InputError, warn
 from pyro_vbc.evaluation import draws, measure, shift
 from pyro_vbc.evaluation.drift import drift
 from pyro_vbc.fit.fresh_rows import fresh_rows
@@ -40,10 +41,15 @@ def run(args: Evaluate) -> None:
         check_output(args.netcdf, args.data, *training_files, *flat(args.ood), args.guide, args.prior)
 
     test_options = replace(with_groups(predictor, read_options), may_lack_labels=not args.target)
+    test_options = replace(test_options, keep=tuple(dict.fromkeys(flat(args.subgroups))))
     examples, is_test_split = test_examples(predictor, args.data, test_options)
+    if args.subgroups and examples.kept is None:
+        raise InputError(f"--subgroups names columns, and {examples.name} is no table")
     if lacks_label(examples).all():
         _check_drift(predictor, examples, args)
         return
+    # Rows that have no label yet count towards drift too.
+    drift_figures = _drift(predictor, examples) if args.fail_on_drift else None
     # Rows that `train` held out need no check, because its split kept copies of training rows out of them.
     was_held_out = is_test_split and origin and origin.held_out_digest
     if not was_held_out:
@@ -62,11 +68,17 @@ def run(args: Evaluate) -> None:
         _save_netcdf(predictor, evaluation, args.netcdf)
 
     figures = findings.figures()
+    if drift_figures:
+        figures["drift"] = drift_figures
     if args.json:
         print(to_json(figures), end="", flush=True)
     else:
         print(results.table(predictor, figures), flush=True)
+        if drift_figures:
+            print(f"\n{results.drift_text(drift_figures)}", flush=True)
     _extend_report(predictor, args.run, findings, is_test_split)
+    if drift_figures:
+        _fail_if_drifted(drift_figures)
 
 
 def _extend_report(
@@ -91,15 +103,28 @@ def _check_drift(predictor: Predictor, examples: Examples, args: Evaluate) -> No
     """What the command does for rows without labels."""
     if args.ood or args.corruptions or args.corruptions_dir or args.netcdf:
         raise InputError(f"{examples.name} has no labels, which --ood, --corruptions and --netcdf need")
+    if args.subgroups:
+        raise InputError(f"{examples.name} has no labels, which --subgroups needs")
     notice = f"Found no labels in {examples.name}, so this is a drift check."
     if isinstance(examples.inputs, Table):
         notice += " If a column holds them, name it with --target."
     print(notice, file=sys.stderr)
-    figures = drift(predictor, predictor.schema.encode(examples.inputs), examples.extras.get("group"))
+    figures = _drift(predictor, examples)
     if args.json:
         print(to_json({"test": {}, "ood": {}, "drift": figures}), end="")
     else:
         print(results.drift_text(figures))
+    if args.fail_on_drift:
+        _fail_if_drifted(figures)
+
+
+def _drift(predictor: Predictor, examples: Examples) -> dict[str, Any]:
+    return drift(predictor, predictor.schema.encode(examples.inputs), examples.extras.get("group"))
+
+
+def _fail_if_drifted(figures: dict[str, Any]) -> None:
+    if figures["drifted"]:
+        raise DriftFound(f"the rows have drifted: {'; '.join(figures['reasons'])}")
 
 
 def _save_netcdf(predictor: Predictor, evaluation: measure.Evaluation, path: Path) -> None:

@@ -2,12 +2,28 @@
 
 from pyro_vbc.cli.arguments import Export
 from pyro_vbc.cli.paths import check_output
+from pyro_vbc.errors import InputError
+from pyro_vbc.serving.export import check_destination, to_mlflow
 from pyro_vbc.store import folder as store
 from pyro_vbc.store import onnx
 
 
 def run(args: Export) -> None:
-    check_output(args.onnx, args.guide, args.prior)
+    if not (args.onnx or args.mlflow):
+        raise InputError("say what to write: --onnx FILE, --mlflow DIR, or both")
+    if args.onnx:
+        check_output(args.onnx, args.guide, args.prior)
+    if args.mlflow:
+        check_destination(args.mlflow)
     predictor = store.load(args.run, "cpu", guide=args.guide, prior=args.prior)
-    onnx.to_onnx(predictor, args.onnx, args.coverage)
-    print(f"Wrote {args.onnx}")
+    if args.onnx:
+        onnx.to_onnx(predictor, args.onnx, args.coverage, args.max_error)
+        print(f"Wrote {args.onnx}")
+        if args.max_error is not None:
+            print(onnx.LEFT_TO_CALLER)
+    if args.mlflow:
+        max_error = 0.02 if args.max_error is None else args.max_error
+        coverage = 0.9 if args.coverage is None else args.coverage
+        own_parts = {kind: file for kind, file in (("guide", args.guide), ("prior", args.prior)) if file}
+        to_mlflow(predictor, args.mlflow, max_error, coverage, own_parts)
+        print(f"Wrote {args.mlflow}, which accepts rows at an error rate of at most {max_error:g}")

@@ -14,25 +14,31 @@ from typing import TextIO
 
 import numpy as np
 import pandas as pd
+import torch
 
 from pyro_vbc.cli.arguments import Predict, flat
 from pyro_vbc.cli.paths import check_output, read_options_from
-from pyro_vbc.data.examples import ReadOptions
+from pyro_vbc.data.examples import Inputs, ReadOptions
+from pyro_vbc.data.malformed import encode_despite_faults
 from pyro_vbc.data.readers import sources
 from pyro_vbc.data.readers.costs import read_costs
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Missing, warn_of_missing_cells
 from pyro_vbc.data.tables.cells import as_text
-from pyro_vbc.errors import InputError, listing
+from pyro_vbc.errors import InputError, MalformedRows, listing
 from pyro_vbc.evaluation.drift import DriftCheck
+from pyro_vbc.evaluation.explanation import main_reasons
 from pyro_vbc.predictor.column_profile import MAX_FIELDS
 from pyro_vbc.predictor.decide import (
     Evidence,
+    Gate,
     Verdicts,
     decide,
     gather_evidence,
     warn_if_nothing_can_be_accepted,
+    warn_of_malformed_rows,
 )
+from pyro_vbc.predictor.explain import explainable_schema
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.store import folder as store
 from pyro_vbc.store.provenance import Origin, read_options_for, with_groups
@@ -67,8 +73,13 @@ def run(args: Predict) -> None:
     costs = read_costs(args.costs, predictor.task.names, args.decimal) if args.costs else None
     if args.max_error is not None:
         warn_if_nothing_can_be_accepted(predictor, args.max_error, args.coverage)
-    with _open_output(args.out) as file:
-        totals = _write_csv(predictor, args, costs, file)
+    try:
+        with _open_output(args.out) as file:
+            totals = _write_csv(predictor, args, costs, file)
+    except MalformedRows as error:
+        raise InputError(
+            f"{error}. With --max-error, such a row gets a reason and the others get answers"
+        ) from error
     print(_summary(totals, args), file=sys.stderr)
 
 
@@ -77,6 +88,10 @@ def _check_flags(predictor: Predictor, args: Predict) -> None:
         check_output(args.out, args.input, args.costs, args.images, args.guide, args.prior)
     if args.costs and predictor.plan.layers:
         raise InputError("--costs needs a model of one class a row, and this one predicts label sets")
+    if args.explain is not None:
+        if args.explain < 1:
+            raise InputError(f"--explain must be 1 or more, not {args.explain}")
+        explainable_schema(predictor)
     if args.unusual_columns and not len(predictor.profile.marks):
         raise InputError(
             f"--unusual-columns needs a table of at most {MAX_FIELDS:,} columns; "
@@ -125,6 +140,8 @@ def _read_options(predictor: Predictor, args: Predict) -> ReadOptions:
     """How to read the input, by the flags and by what the run knows of its training file."""
     options = read_options_for(predictor, read_options_from(args))
     options = replace(options, keep=tuple(dict.fromkeys(flat(args.keep))))
+    # A list of images is read whole, so it has no way to mark a line.
+    options = replace(options, keeps_malformed=args.max_error is not None and not options.images)
     options = with_groups(predictor, options)
     origin = Origin.of(predictor)
     return origin.again(args.input, options) if origin else options
@@ -135,6 +152,7 @@ def _write_csv(predictor: Predictor, args: Predict, costs: np.ndarray | None, fi
     writer = csv.writer(file, lineterminator="\n")
     missing = Missing()
     totals = _Totals()
+    problems: list[str] = []
     drift_check = DriftCheck(predictor)
     read_options = _read_options(predictor, args)
     # Without --max-error the CSV has no column that depends on the bound, so any value serves.
@@ -142,16 +160,25 @@ def _write_csv(predictor: Predictor, args: Predict, costs: np.ndarray | None, fi
     for examples in sources.stream_for_prediction(args.input, read_options):
         if read_options.keep and examples.kept is None:
             raise InputError(f"--keep names columns, and {args.input} is no table")
-        rows = predictor.schema.encode(examples.inputs, missing)
+        if args.max_error is None:  # the CSV then has no column in which to mark a malformed row
+            rows = predictor.schema.encode(examples.inputs, missing)
+        else:
+            rows = encode_despite_faults(predictor.schema, examples.inputs, missing)
         groups = examples.extras.get("group")
         for positions, evidence in gather_evidence(predictor, rows, args.coverage):
             batch = rows.subset(np.arange(positions.start, positions.stop))
             verdicts = decide(predictor, evidence, max_error, costs)
-            unusual = _unusual_in_flagged(predictor, batch, evidence.ood)
+            is_sound = verdicts.failed_gate != Gate.WELL_FORMED
+            unusual = _unusual_in_flagged(predictor, batch, evidence.ood & is_sound)
             kept = None if examples.kept is None else examples.kept.iloc[positions]
 
             columns = _standard_columns(predictor.task, examples.ids[positions], evidence, verdicts)
             _add_requested_columns(columns, verdicts, unusual, kept, args)
+            if args.explain is not None:
+                header = "label_explanation" if "explanation" in columns else "explanation"
+                columns[header] = _explanations(
+                    predictor, examples.inputs[positions], batch, verdicts, args.explain
+                )
             if totals.rows == 0:
                 writer.writerow(columns.keys())
             writer.writerows(zip(*columns.values(), strict=True))
@@ -159,9 +186,26 @@ def _write_csv(predictor: Predictor, args: Predict, costs: np.ndarray | None, fi
             totals.add(evidence, verdicts, unusual)
             batch_groups = None if groups is None else groups[positions]
             drift_check.add(batch, evidence.decisions, evidence.ood_score, batch_groups)
+        if rows.malformed is not None:
+            problems += filter(None, rows.malformed)
+    warn_of_malformed_rows(problems)
     warn_of_missing_cells(missing)
     drift_check.warn_if_drifted()
     return totals
+
+
+def _explanations(
+    predictor: Predictor, inputs: Inputs, rows: Rows, verdicts: Verdicts, count: int
+) -> np.ndarray:
+    """[B] cells with each row's main reasons. A malformed row has none."""
+    cells = np.full(len(rows), "", object)
+    sound = np.flatnonzero(verdicts.failed_gate != Gate.WELL_FORMED)
+    if len(sound):
+        chosen = predictor.task.indicators(torch.from_numpy(verdicts.decisions[sound])).numpy()
+        cells[sound] = list(
+            map(as_cell, main_reasons(predictor, inputs[sound], rows.subset(sound), chosen, count))
+        )
+    return cells
 
 
 def _unusual_in_flagged(predictor: Predictor, rows: Rows, is_flagged: np.ndarray) -> list[list[str]]:
@@ -203,7 +247,7 @@ def _add_requested_columns(
             columns[header] = [as_cell(as_text(cell)) for cell in cells]
     if args.max_error is not None:
         header = "accept_reason" if "reason" in columns else "reason"
-        columns[header] = verdicts.reason
+        columns[header] = map(as_cell, verdicts.reason)
 
 
 def _number_cells(values: np.ndarray) -> Iterator[str]:

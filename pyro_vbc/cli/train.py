@@ -156,6 +156,7 @@ def _read(args: Train, config: Config) -> _Data:
         ignore=flat(args.ignore),
         categorical=flat(args.categorical),
         extras=_extra_columns(args),
+        subgroups=flat(args.subgroups),
     )
     train, test = sources.read_for_training(args.data, train_options)
     tag_separator = args.tags or ("|" if train.tagged else None)

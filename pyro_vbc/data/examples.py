@@ -73,10 +73,15 @@ class Table:
     named: bool = True
     """False for a bare matrix, and for a DataFrame of numbers whose columns have only numbers as names."""
     stated: dict[str, str] = field(default_factory=dict)
-    """The column types that the user or the file states: "numeric", "categorical", "text" or "index"."""
+    """The column types that the user or the file states: "numeric", "categorical", "text" or "index".
+
+    "ignored" marks a column that is there only to give the subgroups.
+    """
     date_order: str = ""
     """Empty, or the order that the user named: "day-first", "month-first" or "year-first"."""
     layout: FileLayout = field(default_factory=FileLayout)
+    malformed: dict[int, str] | None = None
+    """What is wrong with each line that the reader could not split into cells, by the frame's index."""
     parsed: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
     """A cache of the `ParsedNumbers` of the columns that were parsed last, by column name."""
 
@@ -218,7 +223,7 @@ class Examples:
     `screen` adds "labelled_position", each row's position among the labelled rows that were read.
     """
     kept: pd.DataFrame | None = None
-    """The columns that `predict` copies to its output."""
+    """The columns that `predict` copies to its output, or by which `evaluate` breaks its figures down."""
     positions: np.ndarray = field(default_factory=lambda: np.empty(0))
     """[N], each row's position among all the rows that were read."""
     total: int = 0
@@ -243,6 +248,7 @@ class Examples:
             labels=labels,
             ids=self.ids[rows],
             extras=extras,
+            kept=None if self.kept is None else self.kept.iloc[rows],
             positions=self.positions[rows],
         )
 
@@ -267,6 +273,10 @@ class ReadOptions:
     """The names of the "group", "time" and "weight" columns. They are not used as features."""
     keep: tuple[str, ...] = ()
     """The columns that `predict` copies to its output."""
+    subgroups: tuple[str, ...] = ()
+    """These columns stay among the inputs even if they are ignored or are extras, but are not learnt from."""
+    keeps_malformed: bool = False
+    """Whether a line that is no whole row is kept and marked in `Table.malformed`, rather than refused."""
     categorical: tuple[str, ...] = ()
     """A target column named here holds classes, even if its cells look like tags or measurements."""
     sheet: str | None = None

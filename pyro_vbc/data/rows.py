@@ -25,6 +25,10 @@ class Rows:
     """Whether the rows have been through the encoder's stem already."""
     source: "Rows | None" = None
     """If these rows are the output of the stem or of the whole encoder, all the rows that were its input."""
+    subgroups: np.ndarray | None = None
+    """[N], the code of each row's subgroup, if the schema has subgroups and the rows had their columns."""
+    malformed: np.ndarray | None = None
+    """[N] texts that say why a row could not be read, and is blank here. They are empty for sound rows."""
 
     @classmethod
     def of(cls, array: np.ndarray, prepared: bool = False) -> "Rows":
@@ -48,6 +52,8 @@ class Rows:
             length=len(indices),
             fetch=lambda rows: self.fetch(indices[rows]),
             random_crops=(lambda rows, seed: crops(indices[rows], seed)) if crops else None,
+            subgroups=None if self.subgroups is None else self.subgroups[indices],
+            malformed=None if self.malformed is None else self.malformed[indices],
         )
 
     def batches(self, size: int) -> Iterator[Tensor]:

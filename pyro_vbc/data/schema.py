@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pyro_vbc.data.examples import Inputs
 from pyro_vbc.data.rows import Rows
+from pyro_vbc.data.subgroups import Subgroups
 from pyro_vbc.errors import listing, warn
 
 Missing = Counter[tuple[str, str]]
@@ -16,6 +17,8 @@ Missing = Counter[tuple[str, str]]
 class Schema:
     kind: ClassVar[str]
     """The schema's key in schema.json."""
+    subgroups: Subgroups | None = None
+    """The subgroups within which the promises hold. Only a table can have any."""
 
     @property
     def only_text(self) -> str:

@@ -13,10 +13,12 @@ from pyro_vbc.data.labels import drop_unlabelled
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.errors import DataWarning, warn
 from pyro_vbc.evaluation.per_class import class_figures
+from pyro_vbc.evaluation.subgroups import rows_by_subgroup, subgroup_figures
 from pyro_vbc.predictor.decide import Evidence, Verdicts, decide
 from pyro_vbc.predictor.posthoc.ood import PARTS
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.predictor.promises import prediction_sets, subgroups_of
 from pyro_vbc.stats import calibration, metrics
 from pyro_vbc.utils.devices import without_tf32
 
@@ -80,6 +82,8 @@ class Evaluation:
     """Each class's metrics and curves."""
     verdicts: dict[float, Verdicts]
     """For each of MAX_ERRORS. A run without an error bound has none."""
+    subgroups: dict[str, dict[str, Any]]
+    """Each subgroup's metrics. It is empty if neither the run nor the examples' kept columns give any."""
 
 
 def predict(predictor: Predictor, rows: Rows, y: Tensor | None = None) -> Outputs:
@@ -162,7 +166,7 @@ def evaluate(predictor: Predictor, examples: Examples, rows: Rows | None = None)
     masks = {"flagged": outputs.ood[:, None]}
     for coverage in COVERAGES:
         level = f"{coverage * 100:.0f}"
-        sets = _prediction_sets(predictor, outputs, coverage)
+        sets = _prediction_sets(predictor, rows, outputs, coverage)
         masks[f"coverage_{level}"] = sets
         figures[f"coverage_{level}"] = float((sets | ~truth).all(1).mean())
         figures[f"set_size_{level}"] = float(sets.sum(1).mean())
@@ -179,7 +183,12 @@ def evaluate(predictor: Predictor, examples: Examples, rows: Rows | None = None)
 
     known = np.broadcast_to(~np.isnan(y.reshape(len(y), -1)), truth.shape)
     classes = class_figures(task.names, truth, known, chosen, outputs.probs, masks)
-    return Evaluation(examples, rows, y, outputs, confidence, loss, figures, classes, verdicts)
+    accepted_at = {bound: verdict.accept for bound, verdict in verdicts.items()}
+    subgroups = {
+        name: subgroup_figures(is_member, task.names, truth, masks["coverage_90"], bounded_loss, accepted_at)
+        for name, is_member in rows_by_subgroup(predictor, examples, rows).items()
+    }
+    return Evaluation(examples, rows, y, outputs, confidence, loss, figures, classes, verdicts, subgroups)
 
 
 def _overall_figures(predictor: Predictor, outputs: Outputs, y: np.ndarray, aurc: float) -> dict[str, float]:
@@ -204,13 +213,11 @@ def _overall_figures(predictor: Predictor, outputs: Outputs, y: np.ndarray, aurc
     }
 
 
-def _prediction_sets(predictor: Predictor, outputs: Outputs, coverage: float) -> np.ndarray:
+def _prediction_sets(predictor: Predictor, rows: Rows, outputs: Outputs, coverage: float) -> np.ndarray:
     """[N, C] booleans."""
-    sets = predictor.steps.sets
     # Nobody asked for these sets, and the report says so if the conformal rows are too few.
     with warnings.catch_warnings(action="ignore", category=DataWarning):
-        thresholds = sets.floors(predictor.task, coverage)[0]
-        return sets.of(torch.from_numpy(outputs.probs), thresholds).numpy()
+        return prediction_sets(predictor, outputs.probs, subgroups_of(predictor, rows), coverage)
 
 
 def _verdicts(predictor: Predictor, rows: Rows, outputs: Outputs, sets: np.ndarray) -> dict[float, Verdicts]:
@@ -218,7 +225,9 @@ def _verdicts(predictor: Predictor, rows: Rows, outputs: Outputs, sets: np.ndarr
     if not len(predictor.steps.accept.losses):
         return {}
     faults = predictor.cell_limits.faults(rows)
-    evidence = Evidence(outputs.probs, outputs.decisions, sets, 0.9, outputs.ood_score, outputs.ood, faults)
+    evidence = Evidence(
+        outputs.probs, outputs.decisions, sets, 0.9, outputs.ood_score, outputs.ood, faults, rows.subgroups
+    )
     with warnings.catch_warnings(action="ignore", category=DataWarning):
         return {bound: decide(predictor, evidence, bound) for bound in MAX_ERRORS}
 

@@ -17,6 +17,7 @@ from pyro_vbc.predictor.cell_limits import NO_FAULT
 from pyro_vbc.predictor.engine import Engine
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.predictor.promises import subgroups_of
 
 
 class OutsideRows(NamedTuple):
@@ -56,7 +57,11 @@ def score_held_out(
         is_representative=torch.from_numpy(is_representative),
         odd_cells=_odd_cells(predictor, encoded_rows),
     )
-    return [_scores(predictor, batch, conformal, positions[where]) for where, batch in batches]
+    subgroups = subgroups_of(predictor, encoded_rows)
+    return [
+        _scores(predictor, batch, conformal, _part(subgroups, where), positions[where])
+        for where, batch in batches
+    ]
 
 
 def score_outside(predictor: Predictor, outside: OutsideRows) -> list[Scores]:
@@ -66,7 +71,8 @@ def score_outside(predictor: Predictor, outside: OutsideRows) -> list[Scores]:
         is_representative=outside.is_representative,
         odd_cells=_odd_cells(predictor, outside.rows),
     )
-    return [_scores(predictor, batch, conformal=True) for _, batch in batches]
+    subgroups = subgroups_of(predictor, outside.rows)
+    return [_scores(predictor, batch, True, _part(subgroups, where)) for where, batch in batches]
 
 
 def conformalize(predictor: Predictor, batches: list[Scores]) -> None:
@@ -86,10 +92,22 @@ def label_quality(batches: Iterable[Scores], rows: int, device: torch.device) ->
     return quality
 
 
+def _part(subgroups: np.ndarray | None, where: slice) -> np.ndarray | None:
+    return None if subgroups is None else subgroups[where]
+
+
 def _scores(
-    predictor: Predictor, batch: Prediction, conformal: bool, positions: np.ndarray | None = None
+    predictor: Predictor,
+    batch: Prediction,
+    conformal: bool,
+    subgroups: np.ndarray | None,
+    positions: np.ndarray | None = None,
 ) -> Scores:
     of_steps = {name: step.scores_to_keep(batch) for name, step in predictor.steps.items() if conformal}
+    if subgroups is not None:
+        codes = torch.from_numpy(subgroups).to(predictor.device)
+        for name, scores in of_steps.items():
+            scores |= predictor.steps[name].subgroups_to_keep(batch, codes)
     label_probability = 1 - predictor.task.expected_error(batch.probs, batch.labels).amax(1)
     return Scores(of_steps, label_probability, positions)
 

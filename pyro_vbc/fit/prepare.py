@@ -17,7 +17,7 @@ from pyro_vbc.data.labels import warn_of_doubtful_classes
 from pyro_vbc.data.rows import Rows, subsample_evenly
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.splits import Split, split_rows
-from pyro_vbc.data.tables.schema import TableSchema
+from pyro_vbc.data.tables.schema import TableSchema, with_subgroups
 from pyro_vbc.encoders.headless import Headless, find_head
 from pyro_vbc.encoders.spec import DatasetStats, EncoderSpec, resolve_defaults
 from pyro_vbc.errors import InputError, listing, warn
@@ -141,11 +141,13 @@ def _read_inputs(
 def _fit_schema(examples: Examples, train: np.ndarray, config: Config, spec: EncoderSpec) -> Schema:
     training = examples if len(train) == len(examples) else examples[train]
     if holds_images(examples.inputs):
-        return ImageSchema.fit(training.inputs, config.image_size, *spec.image_size(), spec.framing())
+        image_schema = ImageSchema.fit(training.inputs, config.image_size, *spec.image_size(), spec.framing())
+        return with_subgroups(image_schema, examples.inputs, config.subgroups)
     may_shift = config.standardize and not config.freeze
-    return TableSchema.fit(
+    schema = TableSchema.fit(
         training.inputs, spec.max_levels, may_shift, spec.read_text, training.labels, training.extras["unit"]
     )
+    return with_subgroups(schema, examples.inputs, config.subgroups)
 
 
 def _build(
@@ -175,6 +177,7 @@ def _describe_rows(predictor: Predictor, examples: Examples, inputs: _Inputs, y:
     """Stores what the drift check, the gates and the leak warning need to know of the rows."""
     schema, rows, sampled = inputs.schema, inputs.rows, inputs.sampled
     predictor.profile.fit(inputs.sample)
+    predictor.background.fit(inputs.sample, predictor.task.strata(y[sampled]))
     predictor.cell_limits.fit(rows.subset(predictor.split.train), inputs.stats.mostly_zero)
     predictor.remember_rows(rows, examples.extras["common"])
     weights = examples.extras.get("weight")

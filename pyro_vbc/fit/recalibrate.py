@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.groups import group_representatives
 from pyro_vbc.data.rows import subsample_evenly
+from pyro_vbc.data.tables.schema import with_subgroups
 from pyro_vbc.errors import listing, warn
 from pyro_vbc.fit.calibrate import FEW_ROWS, fit_steps
 from pyro_vbc.fit.conformalize import OutsideRows, conformalize, score_outside
@@ -27,16 +29,21 @@ _OFFSET_SPREAD = 1.5
 
 
 @torch.no_grad()
-def recalibrate(old: Predictor, examples: Examples, false_alarm_rate: float | None = None) -> Predictor:
+def recalibrate(
+    old: Predictor, examples: Examples, false_alarm_rate: float | None = None, subgroups: Any = None
+) -> Predictor:
     """A copy with the same weights, calibrated on `examples`.
 
-    The examples serve both as validation rows and as conformal rows.
+    The examples serve both as validation rows and as conformal rows. A setting that is None stays as it was.
     """
     examples = fresh_rows([old], examples)
     new = copy.deepcopy(old)
     if false_alarm_rate is not None:
         checked = checked_config({"false_alarm_rate": false_alarm_rate})
         new.config = replace(new.config, false_alarm_rate=checked.false_alarm_rate)
+    if subgroups is not None:
+        new.config = replace(new.config, subgroups=checked_config({"subgroups": subgroups}).subgroups)
+    new.schema = with_subgroups(new.schema, examples.inputs, new.config.subgroups)
     rows = new.schema.encode(examples.inputs)
     y = new.task.encode(examples)
     if len(y) < FEW_ROWS:
@@ -54,6 +61,8 @@ def recalibrate(old: Predictor, examples: Examples, false_alarm_rate: float | No
         new.profile.fit(rows.take(chosen))
     if not new.cell_limits.is_fitted:
         new.cell_limits.fit(rows)
+    if not new.background.is_fitted:
+        new.background.fit(rows.take(chosen[:2000]), new.task.strata(y[chosen[:2000]]))
 
     outside = OutsideRows(rows, y, group_representatives(examples, new.record.grouped))
     conformalize(new, score_outside(new, outside))

@@ -215,6 +215,7 @@ def _inherit_rows(
     if not same_rows or not len(old.row_hashes):
         with warnings.catch_warnings(action="ignore", category=DataWarning):  # the split counts the copies
             new.remember_rows(rows, group_duplicates(examples).extras["common"])
+    new.background = copy.deepcopy(old.background)
     new.cell_limits = copy.deepcopy(old.cell_limits)
     if not new.cell_limits.is_fitted:
         new.cell_limits.fit(rows.subset(train))

@@ -11,6 +11,7 @@ from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.splits import Split
 from pyro_vbc.inference.distributions import shared_noise
 from pyro_vbc.model import VariationalClassifier
+from pyro_vbc.predictor.background import Background
 from pyro_vbc.predictor.cell_limits import CellLimits
 from pyro_vbc.predictor.column_profile import Profile
 from pyro_vbc.predictor.engine import Engine
@@ -46,6 +47,7 @@ class Predictor(Engine):
         self.register_buffer("row_hashes", torch.zeros(0, dtype=torch.int64))
         self.profile = Profile(schema)
         self.cell_limits = CellLimits(schema)
+        self.background = Background(schema)
         self.split = Split()
         self.record = TrainingRecord()
 

@@ -135,6 +135,17 @@ def embedding_map(points: np.ndarray, groups: np.ndarray, names: Sequence[str]) 
     return figure
 
 
+def ranked_bars(names: Sequence[str], values: np.ndarray, unit: str) -> Figure:
+    """A horizontal bar for each name, with the first on top."""
+    figure, (axes,) = _figure(width=5.6, height=0.9 + 0.26 * len(names))
+    bars = axes.barh(range(len(names)), values, color=BLUE)
+    axes.bar_label(bars, fmt="%.1f", padding=3)
+    axes.set_yticks(range(len(names)), _short_labels(names))
+    axes.set(xlabel=unit, ylim=(len(names) - 0.4, -0.6))
+    axes.margins(x=0.1)
+    return figure
+
+
 def label_quality(frequency: np.ndarray, f1: np.ndarray) -> Figure:
     figure, (axes,) = _figure(width=6.4)
     axes.scatter(frequency, f1, 14, BLUE, alpha=0.6, linewidths=0)

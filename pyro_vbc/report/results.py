@@ -10,7 +10,7 @@ from pyro_vbc.data.readers import sources
 from pyro_vbc.evaluation import measure
 from pyro_vbc.fit.leaks import leak_warning
 from pyro_vbc.predictor.predictor import Predictor
-from pyro_vbc.report import cases, page, sections
+from pyro_vbc.report import cases, page, sections, subgroups
 from pyro_vbc.store import folder as store
 from pyro_vbc.store.provenance import short_name, shown_name
 from pyro_vbc.utils.files import to_json, write_whole
@@ -49,6 +49,8 @@ class Findings:
         familiar = self.evaluation.prediction
         ood = {name: measure.detection_figures(familiar, other) for name, other in self.unfamiliar.items()}
         figures = {"test": self.evaluation.figures, "classes": self.evaluation.classes, "ood": ood}
+        if self.evaluation.subgroups:
+            figures["subgroups"] = self.evaluation.subgroups
         if self.shift:
             figures["shift"] = self.shift
         return figures
@@ -109,6 +111,8 @@ def table(predictor: Predictor, figures: dict[str, Any]) -> str:
     if shift:
         main_metric = next(iter(shift))
         lines += [_line(f"corrupted {name}", shift[name]) for name in (main_metric, "ece")]
+    if "subgroups" in figures:
+        lines += subgroups.as_text(figures["subgroups"])
     return "\n".join(lines)
 
 

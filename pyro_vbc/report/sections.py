@@ -9,7 +9,7 @@ import torch
 from pyro_vbc.evaluation import geometry
 from pyro_vbc.evaluation.measure import Evaluation, Outputs
 from pyro_vbc.predictor.predictor import Predictor
-from pyro_vbc.report import multiclass, multilabel, plots
+from pyro_vbc.report import importance, multiclass, multilabel, plots, subgroups
 from pyro_vbc.report.cases import cases
 from pyro_vbc.report.page import Element, Section, figure, table, text
 from pyro_vbc.report.summary import curves, summary
@@ -24,14 +24,17 @@ MAP_ROWS = 1000
 def of_evaluation(predictor: Predictor, evaluation: Evaluation) -> dict[str, Section]:
     """The sections on labelled test rows."""
     wording = WORDING[predictor.task.name]
-    return {
+    sections = {
         "summary": Section("In short", summary(predictor, evaluation, wording)),
+        "subgroups": subgroups.section(predictor, evaluation) if evaluation.subgroups else None,
+        "importance": importance.section(predictor, evaluation),
         "curves": Section("ROC and precision–recall curves", curves(evaluation)),
         "calibration": Section("Calibration", _calibration(predictor, evaluation, wording)),
         "errors": Section("Errors", wording.errors(predictor, evaluation)),
         "cases": Section("Rows to look at", _rows_to_look_at(predictor, evaluation)),
         "embedding": Section("Embedding space", _embedding(predictor, evaluation, wording)),
     }
+    return {key: section for key, section in sections.items() if section is not None}
 
 
 def _rows_to_look_at(predictor: Predictor, evaluation: Evaluation) -> list[Element]:

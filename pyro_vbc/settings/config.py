@@ -174,6 +174,7 @@ class Config(Options):
     numeric: Columns = ()
     categorical: Columns = ()
     text: Columns = ()
+    subgroups: Columns = ()
 
     def name_of(self, setting: str) -> str:
         """How a saved run and a message refer to the guide, the prior, the encoder or the partition."""

@@ -33,6 +33,7 @@ def migrate_weights(old: dict[str, Tensor], predictor: Predictor) -> dict[str, T
     """The tensors as format 7 has them. Those that cannot be derived keep their starting values."""
     tensors = predictor.cell_limits.state_dict(prefix="cell_limits.")
     tensors["row_hashes"] = predictor.row_hashes
+    tensors |= predictor.background.state_dict(prefix="background.")
     tensors |= old
     if "split.leads" in tensors:
         tensors["split.representatives"] = tensors.pop("split.leads")

@@ -6,6 +6,7 @@ import io
 import json
 import logging
 import warnings
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,15 @@ import torch
 from torch import Tensor, nn
 
 from pyro_vbc.data.images.schema import ImageSchema
+from pyro_vbc.data.tables.columns.category import NEW_CATEGORY
 from pyro_vbc.data.tables.schema import TableSchema
-from pyro_vbc.errors import InputError, import_extra, warn
+from pyro_vbc.errors import InputError, import_extra
 from pyro_vbc.inference.distributions import diagonal_gaussian
 from pyro_vbc.predictor.fast.batchnorm import folded
 from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.predictor.promises import subgroup_floors
 from pyro_vbc.stats.conformal import rows_needed
+from pyro_vbc.store.onnx_gates import Gates
 from pyro_vbc.utils.devices import PYRO_LOCK
 from pyro_vbc.utils.files import write_whole
 
@@ -30,22 +34,34 @@ MAX_BYTES = 2_000_000_000
 _COVERAGES = (0.8, 0.9, 0.95, 0.99)
 OUTPUTS = {"probabilities": "probs", "ood_score": "ood_score", "ood": "ood", "label": "decisions"}
 """The graph's outputs, and the attribute of `Prediction` behind each."""
+LEFT_TO_CALLER = (
+    "The output accept has every gate of decide but the one on malformed rows, since the graph takes numbers: "
+    "send a row that you cannot parse to a person. The graph does not check a batch for drift."
+)
 
 
 class _Graph(nn.Module):
     """The module that is traced. It also does the arithmetic that the schema does before the encoder."""
 
-    def __init__(self, predictor: Predictor, coverage: float | None) -> None:
+    def __init__(self, predictor: Predictor, coverage: float | None, max_error: float | None) -> None:
         super().__init__()
-        self.coverage = coverage
-        self.outputs = OUTPUTS if coverage is None else OUTPUTS | {"set": "sets"}
+        self.outputs = list(OUTPUTS)
+        if coverage is not None:
+            self.outputs.append("set")
+        if max_error is not None:
+            self.outputs.append("accept")
+        self.inputs = ["input"]
+        if len(self.outputs) > len(OUTPUTS):
+            self.gates = Gates(predictor, 0.9 if coverage is None else coverage, max_error)
+            if predictor.schema.subgroups is not None:
+                self.inputs.append("subgroup")
         self.predictor = copy.deepcopy(predictor).cpu().eval()
         self.predictor.network.encoder = folded(self.predictor.network.encoder)
         self.white = (predictor.schema.white or 1.0) if isinstance(predictor.schema, ImageSchema) else None
         self.offsets = _offsets(predictor)
         self.bounds = _date_bounds(predictor)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, x: Tensor, subgroup: Tensor | None = None) -> tuple[Tensor, ...]:
         if self.offsets is not None:
             x = (x - self.offsets).float()
         if self.bounds is not None:
@@ -53,8 +69,13 @@ class _Graph(nn.Module):
             x = torch.where(x < low, low, torch.where(x > high, high, x))  # NaN must stay NaN
         if self.white is not None:
             x = x / self.white
-        prediction = self.predictor(x, coverage=self.coverage)
-        return tuple(getattr(prediction, name) for name in self.outputs.values())
+        prediction = self.predictor(x)
+        outputs = [getattr(prediction, name) for name in OUTPUTS.values()]
+        if "set" in self.outputs:
+            outputs.append(self.gates.sets(prediction, subgroup))
+        if "accept" in self.outputs:
+            outputs.append(self.gates.accept(x, prediction, subgroup))
+        return tuple(outputs)
 
 
 def _offsets(predictor: Predictor) -> Tensor | None:
@@ -111,6 +132,7 @@ def _table_input(schema: TableSchema, generator: torch.Generator) -> tuple[dict[
         for field in schema.fields
     ]
     details: dict[str, Any] = {"columns": columns, "category": "its position in the list", "empty": "NaN"}
+    details["new_category"] = NEW_CATEGORY
     if schema.texts:
         details["texts"] = [column.to_json() | {"slots": column.slots} for column in schema.texts]
     example = torch.rand(5, len(schema.fields) + schema.slots, generator=generator).round()
@@ -118,10 +140,13 @@ def _table_input(schema: TableSchema, generator: torch.Generator) -> tuple[dict[
     return details, example
 
 
-def to_onnx(predictor: Predictor, path: Path, coverage: float | None = None) -> None:
+def to_onnx(
+    predictor: Predictor, path: Path, coverage: float | None = None, max_error: float | None = None
+) -> None:
     """The file is written only if onnxruntime gives the same probabilities as the classifier.
 
-    The sets are an output only with a `coverage`, because programs unpack the four others by position.
+    The sets are an output only with a `coverage`, and `accept` only with a `max_error`, because programs
+    unpack the four others by position.
     """
     import_extra("onnxscript", "onnx", "export")
     onnx = import_extra("onnx", "onnx", "export")
@@ -133,22 +158,25 @@ def to_onnx(predictor: Predictor, path: Path, coverage: float | None = None) -> 
             "train with a smaller backbone or fewer members"
         )
     input_description, example = _expected_input(predictor)
-    if coverage is not None:
-        _prepare_sets(predictor, coverage)
-    graph = _Graph(predictor, coverage).requires_grad_(False)
+    graph = _Graph(predictor, coverage, max_error).requires_grad_(False)
+    feed = {"input": example}
+    if "subgroup" in graph.inputs:
+        feed["subgroup"] = torch.zeros(len(example), dtype=torch.int64)
     if diagonal_gaussian(graph.predictor(example.float()).q) is None:
         raise InputError(
             f"the guide {predictor.config.name_of('guide')!r} cannot be exported: only diagonal Gaussians can"
         )
-    model = _traced(graph, example[:3], predictor.plan.encoder)
+    model = _traced(graph, tuple(values[:3] for values in feed.values()), predictor.plan.encoder)
     metadata = _metadata(predictor, input_description)
+    if max_error is not None:
+        metadata["max_error"] = max_error
     onnx.helper.set_model_props(model, {name: json.dumps(value) for name, value in metadata.items()})
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with the paths of the machine that exported it
     data = model.SerializeToString()
     session = runtime.InferenceSession(data, providers=["CPUExecutionProvider"])
-    onnx_probs = session.run(None, {"input": example.numpy()})[0]
-    gap = np.abs(onnx_probs - graph(example)[0].numpy()).max()
+    onnx_probs = session.run(None, {name: values.numpy() for name, values in feed.items()})[0]
+    gap = np.abs(onnx_probs - graph(*feed.values())[0].numpy()).max()
     if np.isnan(gap) or gap > TOLERANCE:
         raise InputError(
             f"the encoder {predictor.plan.encoder!r} cannot be exported: ONNX's output is off by {gap:.2g}"
@@ -156,21 +184,11 @@ def to_onnx(predictor: Predictor, path: Path, coverage: float | None = None) -> 
     write_whole(path, data)
 
 
-def _prepare_sets(predictor: Predictor, coverage: float) -> None:
-    """Computes and caches the sets' floors, so that the graph is traced with them as constants."""
-    sets = predictor.steps.sets
-    if len(sets.conformity) < rows_needed(coverage):
-        raise InputError(f"the run has too few conformal rows for sets of the coverage {coverage:g}")
-    _, caveat = sets.floors(predictor.task, coverage)
-    if caveat:
-        warn(caveat)
-
-
 def _metadata(predictor: Predictor, input_description: dict[str, Any]) -> dict[str, Any]:
     task, sets, detector = predictor.task, predictor.steps.sets, predictor.steps.ood
     threshold = float(detector.threshold)
     coverages = [coverage for coverage in _COVERAGES if len(sets.conformity) >= rows_needed(coverage)]
-    return {
+    metadata = {
         "classes": task.names,
         "multilabel": task.name == "multilabel",
         "input": input_description,
@@ -178,9 +196,14 @@ def _metadata(predictor: Predictor, input_description: dict[str, Any]) -> dict[s
         "false_alarm_rate": detector.stated_rate(predictor.config),
         "set_floors": {coverage: sets.floors(task, coverage)[0] for coverage in coverages},
     }
+    subgroups = predictor.schema.subgroups
+    if subgroups is not None:
+        floors = {coverage: subgroup_floors(predictor, coverage)[0][:-1].tolist() for coverage in coverages}
+        metadata["subgroups"] = asdict(subgroups) | {"set_floors": floors}
+    return metadata
 
 
-def _traced(graph: _Graph, example: Tensor, encoder: str) -> Any:
+def _traced(graph: _Graph, example: tuple[Tensor, ...], encoder: str) -> Any:
     """The ONNX model of the graph. The exporter's logs and warnings are silenced."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
@@ -194,10 +217,10 @@ def _traced(graph: _Graph, example: Tensor, encoder: str) -> Any:
             warnings.simplefilter("ignore")
             program = torch.onnx.export(
                 graph,
-                (example,),
-                input_names=["input"],
-                output_names=list(graph.outputs),
-                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                example,
+                input_names=graph.inputs,
+                output_names=graph.outputs,
+                dynamic_shapes=({0: torch.export.Dim("batch")},) * len(example),
                 dynamo=True,
                 verbose=False,
             )

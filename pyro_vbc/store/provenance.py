@@ -131,6 +131,7 @@ def read_options_for(predictor: Predictor, given: ReadOptions) -> ReadOptions:
         expected=tuple(column.name for column in columns if column.learnt),
         inputs=tuple(column.name for column in columns),
         images=not columns,
+        subgroups=tuple(schema.subgroups.columns) if schema.subgroups else (),
         classes=tuple(task.names),
         training_layout=layout,
     )

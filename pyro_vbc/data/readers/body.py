@@ -8,7 +8,7 @@ from pathlib import Path
 from pyro_vbc.data.readers.delimited import NumberedRow
 from pyro_vbc.data.readers.header import count_filled, starts_with_number
 from pyro_vbc.data.tables.cells import NO_NUMBER
-from pyro_vbc.errors import InputError, warn
+from pyro_vbc.errors import InputError, MalformedRows, warn
 
 _TOTALS = (
     *("total", "totals", "grand total", "subtotal", "sub-total", "sum", "summe", "gesamt", "gesamtsumme"),
@@ -31,11 +31,19 @@ _LEAST_DATA_ROWS = 10
 
 
 def data_rows(
-    path: Path, rows: Iterator[NumberedRow], header: list[str], ragged: bool, for_training: bool
+    path: Path,
+    rows: Iterator[NumberedRow],
+    header: list[str],
+    ragged: bool,
+    for_training: bool,
+    malformed: dict[int, str] | None = None,
 ) -> Iterator[NumberedRow]:
-    """Leaves out blank rows, repeats of the header and summary rows. Each row gets the header's width."""
+    """Leaves out blank rows, repeats of the header and summary rows. Each row gets the header's width.
+
+    A row of another width is refused, unless there is a `malformed` in which to note its line.
+    """
     left_out: list[int] = []
-    full_rows = _without_subtotals(_full_rows(path, rows, header, ragged), left_out)
+    full_rows = _without_subtotals(_full_rows(path, rows, header, ragged, malformed), left_out)
     yield from _without_footer(path, full_rows, left_out, for_training)
     if left_out:
         lines = ", ".join(map(str, sorted(left_out)[:10]))
@@ -43,7 +51,7 @@ def data_rows(
 
 
 def _full_rows(
-    path: Path, rows: Iterator[NumberedRow], header: list[str], ragged: bool
+    path: Path, rows: Iterator[NumberedRow], header: list[str], ragged: bool, malformed: dict[int, str] | None
 ) -> Iterator[NumberedRow]:
     width = len(header)
     named_width = max(i for i, cell in enumerate(header) if cell.strip()) + 1
@@ -62,10 +70,12 @@ def _full_rows(
             continue
         if len(row) != width:
             if count_filled(row[width:]) or (len(row) < named_width and not ragged):
-                raise InputError(
-                    f"{path}, line {line_number}: {len(row)} cells under a header of {width}; "
-                    "quote cells that hold the separator, and remove notes and cut-off rows"
-                )
+                if malformed is None:
+                    raise MalformedRows(
+                        f"{path}, line {line_number}: {len(row)} cells under a header of {width}; "
+                        "quote cells that hold the separator, and remove notes and cut-off rows"
+                    )
+                malformed[line_number] = f"line {line_number} has {len(row)} cells under a header of {width}"
             row = row[:width] + [""] * (width - len(row))
         yield line_number, row
         has_data = True

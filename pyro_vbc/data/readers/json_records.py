@@ -20,19 +20,29 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _DECODER = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) < 16 else digits)
 
 
-def json_table(path: Path, encoding: str) -> Table:
+def json_table(path: Path, encoding: str, keeps_malformed: bool = False) -> Table:
     """A key that a record lacks is an empty cell. A nested object's keys become columns such as "a.b"."""
     with open_text(path, encoding) as file:
         text = file.read()
     records = {}  # by their line, or their position in a list, counted from 1
+    malformed = {}
     line_number = 0
     try:
         if text.lstrip().startswith("["):
             records = dict(enumerate(_DECODER.decode(text), 1))
         else:
             for line_number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
-                if line.strip():
+                if not line.strip():
+                    continue
+                try:
                     records[line_number] = _DECODER.decode(line)
+                except ValueError:
+                    if not keeps_malformed:
+                        raise
+                    records[line_number] = {}
+                    malformed[line_number] = f"line {line_number} is not JSON"
+            if malformed and len(malformed) == len(records):
+                raise ValueError("none of its lines is a record")
         objects = list(records.values())
         if not all(isinstance(record, dict) for record in objects):
             raise ValueError("each record must be an object, with the columns as its keys")
@@ -44,7 +54,7 @@ def json_table(path: Path, encoding: str) -> Table:
     except (ValueError, RecursionError, OverflowError) as error:
         place = f"{path}, line {line_number}," if line_number else path
         raise InputError(f"{place} is not a table in JSON: {error}") from error
-    return Table(frame.set_axis(list(records)), unit="record")
+    return Table(frame.set_axis(list(records)), unit="record", malformed=malformed)
 
 
 def _holds_columns(record: dict[str, object]) -> bool:

@@ -41,6 +41,8 @@ def as_inputs(x: Any, text: str = "") -> Inputs:
     `text` is the column's name, if the model was trained on one text column alone.
     A flat list is then read as that column.
     """
+    if isinstance(x, ImageFiles):
+        return x
     x = tensors_to_numpy(x)
     if isinstance(x, torch.utils.data.IterableDataset | torch.utils.data.DataLoader):
         raise InputError("X must be a map-style Dataset, with __len__ and __getitem__: pass loader.dataset")

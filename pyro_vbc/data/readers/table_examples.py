@@ -39,7 +39,11 @@ def table_examples(table: Table, options: ReadOptions, folder: Path) -> Examples
         )
 
     ignored = [find_column(table, name) for name in options.ignore]
-    inputs = replace(table, frame=table.frame.drop(columns=[*targets, *extra_columns.values(), *ignored]))
+    left_out = [*extra_columns.values(), *ignored]
+    subgroup_keys = set(map(name_key, options.subgroups))
+    unlearnt = {name: "ignored" for name in left_out if name_key(name) in subgroup_keys}
+    dropped = [*targets, *(name for name in left_out if name not in unlearnt)]
+    inputs = replace(table, frame=table.frame.drop(columns=dropped), stated=table.stated | unlearnt)
     examples = image_list(inputs, options, folder) or Examples(inputs, name=table.name)
     if extra_columns:
         # Weights and times take the decimal mark that the input columns show.

@@ -63,12 +63,14 @@ def table_pieces(path: Path, options: ReadOptions) -> Iterator[Table]:
 
 def _text_pieces(path: Path, encoding: str, options: ReadOptions) -> Iterator[Table]:
     if format_suffix(path) in JSON_SUFFIXES:
-        return iter([json_table(path, encoding)])
+        return iter([json_table(path, encoding, options.keeps_malformed)])
     if is_fasttext(path, encoding, options):
         return iter([fasttext_table(path, encoding)])
     rows, separator = delimited_rows(path, encoding, options)
     decimal_mark = "." if separator in ", " else None
-    return (Table(frame, format_decimal=decimal_mark, unit="line") for frame in _frames(path, rows, options))
+    malformed: dict[int, str] | None = {} if options.keeps_malformed else None
+    frames = _frames(path, rows, options, malformed=malformed)
+    return (Table(frame, format_decimal=decimal_mark, unit="line", malformed=malformed) for frame in frames)
 
 
 def read_table(paths: Sequence[Path], options: ReadOptions) -> Table:
@@ -85,7 +87,11 @@ def read_table(paths: Sequence[Path], options: ReadOptions) -> Table:
 
 
 def _frames(
-    path: Path, rows: Iterator[NumberedRow], options: ReadOptions, is_workbook: bool = False
+    path: Path,
+    rows: Iterator[NumberedRow],
+    options: ReadOptions,
+    is_workbook: bool = False,
+    malformed: dict[int, str] | None = None,
 ) -> Iterator[pd.DataFrame]:
     """Finds the header, and yields the rows below it as frames that are indexed by line number."""
     head = []
@@ -100,7 +106,9 @@ def _frames(
     if subheaders:
         lines = ", ".join(str(line_number) for line_number, _ in below[:subheaders])
         warn(f"{path}: {subheaders} rows of units or descriptions are left out, on the lines {lines}")
-    body = data_rows(path, chain(below[subheaders:], rows), header, is_workbook, options.for_training)
+    body = data_rows(
+        path, chain(below[subheaders:], rows), header, is_workbook, options.for_training, malformed
+    )
     rows_per_piece = CELLS_A_PIECE // min(len(names), _MAX_COUNTED_COLUMNS) + 1
     while piece := list(islice(body, rows_per_piece)):
         line_numbers, piece_rows = zip(*piece, strict=True)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyro_vbc.errors import InputError
+from pyro_vbc.errors import MalformedRows
 
 ERROR_CELLS = {
     *("#N/A", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NULL!", "#NAME?", "#SPILL!", "#CALC!", "#ERROR!"),
@@ -129,19 +129,25 @@ def distinct_texts(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     try:
         codes, values = pd.factorize(column, use_na_sentinel=False)
     except (TypeError, NotImplementedError):
-        texts = [_list_text(cell, column.name) for cell in column]
-        codes, values = pd.factorize(np.array(texts, object))
+        _refuse_nested_cells(column)
+        codes, values = pd.factorize(np.array([_list_text(cell) for cell in column], object))
     return codes, np.array([category_text(value) for value in values], dtype=object)
 
 
-def _list_text(cell: Any, column_name: object) -> str:
+def _items(cell: Any) -> list[Any]:
+    return list(cell) if isinstance(cell, LISTS) else [cell]
+
+
+def _refuse_nested_cells(column: pd.Series) -> None:
+    is_nested = np.array([not all(map(pd.api.types.is_scalar, _items(cell))) for cell in column], bool)
+    if column.name is None or is_nested.any():
+        subject = "y" if column.name is None else f"the column {column.name!r}"
+        problem = f"{subject} holds nested lists or other objects"
+        advice = "give one value a cell, or leave the column out with --ignore"
+        raise MalformedRows(f"{problem}: {advice}", is_nested, problem)
+
+
+def _list_text(cell: Any) -> str:
     """A list's items, joined with "|". Any other cell is given as `as_text` does."""
-    items = list(cell) if isinstance(cell, LISTS) else [cell]
-    if column_name is None or not all(map(pd.api.types.is_scalar, items)):
-        subject = "y" if column_name is None else f"the column {column_name!r}"
-        raise InputError(
-            f"{subject} holds nested lists or other objects: "
-            "give one value a cell, or leave the column out with --ignore"
-        )
-    texts = list(map(as_text, items))
+    texts = list(map(as_text, _items(cell)))
     return "|".join(sorted(texts) if isinstance(cell, set | frozenset) else texts)

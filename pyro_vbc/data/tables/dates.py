@@ -9,7 +9,7 @@ import pandas as pd
 
 from pyro_vbc.data.examples import Table
 from pyro_vbc.data.tables.cells import NO_NUMBER, distinct_texts
-from pyro_vbc.errors import InputError
+from pyro_vbc.errors import MalformedRows
 
 _MONTH = (
     r"(?i:jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?"
@@ -158,9 +158,11 @@ def _refuse_day_numbers(table: Table, name: Any, codes: np.ndarray, other_texts:
     is_number &= [not re.fullmatch(r"(19|20)\d{6}(\d{4}|\d{6})?", text) for text in other_texts]
     if is_number.any():
         row = int(is_number[codes].argmax())
-        raise InputError(
+        raise MalformedRows(
             f"{table.place(row)}, column {name!r}: {other_texts[codes[row]]} is a number, and the column "
-            "holds dates; write it as YYYY-MM-DD, or format the spreadsheet's cells as dates"
+            "holds dates; write it as YYYY-MM-DD, or format the spreadsheet's cells as dates",
+            is_number[codes],
+            f"the column {name!r} holds a number, and not a date",
         )
 
 
@@ -198,14 +200,18 @@ def _choose_order(table: Table, name: Any, pieces: pd.DataFrame, codes: np.ndarr
 
     misfits = pieces.index[~fits[orders[0]]]
     if len(misfits):
-        raise InputError(
+        raise MalformedRows(
             f"{describe_first_cell(misfits)} is not {orders[0]}, as the column's dates are: "
-            "write it as YYYY-MM-DD, or leave the column out"
+            "write it as YYYY-MM-DD, or leave the column out",
+            np.isin(codes, misfits),
+            f"the column {name!r} is not a {orders[0]} date",
         )
     if len(orders) > 1:
         parts = " or the ".join(order.removesuffix("-first") for order in orders)
-        raise InputError(
+        raise MalformedRows(
             f"{describe_first_cell(pieces.index)} may have the {parts} first: write the dates as YYYY-MM-DD, "
-            f"or train with --date-order {' or --date-order '.join(orders)}"
+            f"or train with --date-order {' or --date-order '.join(orders)}",
+            np.isin(codes, pieces.index),
+            f"the column {name!r} may have the {parts} first",
         )
     return orders[0]

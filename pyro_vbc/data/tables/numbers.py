@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from pyro_vbc.data.examples import Table
 from pyro_vbc.data.tables.cells import LISTS, NO_NUMBER, NumberCell, as_text
-from pyro_vbc.errors import InputError
+from pyro_vbc.errors import MalformedRows
 
 _BLANKS = " \u00a0\u202f\u2009"
 _BLOCK_CELLS = 500_000
@@ -108,10 +108,12 @@ def parse_numbers(table: Table, name: Any, largest: float = 0.0) -> tuple[np.nda
     is_ambiguous = (np.abs(cells.point) < larger_reading) | (np.abs(cells.comma) < larger_reading)
     if not table.decimal and is_ambiguous.any() and not _is_mark_certain(table, cells, is_ambiguous, largest):
         row = int(is_ambiguous.argmax())
-        raise InputError(
+        raise MalformedRows(
             f"{table.place(row)}, column {name!r}: {as_text(table.frame[name].iloc[row])!r} may be "
             f"{cells.point[row]:g} or {cells.comma[row]:g}; convert the column, or name the mark with "
-            "--decimal . or --decimal ,"
+            "--decimal . or --decimal ,",
+            is_ambiguous,
+            f"the column {name!r} has a mark that may be decimal or may group thousands",
         )
     values = cells.under(decimal_mark(table, cells))
     needs_other_mark = np.isnan(values) & ~np.isnan(larger_reading)

@@ -59,7 +59,7 @@ def with_column_types(inputs: Any, **names_by_type: tuple[str | int, ...]) -> An
     stated: dict[str, str] = {}
     for column_type, names in names_by_type.items():
         for name in names:
-            column = _column_by_name_or_position(inputs, name)
+            column = column_by_name_or_position(inputs, name)
             earlier_type = stated.setdefault(column, column_type)
             if earlier_type != column_type:
                 raise InputError(f"the column {column!r} is said to be both {earlier_type} and {column_type}")
@@ -70,7 +70,7 @@ def with_column_types(inputs: Any, **names_by_type: tuple[str | int, ...]) -> An
     return with_shown_mark(table, possibly_numeric)
 
 
-def _column_by_name_or_position(table: Table, name: str | int) -> str:
+def column_by_name_or_position(table: Table, name: str | int) -> str:
     """An integer is a position, unless a column has that number as its name."""
     if isinstance(name, int) and str(name) not in table.frame and 0 <= name < table.frame.shape[1]:
         return table.frame.columns[name]

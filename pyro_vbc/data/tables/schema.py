@@ -1,17 +1,19 @@
 """Encodes tables and feature matrices as rows of numbers and category codes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 from torch import Tensor
 
 from pyro_vbc.data.examples import DatasetItems, ImageFiles, Inputs, Table
 from pyro_vbc.data.rows import Rows, subsample_evenly
 from pyro_vbc.data.schema import Missing, Schema, warn_of_missing_cells
+from pyro_vbc.data.subgroups import Subgroups
 from pyro_vbc.data.tables.cells import name_key, near_duplicate_names
 from pyro_vbc.data.tables.columns import column_from_json, detect_column
 from pyro_vbc.data.tables.columns.base import Column
@@ -21,7 +23,7 @@ from pyro_vbc.data.tables.columns.ngrams import Ngrams
 from pyro_vbc.data.tables.columns.number import Number, check_finite, offset_of
 from pyro_vbc.data.tables.columns.text import Text
 from pyro_vbc.data.tables.numbers import with_shown_mark
-from pyro_vbc.data.tables.overrides import check_width, with_column_types
+from pyro_vbc.data.tables.overrides import check_width, column_by_name_or_position, with_column_types
 from pyro_vbc.errors import InputError, listing, warn
 
 TextReader = Callable[[Table, str], Column | None]
@@ -54,6 +56,7 @@ class TableSchema(Schema):
     """False for a bare matrix, whose columns match by position."""
     decimal: str | None = None
     """The decimal mark of the training table, if it held numbers as text."""
+    subgroups: Subgroups | None = None
 
     @classmethod
     def fit(
@@ -169,12 +172,16 @@ class TableSchema(Schema):
 
     def to_json(self) -> dict[str, Any]:
         columns = [column.to_json() for column in self.columns]
-        return {"columns": columns, "named": self.named, "decimal": self.decimal}
+        saved: dict[str, Any] = {"columns": columns, "named": self.named, "decimal": self.decimal}
+        if self.subgroups is not None:
+            saved["subgroups"] = asdict(self.subgroups)
+        return saved
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
         columns = [column_from_json(column) for column in saved["columns"]]
-        return cls(columns, saved["named"], saved["decimal"])
+        subgroups = Subgroups(**saved["subgroups"]) if "subgroups" in saved else None
+        return cls(columns, saved["named"], saved["decimal"], subgroups)
 
     def encode(self, inputs: Inputs, missing: Missing | None = None, check_first: bool = False) -> Rows:
         if missing is None:
@@ -182,6 +189,35 @@ class TableSchema(Schema):
             rows = self.encode(inputs, missing)
             warn_of_missing_cells(missing)
             return rows
+        rows = self._encode_inputs(inputs, missing)
+        if self.subgroups is None:
+            return rows
+        # Only the sets and the error bound need the subgroups, so their columns may be absent.
+        cells = self.cells_of(inputs, self.subgroups.columns)
+        if cells.shape[1] < len(self.subgroups.columns):
+            return rows
+        return replace(rows, subgroups=self.subgroups.encode(cells))
+
+    def cells_of(self, inputs: Inputs, names: list[str]) -> pd.DataFrame:
+        """The named columns of new inputs, under those names. Any that the inputs lack are left out."""
+        if isinstance(inputs, Table) and self._can_match_by_name(inputs):
+            given = {name_key(name): name for name in inputs.column_names}
+            found = {name: name if name in inputs.frame else given.get(name_key(name)) for name in names}
+            return pd.DataFrame({name: inputs.frame[own] for name, own in found.items() if own is not None})
+        positions = {column.name: position for position, column in enumerate(self.columns)}
+        names = [name for name in names if name in positions]
+        chosen = [positions[name] for name in names]
+        if isinstance(inputs, Table):
+            return inputs.frame.iloc[:, chosen].set_axis(names, axis=1)
+        if isinstance(inputs, sparse.csr_array):
+            return pd.DataFrame(inputs[:, chosen].toarray(), columns=names)
+        return (
+            pd.DataFrame(inputs[:, chosen], columns=names)
+            if isinstance(inputs, np.ndarray)
+            else pd.DataFrame()
+        )
+
+    def _encode_inputs(self, inputs: Inputs, missing: Missing) -> Rows:
         if isinstance(inputs, ImageFiles) or (isinstance(inputs, np.ndarray) and inputs.ndim != 2):
             raise InputError(f"the model was trained on rows of {len(self.columns)} columns, not on images")
         if isinstance(inputs, DatasetItems):
@@ -218,6 +254,8 @@ class TableSchema(Schema):
         for description, names in names_by_description.items():
             max_names = 10 if description == "number" else 30
             lines.append(f"{description}: {listing(names, max_names)}")
+        if self.subgroups is not None:
+            lines.append(f"subgroups: {listing(self.subgroups.names, 5)}")
         if self.decimal == ",":
             lines.append("numbers have a decimal comma")
         if any(column.left_out_by_guess for column in self.columns):
@@ -243,7 +281,8 @@ class TableSchema(Schema):
         if sparse.issparse(matrix):
             num_gaps = check_finite(
                 matrix.data[:, None],
-                lambda entry: f"row {np.searchsorted(matrix.indptr, entry, side='right') - 1}",
+                "row {}".format,
+                rows_of=lambda entries: np.searchsorted(matrix.indptr, entries, side="right") - 1,
             )
             rows = Rows(matrix.shape[0], lambda indices: matrix[indices].toarray())
         else:
@@ -353,6 +392,17 @@ class TableSchema(Schema):
                 f"{table.name} lacks the columns {listing(absent)}; it has {listing(table.column_names)}"
             )
         return names
+
+
+def with_subgroups(schema: Schema, inputs: Inputs, columns: tuple[str | int, ...]) -> Schema:
+    """The schema with the subgroups that these columns have in `inputs`, or with none if none is named."""
+    if not columns:
+        return replace(schema, subgroups=None) if isinstance(schema, TableSchema) else schema
+    if not isinstance(schema, TableSchema) or not isinstance(inputs, Table | np.ndarray):
+        raise InputError("subgroups names the columns of a table or a dense matrix")
+    table = inputs if isinstance(inputs, Table) else Table.of_matrix(inputs)
+    names = list(dict.fromkeys(column_by_name_or_position(table, column) for column in columns))
+    return replace(schema, subgroups=Subgroups.fit(table.frame[names]))
 
 
 def _matrix_columns(inputs: Any) -> list[Column]:

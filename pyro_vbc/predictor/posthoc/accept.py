@@ -37,6 +37,8 @@ class Accept(Step):
 
     They show whether a row's set holds another class, at any coverage.
     """
+    subgroups: Tensor
+    """[n], each row's subgroup. It is empty in a run without subgroups."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -44,7 +46,8 @@ class Accept(Step):
             self.register_buffer(name, torch.zeros(0))
         self.register_buffer("rivals", torch.zeros(0, 0, dtype=torch.int16))
         self.register_buffer("rival_probs", torch.zeros(0, 0))
-        self._levels: dict[tuple[float, float], float] = {}
+        self.register_buffer("subgroups", torch.zeros(0, dtype=torch.int16))
+        self._levels: dict[tuple[float, float, int | None], float] = {}
 
     def scores_to_keep(self, conformal: Prediction) -> dict[str, Tensor]:
         task, probs, decisions = conformal.task, conformal.probs, conformal.decisions
@@ -58,41 +61,46 @@ class Accept(Step):
             "rivals": rivals.short(),
             "rival_probs": rival_probs,
         }
-        # The gate on sets stops a row that is not given its likeliest label, such as one with no label. Such
-        # rows are mostly right, and would hide the errors of the rows that can be accepted.
-        is_counted = is_chosen.gather(1, probs.argmax(1, keepdim=True))[:, 0]
-        if conformal.is_representative is not None:
-            is_counted &= conformal.is_representative
-        if conformal.odd_cells is not None:
-            is_counted &= ~conformal.odd_cells
+        is_counted = _is_counted(conformal)
         return {name: values[is_counted] for name, values in kept.items()}
+
+    def subgroups_to_keep(self, conformal: Prediction, subgroups: Tensor) -> dict[str, Tensor]:
+        return {"subgroups": subgroups[_is_counted(conformal)]}
 
     def conformalize(self, task: Task, config: Config) -> None:
         self._levels = {}
 
-    def level(self, steps: Any, task: Task, max_error: Any, coverage: float) -> float:
+    def level(
+        self, steps: Any, task: Task, max_error: Any, coverage: float, subgroup: int | None = None
+    ) -> float:
         """The expected loss below which a row is accepted, or -inf if no row can be.
 
         `steps` are the predictor's, and supply the OOD threshold and the sets.
+        With a `subgroup`, the level is for its rows, and only they calibrate it.
         """
         if not isinstance(max_error, float | np.floating) or not 0 < max_error < 1:
             raise InputError(f"max_error must lie between 0 and 1, such as 0.02, not {max_error!r}")
         bound = float(max_error)
-        if (bound, coverage) not in self._levels:
+        key = (bound, coverage, subgroup)
+        if key not in self._levels:
             ceiling = max(MOST_EXPECTED_LOSS, bound)
-            rows = self.passing_rows(steps, task, coverage) & (self.expected_losses < ceiling)
+            rows = self.passing_rows(steps, task, coverage, subgroup) & (self.expected_losses < ceiling)
             expected = self.expected_losses[rows].cpu().numpy()
             losses = self.losses[rows].cpu().numpy()
             level = highest_level(expected, losses, bound, binary=task.is_multiclass)
-            self._levels[bound, coverage] = min(level, ceiling)
-        return self._levels[bound, coverage]
+            self._levels[key] = min(level, ceiling)
+        return self._levels[key]
 
-    def passing_rows(self, steps: Any, task: Task, coverage: float) -> Tensor:
+    def passing_rows(self, steps: Any, task: Task, coverage: float, subgroup: int | None = None) -> Tensor:
         """[n] booleans that mark the rows that are not flagged, and whose set holds no other class."""
         passes = self.ood_scores <= steps.ood.threshold
         if not self.rivals.numel():
             return passes
-        floors = self.rival_probs.new_tensor(steps.sets.floors(task, coverage)[0])
+        if subgroup is None:
+            floors = self.rival_probs.new_tensor(steps.sets.floors(task, coverage)[0])
+        else:
+            floors = self.rival_probs.new_tensor(steps.sets.floors_within(subgroup, task, coverage)[0])
+            passes &= self.subgroups == subgroup
         # Each floor is the probability of one of these rows, and would be higher without that row. To judge
         # the row like a new one, a rival that only equals its floor counts as outside the set.
         passes &= (self.rival_probs <= floors[self.rivals.long()]).all(1)
@@ -101,3 +109,16 @@ class Accept(Step):
             is_unsure = self.rival_probs[:, -1] > floors.min()
             passes &= ~is_unsure | (self.losses > 0)
         return passes
+
+
+def _is_counted(conformal: Prediction) -> Tensor:
+    """[B] booleans that mark the rows that calibrate the bound."""
+    is_chosen = conformal.task.indicators(conformal.decisions)
+    # The gate on sets stops a row that is not given its likeliest label, such as one with no label. Such
+    # rows are mostly right, and would hide the errors of the rows that can be accepted.
+    is_counted = is_chosen.gather(1, conformal.probs.argmax(1, keepdim=True))[:, 0]
+    if conformal.is_representative is not None:
+        is_counted &= conformal.is_representative
+    if conformal.odd_cells is not None:
+        is_counted &= ~conformal.odd_cells
+    return is_counted

@@ -38,6 +38,10 @@ class Step(SizedByData):
         """Per-row scores for a batch of conformal rows. Each ends up in the buffer of its name."""
         return {}
 
+    def subgroups_to_keep(self, conformal: Prediction, subgroups: Tensor) -> dict[str, Tensor]:
+        """Like `scores_to_keep`, for a step that must know the subgroup of each score. `subgroups` is [B]."""
+        return {}
+
     def take_scores(self, scores: dict[str, Tensor]) -> None:
         """Stores what `scores_to_keep` gave for all conformal rows."""
         for name, values in scores.items():

@@ -8,7 +8,7 @@ from pyro_vbc.errors import listing, warn
 from pyro_vbc.predictor.posthoc.base import Step
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.settings.config import Config
-from pyro_vbc.stats.conformal import class_floors, probability_floor, rows_needed
+from pyro_vbc.stats.conformal import by_class, class_floors, probability_floor, rows_needed
 from pyro_vbc.tasks.base import Task
 
 
@@ -21,13 +21,19 @@ class Sets(Step):
     """[m], the probability of each true label of those rows. It is empty if the run did not save them."""
     labels: Tensor
     """[m], the class behind each of the `class_scores`."""
+    row_subgroups: Tensor
+    label_subgroups: Tensor
+    """[n] and [m], the subgroup behind each of those scores. They are empty in a run without subgroups."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.register_buffer("conformity", torch.zeros(0))
         self.register_buffer("class_scores", torch.zeros(0))
         self.register_buffer("labels", torch.zeros(0, dtype=torch.int16))
+        self.register_buffer("row_subgroups", torch.zeros(0, dtype=torch.int16))
+        self.register_buffer("label_subgroups", torch.zeros(0, dtype=torch.int16))
         self._floors: dict[tuple[float, bool], tuple[list[float], str]] = {}
+        self._subgroup_floors: dict[tuple[int, float, bool], tuple[list[float], list[int]]] = {}
 
     def scores_to_keep(self, conformal: Prediction) -> dict[str, Tensor]:
         task, probs = conformal.task, conformal.probs
@@ -38,8 +44,13 @@ class Sets(Step):
             "labels": labels.short(),
         }
 
+    def subgroups_to_keep(self, conformal: Prediction, subgroups: Tensor) -> dict[str, Tensor]:
+        rows = conformal.task.indicators(conformal.labels).nonzero()[:, 0]
+        return {"row_subgroups": subgroups, "label_subgroups": subgroups[rows]}
+
     def conformalize(self, task: Task, config: Config) -> None:
         self._floors = {}
+        self._subgroup_floors = {}
 
     @property
     def knows_classes(self) -> bool:
@@ -70,15 +81,45 @@ class Sets(Step):
                 )
         return self._floors.setdefault((coverage, per_class), (floors.tolist(), caveat))
 
+    def floors_within(
+        self, subgroup: int, task: Task, coverage: float, per_class: bool = True
+    ) -> tuple[list[float], list[int]]:
+        """The floors from one subgroup's rows, and the classes of which it has too few.
+
+        Such a class keeps the floor that it has over all rows, lowered to the subgroup's lowest score.
+        """
+        key = (subgroup, coverage, per_class)
+        if key in self._subgroup_floors:
+            return self._subgroup_floors[key]
+        conformity = self.conformity[self.row_subgroups == subgroup].cpu().numpy()
+        scores_by_class = [conformity] * len(task.classes)
+        if per_class:
+            positions = (self.label_subgroups == subgroup).nonzero()[:, 0]
+            scores, labels = self.class_scores[positions].cpu().numpy(), self.labels[positions].cpu().numpy()
+            scores_by_class = list(by_class(scores, labels, len(task.classes), min_rows=0)[0].values())
+        needed = rows_needed(coverage)
+        floors = np.array(self.floors(task, coverage, per_class)[0])
+        small_classes = []
+        for label, scores in enumerate(scores_by_class):
+            if len(scores) >= needed:
+                floors[label] = probability_floor(scores, coverage)
+            else:
+                floors[label] = scores.min(initial=floors[label])
+                small_classes.append(label)
+        if not task.is_multiclass and len(conformity) >= needed:
+            floors = np.minimum(floors, probability_floor(conformity, coverage))
+        return self._subgroup_floors.setdefault(key, (floors.tolist(), small_classes))
+
     def keep_in_every_set(self, absent: Tensor) -> None:
         """Gives the score 0 to classes that have no conformal row, since no evidence can rule them out."""
         self.labels = torch.cat([self.labels, absent.short()])
         self.class_scores = torch.cat([self.class_scores, self.class_scores.new_zeros(len(absent))])
         self._floors = {}
+        self._subgroup_floors = {}
 
-    def of(self, probs: Tensor, floors: list[float]) -> Tensor:
-        """[B, C] booleans, the sets for `probs` [B, C]."""
-        sets = probs >= probs.new_tensor(floors)
+    def of(self, probs: Tensor, floors: list[float] | np.ndarray | Tensor) -> Tensor:
+        """[B, C] booleans, the sets for `probs` [B, C]. `floors` is [C] or [B, C]."""
+        sets = probs >= torch.as_tensor(floors, dtype=probs.dtype, device=probs.device)
         if not self.knows_classes:  # A run without class scores keeps its empty sets.
             return sets
         is_likeliest = torch.arange(probs.shape[1], device=probs.device) == probs.argmax(1, keepdim=True)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pyro_vbc.data.examples import Table
-from pyro_vbc.data.tables.columns.base import Column, Ignored
+from pyro_vbc.data.tables.columns.base import ONLY_FOR_SUBGROUPS, Column, Ignored
 from pyro_vbc.data.tables.columns.category import Category
 from pyro_vbc.data.tables.columns.date import Date
 from pyro_vbc.data.tables.columns.index import is_named_id, is_row_index
@@ -35,6 +35,8 @@ def detect_column(
             return Category.stated(table, name)
         case "text":
             return Text(name, UNREAD)
+        case "ignored":
+            return Ignored(name, ONLY_FOR_SUBGROUPS)
     if is_row_index(table, name) or is_named_id(table, name):
         return Ignored(name, "an ID")
     for kind in KINDS:

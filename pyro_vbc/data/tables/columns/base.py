@@ -8,6 +8,8 @@ import numpy as np
 from pyro_vbc.data.examples import Table
 from pyro_vbc.data.schema import Missing
 
+ONLY_FOR_SUBGROUPS = "it only gives the subgroups"
+
 
 @dataclass(frozen=True)
 class Column:
@@ -31,7 +33,7 @@ class Column:
     @property
     def left_out_by_guess(self) -> bool:
         """Whether the column is ignored for a reason that the user may want to overrule."""
-        return not self.learnt and self.note not in ("constant", "empty")
+        return not self.learnt and self.note not in ("constant", "empty", ONLY_FOR_SUBGROUPS)
 
     @property
     def fields(self) -> list["Column"]:

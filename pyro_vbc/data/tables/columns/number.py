@@ -15,7 +15,7 @@ from pyro_vbc.data.tables.columns.base import Column, Ignored
 from pyro_vbc.data.tables.columns.index import numbers_the_rows
 from pyro_vbc.data.tables.dates import are_compact_dates
 from pyro_vbc.data.tables.numbers import decimal_mark, parse_numbers, readings
-from pyro_vbc.errors import InputError
+from pyro_vbc.errors import InputError, MalformedRows
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _PLAIN_NUMBER_TYPES = {int, float, np.int32, np.int64, np.float32, np.float64}
@@ -86,7 +86,7 @@ class Number(Column):
         if is_text.any() and not lenient:
             raise _not_a_number(table, name, is_text)
         missing["empty", self.name] += check_finite(
-            values[:, None], lambda row: f"{table.place(row)}, column {name!r}"
+            values[:, None], lambda row: f"{table.place(row)}, column {name!r}", f"the column {name!r}"
         )
         return [values - self.offset]
 
@@ -204,15 +204,25 @@ def _not_a_number(table: Table, name: Any, is_invalid: np.ndarray, hint: str = "
     row = int(is_invalid.argmax())
     cells = readings(table, name)
     mark = "" if cells.text[row] else f" with the decimal mark {decimal_mark(table, cells)!r}"
-    return InputError(
+    return MalformedRows(
         f"{table.place(row)}, column {name!r}: "
         f"{str(table.frame[name].iloc[row])[:60]!r} is not a number{mark}; "
-        f"correct or empty the cell{hint}"
+        f"correct or empty the cell{hint}",
+        is_invalid,
+        f"the column {name!r} is not a number",
     )
 
 
-def check_finite(values: np.ndarray, place: Callable[[int], str]) -> int:
-    """Refuses infinity in `values` [N, D], and returns the number of NaNs. `place` names a row."""
+def check_finite(
+    values: np.ndarray,
+    place: Callable[[int], str],
+    subject: str = "a cell",
+    rows_of: Callable[[np.ndarray], np.ndarray] = lambda rows: rows,
+) -> int:
+    """Refuses infinity in `values` [N, D], and returns the number of NaNs. `place` names a row.
+
+    For the entries of a sparse matrix, `rows_of` gives the rows that they lie in.
+    """
     if values.dtype.kind != "f" or not values.size:
         return 0
     with np.errstate(all="ignore"):
@@ -222,9 +232,8 @@ def check_finite(values: np.ndarray, place: Callable[[int], str]) -> int:
             if np.einsum("i,i->", flat, flat) < _FLOAT32_MAX:
                 return 0
         is_too_large = (values > _FLOAT32_MAX) | (values < -_FLOAT32_MAX) | np.isinf(values)
-    rows = np.flatnonzero(is_too_large.any(1))
+    rows = rows_of(np.flatnonzero(is_too_large.any(1)))
     if len(rows):
-        raise InputError(
-            f"{place(rows[0])} holds infinity or a value too large for float32: correct or empty it"
-        )
+        problem = "holds infinity or a value too large for float32"
+        raise MalformedRows(f"{place(rows[0])} {problem}: correct or empty it", rows, f"{subject} {problem}")
     return int(np.isnan(values).sum())

@@ -13,7 +13,7 @@ from pyro_vbc.data.tables.cells import NO_NUMBER, distinct_texts
 from pyro_vbc.data.tables.columns.base import Column
 from pyro_vbc.data.tables.columns.category import text_counts
 from pyro_vbc.data.tables.columns.number import Number
-from pyro_vbc.errors import InputError, listing
+from pyro_vbc.errors import MalformedRows, listing
 
 _FEW_VALUES = 20
 """With no more values than this, as in "36 months" and "60 months", a column that recurs is a category."""
@@ -104,10 +104,12 @@ class Quantity(_Converted):
         is_other = np.array([bool(unit) and _unit_key(unit) != _unit_key(self.unit) for unit in units])
         if is_other.any():
             row = int(is_other[codes].argmax())
-            raise InputError(
+            raise MalformedRows(
                 f"{table.place(row)}, column {name!r}: the column has the units "
                 f"{listing([self.unit, units[codes[row]]])}; write all its cells in {self.unit}, "
-                "or name it with --categorical or --text"
+                "or name it with --categorical or --text",
+                is_other[codes],
+                f"the column {name!r} is not in {self.unit}",
             )
         is_typed = cells.map(lambda cell: isinstance(cell, float), na_action="ignore").to_numpy(object) == 1
         plain = np.where(is_typed, cells.to_numpy(object), numbers[codes])
@@ -142,9 +144,11 @@ class Duration(_Converted):
         is_unreadable = np.isnan(seconds) & [text.lower() not in NO_NUMBER for text in texts]
         if is_unreadable.any():
             row = int(is_unreadable[codes].argmax())
-            raise InputError(
+            raise MalformedRows(
                 f"{table.place(row)}, column {name!r}: {texts[codes[row]][:60]!r} is not a duration such as "
-                "1:27:56 or 2h 50m; correct or empty the cell"
+                "1:27:56 or 2h 50m; correct or empty the cell",
+                is_unreadable[codes],
+                f"the column {name!r} is not a duration",
             )
         return replace(table, frame=pd.DataFrame({name: seconds[codes]}, cells.index))
 

@@ -13,7 +13,7 @@ from pyro_vbc.data.schema import Missing
 from pyro_vbc.data.tables.cells import NO_NUMBER, as_text
 from pyro_vbc.data.tables.columns.base import Column, Ignored
 from pyro_vbc.data.tables.columns.number import Number, check_finite
-from pyro_vbc.errors import InputError
+from pyro_vbc.errors import InputError, MalformedRows
 
 _BRACKETS = re.compile(r"(?:array\(|tensor\()?[\[({](.*?)[\])}]\)?", re.DOTALL)
 _SAMPLE_CELLS = 50
@@ -65,22 +65,27 @@ class Vector(Column):
 
     def encode(self, table: Table, name: Any, missing: Missing) -> list[np.ndarray]:
         matrix = self.matrix(table, name)
-        check_finite(matrix, lambda row: f"{table.place(row)}, column {name!r}")
+        check_finite(matrix, lambda row: f"{table.place(row)}, column {name!r}", f"the column {name!r}")
         missing["empty", self.name] += int(np.isnan(matrix).any(1).sum())
         return list(matrix.T)
 
     def matrix(self, table: Table, name: Any) -> np.ndarray:
         """[N, size], with NaN for an empty cell."""
         matrix = np.full((len(table), self.size), np.nan)
+        misfits = []
         for row, cell in enumerate(table.frame[name]):
             numbers = _numbers(cell)
             if numbers is None or len(numbers) not in (0, self.size):
-                raise InputError(
-                    f"{table.place(row)}, column {name!r}: the cell is not a list of {self.size} numbers, "
-                    "as the column's other cells are"
-                )
-            if len(numbers):
+                misfits.append(row)
+            elif len(numbers):
                 matrix[row] = numbers
+        if misfits:
+            raise MalformedRows(
+                f"{table.place(misfits[0])}, column {name!r}: the cell is not a list of {self.size} numbers, "
+                "as the column's other cells are",
+                misfits,
+                f"the column {name!r} is not a list of {self.size} numbers",
+            )
         return matrix
 
     def describe(self) -> str:

@@ -1,0 +1,1 @@
+"""Hands a fitted classifier to the tools that serve models."""
