@@ -56,9 +56,8 @@ def as_text(by_name: Figures) -> list[str]:
             lines.append(f"  {title:<24}{_with_interval(figures[metric])}")
         if figures["class_coverage_90"]:
             label, coverage = _least_covered(figures)
-            lines.append(
-                f"  {'class covered least':<24}{_with_interval(coverage)} of {coverage['rows']:,} rows of {label!r}"
-            )
+            rows = f"{coverage['rows']:,} rows of {label!r}"
+            lines.append(f"  {'class covered least':<24}{_with_interval(coverage)} of {rows}")
     return lines
 
 

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import warnings
 from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -35,7 +36,8 @@ def to_mlflow(
     warn_if_nothing_can_be_accepted(predictor, max_error, coverage)
     destination = path.resolve()
     # The model is built beside its place, so that it appears whole or not at all.
-    with TemporaryDirectory(".partial", ".", destination.parent) as scratch:
+    with TemporaryDirectory(".partial", ".", destination.parent) as scratch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*input example was not provided")  # a run holds no rows
         data = Path(scratch, "classifier")
         store.save(predictor, data / pyfunc.RUN)
         (data / pyfunc.SETTINGS).write_text(to_json({"max_error": max_error, "coverage": coverage}), "utf-8")
@@ -110,6 +112,8 @@ def _requirements(predictor: Predictor) -> list[str]:
     """The package's dependencies, at the versions that are installed here."""
     required = [line for line in metadata.requires("pyro-vbc") or () if "extra ==" not in line]
     names = {re.split(r"[^\w.-]", line)[0] for line in required}
+    # Left alone, MLflow would ask for its full package, which may not fit the versions beside the skinny one.
+    names.add("mlflow" if any(metadata.distributions(name="mlflow")) else "mlflow-skinny")
     if "timm:" in predictor.plan.encoder:
         names.add("timm")
     # A local version, as in 2.9.0+cpu, is on no public index.

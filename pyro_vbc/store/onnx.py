@@ -35,8 +35,8 @@ _COVERAGES = (0.8, 0.9, 0.95, 0.99)
 OUTPUTS = {"probabilities": "probs", "ood_score": "ood_score", "ood": "ood", "label": "decisions"}
 """The graph's outputs, and the attribute of `Prediction` behind each."""
 LEFT_TO_CALLER = (
-    "The output accept has every gate of decide but the one on malformed rows, since the graph takes numbers: "
-    "send a row that you cannot parse to a person. The graph does not check a batch for drift."
+    "The output accept has every gate of decide but the one on malformed rows, since the graph takes "
+    "numbers: send a row that you cannot parse to a person. The graph does not check a batch for drift."
 )
 
 
