@@ -68,10 +68,10 @@ def _with_blank_rows(schema: Schema, readable: Rows | None, problems: np.ndarray
         return batch
 
     subgroups = None
-    if schema.subgroups is not None and (readable is None or readable.subgroups is not None):
+    readable_subgroups = np.zeros(0, np.int16) if readable is None else readable.subgroups
+    if schema.subgroups is not None and readable_subgroups is not None:
         subgroups = np.full(len(problems), UNSEEN, np.int16)
-        if readable is not None:
-            subgroups[is_readable] = readable.subgroups
+        subgroups[is_readable] = readable_subgroups
     return Rows(len(problems), fetch, subgroups=subgroups, malformed=problems)
 
 

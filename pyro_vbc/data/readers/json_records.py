@@ -34,13 +34,11 @@ def json_table(path: Path, encoding: str, keeps_malformed: bool = False) -> Tabl
             for line_number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
                 if not line.strip():
                     continue
-                try:
-                    records[line_number] = _DECODER.decode(line)
-                except ValueError:
-                    if not keeps_malformed:
-                        raise
-                    records[line_number] = {}
-                    malformed[line_number] = f"line {line_number} is not JSON"
+                record = _record_or_none(line) if keeps_malformed else _DECODER.decode(line)
+                if record is None and keeps_malformed:
+                    record = {}
+                    malformed[line_number] = f"line {line_number} is not a JSON object"
+                records[line_number] = record
             if malformed and len(malformed) == len(records):
                 raise ValueError("none of its lines is a record")
         objects = list(records.values())
@@ -55,6 +53,14 @@ def json_table(path: Path, encoding: str, keeps_malformed: bool = False) -> Tabl
         place = f"{path}, line {line_number}," if line_number else path
         raise InputError(f"{place} is not a table in JSON: {error}") from error
     return Table(frame.set_axis(list(records)), unit="record", malformed=malformed)
+
+
+def _record_or_none(line: str) -> dict[str, object] | None:
+    try:
+        record = _DECODER.decode(line)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
 
 
 def _holds_columns(record: dict[str, object]) -> bool:
