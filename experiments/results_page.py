@@ -214,6 +214,50 @@ def promises() -> str:
     return markdown(["Table", "Coverage, worst class", "Set size", "crepes' set size"], body)
 
 
+def subgroups() -> str:
+    runs = pd.DataFrame(read("shipping")).T
+    columns = {
+        f"{title}, {name}": (runs[runs.index.str.startswith(f"subgroups/{case}/")], name)
+        for case, title in (("8000-rows", "8,000 training rows"), ("all-rows", "34,189 training rows"))
+        for name in ("without", "with")
+    }
+
+    def row(title: str, figure: str, worst: str = "") -> Row:
+        cells = []
+        for splits, name in columns.values():
+            shares = 100 * splits[f"{name} {figure}"]
+            cells.append(f"{shares.mean():.1f}" + (f" ({shares.agg(worst):.1f})" if worst else ""))
+        return [title, *cells]
+
+    body = []
+    for sex, people in (("Female", "Women"), ("Male", "Men")):
+        body.append(row(f"{people} up to 50K: coverage", f"{sex} coverage 0", "min"))
+        body.append(row(f"{people} over 50K: coverage", f"{sex} coverage 1", "min"))
+        body.append(row(f"{people}: accepted", f"{sex} accepted"))
+        body.append(row(f"{people}: errors among those", f"{sex} error", "max"))
+    body.append(
+        ["Classes a set", *(f"{splits[f'{name} set_size'].mean():.2f}" for splits, name in columns.values())]
+    )
+    return markdown(["", *columns], body)
+
+
+def explanations() -> str:
+    formats = {
+        "Columns": "{columns:.0f}",
+        "Largest gap of the sum from the probability": "{sum_gap:.5f}",
+        "Largest gap from the exact values": "{largest_gap:.5f}",
+        "Mean gap": "{mean_gap:.5f}",
+        "Correlation with shap's": "{correlation:.2f}",
+        "CPU s a row": "{seconds:.3f}",
+        "shap's": "{shap_seconds:.3f}",
+    }
+    tables = means(read("shipping")).loc["explain"]
+    body = [
+        [f"`{name}`", *(text.format(**one) for text in formats.values())] for name, one in tables.iterrows()
+    ]
+    return markdown(["Table", *formats], body)
+
+
 def promise_cases() -> str:
     each = means(read("promises"))
     case, telco = each.loc["case"], each.loc[("table", "telco_churn")]
@@ -425,6 +469,8 @@ def tables() -> dict[str, str]:
         **safety(),
         "promises": promises(),
         "promise-cases": promise_cases(),
+        "subgroups": subgroups(),
+        "explanations": explanations(),
     }
 
 

@@ -68,6 +68,8 @@ class Accept(Step):
         return {"subgroups": subgroups[_is_counted(conformal)]}
 
     def conformalize(self, task: Task, config: Config) -> None:
+        if not config.subgroups:  # an earlier calibration may have had some
+            self.subgroups = self.subgroups[:0]
         self._levels = {}
 
     def level(

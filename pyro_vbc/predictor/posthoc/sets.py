@@ -49,6 +49,9 @@ class Sets(Step):
         return {"row_subgroups": subgroups, "label_subgroups": subgroups[rows]}
 
     def conformalize(self, task: Task, config: Config) -> None:
+        if not config.subgroups:  # an earlier calibration may have had some
+            self.row_subgroups = self.row_subgroups[:0]
+            self.label_subgroups = self.label_subgroups[:0]
         self._floors = {}
         self._subgroup_floors = {}
 
