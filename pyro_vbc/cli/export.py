@@ -1,5 +1,7 @@
 """pyro-vbc export"""
 
+import os
+
 from pyro_vbc.cli.arguments import Export
 from pyro_vbc.cli.paths import check_output
 from pyro_vbc.errors import InputError
@@ -25,5 +27,6 @@ def run(args: Export) -> None:
         max_error = 0.02 if args.max_error is None else args.max_error
         coverage = 0.9 if args.coverage is None else args.coverage
         own_parts = {kind: file for kind, file in (("guide", args.guide), ("prior", args.prior)) if file}
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # an export should reach no network
         to_mlflow(predictor, args.mlflow, max_error, coverage, own_parts)
         print(f"Wrote {args.mlflow}, which accepts rows at an error rate of at most {max_error:g}")

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 import numpy as np
+import pandas as pd
 
 from pyro_vbc.data.rows import subsample_evenly
 from pyro_vbc.data.tables.columns.text import Text
@@ -73,18 +74,21 @@ def _words(
     predictor: Predictor, schema: TableSchema, evaluation: Evaluation, column: Text, variants: int
 ) -> list[Element]:
     texts = texts_in(schema, evaluation.examples.inputs, column)
-    candidates = np.random.default_rng(0).permutation(len(texts))[:_MAX_ROWS]
+    shuffled = np.random.default_rng(0).permutation(len(texts))
+    # The labels take turns, or a rare label's words would hardly be seen.
+    turns = pd.Series(shuffled).groupby(evaluation.prediction.probs[shuffled].argmax(1)).cumcount()
+    candidates = shuffled[np.argsort(turns.to_numpy(), kind="stable")][:_MAX_ROWS]
     spent = np.cumsum([2 * len(words_of(texts[row])) for row in candidates])
     positions = candidates[: max(1, np.count_nonzero(spent <= variants))]
     rows = evaluation.rows.subset(positions)
     values_of_word: dict[str, list[np.ndarray]] = defaultdict(list)
     for attribution in by_word(predictor, rows, column, [texts[row] for row in positions], rough=True):
         for word, values in zip(attribution.names, attribution.values, strict=True):
-            values_of_word[word.strip().lower()].append(values)
-    values_of_word.pop("", None)
-    if not values_of_word:
-        return []
-    totals = {word: np.sum(values, 0) for word, values in values_of_word.items()}
+            values_of_word[word.strip().lower().rstrip(".,;:!?")].append(values)
+    # One use says little, and such a word may be a name or a phone number.
+    totals = {word: np.sum(values, 0) for word, values in values_of_word.items() if word and len(values) > 1}
+    if not totals:
+        return [text(f"No word of {column.name!r} recurs in the test rows that were explained.")]
     words = sorted(totals, key=lambda word: -totals[word].max())[:SHOWN]
     effects = np.array([100 * totals[word].max() / len(positions) for word in words])
     lines = []
@@ -94,7 +98,7 @@ def _words(
         lines.append([word[:60], favoured, f"{uses:,}", f"{100 * totals[word].max() / uses:+.1f}"])
     caption = (
         f"The words of {column.name!r} that raise a label's probability most, as a mean over "
-        f"{len(positions)} test rows. A common word counts each time that it is used."
+        f"{len(positions)} test rows, spread over the labels. Words used only once are left out."
     )
     return [
         figure(plots.ranked_bars(words, effects, "points of probability"), caption),

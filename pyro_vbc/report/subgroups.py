@@ -29,14 +29,14 @@ def section(predictor: Predictor, evaluation: Evaluation) -> Section:
     by_name = evaluation.subgroups
     titles = _titles(by_name)
     overview = [
-        [name, f"{figures['rows']:,}", *(_with_interval(figures[metric]) for metric in titles)]
+        [name, f"{figures['rows']:,}", *(_cell(figures[metric]) for metric in titles)]
         for name, figures in by_name.items()
     ]
     worst = []
     for name, figures in by_name.items():
         if figures["class_coverage_90"]:
             label, coverage = _least_covered(figures)
-            worst.append([name, label, f"{coverage['rows']:,}", _with_interval(coverage)])
+            worst.append([name, label, f"{coverage['rows']:,}", _cell(coverage)])
     return Section(
         "Subgroups",
         [
@@ -69,6 +69,11 @@ def _titles(by_name: Figures) -> dict[str, str]:
 
 def _least_covered(figures: dict[str, Any]) -> tuple[str, dict[str, float]]:
     return min(figures["class_coverage_90"].items(), key=lambda pair: pair[1]["value"])
+
+
+def _cell(share: dict[str, float]) -> str:
+    """A word joiner keeps a browser from breaking the line inside the interval."""
+    return _with_interval(share).replace("–", "–\u2060")
 
 
 def _with_interval(share: dict[str, float]) -> str:
