@@ -37,7 +37,7 @@ ORDER = [
         "encoders",
     ),
     *("model", "plugins", "tasks", "predictor", "training", "fit", "store", "evaluation", "report"),
-    *("estimator", "comparison", "serving", "cli"),
+    *("estimator", "comparison", "plot", "serving", "cli"),
 ]
 """Each imports only from those before it."""
 

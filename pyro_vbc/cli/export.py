@@ -14,10 +14,10 @@ def run(args: Export) -> None:
     if not (args.onnx or args.mlflow):
         raise InputError("say what to write: --onnx FILE, --mlflow DIR, or both")
     if args.onnx:
-        check_output(args.onnx, args.guide, args.prior)
+        check_output(args.onnx, *args.own_parts.values())
     if args.mlflow:
         check_destination(args.mlflow)
-    predictor = store.load(args.run, "cpu", guide=args.guide, prior=args.prior)
+    predictor = store.load(args.run, "cpu", **args.own_parts)
     if args.onnx:
         onnx.to_onnx(predictor, args.onnx, args.coverage, args.max_error)
         print(f"Wrote {args.onnx}")
@@ -26,7 +26,7 @@ def run(args: Export) -> None:
     if args.mlflow:
         max_error = 0.02 if args.max_error is None else args.max_error
         coverage = 0.9 if args.coverage is None else args.coverage
-        own_parts = {kind: file for kind, file in (("guide", args.guide), ("prior", args.prior)) if file}
+        own_parts = {kind: file for kind, file in args.own_parts.items() if file}
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # an export should reach no network
         to_mlflow(predictor, args.mlflow, max_error, coverage, own_parts)
         print(f"Wrote {args.mlflow}, which accepts rows at an error rate of at most {max_error:g}")

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from pyro.infer import ELBO
 from torch import Tensor
 
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.groups import group_representatives
+from pyro_vbc.data.raters import packed
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.errors import TrainingDiverged, listing
+from pyro_vbc.errors import InputError, TrainingDiverged, listing
 from pyro_vbc.fit.calibrate import calibrate
 from pyro_vbc.fit.conformalize import OutsideRows
 from pyro_vbc.fit.folds import Labelled, folds_of, validation_scores
@@ -32,6 +34,7 @@ from pyro_vbc.training.compiling import compiled
 from pyro_vbc.training.optimizers import make_optimizer
 from pyro_vbc.training.svi import SVIStep
 from pyro_vbc.utils.devices import pick_device, seeded
+from pyro_vbc.utils.threads import threads_for_fitting
 
 Log = Callable[[str], None]
 
@@ -53,7 +56,7 @@ def begin(
 
     Between `begin` and `finish`, a caller may check more rows against the untrained predictor.
     """
-    with seeded(config.seed, pick_device(config.device)), torch.enable_grad():
+    with seeded(config.seed, pick_device(config.device)), torch.enable_grad(), threads_for_fitting():
         return prepare(examples, config, progress, set_aside_conformal)
 
 
@@ -86,9 +89,14 @@ def finish(
         predictor.record = replace(predictor.record, rows=counts)
     if log:
         log("\n".join(_summary(predictor)))
-    with seeded(predictor.config.seed, predictor.device), torch.enable_grad():
+    threads = threads_for_fitting(_work_per_step(predictor, rows))
+    with seeded(predictor.config.seed, predictor.device), torch.enable_grad(), threads:
         train(predictor, rows, y, checkpoint, log is not None, callbacks)
         return None if distributed.rank() else calibrate(predictor, rows, y, outside)
+
+
+def _work_per_step(predictor: Predictor, rows: Rows) -> int:
+    return predictor.plan.batch_size * predictor.work_per_row(rows.take(slice(0, 1)), rows.prepared)
 
 
 def _summary(predictor: Predictor) -> list[str]:
@@ -110,11 +118,12 @@ def training_step(predictor: Predictor, rows: Rows, y: Tensor) -> tuple[SVIStep,
     indices = [predictor.split.of_member(index).train for index in range(plan.members)]
     steps = max(1, min(map(len, indices)) // plan.batch_size)
     weights = predictor.sample_weight.cpu().numpy()
+    labels = packed(y, predictor.answers.cpu()) if len(predictor.answers) else y
     epoch_batches = partial(
-        batches, rows, y, indices, steps, plan, network.encoder.stem, predictor.device, weights
+        batches, rows, labels, indices, steps, plan, network.encoder.stem, predictor.device, weights
     )
     body = network.encoder.body.train()
-    elbo = make_elbo(predictor.config.objective, plan.num_particles, network.max_plate_nesting)
+    elbo = _elbo(predictor)
     optimizer = make_optimizer(plan, network)
     compiled_body = None
     if plan.compile:
@@ -123,6 +132,16 @@ def training_step(predictor: Predictor, rows: Rows, y: Tensor) -> tuple[SVIStep,
     has_unknown_labels = bool(y.isnan().any())
     step = SVIStep(network, elbo, optimizer, compiled_body, plan.bfloat16, has_unknown_labels)
     return step, epoch_batches, steps
+
+
+def _elbo(predictor: Predictor) -> ELBO:
+    network, objective = predictor.network, predictor.config.objective
+    if not (network.prior.latent_shapes or network.likelihood.latent_shapes):
+        return make_elbo(objective, predictor.plan.num_particles, network.max_plate_nesting)
+    if objective == "paper":
+        raise InputError("the objective 'paper' has no term for global latents: use the objective 'elbo'")
+    # One particle after the other, so that a part's `latents` need not broadcast over them.
+    return make_elbo(objective, predictor.plan.num_particles, network.max_plate_nesting, vectorize=False)
 
 
 def _identity(predictor: Predictor) -> dict[str, Any]:
@@ -147,18 +166,18 @@ def train(
     config, plan = predictor.config, predictor.plan
     checkpoint = Checkpoint(path, _identity(predictor)) if path else None
     folds = folds_of(predictor)
-    data = Labelled(rows, y, predictor.sample_weight)
+    data = Labelled(rows, y, predictor.sample_weight, predictor.answers)
 
     def validate() -> dict[str, float]:
         try:
-            return validation_scores(folds, data)
+            return validation_scores(predictor, folds, data)
         except NotFinite:
             return {"val_nll": np.nan}
 
     try:
-        history = loop.train(
-            *training_step(predictor, rows, y), plan, validate, config.seed, checkpoint, progress, callbacks
-        )
+        step = training_step(predictor, rows, y)
+        work = _work_per_step(predictor, rows)
+        history = loop.train(*step, plan, validate, config.seed, checkpoint, progress, callbacks, work)
     except TrainingDiverged as error:
         if checkpoint and checkpoint.path.exists():
             raise TrainingDiverged(f"{error}; the last good checkpoint is {checkpoint.path}") from None

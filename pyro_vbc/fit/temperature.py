@@ -4,7 +4,7 @@ Both are needed because T divides signal and noise alike.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,11 @@ _KEPT_LOGITS = 1 << 19
 """The search keeps about this many logits, by using fewer draws."""
 _MOST_LOGITS = 1 << 25
 """If 8 draws give more logits than this, the search uses fewer rows."""
+_MOST_LABEL_LOGITS = 1 << 22
+"""The same for label sets. There each label of a row is evidence, so fewer rows are enough."""
+_CHUNK_LOGITS = 1 << 17
+_FEW_CLASSES = 32
+"""Fewer classes are too short an axis to vectorise, so the rows lie last in memory."""
 _AVERAGE_DRAWS = 32
 """The fewest draws for an ensemble's average.
 
@@ -69,6 +74,7 @@ class _Logits(NamedTuple):
     deviation: Tensor
     """[M, S, B, C], the part that the spread scales."""
     labels: Tensor
+    """The labels, or their evidence if they are noisy."""
     weights: Tensor
     top_class: Tensor
     """[B], the class with the highest mean logit."""
@@ -110,16 +116,18 @@ def validation_nll(validation: list[Prediction], of_average: bool = False) -> Va
     task = validation[0].task
     fits_spread = _can_scale_spread(validation[0])
     scores_confidence = of_average and task.is_multiclass and len(task.classes) > 2
-    chunks = [
+    scores_confidence &= not likelihood.has_label_noise()  # whether a row is right is then unknown
+    chunks = _regrouped(
         _split_logits(likelihood, chunk, noise, fits_spread, of_average)
         for chunk, noise in _chunks_with_noise(validation, _count_draws(validation, of_average))
-    ]
+    )
 
     def total_nll(factors: Tensor, offset: Tensor | None = None) -> Tensor:
         temperature, spread = factors if fits_spread else (factors[0], 1.0)
         total = torch.zeros((), dtype=torch.float64, device=likelihood.temperature.device)
+        gain = 1 / (temperature * likelihood.temperature)
         for chunk in chunks:
-            logits = (chunk.centre + spread * chunk.deviation) / (temperature * likelihood.temperature)
+            logits = gain * chunk.centre + (gain * spread) * chunk.deviation
             if offset is not None:
                 logits = logits + offset.to(logits.device)
             losses = _row_losses(likelihood, logits.flatten(0, 1), chunk, scores_confidence)
@@ -150,13 +158,14 @@ def _count_draws(validation: list[Prediction], of_average: bool) -> int:
 def _chunks_with_noise(validation: list[Prediction], draws: int) -> Iterator[tuple[Prediction, Tensor]]:
     """Chunks of as many rows as fit in memory, each with the noise for its draws of z."""
     classes = len(validation[0].task.classes)
+    most_logits = _MOST_LOGITS if validation[0].task.is_multiclass else _MOST_LABEL_LOGITS
     # Every member takes whole pairs of draws.
     multiple = 2 * validation[0].network.members
     rounded_draws = math.ceil(draws / multiple) * multiple
     for index, fold in enumerate(validation):
         # Each fold takes different draws, so that the luck of a few draws is not mistaken for spread.
         noise = fold.noise.roll(draws // 2 * 2 * index, 0)[:rounded_draws]
-        max_rows = _MOST_LOGITS // (len(noise) * classes * len(validation))
+        max_rows = max(1, most_logits // (len(noise) * classes * len(validation)))
         for chunk in fold[subsample_evenly(np.arange(len(fold)), max_rows)].chunks(len(noise)):
             yield chunk, noise
 
@@ -172,7 +181,27 @@ def _split_logits(
         centre = likelihood.logits(z + member_offsets(chunk, len(z)), chunk.labels) - deviation
     mean_logits = logits.mean((0, 1))
     hits = chunk.task.hits(mean_logits, chunk.labels)
-    return _Logits(centre, deviation, chunk.labels, chunk.weights, mean_logits.argmax(-1), hits)
+    return _Logits(centre, deviation, chunk.evidence, chunk.weights, mean_logits.argmax(-1), hits)
+
+
+def _regrouped(chunks: Iterable[_Logits]) -> list[_Logits]:
+    """The same rows, with small chunks joined, so that the search makes few and fast calls."""
+    regrouped = []
+    waiting: list[_Logits] = []
+    for chunk in chunks:
+        waiting.append(chunk)
+        if sum(part.deviation.numel() for part in waiting) >= _CHUNK_LOGITS:
+            regrouped.append(_joined(waiting))
+            waiting = []
+    return [*regrouped, _joined(waiting)] if waiting else regrouped
+
+
+def _joined(chunks: list[_Logits]) -> _Logits:
+    centres, deviations, *per_row = zip(*chunks, strict=True)
+    logits = [torch.cat(parts, 2) for parts in (centres, deviations)]
+    if logits[0].shape[-1] < _FEW_CLASSES:
+        logits = [values.mT.contiguous().mT for values in logits]
+    return _Logits(*logits, *(torch.cat(parts) for parts in per_row))
 
 
 def _row_losses(likelihood: Likelihood, logits: Tensor, chunk: _Logits, scores_confidence: bool) -> Tensor:
@@ -210,14 +239,17 @@ def most_probable(
     Also returns the gain: twice the log posterior that the estimate gains over all zeros, in nats.
     """
 
+    losses = []  # the first is that of all zeros
+
     @torch.enable_grad()
     def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
         parameters = torch.tensor(values, dtype=torch.float32, requires_grad=True)
         loss = nll(parameters).cpu() + (parameters / prior_scales).square().sum() / 2
+        losses.append(loss.item())
         return loss.item(), torch.autograd.grad(loss, parameters)[0].double().numpy()
 
     start = np.zeros(len(prior_scales))
     options = {"ftol": 1e-5, "maxfun": 40}
     bounds = [(-bound, bound)] * len(start)
     result = scipy.optimize.minimize(objective, start, jac=True, bounds=bounds, options=options)
-    return result.x, 2 * (objective(start)[0] - result.fun)
+    return result.x, 2 * (losses[0] - result.fun)

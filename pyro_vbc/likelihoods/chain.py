@@ -6,7 +6,7 @@ G1, G2 and so on are the layers, each a group of labels. Labels are floats [B, C
 NaN for unknown. Only this file sees the chain's order, which lists the labels layer by layer.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from itertools import accumulate, pairwise
 
@@ -19,6 +19,7 @@ from torch.distributions import Distribution
 
 from pyro_vbc.inference.base import Likelihood
 from pyro_vbc.settings.plan import Role
+from pyro_vbc.utils.devices import is_exporting
 
 Feed = Callable[[int, slice, Tensor], Tensor]
 """(a layer's number, its span in the chain's order, its logits) -> the values that later layers read."""
@@ -69,29 +70,29 @@ class LabelChain(Likelihood):
         uniform = (strata + torch.rand(strata.shape)) / num_draws
         self.register_buffer("noise", torch.logit(uniform, 1e-6))
 
-    def parameter_roles(self) -> dict[Role, list[Tensor]]:
+    def parameter_roles(self) -> dict[Role, Iterable[Tensor]]:
         return {Role.LABEL_LINKS: [self.links]}
 
     def forward(self, z: Tensor, y: Tensor | None = None) -> Distribution:
         """Each label's Bernoulli, given z and the earlier layers' labels in y [..., C]."""
         return dist.Bernoulli(logits=self.logits(z, y))
 
-    def sample(self, z: Tensor, y: Tensor | None = None) -> None:
+    def sample(self, z: Tensor, y: Tensor | None = None, answers: Tensor | None = None) -> Tensor | None:
         """Declares one sample site for each layer, in a label plate of its own.
 
         z is [S, B, 1, k] and y is [B, 1, C]. The axis of size 1 belongs to the label plates.
         """
         if y is None:
-            self._sample_layers(z.squeeze(-2))
-        else:
-            self._observe_layers(z.squeeze(-2), y.squeeze(-2))
+            return self._sample_layers(z.squeeze(-2))
+        self._observe_layers(z.squeeze(-2), y.squeeze(-2))
+        return None
 
-    def _sample_layers(self, z: Tensor) -> None:
+    def _sample_layers(self, z: Tensor) -> Tensor:
         def feed(number: int, span: slice, logits: Tensor) -> Tensor:
             return self._values_to_feed(logits, self._layer_site(number, logits))
 
         layer_logits = self._run_chain(z, feed, self.temperature)
-        pyro.deterministic("logits", self._in_user_order(layer_logits).unsqueeze(-2), event_dim=1)
+        return pyro.deterministic("logits", self._in_user_order(layer_logits).unsqueeze(-2), event_dim=1)
 
     def _observe_layers(self, z: Tensor, y: Tensor) -> None:
         # No layer waits for a draw from the one before, so all logits can be computed at once.
@@ -195,7 +196,7 @@ class LabelChain(Likelihood):
         self.class_weight = class_weight
         self.head.bias.data.copy_(self.frequencies[self.order].logit())
 
-    def complete(self, y: Tensor, embedding: Callable[[], Tensor]) -> Tensor:
+    def complete(self, y: Tensor, embedding: Callable[[], Tensor], answers: Tensor | None = None) -> Tensor:
         if not self._has_unknown(y):
             return y
         with torch.no_grad():
@@ -252,8 +253,28 @@ class LabelChain(Likelihood):
         return feed
 
     def probs(self, z: Tensor) -> Tensor:
+        if not (self.soft or torch.is_grad_enabled() or is_exporting()):
+            return self._probs_in_place(z)
         layer_logits = self._run_chain(z, self._sampling_feed(None, z.shape[0]), self.temperature)
         return self._in_user_order([logits.sigmoid().mean(0) for logits in layer_logits])
+
+    def _probs_in_place(self, z: Tensor) -> Tensor:
+        """`probs` with the labels as the first axis, so that each layer is one block of memory."""
+        draws, rows, _ = z.shape
+        first_child = self.spans[0].stop
+        logits = torch.addmm(self._bias()[:, None], self.head.weight, z.flatten(0, 1).T)
+        drawn = logits.new_empty(self.links.shape[1], draws, rows)
+        for span in self.spans:
+            layer = logits[span]
+            if span.start:
+                links = self.links[span.start - first_child : span.stop - first_child, : span.start]
+                layer.addmm_(links, drawn[: span.start].flatten(1))
+            layer.div_(self.temperature)
+            if span != self.spans[-1]:  # nothing reads the last layer
+                noise = self.noise[:draws, span].T.unsqueeze(2)
+                margins = torch.sub(layer.unflatten(1, (draws, rows)), noise, out=drawn[span])
+                margins.mul_(_RAMP_SLOPE).add_(0.5).clamp_(0, 1)
+        return logits.sigmoid_().unflatten(1, (draws, rows)).mean(1).T.index_select(1, self.inverse)
 
     def condition(self, z: Tensor, known: Tensor, uniform: Tensor) -> Tensor:
         """p(y_j | x, known labels), [B, C], from draws z [S, B, k] and `known` [B, C].
