@@ -1,5 +1,6 @@
 """Encodes a batch in which some rows cannot be read, so that the other rows still get their answers."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -18,24 +19,25 @@ def encode_despite_faults(schema: Schema, inputs: Inputs, missing: Missing) -> R
 
     A fault of the whole batch, such as an absent column, still raises InputError.
     """
+    if not (isinstance(inputs, Table) and inputs.malformed):
+        with suppress(MalformedRows):
+            rows = _encode_all_or_none(schema, inputs, missing)
+            return _with_blanks_for_broken_files(schema, rows) if rows.on_disk else rows
     problems = _problems_of_lines(inputs)
-    while True:
-        readable = np.flatnonzero(problems == "")
-        has_faults = len(readable) < len(problems)
-        # Each attempt counts afresh, or the empty cells would be counted once for every attempt.
-        counts = Missing()
+    while len(readable := np.flatnonzero(problems == "")):
         try:
-            rows = (
-                schema.encode(inputs[readable] if has_faults else inputs, counts) if len(readable) else None
-            )
+            return _with_blank_rows(schema, _encode_all_or_none(schema, inputs[readable], missing), problems)
         except MalformedRows as fault:
             problems[readable[fault.rows]] = fault.problem
-        else:
-            break
+    return _with_blank_rows(schema, None, problems)
+
+
+def _encode_all_or_none(schema: Schema, inputs: Inputs, missing: Missing) -> Rows:
+    """An attempt that fails adds nothing to `missing`, or its empty cells would be counted twice."""
+    counts = Missing()
+    rows = schema.encode(inputs, counts)
     missing.update(counts)
-    if rows is None or has_faults:
-        return _with_blank_rows(schema, rows, problems)
-    return _with_blanks_for_broken_files(schema, rows, problems) if rows.on_disk else rows
+    return rows
 
 
 def _problems_of_lines(inputs: Inputs) -> np.ndarray:
@@ -75,8 +77,9 @@ def _with_blank_rows(schema: Schema, readable: Rows | None, problems: np.ndarray
     return Rows(len(problems), fetch, subgroups=subgroups, malformed=problems)
 
 
-def _with_blanks_for_broken_files(schema: Schema, rows: Rows, problems: np.ndarray) -> Rows:
-    """Files are decoded a batch at a time, so `problems` [N] is filled in as the rows are fetched."""
+def _with_blanks_for_broken_files(schema: Schema, rows: Rows) -> Rows:
+    """Files are decoded a batch at a time, so `Rows.malformed` is filled in as the rows are fetched."""
+    problems = np.full(len(rows), "", object)
     positions = np.arange(len(rows))
 
     def fetch_one(position: int) -> np.ndarray:

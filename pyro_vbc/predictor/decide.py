@@ -138,10 +138,9 @@ def decide(
         # The bound is calibrated for the likeliest label.
         Gate.CHEAPEST: (decisions != evidence.decisions).reshape(rows, -1).any(1),
     }
-    failed = np.empty((rows, len(Gate)), bool)
-    for gate, is_failed in fails.items():
-        failed[:, gate] = is_failed
-    failed_gate = np.where(failed.any(1), failed.argmax(1), ACCEPTED)
+    failed_gate = np.full(rows, ACCEPTED)
+    for gate in reversed(Gate):  # the first gate that a row fails is written last
+        failed_gate[fails[gate]] = gate
     confidence = task.confidence(evidence.probs, decisions)
     return Verdicts(decisions, confidence, failed_gate, _reasons(predictor, evidence, failed_gate))
 

@@ -244,16 +244,15 @@ def test_calibrate_gives_an_old_run_the_new_promises(cli, refused):
 def test_the_documented_lines_give_the_sets_without_torch(rare, cli):
     runtime = pytest.importorskip("onnxruntime")
     rare.model.save("run")
-    cli("export", "run", "--onnx", "model.onnx", "--coverage", 0.9)
+    cli("export", "run", "--onnx", "model.onnx", "--coverage", 0.9, "--max-error", 0.05)
     page = (Path(__file__).parents[2] / "docs" / "runs.md").read_text("utf-8")
     code = next(block for block in page.split("```python\n")[1:] if "onnxruntime" in block).split("```")[0]
     exec(code, names := {})
     x = rare.x[:200].assign(shop=["a", "new"] * 100)
-    for row, expected, label in zip(
-        x.to_dict("records"), rare.model.predict_set(x), rare.model.predict(x), strict=True
-    ):
-        assert names["answer"](row)[:2] == (label, rare.model.classes_[expected].tolist())
-    assert "torch" not in code and len(runtime.InferenceSession("model.onnx").get_outputs()) == 5
+    expected = rare.model.decide(x, 0.05)[["label", "set", "accept"]]
+    assert list(map(names["answer"], x.to_dict("records"))) == list(expected.itertuples(False, None))
+    assert 0 < expected.accept.mean() <= 0.5
+    assert "torch" not in code and len(runtime.InferenceSession("model.onnx").get_outputs()) == 6
 
 
 def test_rows_of_one_group_count_once_wherever_they_calibrate(cli, no_report):
