@@ -10,7 +10,7 @@ from pyro_vbc.evaluation import geometry
 from pyro_vbc.evaluation.measure import Evaluation, Outputs
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.predictor.training_labels import rater_confusion
-from pyro_vbc.report import multiclass, multilabel, plots
+from pyro_vbc.report import importance, multiclass, multilabel, plots, subgroups
 from pyro_vbc.report.cases import cases
 from pyro_vbc.report.page import Element, Section, figure, table, text
 from pyro_vbc.report.summary import curves, summary
@@ -26,14 +26,17 @@ _SHOWN_RATERS = 20
 def of_evaluation(predictor: Predictor, evaluation: Evaluation) -> dict[str, Section]:
     """The sections on labelled test rows."""
     wording = WORDING[predictor.task.name]
-    return {
+    sections = {
         "summary": Section("In short", summary(predictor, evaluation, wording)),
+        "subgroups": subgroups.section(predictor, evaluation) if evaluation.subgroups else None,
+        "importance": importance.section(predictor, evaluation),
         "curves": Section("ROC and precision–recall curves", curves(evaluation)),
         "calibration": Section("Calibration", _calibration(predictor, evaluation, wording)),
         "errors": Section("Errors", wording.errors(predictor, evaluation)),
         "cases": Section("Rows to look at", _rows_to_look_at(predictor, evaluation)),
         "embedding": Section("Embedding space", _embedding(predictor, evaluation, wording)),
     }
+    return {key: section for key, section in sections.items() if section is not None}
 
 
 def _rows_to_look_at(predictor: Predictor, evaluation: Evaluation) -> list[Element]:

@@ -180,6 +180,7 @@ class Config(Options):
     numeric: Columns = ()
     categorical: Columns = ()
     text: Columns = ()
+    subgroups: Columns = ()
 
     def name_of(self, setting: str) -> str:
         """How a saved run and a message refer to a part, the objective or the partition."""
