@@ -193,13 +193,14 @@ def test_auto_trains_from_scratch_if_only_the_weights_cannot_be_had(photos, hub_
 def test_a_models_own_code_is_never_run(photos):
     name, config = write_model("dinov2"), Path("dinov2/config.json")
     Path("dinov2/own.py").write_text("open('ran', 'w')")
-    settings = json.loads(config.read_text()) | {"auto_map": {"AutoConfig": "own.A", "AutoModel": "own.B"}}
+    settings = json.loads(config.read_text()) | {"auto_map": {"AutoConfig": "own.A", "AutoModel": "own.Dinov2Model"}}
     config.write_text(json.dumps(settings))
     VBClassifier(encoder=name, freeze=True, epochs=1).fit(*photos).save("run")
-    assert "own.B" not in Path("run/config.json").read_text()
-    config.write_text(json.dumps(settings | {"model_type": "own"}))
-    with pytest.raises(InputError, match="needs code of its own"):
-        VBClassifier(encoder=name).fit(*photos)
+    assert "own.Dinov2Model" not in Path("run/config.json").read_text()
+    for change in ({"model_type": "own"}, {"auto_map": {"AutoModel": "own.Other"}}):
+        config.write_text(json.dumps(settings | change))
+        with pytest.raises(InputError, match="needs code of its own"):
+            VBClassifier(encoder=name).fit(*photos)
     assert not Path("ran").exists()
 
 

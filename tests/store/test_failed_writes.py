@@ -93,4 +93,4 @@ def test_draws_on_a_full_disk_are_one_line(cli, pair, blobs):
     pair[0].save("run")
     np.savez("in.npz", x=blobs.x_test[:30], y=blobs.y_test[:30])
     said = cli("evaluate", "run", "--data", "in.npz", "--netcdf", "/dev/full", status=1).err.splitlines()
-    assert said[-1] == f"error: [Errno {errno.ENOSPC}] {os.strerror(errno.ENOSPC)}"
+    assert said[-1] == f"error: [Errno {errno.ENOSPC}] {os.strerror(errno.ENOSPC)}: '/dev/full'"

@@ -21,8 +21,13 @@ _MOST_UNITS = 5
 """Endings of more kinds than this are parts of codes."""
 _NUMBER = r"[-+−]?[$€£¥₹]?[.,]?\d(?:[\d.,' ]*\d)?"
 _UNIT = r"""(?:[^\W\d_]|[°"′″])(?:[^\W\d_]|[/°.·]| [^\W\d_]){0,14}(?:\^?[23])?"""
+_CURRENCY = (
+    "AED|ARS|AUD|BRL|CAD|CHF|CLP|CNY|COP|CZK|DKK|EGP|EUR|GBP|HKD|HUF|IDR|ILS|INR|JPY|KES|KRW|MXN|MYR|NGN|NOK|"
+    "NZD|PHP|PKR|PLN|RON|RUB|SAR|SEK|SGD|THB|TRY|TWD|UAH|USD|VND|ZAR"
+)
+"""Other letters before a number, as in INV 00012, make a code."""
 _QUANTITY = re.compile(
-    rf"(?P<number>{_NUMBER}) ?(?P<unit>{_UNIT})|(?P<currency>[A-Z]{{3}}) (?P<amount>{_NUMBER})"
+    rf"(?P<number>{_NUMBER}) ?(?P<unit>{_UNIT})|(?P<currency>{_CURRENCY}) (?P<amount>{_NUMBER})"
 )
 _DURATION = re.compile(r"-?(\d+ days?,? \+?)?\d+(:[0-5]\d){1,2}(\.\d+)?|([\d.]+ ?[a-z]+,? ?){1,4}")
 
