@@ -12,6 +12,7 @@ from baselines import comparison
 from baselines.comparison import markdown_table as markdown
 from baselines.figures import Found, figure2, figure3, figure4
 from benchmarks.speed import ONE_ROW_CALLS
+from label_results import accuracy_against_labels, label_tables
 from runner import means
 from studies.images import Study
 from studies.tables import summary
@@ -467,6 +468,7 @@ def tables() -> dict[str, str]:
         **speed(),
         "scaling": scaling(),
         **safety(),
+        **label_tables(),
         "promises": promises(),
         "promise-cases": promise_cases(),
         "subgroups": subgroups(),
@@ -485,6 +487,7 @@ def main() -> None:
     for page in (ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "speed.md"):
         page.write_text(filled(page.read_text("utf-8"), made), "utf-8")
     pictures = {
+        "few-labels": accuracy_against_labels(),
         "shift": figure2(read_study("shift")),
         "ood-cifar100": figure3(cifar, "cifar100"),
         "ood-mnist": figure3(cifar, "mnist"),

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter, SymmetricalLogLocator
 
 from pyro_vbc.stats import calibration
 
@@ -190,6 +190,12 @@ def draw_ood_scores(axes: Axes, familiar: np.ndarray, unfamiliar: np.ndarray, th
     if np.isfinite(threshold):
         axes.axvline(threshold, color="black", linestyle=":", label="flag")
     axes.set(xscale="asinh", xlabel="OOD score", ylabel="share of rows")
+    axes.set_xlim(edges[0], max(edges[-1], 1.1 * threshold if np.isfinite(threshold) else 0))
+    ticks = SymmetricalLogLocator(linthresh=1, base=10)
+    ticks.set_params(numticks=5)
+    axes.xaxis.set_major_locator(ticks)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_locator(NullLocator())
     axes.legend(frameon=False)
 
 
