@@ -193,7 +193,9 @@ def test_auto_trains_from_scratch_if_only_the_weights_cannot_be_had(photos, hub_
 def test_a_models_own_code_is_never_run(photos):
     name, config = write_model("dinov2"), Path("dinov2/config.json")
     Path("dinov2/own.py").write_text("open('ran', 'w')")
-    settings = json.loads(config.read_text()) | {"auto_map": {"AutoConfig": "own.A", "AutoModel": "own.Dinov2Model"}}
+    settings = json.loads(config.read_text()) | {
+        "auto_map": {"AutoConfig": "own.A", "AutoModel": "own.Dinov2Model"}
+    }
     config.write_text(json.dumps(settings))
     VBClassifier(encoder=name, freeze=True, epochs=1).fit(*photos).save("run")
     assert "own.Dinov2Model" not in Path("run/config.json").read_text()
