@@ -1,5 +1,6 @@
 """Data-parallel training under torchrun. Without it, everything here describes one process."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,6 +39,8 @@ def process_group(device: torch.device) -> Iterator[None]:
         yield
     finally:
         _active = False
+        # An uncollected training step would keep the group's threads alive, and they can abort Python's exit.
+        gc.collect()
         group.destroy_process_group()
 
 
