@@ -247,7 +247,8 @@ class VBClassifier(
 
         The encoder's features are computed at the first swap and kept, so later swaps are faster.
 
-        If y has new classes, the result knows those too. Put the new rows after the old ones.
+        If y has new classes, the result knows those too. Their rows follow the old ones, or are rows that
+        `fit` was given without a label.
 
         Parameters
         ----------

@@ -47,6 +47,10 @@ class Split:
         """False for a saved run that did not record its rows."""
         return len(self.train) > 0
 
+    @property
+    def num_rows(self) -> int:
+        return len(self.train) + len(self.validation) + len(self.conformal)
+
     def dealt_to(self, members: int) -> "Split":
         """Assigns the training rows to one fold for each member. A split without folds is unchanged."""
         if self.fold_order is None:
@@ -57,15 +61,16 @@ class Split:
             fold_order=None,
         )
 
-    def followed_by(self, other: "Split", num_other: int) -> "Split":
-        """The split of these rows, and then of the `num_other` rows of another split."""
-        start = len(self.train) + len(self.validation) + len(self.conformal)
+    def followed_by(self, other: "Split") -> "Split":
+        """The split of these rows, and then of the rows of another split."""
+        start = self.num_rows
         representatives = None
         if self.representatives is not None or other.representatives is not None:
-            representatives = np.append(
-                np.arange(start) if self.representatives is None else self.representatives,
-                start + (np.arange(num_other) if other.representatives is None else other.representatives),
+            own, others = (
+                np.arange(part.num_rows) if part.representatives is None else part.representatives
+                for part in (self, other)
             )
+            representatives = np.append(own, start + others)
         other_fold = np.full(len(other.train), NO_FOLD) if other.fold is None else other.fold
         return Split(
             train=np.append(self.train, start + other.train),
@@ -141,8 +146,8 @@ def split_rows(
     By default an ensemble gets folds in place of validation rows. With `folds_can_conform`, the folds
     replace the conformal rows too.
     """
-    if is_train_only(len(strata), extras).any():
-        drawn = np.flatnonzero(~is_train_only(len(strata), extras))
+    drawn = np.flatnonzero(~is_train_only(len(strata), extras))
+    if len(drawn) < len(strata):
         if len(drawn) < 2:
             return Split(np.arange(len(strata)))
         their_extras = {name: values[drawn] for name, values in extras.items()}

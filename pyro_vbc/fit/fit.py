@@ -16,6 +16,7 @@ from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.groups import group_representatives
 from pyro_vbc.data.raters import packed
 from pyro_vbc.data.rows import Rows
+from pyro_vbc.data.splits import Split
 from pyro_vbc.errors import InputError, TrainingDiverged, listing
 from pyro_vbc.fit.calibrate import calibrate
 from pyro_vbc.fit.conformalize import OutsideRows
@@ -42,11 +43,15 @@ Log = Callable[[str], None]
 
 
 def fit(
-    examples: Examples, config: Config, log: Log | None = None, callbacks: Sequence[loop.Callback] = ()
+    examples: Examples,
+    config: Config,
+    log: Log | None = None,
+    callbacks: Sequence[loop.Callback] = (),
+    split: Split | None = None,
 ) -> Predictor:
-    """Prepares, trains and calibrates a predictor."""
+    """Prepares, trains and calibrates a predictor. By default it splits the labelled rows itself."""
     examples = screen(examples, config)
-    prepared = begin(examples, config, progress=log is not None)
+    prepared = begin(examples, config, progress=log is not None, split=split)
     pool = encode_pool(prepared.predictor, examples, prepared.rows, progress=log is not None)
     fitted = finish(prepared, log=log, callbacks=callbacks, pool=pool)
     assert fitted is not None
@@ -54,14 +59,18 @@ def fit(
 
 
 def begin(
-    examples: Examples, config: Config, progress: bool = False, set_aside_conformal: bool = True
+    examples: Examples,
+    config: Config,
+    progress: bool = False,
+    set_aside_conformal: bool = True,
+    split: Split | None = None,
 ) -> Prepared:
     """Runs `prepare` on screened examples, under the config's seed.
 
     Between `begin` and `finish`, a caller may check more rows against the untrained predictor.
     """
     with seeded(config.seed, pick_device(config.device)), torch.enable_grad(), threads_for_fitting():
-        return prepare(examples, config, progress, set_aside_conformal)
+        return prepare(examples, config, progress, set_aside_conformal, split)
 
 
 def outside_rows(predictor: Predictor, calibration: Examples, test: Examples | None = None) -> OutsideRows:

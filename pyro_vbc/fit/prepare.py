@@ -63,11 +63,16 @@ class _Inputs(NamedTuple):
 
 
 def prepare(
-    examples: Examples, config: Config, progress: bool = False, set_aside_conformal: bool = True
+    examples: Examples,
+    config: Config,
+    progress: bool = False,
+    set_aside_conformal: bool = True,
+    split: Split | None = None,
 ) -> Prepared:
     """Builds an untrained predictor, and encodes the screened examples. Draws from torch's global generator.
 
     Without `set_aside_conformal`, the conformal rows come from other data and none is set aside here.
+    With a `split`, the rows keep the roles that it gives them.
     """
     for part in PARTS:
         if isinstance(getattr(config, part), str):
@@ -87,7 +92,7 @@ def prepare(
         _encoder_setting(config), config.freeze, DatasetStats(images=has_images, text=not has_images)
     )
     warn_of_doubtful_classes(task.names, examples.name)
-    split = _split(examples, config, guessed_spec, task, y, set_aside_conformal)
+    split = split or _split(examples, config, guessed_spec, task, y, set_aside_conformal)
     inputs = _read_inputs(examples, config, guessed_spec, task, y, split.train)
     predictor, input_width = _build(config, task, inputs, y[split.train], device, of_labels)
     start(predictor, split, y)

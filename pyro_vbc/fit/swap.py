@@ -2,35 +2,31 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from pyro_vbc.data.examples import TRAIN_ONLY, Examples
+from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.groups import group_duplicates
-from pyro_vbc.data.labels import drop_unlabelled, lacks_label, merge_spellings
 from pyro_vbc.data.rows import Rows, subsample_evenly
 from pyro_vbc.data.splits import Split, split_rows
-from pyro_vbc.data.tables.cells import distinct_texts
 from pyro_vbc.errors import DataWarning, InputError, listing, warn
 from pyro_vbc.fit import defaults
 from pyro_vbc.fit.calibrate import calibrate
 from pyro_vbc.fit.fit import fit, train
 from pyro_vbc.fit.prepare import folds_can_conform, start
-from pyro_vbc.fit.screen import take_train_only_column
 from pyro_vbc.fit.stem_output import has_frozen_backbone
+from pyro_vbc.fit.swap_rows import SplitOf, SwapRows, match_rows
 from pyro_vbc.inference.encoder import Encoder, Layers, adapter
 from pyro_vbc.inference.ensemble import Members, member, stack_members
 from pyro_vbc.predictor.build import around_encoder
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.settings.config import Config
 from pyro_vbc.settings.plan import Plan
-from pyro_vbc.tasks import task_of
 from pyro_vbc.tasks.base import Task
 from pyro_vbc.training.loop import Callback
 from pyro_vbc.utils.devices import seeded
@@ -138,54 +134,32 @@ def swap(
     config: Config,
     changed: set[str],
     cache: FeatureCache,
-    split_of: Callable[[Predictor, Tensor], Split],
+    split_of: SplitOf,
     callbacks: Sequence[Callback] = (),
 ) -> Predictor:
     """A new predictor on the old one's encoder. The old one is left as it was.
 
     `config` is the old predictor's, apart from the settings in `changed`.
-    `split_of` gives the split of a predictor's own rows, from their labels.
     """
     if len(old.items):
         raise InputError("a run does not keep its raters' answers, so it cannot be swapped: fit anew")
-    task = _task_with_new_classes(old.task, examples)
+    data = match_rows(old, examples, split_of)
+    task, rows, y = data.task, data.rows, data.y
     if task is not old.task and has_frozen_backbone(old):
-        # The backbone is all that is costly, and its features are in the cache.
-        kept_settings = {name: getattr(old.config, name) for name in ("encoder", "freeze", "text_encoder")}
-        return fit(examples, replace(config, **kept_settings), callbacks=callbacks)
-    examples = _rows_of_the_fit(old, take_train_only_column(examples), has_grown=task is not old.task)
-    rows = old.schema.encode(examples.inputs)
-    y = task.encode(examples)
+        return _fit_on_same_backbone(old, data, config, callbacks)
     width = old.plan.adapted or old.plan.dim
     dim = _latent_size(config, old.plan.dim, width)
-    same_rows = task is old.task and old.record.digest == old.schema.digest(rows, y)
+    _warn_of_lost_promises(old, found_rows=data.split is not None)
     # With the first fit's own split, no row that trained the encoder validates the result.
-    split = split_of(old, y) if same_rows else _extended_split(old, task, examples, rows)
-    _warn_of_lost_promises(old, split is not None)
-    has_own_split = split is not None
-    has_grown = has_own_split and not same_rows
-    split = split or _new_split(old, task, examples)
+    split = data.split or _new_split(old, data)
     kept, bodies = _without_adapter(old)
     plan = _plan(replace(old.plan, adapted=width, dim=dim), task, config, changed, len(split.train))
     with seeded(config.seed, old.device), torch.enable_grad(), threads_for_fitting():
         stand_in = _OnCache(plan, kept.network.encoder.reads_dates)
         new = Predictor(config, plan, old.schema, task, around_encoder(stand_in, config, plan, task))
-        _inherit_rows(new, old, examples, rows, split.train, same_rows)
-        if has_grown and len(old.sample_weight):
-            new.sample_weight = nn.functional.pad(
-                old.sample_weight, (0, len(y) - len(old.sample_weight)), value=1
-            )
+        _inherit_rows(new, old, data, split.train)
         start(new, split, y)
-        new.record = replace(
-            new.record,
-            digest=old.schema.digest(rows, y) if has_own_split else old.record.digest,
-            grouped=old.record.grouped,
-            leaks=old.record.leaks,
-            source_rows=examples.total
-            if has_grown
-            else old.record.source_rows or (len(y) if same_rows else 0),
-            origin=old.record.origin if same_rows else None,
-        )
+        _inherit_record(new, old, data)
         cached = replace(_features(kept, rows, cache), source=rows)
         train(new, cached, y, callbacks=callbacks)
         calibrate(new, cached, y, as_rows=lambda changed_rows: _features(kept, changed_rows, FeatureCache()))
@@ -193,7 +167,7 @@ def swap(
     for index, body in enumerate(bodies):
         body.adapter = trained_adapter if len(bodies) == 1 else member(trained_adapter, index)
     new.network.encoder = kept.network.encoder.eval()
-    if not has_own_split:
+    if data.split is None:
         # The digest is still that of the first fit, and the new rows may include that fit's test rows.
         new.split = replace(old.split, test=None)
         new.label_quality = old.label_quality
@@ -202,45 +176,16 @@ def swap(
     return new
 
 
-def _task_with_new_classes(task: Task, examples: Examples) -> Task:
-    """The task of the examples if they have classes that `task` lacks, and otherwise `task` itself."""
-    if not task.is_multiclass or examples.labels is None or examples.labels.ndim != 1:
-        return task
-    labelled = examples[np.flatnonzero(~lacks_label(examples))]
-    texts = distinct_texts(pd.Series(labelled.labels))[1]
-    return task_of(merge_spellings(labelled)) if any(task.find(text) is None for text in texts) else task
-
-
-def _rows_of_the_fit(old: Predictor, examples: Examples, has_grown: bool) -> Examples:
-    """The labelled rows, without those that the first fit dropped."""
-    num_old = old.record.source_rows
-    has_old_rows = len(examples) >= num_old if has_grown else len(examples) == num_old
-    if old.split.source is not None and old.split.test is None and has_old_rows:
-        examples = examples[np.append(old.split.source, np.arange(num_old, len(examples)))]
-    return merge_spellings(drop_unlabelled(examples)) if has_grown else drop_unlabelled(examples)
-
-
-def _extended_split(old: Predictor, task: Task, examples: Examples, rows: Rows) -> Split | None:
-    """The first fit's split, with one of the rows that follow its own. None if its rows do not come first."""
-    split = old.split
-    num_old = len(split.train) + len(split.validation) + len(split.conformal)
-    if not split.is_known or len(rows) <= num_old:
-        return None
-    first = np.arange(num_old)
-    if _task_with_new_classes(old.task, examples[first]) is not old.task:
-        return None
-    if old.record.digest != old.schema.digest(rows.subset(first), old.task.encode(examples[first])):
-        return None
-    # The new rows are held out as often as the old ones were.
-    added = examples[np.arange(num_old, len(rows))]
-    has_folds = split.fold is not None
-    shares = (None if has_folds else len(split.validation) / num_old, len(split.conformal) / num_old)
-    extras = group_duplicates(added).extras
-    is_copy = np.isin(rows.hashes()[num_old:], rows.subset(first).hashes())
-    extras = extras | {TRAIN_ONLY: is_copy | extras.get(TRAIN_ONLY, False)}
-    new = split_rows(task.strata(task.encode(added)).numpy(), *shares, has_folds, old.config.seed, extras)
-    source = examples.positions if len(rows) < examples.total else None
-    return replace(split.followed_by(new.dealt_to(old.plan.members), len(added)), source=source)
+def _fit_on_same_backbone(
+    old: Predictor, data: SwapRows, config: Config, callbacks: Sequence[Callback]
+) -> Predictor:
+    """Trains all but the frozen backbone again. That is quick, since its features are in the cache."""
+    backbone = {name: getattr(old.config, name) for name in ("encoder", "freeze", "text_encoder")}
+    examples = data.examples
+    if len(data.weights):
+        examples = replace(examples, extras=examples.extras | {"weight": data.weights.cpu().numpy()})
+    config = replace(config, members=old.plan.members, **backbone)
+    return fit(examples, config, callbacks=callbacks, split=data.split)
 
 
 def _latent_size(config: Config, old_size: int, width: int) -> int:
@@ -253,33 +198,42 @@ def _latent_size(config: Config, old_size: int, width: int) -> int:
     return sizes.pop()
 
 
-def _warn_of_lost_promises(old: Predictor, same_rows: bool) -> None:
-    if not same_rows:
+def _warn_of_lost_promises(old: Predictor, found_rows: bool) -> None:
+    if not found_rows:
         warn(
             "these are not the rows of the first fit, in their order: if the encoder was trained on any of "
             "them, the temperature, the prediction sets and the OOD flag will be too optimistic"
         )
     had_outside_rows = old.split.is_known and len(old.split.conformal) != old.record.rows.conformal
-    if (same_rows and had_outside_rows) or old.record.recalibrated:
+    if (found_rows and had_outside_rows) or old.record.recalibrated:
         warn("the run was calibrated on other rows, and a swap does not keep that: recalibrate the result")
 
 
-def _inherit_rows(
-    new: Predictor, old: Predictor, examples: Examples, rows: Rows, train: np.ndarray, same_rows: bool
-) -> None:
+def _inherit_rows(new: Predictor, old: Predictor, data: SwapRows, train: np.ndarray) -> None:
     """What the kept encoder knows of its training rows holds for the new classifier too."""
+    rows = data.rows
     if new.profile.names:
         new.profile.fit(rows.take(subsample_evenly(train, 10_000)))
-    if same_rows:
-        new.sample_weight = old.sample_weight
+    new.sample_weight = data.weights
     new.row_hashes = old.row_hashes
-    if not same_rows or not len(old.row_hashes):
+    if not data.are_unchanged or not len(old.row_hashes):
         with warnings.catch_warnings(action="ignore", category=DataWarning):  # the split counts the copies
-            new.remember_rows(rows, group_duplicates(examples).extras["common"])
+            new.remember_rows(rows, group_duplicates(data.examples).extras["common"])
     new.background = copy.deepcopy(old.background)
     new.cell_limits = copy.deepcopy(old.cell_limits)
     if not new.cell_limits.is_fitted:
         new.cell_limits.fit(rows.subset(train))
+
+
+def _inherit_record(new: Predictor, old: Predictor, data: SwapRows) -> None:
+    """The record describes the first fit's rows, together with any that were added to them."""
+    kept = ("digest", "source_rows", "grouped", "leaks", "pool")
+    fields = {name: getattr(old.record, name) for name in kept}
+    if data.has_added_rows:
+        fields |= {"digest": old.schema.digest(data.rows, data.y), "source_rows": data.examples.total}
+    if data.are_unchanged:
+        fields |= {"origin": old.record.origin, "source_rows": old.record.source_rows or len(data.y)}
+    new.record = replace(new.record, **fields)
 
 
 def _plan(plan: Plan, task: Task, config: Config, changed: set[str], rows: int) -> Plan:
@@ -297,16 +251,16 @@ def _plan(plan: Plan, task: Task, config: Config, changed: set[str], rows: int) 
     )
 
 
-def _new_split(old: Predictor, task: Task, examples: Examples) -> Split:
+def _new_split(old: Predictor, data: SwapRows) -> Split:
     config = old.config
     return split_rows(
-        task.strata(task.encode(examples)).numpy(),
+        data.task.strata(data.y).numpy(),
         config.val_size,
         config.conformal_size,
         old.plan.members > 1,
         config.seed,
-        group_duplicates(examples).extras,
-        folds_can_conform(task, config),
+        group_duplicates(data.examples).extras,
+        folds_can_conform(data.task, config),
     )
 
 

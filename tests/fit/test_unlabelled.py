@@ -133,6 +133,33 @@ def test_new_classes_are_found_shown_and_added():
     assert np.array_equal(grown._predictor.split.fold[:450], model._predictor.split.fold)
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_rows_of_the_pool_become_a_class_and_the_old_rows_keep_their_roles(frozen):
+    x, truth = clusters([80, 80, 80])
+    rng = np.random.default_rng(0)
+    y = np.where((truth < 2) & (rng.random(len(x)) < 0.7), truth, np.nan)
+    settings = {"encoder": torch.nn.Linear(x.shape[1], 16), "freeze": True} if frozen else {}
+    weights, is_chosen = rng.uniform(1, 3, len(x)), rng.random(len(x)) < 0.5
+    model = VBClassifier(members=4, **settings).fit(x, y, sample_weight=weights, train_only=is_chosen)
+    grown = model.swap(x, np.where(truth == 2, truth, y))
+    assert grown.score(*clusters([50, 50, 50], seed=1)) > 0.9
+
+    old, new = model._predictor, grown._predictor
+    num_old = old.split.num_rows
+    assert np.array_equal(new.split.source, np.append(old.split.source, np.flatnonzero(truth == 2)))
+    assert np.array_equal(new.split.train[:num_old], old.split.train)
+    assert np.array_equal(new.split.fold[:num_old], old.split.fold)
+    assert torch.allclose(new.sample_weight[:num_old], old.sample_weight)
+    assert np.isnan(grown.label_quality_[is_chosen & (truth < 2)]).all()
+
+
+def test_a_fit_with_groups_takes_no_new_class():
+    x, y = clusters([40, 40, 40])
+    model = VBClassifier(members=1, epochs=1).fit(x[y < 2], y[y < 2], groups=np.arange(80) // 4)
+    with pytest.raises(InputError, match="does not know the new rows' groups"):
+        model.swap(x, y)
+
+
 def test_the_cache_encodes_a_row_once_and_tells_backbones_apart():
     backbone, seen = torch.nn.Linear(4, 2).requires_grad_(False), []
 
