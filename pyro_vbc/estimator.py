@@ -31,7 +31,7 @@ from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import listing, warn
 from pyro_vbc.evaluation import draws, measure
 from pyro_vbc.evaluation.discover import discover
-from pyro_vbc.evaluation.drift import DriftCheck, drift
+from pyro_vbc.evaluation.drift import LEAST_ROWS_TO_WARN, DriftCheck, drift
 from pyro_vbc.evaluation.explanation import explanation
 from pyro_vbc.fit import defaults, swap
 from pyro_vbc.fit.fit import fit
@@ -632,16 +632,18 @@ class VBClassifier(
         warn_of_missing_cells(missing)
         drift_check = DriftCheck(predictor)
         warn_if_nothing_can_be_accepted(predictor, max_error, coverage)
+        index = X.index if isinstance(X, pd.DataFrame | pd.Series) else pd.RangeIndex(len(rows))
         frames = []
         for positions, evidence in gather_evidence(predictor, rows, coverage):
-            batch = rows.subset(np.arange(positions.start, positions.stop))
-            drift_check.add(batch, evidence.decisions, evidence.ood_score)
+            if len(rows) >= LEAST_ROWS_TO_WARN:
+                batch = rows.subset(np.arange(positions.start, positions.stop))
+                drift_check.add(batch, evidence.decisions, evidence.ood_score)
             verdicts = decide(predictor, evidence, max_error)
-            frames.append(as_frame(predictor.task, evidence, verdicts))
+            frames.append(as_frame(predictor.task, evidence, verdicts, index[positions]))
         if rows.malformed is not None:
             warn_of_malformed_rows(list(filter(None, rows.malformed)))
         drift_check.warn_if_drifted()
-        return _with_index_of(X, pd.concat(frames, ignore_index=True))
+        return frames[0] if len(frames) == 1 else pd.concat(frames)
 
     def accept(self, X: Any, max_error: float = 0.02) -> np.ndarray:
         """Mark the rows whose answer can be used without a person looking at it.

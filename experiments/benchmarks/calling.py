@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections.abc import Callable
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -40,19 +41,23 @@ def fitted(table: Path | None, rows: int) -> tuple[pd.DataFrame, VBClassifier, A
 
 def calling_jobs(x: pd.DataFrame, model: VBClassifier, trees: Any, calls: int) -> Jobs:
     """`predict_proba` of the same rows, so many times. Text is as pandas reads it, or already categories."""
-
-    def called(own: Any, rows: pd.DataFrame) -> None:
-        for _ in range(calls):
-            own.predict_proba(rows)
-
     coded = x.astype(dict.fromkeys(x.select_dtypes(exclude=["number", "bool"]), "category"))
     models = {"CatBoost": trees, "pyro-vbc": model}
     return {
-        name + kind: partial(called, own, rows)
+        name + kind: partial(_repeat, own.predict_proba, rows, calls)
         for kind, rows in (("", x), (", category dtype", coded))
         for name, own in models.items()
         if own is not None
     }
+
+
+def deciding_jobs(x: pd.DataFrame, model: VBClassifier, calls: int) -> Jobs:
+    return {name: partial(_repeat, getattr(model, name), x, calls) for name in ("predict_proba", "decide")}
+
+
+def _repeat(method: Callable[[pd.DataFrame], object], rows: pd.DataFrame, calls: int) -> None:
+    for _ in range(calls):
+        method(rows)
 
 
 def command_jobs(x: pd.DataFrame, model: VBClassifier, folder: Path) -> Jobs:

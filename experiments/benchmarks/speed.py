@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 
-from benchmarks.calling import calling_jobs, command_jobs, fitted
+from benchmarks.calling import calling_jobs, command_jobs, deciding_jobs, fitted
 from benchmarks.prediction import prediction_jobs
 from benchmarks.timing import Figures, peak_megabytes, race
 from benchmarks.training import training_jobs
@@ -25,7 +25,7 @@ from pyro_vbc.utils.devices import pick_device
 from pyro_vbc.utils.files import to_json, write_whole
 
 OnDevice = Literal["train-resnet", "train-mlp", "predict-resnet", "predict-mlp", "draw-passes", "memory"]
-Job = Literal[OnDevice, "one-row", "many-rows", "command"]
+Job = Literal[OnDevice, "one-row", "many-rows", "decide", "command"]
 ON_DEVICE: tuple[Job, ...] = get_args(OnDevice)
 ALL: tuple[Job, ...] = get_args(Job)
 ONE_ROW_CALLS = 100
@@ -90,6 +90,12 @@ def call(table: Path | None, training_rows: int, rows: int, calls: int, rounds: 
     return race(title, calling_jobs(x.tail(rows), model, trees, calls), rounds, torch.device("cpu"))
 
 
+def decide(table: Path | None, training_rows: int, rounds: int) -> Figures:
+    x, model, _ = fitted(table, training_rows)
+    title = f"One row of a mixed table, {ONE_ROW_CALLS} calls"
+    return race(title, deciding_jobs(x.tail(1), model, ONE_ROW_CALLS), rounds, torch.device("cpu"))
+
+
 def command(table: Path | None, training_rows: int, rounds: int) -> Figures:
     x, model, _ = fitted(table, training_rows)
     with tempfile.TemporaryDirectory() as folder:
@@ -109,6 +115,7 @@ def measured(job: Job, device: torch.device, rounds: int, scale: float, table: P
         "memory": lambda: memory(max(2000, round(50_000 * scale)), device),
         "one-row": lambda: call(table, training_rows, 1, ONE_ROW_CALLS, 3 * rounds),
         "many-rows": lambda: call(table, training_rows, max(2, round(20_000 * scale)), 1, 3 * rounds),
+        "decide": lambda: decide(table, training_rows, 3 * rounds),
         "command": lambda: command(table, training_rows, rounds),
     }
     return runs[job]()
@@ -129,7 +136,7 @@ def main(
         rounds: Timed runs of each contender.
         scale: Multiplies every job's rows. A GPU wants more than a CPU.
         results: A JSON file for the figures.
-        table: A CSV file with its label in `target`, for the last three jobs. By default one is made up.
+        table: A CSV file with its label in `target`, for the last four jobs. By default one is made up.
     """
     picked = pick_device(device)
     print(f"torch {torch.__version__} on {picked}, {torch.get_num_threads()} threads")

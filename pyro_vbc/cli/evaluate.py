@@ -17,8 +17,10 @@ from pyro_vbc.data.labels import lacks_label
 from pyro_vbc.data.rows import subsample_evenly
 from pyro_vbc.errors import DriftFound, InputError, warn
 from pyro_vbc.evaluation import draws, measure, shift
+from pyro_vbc.evaluation.discover import NO_CANDIDATE, discover
 from pyro_vbc.evaluation.drift import drift
 from pyro_vbc.fit.fresh_rows import fresh_rows
+from pyro_vbc.fit.stem_output import through_any_backbone
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.report import cases, results
 from pyro_vbc.store import folder as store
@@ -110,13 +112,15 @@ def _check_drift(predictor: Predictor, examples: Examples, args: Evaluate) -> No
         notice += " If a column holds them, name it with --target."
     print(notice, file=sys.stderr)
     rows = predictor.schema.encode(examples.inputs)
-    figures = drift(predictor, rows, examples.extras.get("group"))
+    features = through_any_backbone(predictor, rows)
+    figures = drift(predictor, features, examples.extras.get("group"))
     if args.json:
         print(to_json({"test": {}, "ood": {}, "drift": figures}), end="")
     else:
         print(results.drift_text(figures))
-    section = cases.candidate_classes(predictor, examples, rows)
-    if len(section.blocks) > 1:
+    candidates = discover(predictor, features)
+    if (candidates != NO_CANDIDATE).any():
+        section = cases.candidate_classes(predictor, examples, rows, candidates)
         print("Some unfamiliar rows form groups, which may be new classes.", file=sys.stderr)
         findings = results.Findings(shown_name(examples.name), candidates=section)
         _extend_report(predictor, args.run, findings, is_test_split=False)

@@ -18,7 +18,7 @@ from pyro_vbc.data.readers import sources
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.errors import InputError, warn
 from pyro_vbc.evaluation import measure
-from pyro_vbc.fit.default_backbones import BACKBONE, SENTENCE_MODELS
+from pyro_vbc.fit.default_backbones import default_backbone_settings
 from pyro_vbc.fit.fit import begin, finish, outside_rows
 from pyro_vbc.fit.fresh_rows import fresh_rows
 from pyro_vbc.fit.pool import encode_pool
@@ -79,10 +79,8 @@ def _check_same_run(args: Train, folder: Path) -> None:
     # A round trip through JSON gives these values the types that the saved values have.
     asked = json.loads(to_json(config_from(asdict(args)).to_json()))
     asked |= {"data": absolute(args.data), "columns": _extra_columns(args)}
-    if args.encoder == "auto" and used.get("encoder") == BACKBONE:  # "auto" chose the backbone for photos
-        asked |= {"encoder": BACKBONE, "freeze": True}
-    if args.text_encoder is None and used.get("text_encoder") in SENTENCE_MODELS:  # it was the default
-        del asked["text_encoder"]
+    if args.encoder == "auto" and args.text_encoder is None:
+        asked |= default_backbone_settings(used)
     for name, value in asked.items():
         if name != "device" and used.get(name, value) != value:
             raise InputError(

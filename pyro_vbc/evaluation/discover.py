@@ -4,31 +4,35 @@ import numpy as np
 from torch import Tensor
 
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.fit.stem_output import has_frozen_backbone, neighbour_view, through_stem
+from pyro_vbc.fit.stem_output import neighbour_view, through_any_backbone
 from pyro_vbc.predictor.predictor import Predictor
 
 NO_CANDIDATE = -1
 LEAST_ROWS = 5
-_SEARCHED_SHARE = 0.1
-"""At least this share of the rows is clustered, since the flag misses some rows of a new class."""
+_SEARCHED_SHARE = 0.2
+"""At least this share of the rows is clustered, since the flag misses many rows of a new class."""
 _MOST_ROWS = 5000
 _COMPARED_ROWS = 100
 _INSIDE_SHARE = 0.4
-_FLAGGED_SHARE = 0.5
-"""A cluster is a candidate only if at least this share of its rows is flagged."""
+_UNUSUAL_TAIL = 0.1
+"""A row is unusual if it is flagged, or if its OOD score lies in this upper tail of the familiar rows'."""
+_UNUSUAL_SHARE = 0.5
+"""A cluster is a candidate only if at least this share of its rows is unusual."""
 
 
 def discover(predictor: Predictor, rows: Rows) -> np.ndarray:
     """[N], each row's candidate class or NO_CANDIDATE. The candidates are numbered from the largest."""
     from sklearn.cluster import HDBSCAN
 
-    if has_frozen_backbone(predictor):
-        rows = through_stem(predictor, rows)
-    scores, is_flagged = predictor.outputs(rows, lambda batch: [batch.ood_score, batch.ood])
+    rows = through_any_backbone(predictor, rows)
+    scores, is_unusual = predictor.outputs(rows, lambda batch: [batch.ood_score, batch.ood])
+    familiar_scores = predictor.steps.ood.familiar_scores.cpu().numpy()
+    if len(familiar_scores):
+        is_unusual |= scores > np.quantile(familiar_scores, 1 - _UNUSUAL_TAIL)
     candidates = np.full(len(rows), NO_CANDIDATE)
-    if is_flagged.sum() < LEAST_ROWS:
+    if is_unusual.sum() < LEAST_ROWS:
         return candidates
-    searched = np.argsort(-scores, kind="stable")[: max(is_flagged.sum(), round(_SEARCHED_SHARE * len(rows)))]
+    searched = np.argsort(-scores, kind="stable")[: max(is_unusual.sum(), round(_SEARCHED_SHARE * len(rows)))]
     searched = np.random.default_rng(0).permutation(searched)[:_MOST_ROWS]
     whole_view = neighbour_view(predictor, rows)
     view = whole_view[searched].numpy()
@@ -38,7 +42,7 @@ def discover(predictor: Predictor, rows: Rows) -> np.ndarray:
         clusters = clustering.set_params(allow_single_cluster=True).fit_predict(view)
     groups = [searched[clusters == cluster] for cluster in range(clusters.max() + 1)]
     groups = [
-        group for group in groups if len(group) >= LEAST_ROWS and is_flagged[group].mean() >= _FLAGGED_SHARE
+        group for group in groups if len(group) >= LEAST_ROWS and is_unusual[group].mean() >= _UNUSUAL_SHARE
     ]
     groups = [group for group in groups if _stands_apart(whole_view, group)]
     for number, group in enumerate(sorted(groups, key=len, reverse=True)):

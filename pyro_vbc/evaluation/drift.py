@@ -18,6 +18,8 @@ UNFAMILIAR_EFFECT = 0.1
 SCORE_TAILS = (0.2, 0.05, 0.01)
 """An OOD score is high if it lies in one of these upper tails of the familiar rows' scores."""
 SHOWN_COLUMNS = 5
+LEAST_ROWS_TO_WARN = 10
+"""In a smaller batch, a single odd row would count as drift. The gates already stop such a row."""
 _CHANCE = 0.01
 """How often each of the three checks may raise an alarm by chance."""
 
@@ -33,7 +35,7 @@ def drift(predictor: Predictor, rows: Rows, groups: np.ndarray | None = None) ->
         predictive=True,
     )
     check = DriftCheck(predictor)
-    check.add(rows, decisions, scores, groups)
+    check.add(rows.source or rows, decisions, scores, groups)
     if not predictor.steps.drift.counts.numel():
         warn("this run holds no reference rows, so only its OOD score is checked: recalibrate it")
     reasons = check.reasons()
@@ -90,8 +92,7 @@ class DriftCheck:
         return reasons
 
     def warn_if_drifted(self) -> None:
-        reasons = self.reasons()
-        if reasons:
+        if self.rows >= LEAST_ROWS_TO_WARN and (reasons := self.reasons()):
             warn(
                 f"these {self.rows:,} rows have drifted, so the error bound and the sets may not hold for "
                 f"them: {'; '.join(reasons)}"

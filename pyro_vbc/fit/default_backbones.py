@@ -1,6 +1,7 @@
 """Chooses a pretrained backbone for photos or texts that are too few to train a network from scratch."""
 
 from dataclasses import replace
+from typing import Any
 
 from pyro_vbc.data.examples import Inputs, Table, count
 from pyro_vbc.data.images.inspect import are_photos
@@ -61,6 +62,15 @@ def with_sentence_model(config: Config, inputs: Inputs, labels_per_class: float)
         warn(f"{error}. Meanwhile the texts are read as n-grams, which need more labels")
         return config
     return replace(config, text_encoder=name)
+
+
+def default_backbone_settings(used: dict[str, Any]) -> dict[str, Any]:
+    """Those of a fit's settings that name a default backbone, which the user need not have asked for."""
+    if used.get("encoder") == BACKBONE:
+        return {"encoder": BACKBONE, "freeze": True}
+    if used.get("text_encoder") in SENTENCE_MODELS:
+        return {"text_encoder": used["text_encoder"]}
+    return {}
 
 
 def _only_text(table: Table) -> list[str]:

@@ -30,6 +30,11 @@ def has_frozen_backbone(predictor: Predictor) -> bool:
     return hasattr(predictor.network.encoder.stem, "backbone")
 
 
+def through_any_backbone(predictor: Predictor, rows: Rows) -> Rows:
+    """The features of a frozen backbone, for rows that are read several times. Other rows are unchanged."""
+    return through_stem(predictor, rows) if has_frozen_backbone(predictor) and not rows.prepared else rows
+
+
 @torch.no_grad()
 def through_stem(
     predictor: Predictor, rows: Rows, progress: bool = False, fit_scaling_to: np.ndarray | None = None

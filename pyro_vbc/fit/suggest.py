@@ -17,7 +17,7 @@ from pyro_vbc.errors import DataWarning, InputError
 from pyro_vbc.fit.default_backbones import with_backbone, with_sentence_model
 from pyro_vbc.fit.fit import begin
 from pyro_vbc.fit.screen import screen
-from pyro_vbc.fit.stem_output import has_frozen_backbone, neighbour_view, through_stem
+from pyro_vbc.fit.stem_output import neighbour_view, through_any_backbone
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.settings.config import Config
@@ -84,8 +84,7 @@ def suggest(
 
 def _choose(predictor: Predictor, rows: Rows, size: int, is_trained: bool, seed: int) -> np.ndarray:
     """Rows that cover the pool or, after a fit, cover its most uncertain part."""
-    if has_frozen_backbone(predictor):
-        rows = through_stem(predictor, rows)
+    rows = through_any_backbone(predictor, rows)
     candidates = np.arange(len(rows))
     if is_trained:
         (margins,) = predictor.outputs(rows, lambda batch: [_margin(batch)], ood=False)

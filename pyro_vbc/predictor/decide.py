@@ -14,11 +14,11 @@ from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.subgroups import UNSEEN
 from pyro_vbc.errors import listing, warn
 from pyro_vbc.predictor.cell_limits import NO_FAULT
+from pyro_vbc.predictor.fast import few_rows
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.predictor.promises import prediction_sets, subgroup_levels, subgroups_of
 from pyro_vbc.stats.risk_control import rows_without_mistake
 from pyro_vbc.tasks.base import Task
-from pyro_vbc.utils.devices import without_tf32
 
 
 class Gate(IntEnum):
@@ -45,6 +45,9 @@ REASONS = {
     Gate.CONFIDENT: "its confidence is too low for this error rate",
     Gate.CHEAPEST: "the cheapest label is not the likeliest",
 }
+_REASON_OF_GATE = np.array([*(REASONS[gate] for gate in Gate), ""], object)
+"""ACCEPTED is -1, so it picks the empty text at the end."""
+_COLUMNS = pd.Index(["label", "confidence", "set", "ood_score", "ood", "accept", "reason"])
 
 
 @dataclass(frozen=True)
@@ -92,18 +95,19 @@ def gather_evidence(predictor: Predictor, rows: Rows, coverage: float) -> Iterat
     for where, prediction in predictor.predictions(rows):
         subgroups = None if all_subgroups is None else all_subgroups[where]
         malformed = None if rows.malformed is None else rows.malformed[where]
-        with without_tf32(predictor.device):
+        with predictor.reading():
             probs = prediction.probs.cpu().numpy()
             sets = prediction_sets(predictor, probs, subgroups, coverage)
             if malformed is not None:
                 sets[malformed != ""] = True  # Nothing is known of such a row, so no class is ruled out.
+            scores = few_rows.ood_score(prediction)
             evidence = Evidence(
                 probs=probs,
                 decisions=prediction.decisions.cpu().numpy(),
                 sets=sets,
                 coverage=coverage,
-                ood_score=prediction.ood_score.cpu().numpy(),
-                ood=prediction.ood.cpu().numpy(),
+                ood_score=scores,
+                ood=scores > predictor.steps.ood.threshold.item(),
                 cell_faults=faults[where],
                 subgroups=subgroups,
                 malformed=malformed,
@@ -147,10 +151,9 @@ def decide(
 
 def _reasons(predictor: Predictor, evidence: Evidence, failed_gate: np.ndarray) -> np.ndarray:
     """[B] texts. Where a cell is at fault, the text names its column."""
-    # ACCEPTED is -1, so it picks the empty text at the end.
-    reasons = np.array([*(REASONS[gate] for gate in Gate), ""], object)[failed_gate]
+    reasons = _REASON_OF_GATE[failed_gate]
     failed_on_cell = failed_gate == Gate.USUAL_CELLS
-    for code in np.unique(evidence.cell_faults[failed_on_cell]).tolist():
+    for code in set(evidence.cell_faults[failed_on_cell].tolist()):
         reasons[failed_on_cell & (evidence.cell_faults == code)] = predictor.cell_limits.describe(code)
     if evidence.malformed is not None:
         is_malformed = failed_gate == Gate.WELL_FORMED
@@ -158,18 +161,21 @@ def _reasons(predictor: Predictor, evidence: Evidence, failed_gate: np.ndarray) 
     return reasons
 
 
-def as_frame(task: Task, evidence: Evidence, verdicts: Verdicts) -> pd.DataFrame:
-    return pd.DataFrame(
-        {
-            "label": task.values(verdicts.decisions),
-            "confidence": verdicts.confidence,
-            "set": task.listed(evidence.sets),
-            "ood_score": evidence.ood_score,
-            "ood": evidence.ood,
-            "accept": verdicts.accept,
-            "reason": verdicts.reason,
-        }
-    )
+def as_frame(task: Task, evidence: Evidence, verdicts: Verdicts, index: pd.Index) -> pd.DataFrame:
+    """The answers, with the columns `_COLUMNS`."""
+    columns = [
+        task.values(verdicts.decisions),
+        verdicts.confidence,
+        task.listed(evidence.sets),
+        evidence.ood_score,
+        evidence.ood,
+        verdicts.accept,
+        pd.array(verdicts.reason, _COLUMNS.dtype),
+    ]
+    # pandas takes longer to infer the types of texts than the network takes for a row, so it is spared that.
+    frame = pd.DataFrame(dict(enumerate(columns)), index, copy=False)
+    frame.columns = _COLUMNS.view()
+    return frame
 
 
 def warn_of_malformed_rows(reasons: Sequence[str]) -> None:

@@ -15,7 +15,6 @@ from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.tables.cells import as_text
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import DataWarning
-from pyro_vbc.evaluation.discover import discover
 from pyro_vbc.evaluation.measure import Evaluation
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.report import page
@@ -73,9 +72,10 @@ def doubtful_labels(predictor: Predictor, examples: Examples) -> page.Section:
     )
 
 
-def candidate_classes(predictor: Predictor, examples: Examples, rows: Rows) -> page.Section:
-    """Shows some rows of each group of unfamiliar rows."""
-    candidates = discover(predictor, rows)
+def candidate_classes(
+    predictor: Predictor, examples: Examples, rows: Rows, candidates: np.ndarray
+) -> page.Section:
+    """Shows some rows of each candidate class. `candidates` [N] is what `discover` found."""
     sizes = np.bincount(candidates[candidates >= 0])
     if not len(sizes):
         return page.Section(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pyro_vbc.data.examples import Examples
+from pyro_vbc.evaluation.discover import discover
 from pyro_vbc.evaluation.measure import Evaluation
 from pyro_vbc.fit.leaks import leak_warning
 from pyro_vbc.predictor.predictor import Predictor
@@ -44,6 +45,7 @@ def report_on(predictor: Predictor, evaluation: Evaluation) -> Report:
 
 
 def report_on_unlabelled(predictor: Predictor, examples: Examples) -> Report:
-    section = cases.candidate_classes(predictor, examples, predictor.schema.encode(examples.inputs))
+    rows = predictor.schema.encode(examples.inputs)
+    section = cases.candidate_classes(predictor, examples, rows, discover(predictor, rows))
     text = page.render("VBClassifier", {"": {"candidates": section}}, sections.of_training(predictor), "")
     return Report(text, section.blocks[0]["text"])

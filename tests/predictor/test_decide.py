@@ -179,6 +179,14 @@ def test_drift_notices_a_tenth_of_new_rows(farm):
     assert not farm.model.drift(farm.x[:1000])["drifted"]
 
 
+def test_a_single_odd_row_is_stopped_and_is_no_drift(farm, recwarn):
+    odd = farm.x[:10].assign(noise=1e3)
+    assert not farm.model.accept(odd[:1]).any()
+    assert not any("drifted" in str(warning.message) for warning in recwarn)
+    with pytest.warns(DataWarning, match="these 10 rows have drifted"):
+        farm.model.accept(odd)
+
+
 def test_drift_counts_a_group_once(farm):
     rng, groups = np.random.default_rng(0), np.arange(20).repeat(50)
     batches = [farm.x.iloc[rng.choice(2000, 20)[groups]] for _ in range(8)]

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -53,6 +54,25 @@ def test_the_lookup_gives_the_encoders_features_and_follows_its_weights(shop, co
             torch.testing.assert_close(
                 (found.features, found.low_level_features), encoder.encode(rows), atol=1e-4, rtol=1e-4
             )
+
+
+@pytest.mark.parametrize("kind", ["ensemble", "one member", "dates", "label sets"])
+def test_a_few_rows_get_the_ood_score_of_a_batch(shop, kind):
+    table, y = shop
+    if kind == "dates":
+        days = np.random.default_rng(0).integers(700, size=len(y))
+        table = table.assign(day=pd.Timestamp("2023-01-01") + pd.to_timedelta(days, "D"))
+    if kind == "label sets":
+        y = np.stack([y == 0, y < 2], 1).astype(int)
+    model = VBClassifier(**QUICK | {"members": 1 if kind == "one member" else 3}).fit(table, y)
+    new = table[:30].assign(price=table.price[:30] * np.geomspace(1, 1e4, 30))
+    new.loc[::7, ["town", "visits"]] = ["new", np.nan]
+    answers = pd.concat(
+        model.decide(new[start:end], 0.5) for start, end in pairwise([*range(0, 30, 3), 29, 30])
+    )
+    np.testing.assert_allclose(answers.ood_score, model.ood_score(new), rtol=1e-3, atol=1e-3)
+    pd.testing.assert_frame_equal(answers, model.decide(new, 0.5), rtol=1e-3, atol=1e-3)
+    assert answers.ood.any() and not answers.ood.all()
 
 
 def test_a_table_too_large_to_tabulate_keeps_its_encoder(shop, monkeypatch):

@@ -20,7 +20,7 @@ _SOFT_LIMIT = 3.0
 """The soft clip keeps a scaled number within this bound."""
 _HARD_LIMIT = 30.0
 """With the soft clip undone, a scaled number stays within this bound."""
-_EMPTY = -1
+EMPTY = -1
 """The code of a flag that marks an empty cell, and not a category."""
 Values = TypeVar("Values", Tensor, np.ndarray)
 
@@ -29,6 +29,12 @@ def clipped(numbers: Values, centre: Values, gain: Values) -> Values:
     """Centres and scales the numbers, and clips them softly."""
     scaled = ((numbers - centre) * gain).clip(-1e6, 1e6)
     return scaled / (1 + (scaled / _SOFT_LIMIT) ** 2) ** 0.5
+
+
+def unclipped(softly_clipped: Values) -> Values:
+    """Undoes the soft clip, up to the hard limit."""
+    shrinkage = (1 - (softly_clipped / _SOFT_LIMIT) ** 2).clip(min=(_SOFT_LIMIT / _HARD_LIMIT) ** 2)
+    return softly_clipped / shrinkage**0.5
 
 
 class RobustStem(nn.Module):
@@ -49,7 +55,7 @@ class RobustStem(nn.Module):
     flag_columns: Tensor
     """[flags], the input column that each flag reads."""
     code: Tensor
-    """[flags], the category that sets each flag, or _EMPTY."""
+    """[flags], the category that sets each flag, or EMPTY."""
     large_columns: Tensor
     """The positions of the large columns in the input."""
 
@@ -68,7 +74,7 @@ class RobustStem(nn.Module):
         # Each number is in the output twice: as a rank, and clipped.
         self.date_columns = [column + offset for column in dates for offset in (0, numbers)]
 
-        flags = [(column, _EMPTY) for column in flagged]
+        flags = [(column, EMPTY) for column in flagged]
         large_columns = []
         for column, count in enumerate(levels, start=numbers):
             if count > ONE_HOT:
@@ -119,13 +125,12 @@ class RobustStem(nn.Module):
         softly_clipped, flags_and_codes = prepared[:, self.numbers :].split(sizes, 1)
         flags = flags_and_codes[:, : len(self.rates)]
         codes = flags_and_codes[:, len(self.rates) :]
-        shrinkage = (1 - (softly_clipped / _SOFT_LIMIT).square()).clamp(min=(_SOFT_LIMIT / _HARD_LIMIT) ** 2)
-        return torch.cat([softly_clipped / shrinkage.sqrt(), flags, (codes == 0).float()], 1)
+        return torch.cat([unclipped(softly_clipped), flags, (codes == 0).float()], 1)
 
     def _flags(self, x: Tensor) -> Tensor:
         cells = x[:, self.flag_columns]
-        marks_empty = cells.isnan() & (self.code == _EMPTY)
-        marks_category = (cells == self.code) & (self.code != _EMPTY)
+        marks_empty = cells.isnan() & (self.code == EMPTY)
+        marks_category = (cells == self.code) & (self.code != EMPTY)
         return (marks_empty | marks_category).float()
 
 

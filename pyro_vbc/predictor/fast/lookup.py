@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pyro_vbc.encoders.tables.quantiles import ONE_HOT, SPAN, RobustStem, clipped
+from pyro_vbc.encoders.tables.quantiles import EMPTY, ONE_HOT, SPAN, RobustStem, clipped, unclipped
 from pyro_vbc.encoders.tables.tabular import CATEGORY_VALUES, Embeddings, HiddenLayer
 from pyro_vbc.inference.encoder import Encoder, pooled
 from pyro_vbc.inference.ensemble import MemberLinear
@@ -58,6 +58,9 @@ class Lookup(Encoder):
         ]
         """What `_features` takes for each member. These weights are the encoder's, and not copies."""
         self.statistics = [getattr(self.stem, name).numpy() for name in ("knots", "ranks", "centre", "gain")]
+        self.flag_statistics = [
+            getattr(self.stem, name).numpy() for name in ("flag_columns", "code", "rates", "large_columns")
+        ]
 
     def encode(
         self, batch: Tensor, prepared: bool = False, low_level_features: bool = True
@@ -72,8 +75,20 @@ class Lookup(Encoder):
         else:
             groups = zip(*(tensor.split(group_size) for tensor in self.member_tensors), strict=True)
             features = torch.cat([self._features(indices, weights, *group) for group in groups])
-        low_level = pooled(self.stem.low_level(self.stem(batch))) if low_level_features else batch[:, :0]
-        return features, low_level
+        if not low_level_features:
+            return features, batch[:, :0]
+        return features, pooled(torch.from_numpy(self._low_level(batch.detach().numpy())))
+
+    @np.errstate(over="ignore")
+    def _low_level(self, batch: np.ndarray) -> np.ndarray:
+        """The stem's low-level features, without the ranks that they do not need."""
+        _, _, centre, gain = self.statistics
+        flag_columns, flag_codes, rates, large_columns = self.flag_statistics
+        numbers = unclipped(clipped(batch[:, : self.numbers], centre, gain))
+        cells = batch[:, flag_columns]
+        flags = np.where(flag_codes == EMPTY, np.isnan(cells), cells == flag_codes)
+        lacks_category = ~(batch[:, large_columns] >= 0)
+        return np.concatenate([np.where(np.isnan(numbers), 0, numbers), flags - rates, lacks_category], 1)
 
     @np.errstate(over="ignore")
     def _entries(self, batch: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -69,7 +69,7 @@ class Detector(Step):
         self.register_buffer("threshold", torch.tensor(math.inf))
 
     def observe(self, train: Prediction, config: Config) -> None:
-        features = _features(train.undated)
+        features = scored_features(train.undated)
         groups = train.task.strata(train.labels)
         self.direction.fit(nn.functional.normalize(features, dim=-1), groups)
         self.distance.fit(features, groups)
@@ -138,7 +138,7 @@ class Detector(Step):
 
     def parts(self, prediction: Prediction) -> Tensor:
         """[B, 5], in the order of PARTS. An ensemble's distances are the means over its members."""
-        features = _features(prediction)
+        features = scored_features(prediction)
         unit_features = nn.functional.normalize(features, dim=-1)
         distances = torch.stack([self.direction(unit_features), self.distance(features)])
         direction, distance = distances if features.ndim == 2 else distances.mean(1)
@@ -195,7 +195,7 @@ def _class_levels(surprise: Tensor, probs: Tensor, labels: Tensor, rate: float) 
     return levels
 
 
-def _features(prediction: Prediction) -> Tensor:
+def scored_features(prediction: Prediction) -> Tensor:
     """[B, k], or [M, B, k] of several members. Columns beyond the guide's size are left out."""
     features = prediction.features[..., : getattr(prediction.network.q, "dim", None)]
     return features[0] if len(features) == 1 else features
