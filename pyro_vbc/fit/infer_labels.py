@@ -12,6 +12,8 @@ _CHUNK_SIMILARITIES = 1 << 24
 _SCALING_ROUNDS = 10
 _LUCK_FACTOR = 2
 """The members share most labels, so they differ less than two label sets would. Chosen on validation rows."""
+_FEW_CLASSES = 5
+"""Up to this many classes, the pool's own estimate of the shares is kept whole. Chosen on validation rows."""
 
 
 def neighbour_graph(view: Tensor) -> sparse.csr_array:
@@ -41,18 +43,33 @@ def smoothed(
     return beliefs / beliefs.sum(1, keepdims=True)
 
 
+def prior_shares(counts: np.ndarray) -> np.ndarray:
+    """[C] class shares, from how many randomly drawn labels each class has.
+
+    Small counts differ mostly by chance, whose variance equals their mean. Empirical Bayes keeps the rest of
+    their differences, so few labels give nearly equal shares and many give their own.
+    """
+    mean = counts.mean()
+    real_part = max(0, 1 - mean / max(counts.var(ddof=1), 1e-9))
+    expected = (mean + real_part * (counts - mean)).clip(min=0.5)
+    return expected / expected.sum()
+
+
 def inferred_shares(by_member: np.ndarray, prior: np.ndarray) -> np.ndarray:
     """[M, C] class shares of the pool, from each member's own estimate [M, C] and the `prior` shares [C].
 
     With few labels, an estimate differs from the prior partly because the classes really differ in size,
     and partly by the luck of the labels. The members leave out different labels, so their disagreement
     measures that luck. Empirical Bayes then keeps the real part of the difference.
+
+    Few classes are too small a sample to show that the prior is right, so they keep more of the difference.
     """
-    members = len(by_member)
+    members, classes = by_member.shape
     gaps = np.log(by_member / prior)
     luck = _LUCK_FACTOR * gaps.var(0).mean()
     spread = gaps.mean(0).var()
-    real_part = np.clip(1 - luck / max(spread, 1e-9), 0.2, 1) if members > 1 else 0.5
+    real_part = 1 - luck / max(spread, 1e-9) if members > 1 else 0.5
+    real_part = np.clip(max(real_part, _FEW_CLASSES / classes), 0.2, 1)
     shares = prior * np.exp(real_part * gaps)
     return shares / shares.sum(1, keepdims=True)
 

@@ -13,9 +13,10 @@ from scipy import sparse
 from torch import Tensor
 
 from pyro_vbc.data.rows import Rows
+from pyro_vbc.data.splits import NO_FOLD
 from pyro_vbc.errors import warn
 from pyro_vbc.fit.folds import Labelled, folds_of, validation_scores
-from pyro_vbc.fit.infer_labels import inferred_shares, neighbour_graph, smoothed, with_shares
+from pyro_vbc.fit.infer_labels import inferred_shares, neighbour_graph, prior_shares, smoothed, with_shares
 from pyro_vbc.fit.pool import Pool
 from pyro_vbc.fit.stem_output import neighbour_view
 from pyro_vbc.inference import beliefs
@@ -49,10 +50,12 @@ def learn_from_pool(predictor: Predictor, rows: Rows, y: Tensor, pool: Pool, pro
     all_rows = Rows.joined([rows, pool.rows])
     graph = neighbour_graph(neighbour_view(predictor, rows, pool.rows))
     for number in range(ROUNDS):
-        labels = torch.cat(
-            [beliefs.from_labels(y, len(predictor.task.classes)), *_e_step(predictor, all_rows, y, graph)]
-        )
+        pool_beliefs, shares = _e_step(predictor, all_rows, y, graph)
+        labels = torch.cat([beliefs.from_labels(y, len(shares)), *pool_beliefs])
         _m_step(predictor, all_rows, labels, len(y), derived_seed(predictor.config.seed, number, 1), progress)
+    # The network's base rates are now those of all rows that it has trained on.
+    frequencies = network.likelihood.frequencies
+    frequencies.lerp_(frequencies.new_tensor(shares), len(pool.rows) / len(all_rows))
     after = validate()
     helped = (
         not after or after["val_nll"] < before["val_nll"] or after["val_accuracy"] > before["val_accuracy"]
@@ -77,15 +80,18 @@ def _smoothed_by_member(
     return by_member
 
 
-def _e_step(predictor: Predictor, all_rows: Rows, y: Tensor, graph: sparse.csr_array) -> list[Tensor]:
-    """Each member's q(y) for the pool."""
+def _e_step(
+    predictor: Predictor, all_rows: Rows, y: Tensor, graph: sparse.csr_array
+) -> tuple[list[Tensor], np.ndarray]:
+    """Each member's q(y) for the pool, and the pool's class shares [C]."""
     by_member = _smoothed_by_member(predictor, all_rows, y, graph)
-    frequencies = predictor.network.likelihood.frequencies.cpu().numpy()
-    shares = inferred_shares(np.stack([probs.mean(0) for probs in by_member]), frequencies)
-    return [
-        beliefs.from_probs(torch.from_numpy(with_shares(*pair)))
-        for pair in zip(by_member, shares, strict=True)
-    ]
+    split = predictor.split
+    # A row without a fold was chosen, and says nothing of how common its class is.
+    drawn = split.train if split.fold is None else split.train[split.fold != NO_FOLD]
+    prior = prior_shares(np.bincount(y[drawn], minlength=len(predictor.task.classes)))
+    shares = inferred_shares(np.stack([probs.mean(0) for probs in by_member]), prior)
+    rescaled = map(with_shares, by_member, shares)
+    return [beliefs.from_probs(torch.from_numpy(probs)) for probs in rescaled], shares.mean(0)
 
 
 @torch.no_grad()

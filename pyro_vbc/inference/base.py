@@ -271,7 +271,7 @@ class Likelihood(WithLatents):
     offset: Tensor
     """[C], added to the logits before the temperature. Only a recalibration to new base rates sets it."""
     frequencies: Tensor
-    """[C], the frequency of each class among the training rows."""
+    """[C], the frequency of each class among the training rows, with any unlabelled rows as inferred."""
     class_weight: Tensor | None
     ranks: Tensor
 

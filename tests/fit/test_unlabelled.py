@@ -37,8 +37,23 @@ def test_unlabelled_rows_raise_the_accuracy_and_are_saved_in_the_record():
 
 def test_a_skewed_pool_is_not_forced_to_equal_shares():
     x, y = clusters([700, 70, 30])
-    model = VBClassifier(members=4).fit(x, first_of_each_class(y, 6))
-    assert model.score(x, y) > 0.97
+    # Without validation rows, the pool is always kept.
+    model = VBClassifier(members=4, val_size=0).fit(x, first_of_each_class(y, 6))
+    assert model._predictor.record.pool.helped and model.score(x, y) > 0.97
+    np.testing.assert_allclose(model.module_.likelihood.frequencies, np.bincount(y) / len(y), atol=0.08)
+
+
+def test_few_random_labels_give_nearly_equal_prior_shares_and_many_give_their_own():
+    rng = np.random.default_rng(0)
+    equal, skewed = np.full(150, 1 / 150), np.array([0.8, 0.15, 0.05])
+    np.testing.assert_allclose(infer_labels.prior_shares(rng.multinomial(750, equal)), equal, rtol=0.25)
+    np.testing.assert_allclose(infer_labels.prior_shares(rng.multinomial(2000, skewed)), skewed, atol=0.02)
+    np.testing.assert_allclose(infer_labels.prior_shares(np.zeros(4, int)), 0.25)
+
+
+def test_two_classes_keep_the_shares_that_the_pool_shows_however_much_the_members_differ():
+    by_member = np.array([[0.95, 0.05], [0.5, 0.5], [0.7, 0.3]])
+    np.testing.assert_allclose(infer_labels.inferred_shares(by_member, np.array([0.5, 0.5])), by_member)
 
 
 def test_a_pool_that_does_harm_leaves_the_supervised_model(monkeypatch):
@@ -174,6 +189,12 @@ def test_the_cache_encodes_a_row_once_and_tells_backbones_apart():
     assert torch.allclose(through(x), backbone(x.flatten(1))) and seen == [3, 2]
     backbone.weight += 1
     assert torch.allclose(through(x), backbone(x.flatten(1))) and seen == [3, 2, 5]
+
+
+def test_ten_labelled_sentences_are_text_and_not_ten_categories(notes):
+    few = notes.drop_duplicates("note").groupby("topic").head(3)[:10]
+    model = VBClassifier(encoder="text", members=1, epochs=1).fit(few.note.tolist(), few.topic)
+    assert len(model._predictor.schema.texts) == 1
 
 
 def test_text_with_few_labels_takes_the_sentence_model(notes, language_model, monkeypatch):

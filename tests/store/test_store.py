@@ -50,6 +50,7 @@ def test_a_run_of_every_released_format_gives_its_old_answers(name, saved_again)
     x = (pd.DataFrame if "table" in name else np.array)(expected["input"])
     np.testing.assert_allclose(model.predict_proba(x), expected["probs"], atol=1e-5)
     np.testing.assert_allclose(model.ood_score(x), expected["ood_score"], rtol=1e-3, atol=1e-3)
+    np.testing.assert_allclose(model.decide(x[:2]).ood_score, expected["ood_score"][:2], rtol=1e-3, atol=1e-3)
     assert model.predict(x).tolist() == expected["labels"]
     assert model.predict_set(x, 0.8).tolist() == expected["sets"]
     if "accepted" in expected:

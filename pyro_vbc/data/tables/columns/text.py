@@ -31,7 +31,9 @@ class Text(Column):
     @classmethod
     def detect(cls, table: Table, name: str) -> Column | None:
         texts = subsample_evenly(text_counts(table, name).index.to_numpy(object), 500)
-        if len(texts) <= 10:
+        # A table may have very few rows, as when only five of each class have a label.
+        never_recurs = len(texts) == len(table) > 1
+        if len(texts) <= 10 and not never_recurs:
             return None
         mean_words = np.mean([len(_WORD.findall(text[:1000])) for text in texts])
         # "Patient record 17" names a row, and its digits could give a sorted file's classes away.
@@ -39,7 +41,7 @@ class Text(Column):
         if mean_words < 2 or len(without_numbers) < len(texts) / 2:
             return None
         # Phrases that recur are categories, unless there are many and they are as long as sentences.
-        if (mean_words < 5 or len(texts) <= 100) and Category.detect(table, name):
+        if not never_recurs and (mean_words < 5 or len(texts) <= 100) and Category.detect(table, name):
             return None
         return cls(name, UNREAD)
 
