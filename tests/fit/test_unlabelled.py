@@ -37,6 +37,7 @@ def test_unlabelled_rows_raise_the_accuracy_and_are_saved_in_the_record():
 
 def test_a_skewed_pool_is_not_forced_to_equal_shares():
     x, y = clusters([700, 70, 30])
+    x = x[:, :3]  # the other columns are noise, and would decide who is whose neighbour
     # Without validation rows, the pool is always kept.
     model = VBClassifier(members=4, val_size=0).fit(x, first_of_each_class(y, 6))
     assert model._predictor.record.pool.helped and model.score(x, y) > 0.97
