@@ -18,6 +18,8 @@ UNKNOWN = -1
 """In a 0/1 label matrix, a label that is not known for that row."""
 
 
+PART_INDEX = ["part of the table", "place in the part"]
+"""The levels of a table's index, if the table was read from several files."""
 TRAIN_ONLY = "train_only"
 """The name of the column, and of the extra, that marks rows which were chosen and not drawn at random."""
 
@@ -128,7 +130,9 @@ class Table:
 
     def place(self, position: int) -> str:
         """Where a row is, for a message: "data.csv, line 7", for example."""
-        return f"{self.name}, {self.unit} {self.frame.index[position]}"
+        index = self.frame.index
+        source, number = index[position] if index.names == PART_INDEX else (self.name, index[position])
+        return f"{source}, {self.unit} {number}"
 
 
 @dataclass(frozen=True)

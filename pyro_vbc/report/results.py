@@ -141,4 +141,5 @@ def drift_text(drift: dict[str, Any]) -> str:
 
 
 def _line(name: str, value: float, remark: str = "") -> str:
-    return f"{name:<23} {fraction(value):>10} {remark}".rstrip()
+    # A long name takes the figure's padding, so that the figures stay in one column.
+    return f"{name} {fraction(value):>{max(0, 33 - len(name))}} {remark}".rstrip()

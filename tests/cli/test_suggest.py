@@ -8,6 +8,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from pyro_vbc import InputError
+from pyro_vbc.data.examples import ReadOptions
+from pyro_vbc.data.readers.sources import read_for_training
+from pyro_vbc.data.tables.schema import TableSchema
+from pyro_vbc.fit.screen import screen
+from pyro_vbc.settings.config import Config
+
 pytestmark = pytest.mark.usefixtures("short_rounds")
 
 PAGE = (Path(__file__).parents[2] / "docs" / "few-labels.md").read_text("utf-8")
@@ -70,3 +77,34 @@ def test_cells_stay_text_amounts_stay_numbers_and_no_labels_are_lost(cli, refuse
         and batch.amount.tolist() == pool.amount[10:].tolist()
     )
     assert "may hold labels" in refused("suggest", "pool.csv", "--count", 5, "--out", "batch.csv")
+
+
+def read_rounds(second):
+    Path("labels").mkdir(exist_ok=True)
+    Path("labels/round1.csv").write_text("size,label,train_only\n1.5,a,1\n2.5,b,0\n")
+    Path("labels/round2.csv").write_text(second)
+    return screen(read_for_training("labels", ReadOptions(target=("label",)))[0], Config())
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        "Size,Label,Train_Only\n3.5,a,0\n4.5,b,1\n",
+        "size,label,train_only,\n3.5,a,0,\n4.5,b,1,\n",
+        "label,size,train_only\na,3.5,0\nb,4.5,\n",
+        "size;label;train_only\n3.5;a;0\n4.5;b;1\n",
+    ],
+)
+def test_a_round_that_was_saved_another_way_joins_the_first(second):
+    examples = read_rounds(second)
+    assert examples.labels.tolist() == ["a", "b", "a", "b"]
+    assert examples.extras["train_only"].tolist() == [True, False, False, True]
+    sizes = TableSchema.fit(examples.inputs).encode(examples.inputs).take(slice(None))
+    assert sizes.flatten().tolist() == [1.5, 2.5, 3.5, 4.5]
+
+
+def test_a_fault_in_a_round_names_its_file():
+    with pytest.raises(InputError, match=r"round2\.csv, line 3, 'train_only'"):
+        read_rounds("size,label,train_only\n3.5,a,0\n4.5,b,perhaps\n")
+    with pytest.raises(InputError, match=r"round2\.csv has 'note'"):
+        read_rounds("size,label,train_only,note\n3.5,a,0,unsure\n4.5,b,1,\n")

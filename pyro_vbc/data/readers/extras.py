@@ -69,11 +69,15 @@ def _group_ids(table: Table, name: str) -> np.ndarray:
 
 
 def _marks(table: Table, name: str) -> np.ndarray:
-    """[N] booleans. An empty cell is a no."""
+    """[N] booleans. An empty cell is a no, unless other cells say no outright.
+
+    It is then a row that someone has added, which is no random draw.
+    """
     codes, texts = distinct_texts(table.frame[name])
     is_valid = np.array([are_yes_no([text]) for text in texts])
     _refuse_invalid_cells(table, name, ~is_valid[codes], "yes or no")
-    return label_matrix(replace(table, frame=table.frame[[name]]))[:, 0] == 1
+    marks = label_matrix(replace(table, frame=table.frame[[name]]))[:, 0]
+    return marks != 0 if (marks == 0).any() else marks == 1
 
 
 def _raters(table: Table, name: str) -> np.ndarray:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from pyro_vbc.data.examples import FileLayout, ReadOptions, Table
+from pyro_vbc.data.examples import PART_INDEX, FileLayout, ReadOptions, Table
 from pyro_vbc.data.readers import columnar, workbooks
 from pyro_vbc.data.readers.body import data_rows
 from pyro_vbc.data.readers.compression import format_suffix
@@ -17,8 +17,8 @@ from pyro_vbc.data.readers.fasttext import fasttext_table, is_fasttext
 from pyro_vbc.data.readers.header import check_row_width, count_filled, count_subheaders, find_header
 from pyro_vbc.data.readers.json_records import JSON_SUFFIXES, json_table
 from pyro_vbc.data.readers.text_files import encoding_of
-from pyro_vbc.data.tables.cells import NumberCell
-from pyro_vbc.errors import InputError, warn
+from pyro_vbc.data.tables.cells import NumberCell, distinct_texts, name_key, positions_by
+from pyro_vbc.errors import InputError, listing, warn
 
 CELLS_A_PIECE = 1_000_000
 
@@ -79,11 +79,31 @@ def read_table(paths: Sequence[Path], options: ReadOptions) -> Table:
     first = pieces[0]
     if len(pieces) == 1:
         return first
-    for piece in pieces:
-        if set(piece.column_names) != set(first.column_names):
-            raise InputError(f"{piece.name} has other columns than {first.name}: name one of them")
-    frame = pd.concat([piece.frame for piece in pieces], ignore_index=len(paths) > 1)
-    return replace(first, frame=frame, name=first.name if len(paths) == 1 else str(paths[0].parent))
+    if len(paths) == 1:
+        return replace(first, frame=pd.concat(_with_same_columns(pieces)))
+    frame = pd.concat(_with_same_columns(pieces), keys=[piece.name for piece in pieces], names=PART_INDEX)
+    return replace(first, frame=frame, name=str(paths[0].parent))
+
+
+def _with_same_columns(pieces: list[Table]) -> list[pd.DataFrame]:
+    """The pieces' frames under the first one's names. An empty column that some piece lacks is left out."""
+    first = pieces[0]
+    if all(piece.column_names == first.column_names for piece in pieces):
+        return [piece.frame for piece in pieces]
+    positions = positions_by(name_key, first.column_names)
+    spellings = {key: first.column_names[position] for key, position in positions.items()}
+    frames = [
+        piece.frame.rename(columns=lambda name: spellings.get(name_key(name), name)) for piece in pieces
+    ]
+    shared = [name for name in frames[0] if all(name in frame for frame in frames)]
+    for piece, frame in zip(pieces, frames, strict=True):
+        extra = [name for name in frame.columns.difference(shared) if any(distinct_texts(frame[name])[1])]
+        if extra:
+            raise InputError(
+                f"{piece.name} has {listing(extra)}, which another part of the table lacks: "
+                "give all parts the same columns"
+            )
+    return [frame[shared] for frame in frames]
 
 
 def _frames(
