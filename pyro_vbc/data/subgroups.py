@@ -57,7 +57,7 @@ class Subgroups:
 
 
 def _combinations(cells: pd.DataFrame) -> tuple[np.ndarray, list[tuple[str, ...]]]:
-    """The distinct rows as text, and the position among them of each row [N]."""
+    """Each row's position [N] among the distinct rows, and those distinct rows as text."""
     columns = []
     for _, column in cells.items():
         codes, texts = distinct_texts(column)

@@ -1,4 +1,4 @@
-"""The thresholds behind the sets and the error bound: one lot for all rows, or one for each subgroup."""
+"""The thresholds behind the sets and the error bound: for all rows together, or for each subgroup."""
 
 import math
 

@@ -68,7 +68,7 @@ def _test_folder(
 
 
 def _has_class_folders(folder: Path, classes: set[str]) -> bool:
-    """An unlabelled part holds its images directly, or in one folder such as unknown/."""
+    """False for an unlabelled part, which holds its images directly or in one folder such as unknown/."""
     names = _subfolders(folder)
     return len(names) > 1 or not classes.isdisjoint(names)
 

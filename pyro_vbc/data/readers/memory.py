@@ -36,7 +36,7 @@ from pyro_vbc.errors import InputError, listing
 
 
 def as_inputs(x: Any, text: str = "") -> Inputs:
-    """Converts the X of `fit` or `predict` to one of the dtypes of `Inputs`.
+    """Converts the X of `fit` or `predict` to one of the types of `Inputs`.
 
     `text` is the column's name, if the model was trained on one text column alone.
     A flat list is then read as that column.

@@ -79,9 +79,10 @@ def read_table(paths: Sequence[Path], options: ReadOptions) -> Table:
     first = pieces[0]
     if len(pieces) == 1:
         return first
+    frames = _with_same_columns(pieces)
     if len(paths) == 1:
-        return replace(first, frame=pd.concat(_with_same_columns(pieces)))
-    frame = pd.concat(_with_same_columns(pieces), keys=[piece.name for piece in pieces], names=PART_INDEX)
+        return replace(first, frame=pd.concat(frames))
+    frame = pd.concat(frames, keys=[piece.name for piece in pieces], names=PART_INDEX)
     return replace(first, frame=frame, name=str(paths[0].parent))
 
 

@@ -18,7 +18,7 @@ _CANDIDATES = (
 )
 _WESTERN_ODDS = 1.6
 _WESTERN_CONFIDENCE = 0.02
-"""Windows-1252 is by far the commonest of them, so it gets these odds and at least this confidence.
+"""Windows-1252 is by far the commonest, so its confidence is multiplied by these odds, and has this floor.
 
 A few accented words fit its neighbours as well, and symbols such as € or ° fit no language at all.
 """
@@ -27,7 +27,7 @@ _DEFAULT_OPTIONS = ReadOptions()
 
 
 def open_text(path: Path, encoding: str) -> IO[str]:
-    """Opens a plain or compressed text file in the result of `encoding_of`."""
+    """Opens a plain or compressed text file, in the encoding that `encoding_of` gave."""
     if encoding == "utf-8":
         encoding = "utf-8-sig"  # skips a byte order mark, if there is one
     opener = DECOMPRESSORS.get(path.suffix.lower(), open)

@@ -27,7 +27,7 @@ class Column:
         raise NotImplementedError
 
     def fitted(self, table: Table) -> "Column":
-        """Finishes the fit. Only a kind whose fit is too slow to be part of `detect` overrides this."""
+        """Finishes the fit. A kind overrides this if its fit is too slow to be part of `detect`."""
         return self
 
     @property
