@@ -4,6 +4,7 @@ TrashNet is a folder of class folders. CLINC150 is clinc150_{train,val,test,oos_
 `text` and `target`. Each case runs on one thread, in a process of its own so that its peak memory shows.
 """
 
+import os
 import resource
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -110,8 +112,16 @@ def _through_stem(model: VBClassifier, x: Any) -> np.ndarray:
 
 
 def _apart(case: Callable[[int], Figures], seed: int) -> Figures:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+    """Runs the case in a new process with an empty cache of features, so that the backbone's time counts."""
+    with (
+        TemporaryDirectory() as cache,
+        ProcessPoolExecutor(1, get_context("spawn"), _use_cache, (cache,)) as pool,
+    ):
         return pool.submit(case, seed).result()
+
+
+def _use_cache(folder: str) -> None:
+    os.environ["PYRO_VBC_DATA"] = folder
 
 
 def main(
