@@ -155,8 +155,6 @@ def _write_csv(predictor: Predictor, args: Predict, costs: np.ndarray | None, fi
     problems: list[str] = []
     drift_check = DriftCheck(predictor)
     read_options = _read_options(predictor, args)
-    # Without --max-error the CSV has no column that depends on the bound, so any value serves.
-    max_error = 0.02 if args.max_error is None else args.max_error
     for examples in sources.stream_for_prediction(args.input, read_options):
         if read_options.keep and examples.kept is None:
             raise InputError(f"--keep names columns, and {args.input} is no table")
@@ -167,7 +165,7 @@ def _write_csv(predictor: Predictor, args: Predict, costs: np.ndarray | None, fi
         groups = examples.extras.get("group")
         for positions, evidence in gather_evidence(predictor, rows, args.coverage):
             batch = rows.subset(np.arange(positions.start, positions.stop))
-            verdicts = decide(predictor, evidence, max_error, costs)
+            verdicts = decide(predictor, evidence, args.max_error, costs)
             is_sound = verdicts.failed_gate != Gate.WELL_FORMED
             unusual = _unusual_in_flagged(predictor, batch, evidence.ood & is_sound)
             kept = None if examples.kept is None else examples.kept.iloc[positions]

@@ -1,11 +1,11 @@
 """Whether a batch of unlabelled rows has moved from the rows that the classifier knows."""
 
 from collections import Counter
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import ndtri
 
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.errors import listing, warn
@@ -141,7 +141,7 @@ class DriftCheck:
         else:  # if training had groups, these rows are taken to have groups of the same size
             variance = 1 / max(self.rows * independent_share, 1)
         variance += 1 / max(reference_rows * independent_share, 1)
-        return float(ndtri(1 - _CHANCE / comparisons) * np.sqrt(variance))
+        return float(NormalDist().inv_cdf(1 - _CHANCE / comparisons) * np.sqrt(variance))
 
 
 def _cohens_h(observed: np.ndarray, reference: np.ndarray) -> np.ndarray:

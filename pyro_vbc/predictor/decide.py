@@ -19,6 +19,7 @@ from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.predictor.promises import prediction_sets, subgroup_levels, subgroups_of
 from pyro_vbc.stats.risk_control import rows_without_mistake
 from pyro_vbc.tasks.base import Task
+from pyro_vbc.utils.devices import without_tf32
 
 
 class Gate(IntEnum):
@@ -47,7 +48,6 @@ REASONS = {
 }
 _REASON_OF_GATE = np.array([*(REASONS[gate] for gate in Gate), ""], object)
 """ACCEPTED is -1, so it picks the empty text at the end."""
-_COLUMNS = pd.Index(["label", "confidence", "set", "ood_score", "ood", "accept", "reason"])
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def gather_evidence(predictor: Predictor, rows: Rows, coverage: float) -> Iterat
     for where, prediction in predictor.predictions(rows):
         subgroups = None if all_subgroups is None else all_subgroups[where]
         malformed = None if rows.malformed is None else rows.malformed[where]
-        with predictor.reading():
+        with without_tf32(predictor.device):
             probs = prediction.probs.cpu().numpy()
             sets = prediction_sets(predictor, probs, subgroups, coverage)
             if malformed is not None:
@@ -116,11 +116,17 @@ def gather_evidence(predictor: Predictor, rows: Rows, coverage: float) -> Iterat
 
 
 def decide(
-    predictor: Predictor, evidence: Evidence, max_error: float, costs: np.ndarray | None = None
+    predictor: Predictor, evidence: Evidence, max_error: float | None, costs: np.ndarray | None = None
 ) -> Verdicts:
-    """Passes each row through the gates. With `costs` [true class, answer], a row gets its cheapest label."""
+    """Passes each row through the gates. With `costs` [true class, answer], a row gets its cheapest label.
+
+    Without `max_error`, every row passes the gates of the error bound.
+    """
     task, steps = predictor.task, predictor.steps
-    if evidence.subgroups is None:
+    level: float | np.ndarray
+    if max_error is None:
+        level = math.inf
+    elif evidence.subgroups is None:
         level = steps.accept.level(steps, task, max_error, evidence.coverage)
     else:
         level = subgroup_levels(predictor, max_error, evidence.coverage)[evidence.subgroups]
@@ -162,20 +168,16 @@ def _reasons(predictor: Predictor, evidence: Evidence, failed_gate: np.ndarray) 
 
 
 def as_frame(task: Task, evidence: Evidence, verdicts: Verdicts, index: pd.Index) -> pd.DataFrame:
-    """The answers, with the columns `_COLUMNS`."""
-    columns = [
-        task.values(verdicts.decisions),
-        verdicts.confidence,
-        task.listed(evidence.sets),
-        evidence.ood_score,
-        evidence.ood,
-        verdicts.accept,
-        pd.array(verdicts.reason, _COLUMNS.dtype),
-    ]
-    # pandas takes longer to infer the types of texts than the network takes for a row, so it is spared that.
-    frame = pd.DataFrame(dict(enumerate(columns)), index, copy=False)
-    frame.columns = _COLUMNS.view()
-    return frame
+    columns = {
+        "label": task.values(verdicts.decisions),
+        "confidence": verdicts.confidence,
+        "set": task.listed(evidence.sets),
+        "ood_score": evidence.ood_score,
+        "ood": evidence.ood,
+        "accept": verdicts.accept,
+        "reason": verdicts.reason,
+    }
+    return pd.DataFrame(columns, index)
 
 
 def warn_of_malformed_rows(reasons: Sequence[str]) -> None:

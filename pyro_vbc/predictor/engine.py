@@ -1,8 +1,8 @@
 """Runs a network over encoded rows, a batch at a time."""
 
 import math
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -125,17 +125,11 @@ class Engine(SizedByData):
         """The tensors that `read` takes from each batch's prediction, joined for all rows."""
         batches = self.predictions(rows, **options)
         parts = (read(batch) for _, batch in batches)
-        with self.reading(), closing(batches):
-            return [whole.numpy() for whole in concat_chunks(parts, len(rows))]
-
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        """The modes in which predictions are made and read, if their tensors are not kept."""
         # Inference mode is faster. But an encoder from another library may keep a tensor that was made in
         # that mode, and could then never be trained again.
         mode = torch.inference_mode() if self.plan.encoder == "tabular" else nullcontext()
-        with without_tf32(self.device), mode:
-            yield
+        with without_tf32(self.device), mode, closing(batches):
+            return [whole.numpy() for whole in concat_chunks(parts, len(rows))]
 
     def probs(self, rows: Rows, known: Tensor | None = None) -> np.ndarray:
         """[N, C], without the work that only the OOD score needs."""

@@ -97,9 +97,9 @@ class Task:
         names = np.array([name.replace("|", "\\|") for name in self.names], dtype=object)
         return ["|".join(names[row]) for row in chosen]
 
-    def listed(self, chosen: np.ndarray) -> np.ndarray:
-        """Booleans [N, C] -> objects [N], the list of each row's classes."""
-        return np.fromiter((self.array[row].tolist() for row in chosen), object, len(chosen))
+    def listed(self, chosen: np.ndarray) -> list[list[Any]]:
+        """Booleans [N, C] -> a list of each row's classes."""
+        return [self.array[row].tolist() for row in chosen]
 
     def given_weights(self, setting: Any) -> Tensor:
         """The user's dict from class to weight -> weights [C]. A class that it leaves out gets 1."""
@@ -143,7 +143,7 @@ class Task:
 
     def values(self, decisions: np.ndarray) -> Any:
         """Decisions as a column of a DataFrame."""
-        raise NotImplementedError
+        return self.decode(decisions)
 
     def texts(self, decisions: np.ndarray) -> list[str]:
         """Decisions as the CSV holds them."""

@@ -1,7 +1,6 @@
 """One class a row. y holds class indices [N]."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -56,13 +55,6 @@ class Multiclass(Task):
 
     def decode(self, decisions: np.ndarray) -> np.ndarray:
         return self.array[decisions]
-
-    def values(self, decisions: np.ndarray) -> Any:
-        return self._as_column.take(decisions)
-
-    @cached_property
-    def _as_column(self) -> Any:
-        return pd.Series(self.array).array
 
     def texts(self, decisions: np.ndarray) -> list[str]:
         return [self.names[decision] for decision in decisions.tolist()]

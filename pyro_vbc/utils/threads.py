@@ -17,6 +17,7 @@ from threadpoolctl import threadpool_limits
 
 _WORK_PER_THREAD = 1 << 25
 """A batch gets one thread for each this many multiply-adds, which take about a millisecond."""
+_LOOKS = 3
 _PROC = Path("/proc")
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
@@ -117,8 +118,17 @@ def free_cores() -> int:
     """The usable cores, or fewer if other programs leave fewer idle right now. Only Linux tells that."""
     cores = usable_cores()
     with suppress(OSError, ValueError, IndexError):
-        running = int((_PROC / "loadavg").read_text().split()[3].partition("/")[0])
-        stats = [path.read_bytes() for path in _PROC.glob("self/task/*/stat")]
-        own_running = sum(stat.rpartition(b")")[2].split()[0] == b"R" for stat in stats)
-        cores = min(cores, (os.cpu_count() or 1) - (running - own_running))
+        # One look may catch a task that runs for an instant, or one of our own threads as it falls asleep.
+        for _ in range(_LOOKS):
+            idle = (os.cpu_count() or 1) - _running_elsewhere()
+            if idle >= cores:
+                return cores
+        cores = idle
     return max(1, cores)
+
+
+def _running_elsewhere() -> int:
+    """How many threads of other processes are running or ready to run."""
+    running = int((_PROC / "loadavg").read_text().split()[3].partition("/")[0])
+    stats = [path.read_bytes() for path in _PROC.glob("self/task/*/stat")]
+    return running - sum(stat.rpartition(b")")[2].split()[0] == b"R" for stat in stats)
