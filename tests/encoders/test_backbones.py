@@ -134,8 +134,7 @@ def test_a_run_holds_the_backbone_under_its_published_names(photos, family, free
 
 def test_auto_takes_a_frozen_backbone_for_photos(cli, photos, no_report, monkeypatch):
     name = write_model("dinov2")
-    for module in ("fit.default_backbones", "cli.train"):
-        monkeypatch.setattr(f"pyro_vbc.{module}.BACKBONE", name)
+    monkeypatch.setattr("pyro_vbc.fit.default_backbones.BACKBONE", name)
     words = ["train", "--data", "photos", "--out", "run"]
     assert "hf:dinov2 encoder (frozen), k = 64, 8 members" in cli(*words).err
     assert json.loads(Path("run/metrics.json").read_text())["test"]["accuracy"] > 0.9
