@@ -632,7 +632,7 @@ class VBClassifier(
         warn_of_missing_cells(missing)
         drift_check = DriftCheck(predictor)
         warn_if_nothing_can_be_accepted(predictor, max_error, coverage)
-        index = X.index if isinstance(X, pd.DataFrame | pd.Series) else pd.RangeIndex(len(rows))
+        index = _index_of(X, len(rows))
         frames = []
         for positions, evidence in gather_evidence(predictor, rows, coverage):
             if len(rows) >= LEAST_ROWS_TO_WARN:
@@ -858,8 +858,8 @@ class VBClassifier(
         """
         rows = self._rows(X)
         total, epistemic = self._predictor.outputs(rows, lambda batch: [batch.entropy, batch.epistemic])
-        entropies = pd.DataFrame({"total": total, "aleatoric": total - epistemic, "epistemic": epistemic})
-        return _with_index_of(X, entropies)
+        entropies = {"total": total, "aleatoric": total - epistemic, "epistemic": epistemic}
+        return pd.DataFrame(entropies, _index_of(X, len(rows)))
 
     @in_float32()
     def report(self, X: Any, y: Any = None) -> "Report":
@@ -1156,5 +1156,5 @@ def _warn_of_unused_columns(predictor: Predictor) -> None:
         )
 
 
-def _with_index_of(X: Any, frame: pd.DataFrame) -> pd.DataFrame:
-    return frame.set_axis(X.index) if isinstance(X, pd.DataFrame | pd.Series) else frame
+def _index_of(X: Any, num_rows: int) -> pd.Index:
+    return X.index if isinstance(X, pd.DataFrame | pd.Series) else pd.RangeIndex(num_rows)
