@@ -57,6 +57,7 @@ def main(
     seeds: int | None = None,
     methods: tuple[str, ...] = (),
     literal: bool = False,
+    local: dict[str, str] | None = None,
 ) -> None:
     """
     Args:
@@ -67,6 +68,7 @@ def main(
         seeds: Runs of each method.
         methods: In place of the paper's.
         literal: Train our methods by the paper's objective to the letter, and not by our defaults.
+        local: Pairs of a data set's name and a local copy of that name, to read in its place.
     """
     changes: dict[str, Any] = {"epochs": epochs, "seeds": seeds, "methods": methods, "out": out}
     if literal:
@@ -75,7 +77,8 @@ def main(
     if only and only not in parts:
         raise InputError(f"{preset} has no part {only!r}: choose from {', '.join(parts)}")
     for part in [only] if only else parts:
-        found = compare(replace(parts[part], **{name: value for name, value in changes.items() if value}))
+        asked = replace(parts[part], **{name: value for name, value in changes.items() if value})
+        found = compare(asked.reading(local or {}))
         stem = out / f"{preset}-{part}{'-literal' * literal}"
         write_whole(stem.with_suffix(".json"), to_json(found).encode())
         write_whole(stem.with_suffix(".md"), f"{markdown(found)}\n".encode())

@@ -5,7 +5,7 @@ import json
 import sys
 import timeit
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -68,6 +68,11 @@ class Comparison(Options):
     """Keeps checkpoints and results. What it holds is not done again."""
     json: bool = False
     """Print JSON."""
+
+    def reading(self, copies: dict[str, str]) -> "Comparison":
+        """The same comparison, with local copies in place of the data sets that they are named for."""
+        data, *ood = (copies.get(name, name) for name in (self.data, *self.ood))
+        return replace(self, data=data, ood=tuple(ood))
 
 
 def _digest(value: object) -> str:

@@ -108,7 +108,7 @@ def main(
         local: Pairs of a data set's name and a local copy of that name, to read in its place.
         results: The folder of the result file, which keeps each finished run. What it holds is not run again.
     """
-    paths, path = local or {}, results / f"{study}.json"
+    path = results / f"{study}.json"
     known = [method for asked in STUDIES[study] for method in asked.methods]
     if unknown := [method for method in methods if method not in known]:
         raise InputError(
@@ -121,8 +121,7 @@ def main(
         return {key: run for key, run in saved.items() if "/" in key}
 
     for asked in STUDIES[study]:
-        data, *ood = (paths.get(name, name) for name in (asked.data, *asked.ood))
-        run = runner(replace(asked, data=data, ood=tuple(ood), out=out))
+        run = runner(replace(asked.reading(local or {}), out=out))
         for seed, method in product(seeds or range(asked.seeds), asked.methods):
             if method in (methods or known) and (key := f"{method}/{seed}") not in finished():
                 runs = {key: _kept(study, run(method, seed))} | finished()
