@@ -238,6 +238,8 @@ class Examples:
     """[N], each row's position among all the rows that were read."""
     total: int = 0
     """How many rows were read, including any that were dropped since."""
+    weightless: np.ndarray | None = None
+    """The positions of the labelled rows that were dropped for their weight of 0, if there were any."""
     layout: FileLayout = field(default_factory=FileLayout)
 
     def __post_init__(self) -> None:

@@ -35,6 +35,8 @@ class Split:
     """One random row of each unit. None if there are no groups and no duplicates."""
     source: np.ndarray | None = None
     """Each row's position in the user's data. None if no row was dropped."""
+    weightless: np.ndarray | None = None
+    """The positions in the user's data of the rows that were dropped for their weight of 0, if any."""
     fold: np.ndarray | None = None
     """For each training row, the member that leaves it out, or NO_FOLD. None if the members have no folds."""
     test: np.ndarray | None = None
@@ -77,6 +79,7 @@ class Split:
             validation=np.append(self.validation, start + other.validation),
             conformal=np.append(self.conformal, start + other.conformal),
             representatives=representatives,
+            weightless=self.weightless,
             fold=None if self.fold is None else np.append(self.fold, other_fold),
         )
 

@@ -166,7 +166,8 @@ def _identity(predictor: Predictor) -> dict[str, Any]:
     """What a checkpoint must share with this fit in order to continue it. The device may differ."""
     config = predictor.config
     identity = config.to_json() | {"class_weight": repr(config.class_weight), "data": predictor.record.digest}
-    arrays = (*predictor.split.arrays().values(), predictor.sample_weight.cpu().numpy())
+    split = replace(predictor.split, weightless=None)  # those rows take no part in training
+    arrays = (*split.arrays().values(), predictor.sample_weight.cpu().numpy())
     identity["split"] = zlib.crc32(b"".join(array.tobytes() for array in arrays))
     del identity["device"]
     return identity

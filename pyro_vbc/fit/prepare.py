@@ -121,7 +121,8 @@ def _split(
         examples.extras,
         folds_can_conform(task, config),
     )
-    return replace(split, source=examples.positions) if len(y) < examples.total else split
+    source = examples.positions if len(y) < examples.total else None
+    return replace(split, source=source, weightless=examples.weightless)
 
 
 def folds_can_conform(task: Task, config: Config) -> bool:

@@ -32,7 +32,9 @@ def screen(examples: Examples, config: Config) -> Examples:
 def _drop_zero_weight(examples: Examples) -> Examples:
     """A row of weight 0 is as if it were not there."""
     weights = examples.extras.get("weight")
-    return examples if weights is None or weights.all() else examples[np.flatnonzero(weights)]
+    if weights is None or weights.all():
+        return examples
+    return replace(examples[np.flatnonzero(weights)], weightless=examples.positions[weights == 0])
 
 
 def take_train_only_column(examples: Examples) -> Examples:

@@ -86,6 +86,8 @@ def _first_fit_first(old: Predictor, labelled: Examples, has_new_classes: bool) 
         return labelled
     if has_new_classes and old.record.pool:  # rows of the pool may have got a label since
         is_added = ~np.isin(positions, used)
+        if old.split.weightless is not None:
+            is_added &= ~np.isin(positions, old.split.weightless)
     else:
         is_added = positions >= old.record.source_rows
     return labelled[np.append(np.searchsorted(positions, used), np.flatnonzero(is_added))]

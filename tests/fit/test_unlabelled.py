@@ -169,6 +169,19 @@ def test_rows_of_the_pool_become_a_class_and_the_old_rows_keep_their_roles(froze
     assert np.isnan(grown.label_quality_[is_chosen & (truth < 2)]).all()
 
 
+def test_rows_of_weight_zero_stay_out_whenever_a_class_is_added():
+    x, truth = clusters([60, 60, 30, 30])
+    is_labelled = (truth < 2) & (np.arange(len(x)) % 3 > 0)
+    weightless = np.flatnonzero(is_labelled)[::5]
+    weights = np.where(np.isin(np.arange(len(x)), weightless), 0, 1)
+    VBClassifier(members=3).fit(x, np.where(is_labelled, truth, np.nan), sample_weight=weights).save("run")
+    model = VBClassifier.load("run")
+    for new_class in (2, 3):
+        is_labelled |= truth == new_class
+        model = model.swap(x, np.where(is_labelled, truth, np.nan))
+        assert set(model._predictor.split.source) == set(np.flatnonzero(is_labelled)) - set(weightless)
+
+
 def test_a_fit_with_groups_takes_no_new_class():
     x, y = clusters([40, 40, 40])
     model = VBClassifier(members=1, epochs=1).fit(x[y < 2], y[y < 2], groups=np.arange(80) // 4)
