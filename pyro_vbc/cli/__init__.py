@@ -15,6 +15,7 @@ from typing import Any
 
 from pyro_vbc import __version__
 from pyro_vbc.cli.arguments import COMMANDS
+from pyro_vbc.data.readers.compression import with_archive_names
 from pyro_vbc.errors import DataWarning, DriftFound, InputError, TrainingDiverged, is_out_of_memory
 
 _PATH_MISTAKES = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
@@ -134,9 +135,14 @@ def _text_inside_box(box: str) -> str:
 
 
 def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
-    print(f"warning: {' '.join(str(message).split())}", file=sys.stderr)
+    print(f"warning: {_as_shown(str(message))}", file=sys.stderr)
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"error: {' '.join(message.split())}", file=sys.stderr)
+    print(f"error: {_as_shown(message)}", file=sys.stderr)
     return status
+
+
+def _as_shown(message: str) -> str:
+    """The message on one line, with unpacked files named by their archive."""
+    return " ".join(with_archive_names(message).split())

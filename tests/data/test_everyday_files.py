@@ -249,6 +249,11 @@ def test_an_archive_of_several_tables_gives_train_and_test(cli, harvest):
         read(zipped(a=harvest, b=harvest))
 
 
+def test_a_message_names_the_archive_and_not_its_temporary_folder(refused, harvest):
+    said = refused("train", "--data", zipped(harvest=harvest), "--target", "size of harvest")
+    assert f"{Path('t.zip', 'data', 'harvest.csv').resolve()} has no column" in said
+
+
 @pytest.mark.parametrize(
     ("name", "named"), [("t.sav", "SPSS"), ("t.sas7bdat", "SAS"), ("t.tar.gz", "archive")]
 )

@@ -20,6 +20,7 @@ from pyro_vbc.errors import InputError
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _CHUNK_BYTES = 1 << 24
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError)
+_ARCHIVE_OF_FOLDER: dict[Path, Path] = {}
 
 
 def format_suffix(path: Path) -> str:
@@ -86,7 +87,15 @@ def _unpack(archive: Path, *version: int) -> Path:
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     folder = Path(scratch, archive.name)
     folder.mkdir()
+    _ARCHIVE_OF_FOLDER[folder] = archive
     # zipfile writes nothing outside the folder, and no more of a member than its stated size.
     with _naming_damage(archive), zipfile.ZipFile(archive) as file:
         file.extractall(folder)
     return folder
+
+
+def with_archive_names(message: str) -> str:
+    """Puts each archive in place of its temporary folder, which is gone by the time the user looks."""
+    for folder, archive in _ARCHIVE_OF_FOLDER.items():
+        message = message.replace(str(folder), str(archive))
+    return message
