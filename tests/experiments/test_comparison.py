@@ -154,3 +154,12 @@ def test_presets_run_on_files_in_the_official_layouts(official, monkeypatch, pre
     stem = Path(f"runs/paper/{preset}-{part}")
     assert list(json.loads(stem.with_suffix(".json").read_text())) == list(methods)
     assert stem.with_suffix(".png").exists() == (preset != "table1")
+
+
+def test_a_preset_reads_a_local_copy():
+    rng = np.random.default_rng(0)
+    np.savez("copy.npz", x=rng.integers(256, size=(60, 8, 8, 3), dtype=np.uint8), y=np.arange(60) % 2)
+    paper = runpy.run_path(str(EXPERIMENTS / "paper.py"))
+    part = "cifar10-resnet20"
+    paper["main"]("table1", only=part, epochs=1, seeds=1, methods=("ce",), local={"cifar10": "copy.npz"})
+    assert json.loads(Path(f"runs/paper/table1-{part}.json").read_text())["ce"]["test"]["rows"] == 12
