@@ -78,7 +78,7 @@ def main(
         raise InputError(f"{preset} has no part {only!r}: choose from {', '.join(parts)}")
     for part in [only] if only else parts:
         asked = replace(parts[part], **{name: value for name, value in changes.items() if value})
-        found = compare(asked.reading(local or {}))
+        found = compare(asked.with_local_data(local or {}))
         stem = out / f"{preset}-{part}{'-literal' * literal}"
         write_whole(stem.with_suffix(".json"), to_json(found).encode())
         write_whole(stem.with_suffix(".md"), f"{markdown(found)}\n".encode())

@@ -69,7 +69,7 @@ class Comparison(Options):
     json: bool = False
     """Print JSON."""
 
-    def reading(self, copies: dict[str, str]) -> "Comparison":
+    def with_local_data(self, copies: dict[str, str]) -> "Comparison":
         """The same comparison, with local copies in place of the data sets that they are named for."""
         data, *ood = (copies.get(name, name) for name in (self.data, *self.ood))
         return replace(self, data=data, ood=tuple(ood))

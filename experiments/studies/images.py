@@ -121,7 +121,7 @@ def main(
         return {key: run for key, run in saved.items() if "/" in key}
 
     for asked in STUDIES[study]:
-        run = runner(replace(asked.reading(local or {}), out=out))
+        run = runner(replace(asked.with_local_data(local or {}), out=out))
         for seed, method in product(seeds or range(asked.seeds), asked.methods):
             if method in (methods or known) and (key := f"{method}/{seed}") not in finished():
                 runs = {key: _kept(study, run(method, seed))} | finished()
