@@ -19,21 +19,12 @@ WEIGHTS, CHECKPOINT = "weights.safetensors", Path("run/checkpoint.safetensors")
 @pytest.fixture(params=["images", "table"])
 def train(request, pictures, blobs):
     """Images use SGD, BatchNorm and augmentation; the table has members, averaging and a kept epoch."""
+    train = ["train", "--data", "data.npz", "--epochs", "4", "--device", "cpu"]
     if request.param == "images":
         np.savez("data.npz", x=pictures[0], y=pictures[1])
-        return [
-            "train",
-            "--data",
-            "data.npz",
-            "--epochs",
-            "4",
-            "--optimizer",
-            "sgd",
-            "--augment",
-            "crop-flip",
-        ]
+        return [*train, "--optimizer", "sgd", "--augment", "crop-flip"]
     np.savez("data.npz", x=blobs.x[:100], y=blobs.y[:100])
-    return ["train", "--data", "data.npz", "--epochs", "4"]
+    return train
 
 
 def after_a_checkpoint(monkeypatch, effect):
@@ -73,7 +64,7 @@ def test_resume_after_ctrl_c(cli, refused, train, monkeypatch):
 @pytest.mark.parametrize("victim", ["checkpoint", "weights", "metrics"])
 def test_resume_after_a_full_disk(cli, blobs, monkeypatch, victim):
     np.savez("data.npz", x=blobs.x[:100], y=blobs.y[:100])
-    train, write = ["train", "--data", "data.npz", "--epochs", "3"], Path.write_bytes
+    train, write = ["train", "--data", "data.npz", "--epochs", "3", "--device", "cpu"], Path.write_bytes
 
     def full(path, data):
         if victim in path.name and CHECKPOINT.exists():
