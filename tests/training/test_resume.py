@@ -3,13 +3,16 @@ import json
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from safetensors import safe_open
 from safetensors.torch import load, save_file
 
+from pyro_vbc.fit import screen
 from pyro_vbc.training.svi import SVIStep
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -100,6 +103,19 @@ def test_a_checkpoint_of_another_format_is_refused(cli, train, monkeypatch):
     identity = json.loads(notes["identity"]) | {"format": 1}
     save_file(load(CHECKPOINT.read_bytes()), CHECKPOINT, notes | {"identity": json.dumps(identity)})
     assert "earlier release" in cli(*train, "--out", "run", "--resume", status=2).err
+
+
+def test_a_checkpoint_that_did_not_record_its_rows_of_weight_zero_resumes(cli, blobs, monkeypatch):
+    table = pd.DataFrame(blobs.x[:100]).add_prefix("x").assign(y=blobs.y[:100], w=np.arange(100) % 5)
+    table.to_csv("data.csv", index=False)
+    train = ["train", "--data", "data.csv", "--target", "y", "--weight", "w"]
+    train += ["--epochs", "4", "--members", "2", "--device", "cpu"]
+    drop = screen._drop_zero_weight
+    with monkeypatch.context() as patch:
+        patch.setattr(screen, "_drop_zero_weight", lambda rows: replace(drop(rows), weightless=None))
+        after_a_checkpoint(patch, lambda: float("nan"))
+        cli(*train, "--out", "run", status=1)
+    assert_resumes_exactly(cli, train)
 
 
 def test_divergence_keeps_the_last_good_checkpoint(cli, train, monkeypatch):
