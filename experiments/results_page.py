@@ -334,6 +334,20 @@ def small_images() -> str:
     return markdown(["Encoder", "Epochs", "CPU s", "Share of ResNet-20's", "Top-1", "NLL", "ECE"], body)
 
 
+def full_schedule() -> str:
+    body = [
+        [
+            f"`{method}`",
+            f"{100 * test['accuracy']:.2f}",
+            f"{PAPER[method]:.2f}",
+            *(f"{test[name]:.3f}" for name in ("nll", "raw_nll", "ece", "raw_ece")),
+        ]
+        for method, found in read("table1-cifar10-resnet20").items()
+        for test in [found["test"]]
+    ]
+    return markdown(["Method", "Top-1", "Paper's top-1", "NLL", "Raw NLL", "ECE", "Raw ECE"], body)
+
+
 def pixels_as_columns() -> str:
     found, methods = read("columns"), ("pyro-vbc", "logistic regression", "MLPClassifier")
     titles = {"digits": "Digits, 5 folds", "breast_cancer": "Breast cancer, 5 folds"}
@@ -451,6 +465,7 @@ def tables() -> dict[str, str]:
     return {
         "shift": shift(clean | main | by),
         "small-images": small_images(),
+        "full-schedule": full_schedule(),
         "fashion": markdown(["Method", *every, "Paper's top-1 on CIFAR-10"], beside_paper),
         "detection": markdown(["Method", "By entropy", "By our score", "By its best score"], detection),
         "held-out": table(held_out, held_out, unseen),
