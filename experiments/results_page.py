@@ -335,15 +335,15 @@ def small_images() -> str:
 
 
 def full_schedule() -> str:
+    found = {method: {"mean": one["test"]} for method, one in read("table1-cifar10-resnet20").items()}
     body = [
         [
             f"`{method}`",
-            f"{100 * test['accuracy']:.2f}",
+            cell(one, "accuracy", spread=False),
             f"{PAPER[method]:.2f}",
-            *(f"{test[name]:.3f}" for name in ("nll", "raw_nll", "ece", "raw_ece")),
+            *(cell(one, name, spread=False) for name in ("nll", "raw_nll", "ece", "raw_ece")),
         ]
-        for method, found in read("table1-cifar10-resnet20").items()
-        for test in [found["test"]]
+        for method, one in found.items()
     ]
     return markdown(["Method", "Top-1", "Paper's top-1", "NLL", "Raw NLL", "ECE", "Raw ECE"], body)
 
