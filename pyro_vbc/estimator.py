@@ -21,17 +21,17 @@ from torch.utils.data import Dataset
 from tqdm import tqdm
 
 from pyro_vbc.data.examples import Examples, Inputs, Table, tensors_to_numpy
-from pyro_vbc.data.malformed import encode_despite_faults
+from pyro_vbc.data.examples import count as count_rows
 from pyro_vbc.data.readers.extras import from_arguments
 from pyro_vbc.data.readers.memory import as_examples, as_inputs, as_labels
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.data.schema import Missing, warn_of_missing_cells
 from pyro_vbc.data.tables.cells import as_text
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import listing, warn
 from pyro_vbc.evaluation import draws, measure
+from pyro_vbc.evaluation.answers import answer
 from pyro_vbc.evaluation.discover import discover
-from pyro_vbc.evaluation.drift import LEAST_ROWS_TO_WARN, DriftCheck, drift
+from pyro_vbc.evaluation.drift import drift
 from pyro_vbc.evaluation.explanation import explanation
 from pyro_vbc.fit import defaults, swap
 from pyro_vbc.fit.fit import fit
@@ -40,13 +40,6 @@ from pyro_vbc.fit.recalibrate import recalibrate
 from pyro_vbc.fit.suggest import suggest, untrained_predictor
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.plugins.custom import config_from, likelihood_class
-from pyro_vbc.predictor.decide import (
-    as_frame,
-    decide,
-    gather_evidence,
-    warn_if_nothing_can_be_accepted,
-    warn_of_malformed_rows,
-)
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.predictor.promises import prediction_sets, subgroups_of
@@ -625,25 +618,8 @@ class VBClassifier(
         ['label', 'confidence', 'set', 'ood_score', 'ood', 'accept', 'reason']
         >>> for_review = answers[~answers["accept"]]
         """
-        missing = Missing()
         inputs = self._inputs(X)
-        predictor = self._predictor
-        rows = encode_despite_faults(predictor.schema, inputs, missing)
-        warn_of_missing_cells(missing)
-        drift_check = DriftCheck(predictor)
-        warn_if_nothing_can_be_accepted(predictor, max_error, coverage)
-        index = _index_of(X, len(rows))
-        frames = []
-        for positions, evidence in gather_evidence(predictor, rows, coverage):
-            if len(rows) >= LEAST_ROWS_TO_WARN:
-                batch = rows.subset(np.arange(positions.start, positions.stop))
-                drift_check.add(batch, evidence.decisions, evidence.ood_score)
-            verdicts = decide(predictor, evidence, max_error)
-            frames.append(as_frame(predictor.task, evidence, verdicts, index[positions]))
-        if rows.malformed is not None:
-            warn_of_malformed_rows(list(filter(None, rows.malformed)))
-        drift_check.warn_if_drifted()
-        return frames[0] if len(frames) == 1 else pd.concat(frames)
+        return answer(self._predictor, inputs, _index_of(X, count_rows(inputs)), max_error, coverage)[0]
 
     def accept(self, X: Any, max_error: float = 0.02) -> np.ndarray:
         """Mark the rows whose answer can be used without a person looking at it.

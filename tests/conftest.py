@@ -2,6 +2,8 @@ import gzip
 import os
 import pickle
 import struct
+import warnings
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,6 +29,13 @@ from pyro_vbc.plugins import registry
 torch.set_num_threads(1)
 # The hub's client reads this once, when it is imported.
 os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+def pytest_configure(config):
+    """ArviZ 0.23 writes a file on its first import of the day, and two workers would race for it."""
+    if not hasattr(config, "workerinput"):
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            import_module("arviz")
 
 
 @pytest.fixture(autouse=True)

@@ -36,6 +36,8 @@ class FileFlags:
     """The table has a header, even if it looks like a row of data or the training table had none."""
     images: Path | None = None
     """The folder of the pictures that a table lists."""
+    date_order: Literal["day-first", "month-first", "year-first"] | None = None
+    """How to read dates such as 03/04/2025, where they do not show it."""
 
 
 @dataclass(kw_only=True)
@@ -239,6 +241,12 @@ class Check:
     part: conf.Positional[str]
     """A .py file, or a name."""
 
+
+INPUT_FLAGS = (
+    *("data", "test_data", "unlabelled", "calibration_data", "input", "pool", "images", "costs", "ood"),
+    *("corruptions_dir", "guide", "prior", "likelihood", "partition"),
+)
+"""The flags of all commands that may name a file or a folder to read."""
 
 COMMANDS: dict[str, type] = {
     flags.__name__.lower(): flags for flags in (Train, Predict, Evaluate, Calibrate, Suggest, Export, Check)

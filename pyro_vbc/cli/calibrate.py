@@ -1,7 +1,8 @@
 """pyro-vbc calibrate"""
 
 from pyro_vbc.cli.arguments import Calibrate, flat
-from pyro_vbc.cli.paths import read_options_from
+from pyro_vbc.cli.outputs import check_run_folder
+from pyro_vbc.cli.reading import read_options_from
 from pyro_vbc.errors import InputError, warn
 from pyro_vbc.fit.recalibrate import recalibrate
 from pyro_vbc.store import folder as store
@@ -10,6 +11,7 @@ from pyro_vbc.store.provenance import read_options_for, test_examples, with_grou
 
 def run(args: Calibrate) -> None:
     original = store.load(args.run, args.device, **args.own_parts)
+    check_run_folder(args.out, args)
     if store.is_taken(args.out) or (args.out / store.CHECKPOINT).exists():
         raise InputError(f"{args.out} already holds a run: choose another --out")
     read_options = read_options_for(original, read_options_from(args, flat(args.target)))

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from pyro_vbc.cli.arguments import Evaluate, flat
-from pyro_vbc.cli.paths import check_output, read_options_from
+from pyro_vbc.cli.outputs import check_output_file
+from pyro_vbc.cli.reading import read_options_from
 from pyro_vbc.data.examples import Examples, Table
 from pyro_vbc.data.labels import lacks_label
 from pyro_vbc.data.rows import subsample_evenly
@@ -33,14 +34,14 @@ _NETCDF_VALUES = 100_000_000
 
 
 def run(args: Evaluate) -> None:
+    identity = store.identity(args.run)
     predictor = store.load(args.run, args.device, **args.own_parts)
     if args.corruption_rows is not None and args.corruption_rows < 1:
         raise InputError(f"--corruption-rows must be 1 or more, not {args.corruption_rows}")
     read_options = read_options_for(predictor, read_options_from(args, flat(args.target)))
     origin = Origin.of(predictor)
     if args.netcdf:
-        training_files = (origin.data, origin.test_data) if origin else ()
-        check_output(args.netcdf, args.data, *training_files, *flat(args.ood), *args.own_parts.values())
+        check_output_file(args.netcdf, args, predictor)
 
     test_options = replace(with_groups(predictor, read_options), may_lack_labels=not args.target)
     test_options = replace(test_options, keep=tuple(dict.fromkeys(flat(args.subgroups))))
@@ -48,7 +49,7 @@ def run(args: Evaluate) -> None:
     if args.subgroups and examples.kept is None:
         raise InputError(f"--subgroups names columns, and {examples.name} is no table")
     if lacks_label(examples).all():
-        _check_drift(predictor, examples, args)
+        _check_drift(predictor, identity, examples, args)
         return
     # Rows that have no label yet count towards drift too.
     drift_figures = _drift(predictor, examples) if args.fail_on_drift else None
@@ -78,18 +79,24 @@ def run(args: Evaluate) -> None:
         print(results.table(predictor, figures), flush=True)
         if drift_figures:
             print(f"\n{results.drift_text(drift_figures)}", flush=True)
-    _extend_report(predictor, args.run, findings, is_test_split)
+    _extend_report(predictor, identity, args.run, findings, is_test_split)
     if drift_figures:
         _fail_if_drifted(drift_figures)
 
 
 def _extend_report(
-    predictor: Predictor, folder: Path, findings: results.Findings, is_test_split: bool
+    predictor: Predictor, identity: object, folder: Path, findings: results.Findings, is_test_split: bool
 ) -> None:
-    """Adds the findings to the run's folder. A folder that is busy or read-only gets only a warning."""
+    """Adds the findings to the run's folder. `identity` is the folder's when the predictor was loaded.
+
+    A folder that is busy, is read-only or now holds another run gets only a warning.
+    """
     try:
         with locked(folder, wait=20):
             store.finish_saving(folder)
+            if not store.is_taken(folder) or store.identity(folder) != identity:
+                warn(f"the run in {folder} was replaced meanwhile, so these figures are not added to it")
+                return
             results.record(predictor, folder, findings, is_test_split)
     except InUse:
         warn(f"{folder} is being written by another command, so its report stays as it was")
@@ -101,7 +108,7 @@ def _extend_report(
         print(f"Extended {folder / store.REPORT}", file=sys.stderr)
 
 
-def _check_drift(predictor: Predictor, examples: Examples, args: Evaluate) -> None:
+def _check_drift(predictor: Predictor, identity: object, examples: Examples, args: Evaluate) -> None:
     """What the command does for rows without labels."""
     if args.ood or args.corruptions or args.corruptions_dir or args.netcdf:
         raise InputError(f"{examples.name} has no labels, which --ood, --corruptions and --netcdf need")
@@ -123,7 +130,7 @@ def _check_drift(predictor: Predictor, examples: Examples, args: Evaluate) -> No
         section = cases.candidate_classes(predictor, examples, rows, candidates)
         print("Some unfamiliar rows form groups, which may be new classes.", file=sys.stderr)
         findings = results.Findings(shown_name(examples.name), candidates=section)
-        _extend_report(predictor, args.run, findings, is_test_split=False)
+        _extend_report(predictor, identity, args.run, findings, is_test_split=False)
     if args.fail_on_drift:
         _fail_if_drifted(figures)
 

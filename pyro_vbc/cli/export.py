@@ -3,7 +3,7 @@
 import os
 
 from pyro_vbc.cli.arguments import Export
-from pyro_vbc.cli.paths import check_output
+from pyro_vbc.cli.outputs import check_output_file
 from pyro_vbc.errors import InputError
 from pyro_vbc.serving.export import check_destination, to_mlflow
 from pyro_vbc.store import folder as store
@@ -13,12 +13,11 @@ from pyro_vbc.store import onnx
 def run(args: Export) -> None:
     if not (args.onnx or args.mlflow):
         raise InputError("say what to write: --onnx FILE, --mlflow DIR, or both")
-    if args.onnx:
-        check_output(args.onnx, *args.own_parts.values())
     if args.mlflow:
         check_destination(args.mlflow)
     predictor = store.load(args.run, "cpu", **args.own_parts)
     if args.onnx:
+        check_output_file(args.onnx, args, predictor)
         onnx.to_onnx(predictor, args.onnx, args.coverage, args.max_error)
         print(f"Wrote {args.onnx}")
         if args.max_error is not None:

@@ -2,13 +2,11 @@
 
 import csv
 import io
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import TextIO
 
@@ -17,11 +15,13 @@ import pandas as pd
 import torch
 
 from pyro_vbc.cli.arguments import Predict, flat
-from pyro_vbc.cli.paths import check_output, read_options_from
+from pyro_vbc.cli.outputs import check_output_file
+from pyro_vbc.cli.reading import read_options_from
 from pyro_vbc.data.examples import Inputs, ReadOptions
 from pyro_vbc.data.malformed import encode_despite_faults
 from pyro_vbc.data.readers import sources
 from pyro_vbc.data.readers.costs import read_costs
+from pyro_vbc.data.rounds import as_cell
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Missing, warn_of_missing_cells
 from pyro_vbc.data.tables.cells import as_text
@@ -35,6 +35,7 @@ from pyro_vbc.predictor.decide import (
     Verdicts,
     decide,
     gather_evidence,
+    probability_columns,
     warn_if_nothing_can_be_accepted,
     warn_of_malformed_rows,
 )
@@ -85,7 +86,7 @@ def run(args: Predict) -> None:
 
 def _check_flags(predictor: Predictor, args: Predict) -> None:
     if args.out:
-        check_output(args.out, args.input, args.costs, args.images, *args.own_parts.values())
+        check_output_file(args.out, args, predictor)
     if args.costs and predictor.plan.layers:
         raise InputError("--costs needs a model of one class a row, and this one predicts label sets")
     if args.explain is not None:
@@ -126,14 +127,6 @@ def _summary(totals: _Totals, args: Predict) -> str:
         commonest = [name for name, _ in totals.unusual_columns.most_common(3)]
         flagged += f"; most often unusual: {listing(commonest)}"
     return "\n".join([*lines, flagged])
-
-
-@lru_cache(4096)
-def as_cell(text: str) -> str:
-    """Text for a CSV cell. A spreadsheet would run text that starts like a formula, so that is escaped."""
-    text = text.encode(errors="backslashreplace").decode()  # a file name need not be valid Unicode
-    is_formula = re.match(r"[=+\-@\t\r]", text) and not re.fullmatch(r"[+-]?\d+(\.\d+)?", text)
-    return f"'{text}" if is_formula else text
 
 
 def _read_options(predictor: Predictor, args: Predict) -> ReadOptions:
@@ -226,8 +219,8 @@ def _standard_columns(task: Task, ids: Iterable[object], evidence: Evidence, ver
         "ood_score": _number_cells(evidence.ood_score),
         "ood": evidence.ood.astype(int).tolist(),
     }
-    for name, probs in zip(task.names, evidence.probs.T, strict=True):
-        columns[f"p_{name}"] = _number_cells(probs)
+    for header, probs in zip(probability_columns(task), evidence.probs.T, strict=True):
+        columns[header] = _number_cells(probs)
     return columns
 
 

@@ -1,8 +1,6 @@
 """pyro-vbc suggest"""
 
-import csv
 import os
-import re
 import sys
 import warnings
 from dataclasses import replace
@@ -10,52 +8,42 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from pyro_vbc.cli.arguments import Suggest, flat
-from pyro_vbc.cli.paths import check_output, read_options_from
-from pyro_vbc.cli.predict import as_cell
-from pyro_vbc.data.examples import TRAIN_ONLY, Examples, ImageFiles, Inputs, ReadOptions, Table
+from pyro_vbc.cli.outputs import check_output_file
+from pyro_vbc.cli.reading import read_options_from
+from pyro_vbc.data.examples import TRAIN_ONLY, Examples, ImageFiles, ReadOptions, Table
 from pyro_vbc.data.labels import lacks_label
 from pyro_vbc.data.readers import sources
+from pyro_vbc.data.readers.compression import with_archive_names
+from pyro_vbc.data.rounds import as_cell, write_round
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Missing
-from pyro_vbc.data.tables.cells import as_text
 from pyro_vbc.errors import DataWarning, InputError
 from pyro_vbc.fit.suggest import suggest, untrained_predictor
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.settings.config import Config
 from pyro_vbc.store import folder as store
 from pyro_vbc.store.provenance import Origin, read_options_for
-from pyro_vbc.utils.files import replacing
-
-_AMOUNT = re.compile(r"[+-]\W{0,2}\d[^(|!=]*")
-"""A signed amount such as -1,5 or -$20. It is no formula, and must be read back as a number."""
 
 
 def run(args: Suggest) -> None:
-    check_output(args.out)
-    if args.out.exists():
-        raise InputError(f"{args.out} exists, and may hold labels: choose another --out")
     predictor = store.load(args.run, args.device, **args.own_parts) if args.run else None
+    if args.out.is_file():
+        raise InputError(f"{args.out} exists, and may hold labels: choose another --out")
+    check_output_file(args.out, args, predictor)
     options = read_options_from(args, flat(args.target))
     options = read_options_for(predictor, options) if predictor else options
     target = options.target or ("label",)
 
-    pool = _without_labelled_rows(_read_pool(args.pool, options), target)
-    inputs = _as_read_back(pool.inputs, args.pool)
+    pool = _open_rows(args.pool, replace(options, target=target))
     labelled = _labelled_rows(predictor, options) if predictor else None
-    predictor = predictor or untrained_predictor(inputs, Config(device=args.device, seed=args.seed))
-    positions, train_only = suggest(predictor, inputs, args.count, args.audit, args.seed, labelled)
+    predictor = predictor or untrained_predictor(pool.inputs, Config(device=args.device, seed=args.seed))
+    positions, train_only = suggest(predictor, pool.inputs, args.count, args.audit, args.seed, labelled)
 
     columns = _columns(pool[positions], args.out.resolve().parent)
-    columns |= {name: [""] * len(positions) for name in target} | {
-        TRAIN_ONLY: train_only.astype(int).tolist()
-    }
-    with replacing(args.out) as scratch, scratch.open("w", encoding="utf-8-sig", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows(
-            [map(as_cell, columns), *zip(*columns.values(), strict=True)]
-        )
+    columns |= {name: [""] * len(positions) for name in target}
+    write_round(args.out, columns | {TRAIN_ONLY: train_only.astype(int).tolist()})
     print(
         f"Wrote {len(positions):,} rows to {args.out}: "
         f"{train_only.sum():,} chosen, {(~train_only).sum():,} at random.\n"
@@ -64,41 +52,24 @@ def run(args: Suggest) -> None:
     )
 
 
-def _read_pool(source: str, options: ReadOptions) -> Examples:
-    return sources.read_for_training(source, replace(options, labelled=False))[0]
-
-
-def _without_labelled_rows(pool: Examples, target: tuple[str, ...]) -> Examples:
-    """A table may have its label columns already. They are dropped, with the rows that are filled in."""
-    table = pool.inputs
-    if not isinstance(table, Table):
+def _open_rows(source: str, options: ReadOptions) -> Examples:
+    """The rows of the pool that have no label. A table's label column is read as `train` reads it."""
+    # The labels so far may be too few to pass for classes, as when all are of one class.
+    options = replace(options, may_lack_labels=True, categorical=options.target)
+    pool = sources.read_for_training(source, options)[0]
+    inputs = pool.inputs
+    has_files = isinstance(inputs, ImageFiles) and all(isinstance(path, Path) for path in inputs.paths)
+    if not (has_files or isinstance(inputs, Table)):
+        raise InputError(
+            f"the rows of {source} do not fit in a CSV: give a table or a folder, or use Python's suggest"
+        )
+    if not pool.layout.get("target"):  # in a pool, the folders' names are not taken for labels
         return pool
-    present = [name for name in target if name in table.frame]
-    is_open = np.ones(len(pool), bool)
-    for name in present:
-        is_open &= lacks_label(replace(pool, labels=table.frame[name].to_numpy()))
+    # Among tags, an empty cell means "no tag" in training. In a pool it has not been filled in yet.
+    is_open = (np.asarray(pool.labels) != 1).all(1) if pool.tagged else lacks_label(pool)
     if not is_open.any():
         raise InputError(f"every row of {pool.name} has a label already")
-    pool = replace(pool, inputs=replace(table, frame=table.frame.drop(columns=present)))
     return pool[np.flatnonzero(is_open)]
-
-
-def _escaped(cell: object) -> object:
-    return as_cell(cell) if isinstance(cell, str) and not _AMOUNT.fullmatch(cell) else cell
-
-
-def _as_read_back(inputs: Inputs, source: str) -> Inputs:
-    """The rows as `train` will read them from the CSV, so that a later round knows them as labelled."""
-    if isinstance(inputs, Table):
-        frame = inputs.frame.copy()
-        for name in filter(lambda name: pd.api.types.is_string_dtype(frame[name].dtype), list(frame)):
-            frame[name] = frame[name].map(_escaped)
-        return replace(inputs, frame=frame)
-    if isinstance(inputs, ImageFiles) and all(isinstance(path, Path) for path in inputs.paths):
-        return inputs
-    raise InputError(
-        f"the rows of {source} do not fit in a CSV: give a table or a folder, or use Python's suggest"
-    )
 
 
 def _labelled_rows(predictor: Predictor, options: ReadOptions) -> Rows | None:
@@ -114,11 +85,15 @@ def _labelled_rows(predictor: Predictor, options: ReadOptions) -> Rows | None:
 def _columns(chosen: Examples, folder: Path) -> dict[str, list[Any]]:
     """The chosen rows' cells. Pictures are listed by their paths from the CSV's `folder`."""
     if isinstance(chosen.inputs, Table):
-        return {
-            name: [_escaped(as_text(cell)) for cell in cells] for name, cells in chosen.inputs.frame.items()
-        }
+        return {name: cells.tolist() for name, cells in chosen.inputs.frame.items()}
     assert isinstance(chosen.inputs, ImageFiles)
-    paths = [
-        Path(os.path.relpath(os.path.abspath(str(path)), folder)).as_posix() for path in chosen.inputs.paths
-    ]
-    return {"image": [path if as_cell(path) == path else f"./{path}" for path in paths]}
+    return {"image": [_path_from(folder, str(path)) for path in chosen.inputs.paths]}
+
+
+def _path_from(folder: Path, file: str) -> str:
+    """A picture in a ZIP archive is named as photos.zip/cat/1.jpg."""
+    path = Path(os.path.abspath(with_archive_names(file)))
+    if path.drive != folder.drive:  # on Windows, no relative path leads to another drive
+        return path.as_posix()
+    relative = Path(os.path.relpath(path, folder)).as_posix()
+    return relative if as_cell(relative) == relative else f"./{relative}"

@@ -2,21 +2,25 @@
 
 import json
 import sys
+import warnings
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from pyro_vbc.cli.arguments import Train, flat
-from pyro_vbc.cli.paths import read_options_from
+from pyro_vbc.cli.outputs import check_run_folder
+from pyro_vbc.cli.reading import read_options_from
+from pyro_vbc.data.digests import digest_of
 from pyro_vbc.data.examples import TRAIN_ONLY, Examples, ImageFiles, ReadOptions, column_names
 from pyro_vbc.data.labels import drop_unlabelled
 from pyro_vbc.data.readers import sources
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.errors import InputError, warn
+from pyro_vbc.errors import DataWarning, InputError, warn
 from pyro_vbc.evaluation import measure
 from pyro_vbc.fit.default_backbones import default_backbone_settings
 from pyro_vbc.fit.fit import begin, finish, outside_rows
@@ -74,15 +78,38 @@ def _say(line: str) -> None:
 def _check_same_run(args: Train, folder: Path) -> None:
     """Refuses to --resume a finished run that had other settings or other data."""
     saved = private_paths.restored(store.read_json(folder, store.CONFIG))
-    origin = saved.get("training", {}).get("origin", {})
-    used = saved.get("config", {}) | {"data": origin.get("data"), "columns": origin.get("extras", {})}
-    # A round trip through JSON gives these values the types that the saved values have.
-    asked = json.loads(to_json(config_from(asdict(args)).to_json()))
-    asked |= {"data": absolute(args.data), "columns": _extra_columns(args)}
+    config = config_from(asdict(args))
+    used = saved.get("config", {})
+    asked = config.to_json()
     if args.encoder == "auto" and args.text_encoder is None:
         asked |= default_backbone_settings(used)
-    for name, value in asked.items():
-        if name != "device" and used.get(name, value) != value:
+    _check_same_values(folder, used, asked | {"device": used.get("device")})
+
+    training = saved.get("training", {})
+    if "origin" not in training:
+        raise InputError(f"{folder} was not trained by this command: choose another --out")
+    _check_same_values(folder, training["origin"], {"data": absolute(args.data)})
+    with warnings.catch_warnings(action="ignore", category=DataWarning):  # training has warned of these rows
+        data = _read(args, config)
+    origin = asdict(data.origin)
+    used_digests, digests = training["origin"].get("digests", {}), origin.pop("digests")
+    del origin["layout"], origin["held_out_digest"]
+    _check_same_values(folder, training["origin"], origin)
+    weights = training.get("class_weight")
+    _check_same_values(folder, {"class_weight": weights}, {"class_weight": args.class_weight})
+    changed = [flag for flag, digest in digests.items() if used_digests.get(flag, digest) != digest]
+    if changed or training.get("source_rows") not in (None, 0, data.train.total):
+        flag = changed[0] if changed else "--data"
+        raise InputError(
+            f"{folder} finished with other rows in {flag}: choose another --out, or use --overwrite "
+            "in place of --resume"
+        )
+
+
+def _check_same_values(folder: Path, used: dict[str, Any], asked: dict[str, Any]) -> None:
+    # A round trip through JSON gives these values the types that the saved values have.
+    for name, value in json.loads(to_json(asked)).items():
+        if used.get(name, value) != value:
             raise InputError(
                 f"{folder} finished with {name} {used[name]!r}, not {value!r}: choose another --out"
             )
@@ -109,9 +136,8 @@ def _claim_folder(args: Train, locks: ExitStack) -> Path:
         raise InputError("--resume continues a run and --overwrite replaces it: give one of them")
     if args.overwrite and args.out is None:
         raise InputError("--overwrite needs --out, to say which run it may replace")
-    if args.out is not None and args.out.exists() and not args.out.is_dir():
-        raise InputError(f"{args.out} is a file, and a run is a folder: choose another --out")
     folder = args.out or _default_folder(args)
+    check_run_folder(folder, args)
     try:
         locks.enter_context(locked(folder))
     except InUse:
@@ -161,6 +187,7 @@ def _read(args: Train, config: Config) -> _Data:
         subgroups=flat(args.subgroups),
     )
     train, test = sources.read_for_training(args.data, train_options)
+    digests = {"--data": digest_of(train) + (digest_of(test) if test else "")}
     tag_separator = args.tags or ("|" if train.tagged else None)
     train = screen(train, config)
     origin = Origin(
@@ -173,6 +200,8 @@ def _read(args: Train, config: Config) -> _Data:
         decimal=args.decimal,
         extras=train_options.extras,
         layout=train.layout,
+        unlabelled=args.unlabelled and absolute(args.unlabelled),
+        calibration_data=args.calibration_data and absolute(args.calibration_data),
     )
     other_options = _options_for_other_files(train_options, train, tag_separator, args.group)
 
@@ -180,6 +209,7 @@ def _read(args: Train, config: Config) -> _Data:
         pool_options = replace(other_options, labelled=False, extras={})
         pool = sources.read_for_training(args.unlabelled, pool_options)[0]
         train = replace(train, pools=(*train.pools, pool))
+        digests["--unlabelled"] = digest_of(pool)
     calibration = None
     if args.calibration_data:
         is_used_already = absolute(args.calibration_data) in (origin.data, origin.test_data)
@@ -189,10 +219,13 @@ def _read(args: Train, config: Config) -> _Data:
                 "and with no --conformal-size"
             )
         calibration = drop_unlabelled(_read_other_file(train, args.calibration_data, other_options))
+        digests["--calibration-data"] = digest_of(calibration)
     if args.test_data:
         test = _read_other_file(train, args.test_data, other_options)
+        digests["--test-data"] = digest_of(test)
         layout = origin.layout | {"test_image_folder": test.layout.get("image_folder")}
         origin = replace(origin, layout=layout)
+    origin = replace(origin, digests=digests)
 
     # A data set's own test part is of no use if it has no labels.
     if test is None or (test.labels is None and not args.test_data):

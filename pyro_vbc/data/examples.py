@@ -68,8 +68,6 @@ class Table:
     """The decimal mark of numbers written as text, if the user has named it."""
     common_decimal: str | None = None
     """The decimal mark of most numeric columns. It applies to a column whose cells do not reveal theirs."""
-    training_decimal: str | None = None
-    """The decimal mark of the training table."""
     format_decimal: str | None = "."
     """The decimal mark that is usual in this file format. With None, a cell such as 1.234 is ambiguous."""
     unit: str = "row"
@@ -227,7 +225,8 @@ class Examples:
     extras: dict[str, np.ndarray] = field(default_factory=dict)
     """Optional arrays [N]: the user's "group", "time", "weight", "rater" and "train_only".
 
-    `group_duplicates` adds "unit", which numbers the sets of rows that no split may separate, and "common".
+    `group_duplicates` adds "unit", which numbers the sets of rows that no split may separate.
+    It also adds "common" and "common_undated".
     `screen` adds "labelled_position", each row's position among the labelled rows that were read.
     """
     kept: pd.DataFrame | None = None
@@ -274,6 +273,7 @@ class ReadOptions:
     """The separator, if the one target column lists several tags."""
     ignore: tuple[str, ...] = ()
     decimal: str | None = None
+    date_order: str = ""
     expected: tuple[str, ...] = ()
     """Columns that a trained model needs. They help to find the header under title rows."""
     images: bool = False

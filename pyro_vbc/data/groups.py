@@ -4,8 +4,9 @@ Such a set of rows is called a unit. The rows of one group form a unit, and so d
 """
 
 import pickle
+import re
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,32 +18,51 @@ from torch import Tensor
 
 from pyro_vbc.data.examples import DatasetItems, Examples, ImageFiles, Inputs, Table, count
 from pyro_vbc.data.images.decode import Embedded
+from pyro_vbc.data.rows import subsample_evenly
+from pyro_vbc.data.tables.cells import LISTS, as_text
 from pyro_vbc.data.tables.columns import detect_column, is_row_index
 from pyro_vbc.data.tables.columns.text import Text, cell_texts
+from pyro_vbc.data.tables.dates import is_date
 from pyro_vbc.errors import InputError, warn
 
 _MAX_COUNTED_COLUMNS = 64
 """Up to this many columns, the frequencies of their values tell whether a row recurs by chance."""
+_SAMPLED_CELLS = 20
+_UNIX_TIME = re.compile(r"(1\d|2[01])\d{8}(\d{3})?(\.\d+)?")
 
 
 def group_duplicates(examples: Examples, min_units: int = 3) -> Examples:
-    """Adds two extras [N] to the examples: each row's "unit", and whether the row is "common".
+    """Adds extras [N] to the examples: each row's "unit", and whether it is "common" or "common_undated".
 
-    A common row is one that new data will repeat by chance. Each row's "time" becomes the latest time in
-    its unit. Grouped data with fewer than `min_units` units is refused.
+    A common row is one that new data will repeat by chance, with or without its dates.
+    Each row's "time" becomes the latest time in its unit.
+    Grouped data with fewer than `min_units` units is refused.
     """
     if "unit" in examples.extras:
         return examples
     extras = dict(examples.extras)
     rows = np.arange(len(examples))
-    if isinstance(examples.inputs, DatasetItems):
-        originals = rows
-        extras["common"] = np.zeros(len(rows), bool)
-    else:
-        originals, extras["common"] = _find_originals(examples)
-    # Each row is linked to the row that it duplicates, and to the first row of its group.
-    partners = np.concatenate([originals, _first_occurrence(extras.get("group", rows))])
-    links = sparse.coo_array((np.ones(len(partners)), (np.tile(rows, 2), partners)), (len(rows), len(rows)))
+    inputs = examples.inputs
+    originals, is_common = _find_originals(inputs, examples.labels)
+    _warn_of_duplicates(originals != rows, is_common, examples.name)
+    # Copies of a row often differ in the time at which they were exported.
+    undated = _without_times(inputs)
+    undated_originals, is_common_undated = originals, is_common
+    if undated is not inputs:
+        undated_originals, is_common_undated = _find_originals(undated, examples.labels)
+        _warn_of_dated_copies(
+            (undated_originals != rows) & (originals == rows) & ~is_common_undated, examples.name
+        )
+    extras |= {"common": is_common, "common_undated": is_common_undated}
+
+    # Each row is linked to the rows that it duplicates, and to the first row of its group.
+    partners = [
+        np.where(is_common, rows, originals),
+        np.where(is_common_undated, rows, undated_originals),
+        _first_occurrence(extras.get("group", rows)),
+    ]
+    ends = (np.tile(rows, len(partners)), np.concatenate(partners))
+    links = sparse.coo_array((np.ones(len(ends[0])), ends), (len(rows), len(rows)))
     num_units, extras["unit"] = sparse.csgraph.connected_components(links, directed=False)
     if "group" in extras:
         _check_unit_count(examples.name, len(np.unique(extras["group"])), num_units, min_units)
@@ -89,26 +109,51 @@ def _first_occurrence(values: np.ndarray) -> np.ndarray:
     return first[inverse]
 
 
-def _find_originals(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
-    """The position of the row that each row duplicates [N], and whether each row is common [N].
+def _find_originals(inputs: Inputs, labels: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The position of the first row that equals each row [N], and whether each row is common [N].
 
-    A row that duplicates no other is its own original. So is a common row: one that chance alone would
-    repeat, or that fills a twentieth of the data. A common row will come again in new data, so holding out
-    all its occurrences would make the held-out rows harder than new ones.
+    A common row is one that chance alone would repeat, or that fills a twentieth of the data. It will come
+    again in new data, so holding out all its occurrences would make the held-out rows harder than new ones.
     """
-    inputs = examples.inputs
-    cells: Any = _cell_codes(inputs, examples.labels) if isinstance(inputs, Table) else inputs
+    if isinstance(inputs, DatasetItems):
+        return np.arange(len(inputs)), np.zeros(len(inputs), bool)
+    cells: Any = _cell_codes(inputs, labels) if isinstance(inputs, Table) else inputs
     first = _first_occurrence(np.array(row_hashes(cells)))
-    rows = np.arange(len(first))
     occurrences = np.bincount(first)[first]
-    is_common = occurrences > max(10, len(rows) / 20)
+    is_common = occurrences > max(10, len(first) / 20)
     is_narrow = not isinstance(cells, ImageFiles) and np.prod(cells.shape[1:]) <= _MAX_COUNTED_COLUMNS
     if occurrences.max() > 1 and is_narrow:
         by_chance = _recurs_by_chance(cells)
         if by_chance.any():
             is_common |= by_chance & ~_has_free_text(inputs)
-    _warn_of_duplicates(first != rows, is_common, examples.name)
-    return np.where(is_common, rows, first), is_common
+    return first, is_common
+
+
+def _without_times(inputs: Inputs) -> Inputs:
+    """The table without its columns of dates and times. Inputs that have none are returned as they are."""
+    if not isinstance(inputs, Table) or inputs.is_matrix or inputs.is_sparse:
+        return inputs
+    sample = inputs.frame.iloc[subsample_evenly(np.arange(len(inputs)), _SAMPLED_CELLS)]
+    cells_by_column = zip(inputs.column_names, sample.to_numpy(object).T, strict=True)
+    times = [name for name, cells in cells_by_column if _are_times(cells)]
+    return replace(inputs, frame=inputs.frame.drop(columns=times)) if times else inputs
+
+
+def _are_times(cells: np.ndarray) -> bool:
+    """Whether the filled cells are all dates, or all Unix times in seconds or milliseconds."""
+    texts = filter(None, (as_text(cell) for cell in cells if not isinstance(cell, LISTS)))
+    first = next(texts, None)
+    return first is not None and all(
+        is_date(text) or _UNIX_TIME.fullmatch(text) for text in chain([first], texts)
+    )
+
+
+def _warn_of_dated_copies(is_copy: np.ndarray, source: str) -> None:
+    if is_copy.any():
+        warn(
+            f"{is_copy.sum():,} of the {len(is_copy):,} rows of {source} differ from an earlier row only in "
+            "their dates or times: they stay with that row in every split"
+        )
 
 
 def _recurs_by_chance(cells: Any) -> np.ndarray:
@@ -190,14 +235,14 @@ def row_hashes(cells: Any) -> list[int]:
 def _file_hashes(paths: list[Path | Embedded]) -> list[int]:
     """A file is read only if another file has the same size. Otherwise its size serves as its hash."""
     # Each missing or empty file gets a different negative size, so that it matches no other.
-    sizes = pd.Series([_file_size(path) or -number for number, path in enumerate(paths, 1)])
+    sizes = pd.Series([file_size(path) or -number for number, path in enumerate(paths, 1)])
     return [
         hash(path.read_bytes()) if is_size_shared else size
         for path, size, is_size_shared in zip(paths, sizes, sizes.duplicated(keep=False), strict=True)
     ]
 
 
-def _file_size(path: Path | Embedded) -> int:
+def file_size(path: Path | Embedded) -> int:
     if isinstance(path, Embedded):
         return len(path.data)
     return path.stat().st_size if path.is_file() else 0

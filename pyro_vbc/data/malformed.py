@@ -7,6 +7,7 @@ import numpy as np
 
 from pyro_vbc.data.examples import Inputs, Table, count
 from pyro_vbc.data.images.schema import ImageSchema
+from pyro_vbc.data.readers.compression import with_archive_names
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Missing, Schema
 from pyro_vbc.data.subgroups import UNSEEN
@@ -88,7 +89,7 @@ def _with_blanks_for_broken_files(schema: Schema, rows: Rows) -> Rows:
         except InputError as error:
             if not isinstance(schema, ImageSchema):
                 raise
-            problems[position] = str(error)
+            problems[position] = with_archive_names(str(error))
             return _blank_row(schema)
 
     def fetch(indices: np.ndarray | slice) -> np.ndarray:

@@ -1,8 +1,10 @@
 """A schema says what inputs a classifier expects. It is fitted on training rows, and saved in the run."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
+import numpy as np
 from torch import Tensor
 
 from pyro_vbc.data.examples import Inputs
@@ -36,6 +38,26 @@ class Schema:
     def digest(self, rows: Rows, y: Tensor) -> str:
         """A hash of encoded rows and their labels, by which a run recognises a data set that it has seen."""
         return rows.digest(y)
+
+    def undated(self, rows: Rows) -> Rows:
+        """Encoded rows with one value in place of all their dates. Rows that have none are unchanged."""
+        return rows
+
+    def remembered_hashes(self, rows: Rows, extras: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The hashes by which `recognises` finds these rows again. `extras` come from `group_duplicates`."""
+        hashes = rows.hashes()[~extras["common"]]
+        undated = self.undated(rows)
+        return np.union1d(hashes, hashes if undated is rows else undated.hashes()[~extras["common_undated"]])
+
+    def recognises(self, rows: Rows, remembered: np.ndarray) -> np.ndarray:
+        """[N] booleans that mark the remembered rows, and rows that differ from one only in their dates."""
+        is_known = np.isin(rows.hashes(), remembered)
+        undated = self.undated(rows)
+        return is_known if undated is rows else is_known | np.isin(undated.hashes(), remembered)
+
+    def averaged(self, sample: Tensor, units: np.ndarray | None = None) -> Tensor:
+        """Encoded rows without their rare numbers, so that a run may save their quantiles."""
+        return sample
 
     def summary(self) -> list[str]:
         """How the inputs are read, as lines for the user."""

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_vbc.errors import InputError, listing
+from pyro_vbc.utils.devices import PYRO_LOCK
 
 Loaded = TypeVar("Loaded")
 
@@ -37,6 +38,7 @@ _FETCHING_KEYS = (
     "name_or_path",
 )
 """Keys of a config that can make transformers fetch code or weights."""
+_KERNELS_VARIABLE = "USE_HUB_KERNELS"
 UNUSED_WEIGHTS = ("pooler.", "mask_token", "post_layernorm", "model.head.")
 """Parts of the names of the weights that no feature depends on. A checkpoint may lack them."""
 
@@ -189,8 +191,7 @@ def architecture(name: str, input_name: str) -> dict[str, Any]:
     """The model's config as JSON values. The model must be an encoder whose main input is `input_name`."""
     config = load_part("AutoConfig", name)
     config = getattr(config, "vision_config", config)  # of a model like CLIP, the half for images
-    settings = json.loads(config.to_json_string(use_diff=False))
-    settings = {key: value for key, value in settings.items() if key not in ("id2label", "label2id")}
+    settings = _settings_of(config)
     with torch.device("meta"):
         model = Model.untrained(settings).model
     if model.main_input_name != input_name or model.config.is_encoder_decoder:
@@ -200,6 +201,38 @@ def architecture(name: str, input_name: str) -> dict[str, Any]:
     if own_class and own_class.rpartition(".")[2] != type(model).__name__:
         raise InputError(f"{name!r} needs code of its own, which is never run: take another model")
     return _without_fetching(settings)
+
+
+def _settings_of(config: Any) -> dict[str, Any]:
+    """A config as JSON values, without the labels of its unused head."""
+    settings = json.loads(config.to_json_string(use_diff=False))
+    return {key: value for key, value in settings.items() if key not in ("id2label", "label2id")}
+
+
+def _config_of(settings: dict[str, Any]) -> Any:
+    """A config with these values, apart from those that can make transformers fetch something."""
+    from transformers import AutoConfig
+
+    with _quiet(progress_bars=False):
+        return AutoConfig.for_model(**_without_fetching(settings))
+
+
+@contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """On a GPU, transformers would download compiled kernels for the layers of a model that it builds.
+
+    Unlike `use_kernels=False`, this variable also stops the models that fetch kernels of their own.
+    """
+    with PYRO_LOCK:  # the environment belongs to the whole process
+        previous = os.environ.get(_KERNELS_VARIABLE)
+        os.environ[_KERNELS_VARIABLE] = "NO"
+        try:
+            yield
+        finally:
+            if previous is None:
+                del os.environ[_KERNELS_VARIABLE]
+            else:
+                os.environ[_KERNELS_VARIABLE] = previous
 
 
 def _without_fetching(settings: Any) -> Any:
@@ -235,7 +268,15 @@ class Model(nn.Module):
         damaged = _damaged_weights(_folder_of(name))
         if damaged:
             raise InputError(f"{damaged[0]} is cut short or damaged: delete it, and get the model again")
-        model, loading_info = load_part("AutoModel", name, dtype=torch.float32, output_loading_info=True)
+        settings = _settings_of(load_part("AutoConfig", name))
+        if settings.get("quantization_config"):
+            raise InputError(
+                f"{name!r} is quantized, which needs code of its own: take the unquantized model"
+            )
+        with _without_hub_kernels():
+            model, loading_info = load_part(
+                "AutoModel", name, config=_config_of(settings), dtype=torch.float32, output_loading_info=True
+            )
         random = [
             key for key in loading_info["missing_keys"] if not any(part in key for part in UNUSED_WEIGHTS)
         ]
@@ -249,12 +290,12 @@ class Model(nn.Module):
     @classmethod
     def untrained(cls, settings: dict[str, Any]) -> "Model":
         """The model with random weights, from the result of `architecture`. Nothing is downloaded."""
-        from transformers import AutoConfig, AutoModel
+        from transformers import AutoModel
 
         settings = _without_fetching(settings)
         try:
-            with _quiet(progress_bars=False):
-                config = AutoConfig.for_model(**settings)
+            with _quiet(progress_bars=False), _without_hub_kernels():
+                config = _config_of(settings)
                 return cls(AutoModel.from_config(config, dtype=torch.float32, trust_remote_code=False))
         except ValueError as error:
             model_type = settings.get("model_type")
@@ -276,7 +317,7 @@ def _to_published_names(module: Model, state: dict[str, Tensor], prefix: str, _:
 
 def _from_published_names(module: Model, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     prefix += "model."
-    with _quiet(progress_bars=False), torch.random.fork_rng([]):
+    with _quiet(progress_bars=False), _without_hub_kernels(), torch.random.fork_rng([]):
         model, loading_info = type(module.model).from_pretrained(
             None,
             config=module.model.config,

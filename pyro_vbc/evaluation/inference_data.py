@@ -6,6 +6,19 @@ from typing import Any
 import numpy as np
 
 
+def _import_arviz() -> Any:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # 0.23 announces 1.0 on import
+            import arviz
+    except OSError as error:
+        raise OSError(
+            f"ArviZ could not write to its cache folder while it was imported ({error}): try again, "
+            "or set XDG_CACHE_HOME to a folder that you can write to"
+        ) from error
+    return arviz
+
+
 def to_arviz(
     posterior: dict[str, np.ndarray],
     prior: dict[str, np.ndarray],
@@ -19,9 +32,7 @@ def to_arviz(
 
     `log_likelihood` is log p(y|z) [S, N]. The posterior's draws are those of one chain after the other.
     """
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # 0.23 announces 1.0 on import
-        import arviz
+    arviz = _import_arviz()
 
     def chained(draws: np.ndarray) -> np.ndarray:
         return draws.reshape(chains, -1, *draws.shape[1:])

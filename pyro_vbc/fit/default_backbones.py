@@ -9,6 +9,7 @@ from pyro_vbc.data.tables.columns import detect_column
 from pyro_vbc.data.tables.columns.text import Text, cell_texts
 from pyro_vbc.encoders import hub
 from pyro_vbc.encoders.images.huggingface import HuggingFace
+from pyro_vbc.encoders.tables.sentences import Sentences
 from pyro_vbc.errors import warn
 from pyro_vbc.settings.config import Config
 
@@ -57,7 +58,7 @@ def with_sentence_model(config: Config, inputs: Inputs, labels_per_class: float)
     is_english = sum(not letter.isascii() for letter in letters) <= 0.005 * len(letters)
     name = SENTENCE_MODELS[0 if is_english else 1]
     try:
-        hub.download_weights(name.removeprefix("hf:"))
+        Sentences(f"text:{name}").download()
     except hub.Unavailable as error:
         warn(f"{error}. Meanwhile the texts are read as n-grams, which need more labels")
         return config

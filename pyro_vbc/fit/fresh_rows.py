@@ -26,8 +26,8 @@ def without_test_rows(schema: Schema, calibration: Examples, test: Examples) -> 
 
     If the two shared rows, the guarantees would seem to hold on the test rows whether or not they do.
     """
-    tested = schema.encode(test.inputs, Missing()).hashes()[~test.extras["common"]]
-    is_tested = np.isin(schema.encode(calibration.inputs, Missing()).hashes(), tested)
+    tested = schema.remembered_hashes(schema.encode(test.inputs, Missing()), test.extras)
+    is_tested = schema.recognises(schema.encode(calibration.inputs, Missing()), tested)
     return _without(calibration, is_tested, "among the test rows")
 
 
@@ -49,7 +49,7 @@ def _was_fitted_on(predictor: Predictor, examples: Examples) -> np.ndarray:
     schema = predictor.schema
     rows = schema.encode(examples.inputs, Missing())
     if len(predictor.row_hashes):
-        return np.isin(rows.hashes(), predictor.row_hashes.cpu().numpy())
+        return schema.recognises(rows, predictor.row_hashes.cpu().numpy())
     # Without hashes, only the whole training set in its own order can be recognised.
     is_same_set = schema.digest(rows, predictor.task.encode(examples)) == predictor.record.digest
     return np.full(len(rows), is_same_set)

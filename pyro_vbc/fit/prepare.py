@@ -59,6 +59,7 @@ class _Inputs(NamedTuple):
     sampled: np.ndarray
     """The positions of some training rows, from which the normalisation and the defaults are taken."""
     sample: Tensor
+    """Those rows, with their rare numbers averaged."""
     stats: DatasetStats
 
 
@@ -147,7 +148,9 @@ def _read_inputs(
         schema = _fit_schema(examples, train, config, spec)
         rows = schema.encode(examples.inputs)
         sample = rows.take(sampled)
-    return _Inputs(spec, schema, rows, sampled, sample, stats)
+    return _Inputs(
+        spec, schema, rows, sampled, schema.averaged(sample, examples.extras["unit"][sampled]), stats
+    )
 
 
 def _fit_schema(examples: Examples, train: np.ndarray, config: Config, spec: EncoderSpec) -> Schema:
@@ -199,7 +202,7 @@ def _describe_rows(predictor: Predictor, examples: Examples, inputs: _Inputs, y:
     predictor.profile.fit(inputs.sample)
     predictor.background.fit(inputs.sample, predictor.task.strata(y[sampled]))
     predictor.cell_limits.fit(rows.subset(predictor.split.train), inputs.stats.mostly_zero)
-    predictor.remember_rows(rows, examples.extras["common"])
+    predictor.remember_rows(rows, examples.extras)
     predictor.answers = encode_answers(examples, predictor.task, predictor.plan.raters).to(predictor.device)
     if "answers" in examples.extras:
         predictor.items = predictor.items.new_tensor(items_of_rows(examples))
@@ -211,7 +214,7 @@ def _describe_rows(predictor: Predictor, examples: Examples, inputs: _Inputs, y:
         digest=schema.digest(rows, y),
         source_rows=examples.total,
         grouped="group" in examples.extras,
-        leaks=_leaks(schema, inputs.sample, y[sampled], examples.extras["unit"][sampled]),
+        leaks=_leaks(schema, rows.subset(sampled), y[sampled], examples.extras["unit"][sampled]),
     )
 
 
@@ -257,12 +260,12 @@ def _head_directions(prior: Prior) -> Tensor:
     return spread_directions(*directions.shape)
 
 
-def _leaks(schema: Schema, sample: Tensor, y: Tensor, group_ids: np.ndarray) -> list[str]:
+def _leaks(schema: Schema, sample: Rows, y: Tensor, group_ids: np.ndarray) -> list[str]:
     """Finds the columns that alone give the label, and warns of them. Only one row of each group counts."""
     if not isinstance(schema, TableSchema):
         return []
     rows = np.unique(group_ids, return_index=True)[1]
-    leaks = leaking_columns(schema, sample.numpy()[rows], y.numpy()[rows])
+    leaks = leaking_columns(schema, sample.take(rows).numpy(), y.numpy()[rows])
     if leaks:
         warn(leak_warning(leaks))
     return leaks

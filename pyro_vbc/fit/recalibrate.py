@@ -58,11 +58,13 @@ def recalibrate(
     fit_temperature([validation]).apply_to(new.network)
     fit_steps(new, [], [validation])
     if new.profile.names:
-        new.profile.fit(rows.take(chosen))
+        new.profile.fit(new.schema.averaged(rows.take(chosen)))
     if not new.cell_limits.is_fitted:
         new.cell_limits.fit(rows)
+    elif not new.cell_limits.magnitudes.is_fitted:
+        new.cell_limits.magnitudes.fit(rows)
     if not new.background.is_fitted:
-        new.background.fit(rows.take(chosen[:2000]), new.task.strata(y[chosen[:2000]]))
+        new.background.fit(new.schema.averaged(rows.take(chosen[:2000])), new.task.strata(y[chosen[:2000]]))
 
     outside = OutsideRows(rows, y, group_representatives(examples, new.record.grouped))
     conformalize(new, score_outside(new, outside))

@@ -213,12 +213,12 @@ def _inherit_rows(new: Predictor, old: Predictor, data: SwapRows, train: np.ndar
     """What the kept encoder knows of its training rows holds for the new classifier too."""
     rows = data.rows
     if new.profile.names:
-        new.profile.fit(rows.take(subsample_evenly(train, 10_000)))
+        new.profile.fit(new.schema.averaged(rows.take(subsample_evenly(train, 10_000))))
     new.sample_weight = data.weights
     new.row_hashes = old.row_hashes
     if not data.are_unchanged or not len(old.row_hashes):
         with warnings.catch_warnings(action="ignore", category=DataWarning):  # the split counts the copies
-            new.remember_rows(rows, group_duplicates(data.examples).extras["common"])
+            new.remember_rows(rows, group_duplicates(data.examples).extras)
     new.background = copy.deepcopy(old.background)
     new.cell_limits = copy.deepcopy(old.cell_limits)
     if not new.cell_limits.is_fitted:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from pyro_vbc.data.privacy import LEAST_ROWS
 from pyro_vbc.inference.sized import SizedByData
 
 
@@ -57,8 +58,7 @@ def _fit_gaussians(x: Tensor, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The centre, the whitening matrix and the whitened class means of rows x [N, width]."""
     centre = x.mean(0)
     x = (x - centre).double()
-    class_sizes = torch.bincount(groups).clamp(min=1).unsqueeze(1)
-    means = x.new_zeros(len(class_sizes), x.shape[1]).index_add_(0, groups, x) / class_sizes
+    means = _class_means(x, groups)
     min_ridge = 1e-6 * x.square().mean()
     residuals = x.sub_(means[groups])
     variances, axes = torch.linalg.eigh(residuals.T @ residuals / len(x))
@@ -67,3 +67,16 @@ def _fit_gaussians(x: Tensor, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     ridge = shrinkage * variances.mean() + min_ridge + 1e-12
     whitening = axes / (variances.clamp(min=0) + ridge).sqrt()
     return centre, whitening.float().contiguous(), (means @ whitening).float()
+
+
+def _class_means(x: Tensor, groups: Tensor) -> Tensor:
+    """[classes, width], from centred rows x. The mean of a tiny class would show its rows.
+
+    So such classes share one mean. If they are tiny even together, they get the mean of all rows, which is 0.
+    """
+    sizes = torch.bincount(groups).unsqueeze(1)
+    sums = x.new_zeros(len(sizes), x.shape[1]).index_add_(0, groups, x)
+    is_tiny = sizes < LEAST_ROWS
+    pooled_size = (sizes * is_tiny).sum()
+    pooled_mean = (sums * is_tiny).sum(0) / pooled_size.clamp(min=1) * (pooled_size >= LEAST_ROWS)
+    return torch.where(is_tiny, pooled_mean, sums / sizes.clamp(min=1))

@@ -4,11 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pyro_vbc.data.privacy import LEAST_ROWS, averaged_at
 from pyro_vbc.inference.sized import SizedByData
 from pyro_vbc.utils.devices import is_exporting
 
-LEAST_ROWS = 3
-"""Each centre is the mean of at least this many different rows, so that a run stores no training row."""
 _ROWS_PER_CLUSTER = 5
 _MAX_CLUSTERS = 1024
 _MAX_CENTRE_VALUES = 1 << 18
@@ -86,8 +85,11 @@ def ranked(x: Tensor, knots: Tensor, ranks: Tensor) -> Tensor:
 def _quantiles(x: Tensor) -> tuple[Tensor, Tensor]:
     """The quantiles [E, knots] of each column of x [N, E], and their ranks. Ties get their middle rank."""
     # NumPy sorts many times faster than torch.
-    columns = x.new_tensor(np.sort(x.T.contiguous().cpu().numpy()))
-    knots = columns[:, torch.linspace(0, len(x) - 1, _NUM_KNOTS).long()].contiguous()
+    ordered = np.sort(x.T.contiguous().cpu().numpy())
+    columns = x.new_tensor(ordered)
+    knots = x.new_tensor(
+        averaged_at(ordered, np.linspace(0, len(x) - 1, _NUM_KNOTS).astype(int))
+    ).contiguous()
     below = torch.searchsorted(columns, knots)
     up_to = torch.searchsorted(columns, knots, right=True)
     return knots, (below + up_to) / (2 * len(x))
@@ -109,7 +111,7 @@ def _distinct(points: Tensor, generator: torch.Generator) -> tuple[Tensor, Tenso
 def _k_means(points: Tensor, counts: Tensor, clusters: int) -> Tensor:
     """The centres after a few rounds of Lloyd's algorithm, which starts from the first points.
 
-    `counts` weights the points. A cluster that gets too small is dropped.
+    `counts` weights the points. A cluster is dropped if it is so small that its centre would show a row.
     """
     centres = points[:clusters]
     for _ in range(_K_MEANS_ROUNDS):

@@ -180,6 +180,11 @@ def as_frame(task: Task, evidence: Evidence, verdicts: Verdicts, index: pd.Index
     return pd.DataFrame(columns, index)
 
 
+def probability_columns(task: Task) -> list[str]:
+    """The headers under which a table of answers gives each class's probability."""
+    return [f"p_{name}" for name in task.names]
+
+
 def warn_of_malformed_rows(reasons: Sequence[str]) -> None:
     """`reasons` has the problem of each row that could not be read."""
     if len(reasons):

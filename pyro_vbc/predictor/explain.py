@@ -14,7 +14,8 @@ import numpy as np
 
 from pyro_vbc.data.examples import Inputs, Table
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.data.tables.columns.text import UNSPACED, Text, cell_texts
+from pyro_vbc.data.tables.cells import UNSPACED
+from pyro_vbc.data.tables.columns.text import Text, cell_texts
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import InputError
 from pyro_vbc.predictor.predictor import Predictor

@@ -67,9 +67,9 @@ class Predictor(Engine):
         plan = replace(self.plan, members=1)
         return Engine(self.config, plan, self.task, self.network.member(index), self.steps, self.noise)
 
-    def remember_rows(self, rows: Rows, is_common: np.ndarray) -> None:
+    def remember_rows(self, rows: Rows, extras: dict[str, np.ndarray]) -> None:
         """Records encoded rows as seen, so that they are never used to evaluate or recalibrate the model."""
-        hashes = np.union1d(self.row_hashes.cpu().numpy(), rows.hashes()[~is_common])
+        hashes = np.union1d(self.row_hashes.cpu().numpy(), self.schema.remembered_hashes(rows, extras))
         self.row_hashes = self.row_hashes.new_tensor(hashes)
 
     def describe_model(self) -> str:

@@ -5,18 +5,17 @@ import shutil
 import warnings
 from importlib import metadata
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import pyro_vbc.guides
 from pyro_vbc.data.images.schema import ImageSchema
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import InputError, import_extra
-from pyro_vbc.predictor.decide import warn_if_nothing_can_be_accepted
+from pyro_vbc.predictor.decide import probability_columns, warn_if_nothing_can_be_accepted
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.serving import pyfunc
 from pyro_vbc.store import folder as store
-from pyro_vbc.utils.files import to_json
+from pyro_vbc.utils.files import scratch_folder
 
 
 def check_destination(path: Path) -> None:
@@ -32,36 +31,38 @@ def to_mlflow(
     """`own_parts` has the file of each part that is the user's own, by the name that `load` gives it."""
     mlflow_pyfunc = import_extra("mlflow.pyfunc", "mlflow", "export --mlflow")
     check_destination(path)
-    signature = _signature(predictor)
+    signature = _signature(predictor, {"max_error": max_error, "coverage": coverage})
     warn_if_nothing_can_be_accepted(predictor, max_error, coverage)
     destination = path.resolve()
     # The model is built beside its place, so that it appears whole or not at all.
-    with TemporaryDirectory(".partial", ".", destination.parent) as scratch, warnings.catch_warnings():
+    with scratch_folder(destination) as scratch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*input example was not provided")  # a run holds no rows
-        data = Path(scratch, "classifier")
+        data = scratch / "classifier"
         store.save(predictor, data / pyfunc.RUN)
-        (data / pyfunc.SETTINGS).write_text(to_json({"max_error": max_error, "coverage": coverage}), "utf-8")
         for kind, file in own_parts.items():
             shutil.copyfile(file, data / f"{kind}.py")
         mlflow_pyfunc.save_model(
-            Path(scratch, "model"),
+            scratch / "model",
             loader_module=pyfunc.__name__,
             data_path=str(data),
-            code_paths=[str(_copy_of_package(Path(scratch)))],
+            code_paths=[str(_copy_of_package(scratch))],
             signature=signature,
             pip_requirements=_requirements(predictor),
             metadata={"max_error": max_error, "coverage": coverage, "classes": predictor.task.names},
         )
-        Path(scratch, "model").replace(destination)
+        if destination.is_dir():
+            destination.rmdir()  # Windows cannot rename onto a folder, even an empty one
+        (scratch / "model").rename(destination)
 
 
-def _signature(predictor: Predictor) -> Any:
+def _signature(predictor: Predictor, defaults: dict[str, float]) -> Any:
     """The inputs have names and any type, so that our reader judges each cell.
 
     If they had types, MLflow would refuse a whole batch for one malformed cell, and whole numbers for floats.
+    `defaults` are those of the parameters that a request may set.
     """
     from mlflow.models import ModelSignature
-    from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema
+    from mlflow.types.schema import AnyType, Array, ColSpec, DataType, ParamSchema, ParamSpec, Schema
 
     task = predictor.task
     types = {bool: DataType.boolean, int: DataType.long, float: DataType.double, str: DataType.string}
@@ -78,9 +79,11 @@ def _signature(predictor: Predictor) -> Any:
         "accept": DataType.boolean,
         "reason": DataType.string,
     }
+    outputs |= dict.fromkeys(probability_columns(task), DataType.float)
     return ModelSignature(
         Schema([ColSpec(AnyType(), name) for name in _input_columns(predictor)]),
         Schema([ColSpec(column_type, name) for name, column_type in outputs.items()]),
+        ParamSchema([ParamSpec(name, DataType.double, value) for name, value in defaults.items()]),
     )
 
 

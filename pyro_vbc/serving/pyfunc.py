@@ -1,44 +1,83 @@
 """What MLflow loads. An exported model names this module, and carries its own copy of the package."""
 
 import base64
-import json
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from pyro_vbc.data.examples import ImageFiles
+from pyro_vbc.data.examples import ImageFiles, Inputs
 from pyro_vbc.data.images.decode import Embedded
 from pyro_vbc.data.images.schema import ImageSchema
-from pyro_vbc.errors import InputError
-from pyro_vbc.estimator import VBClassifier
+from pyro_vbc.data.readers.memory import as_inputs
+from pyro_vbc.errors import InputError, listing
+from pyro_vbc.evaluation.answers import answer
+from pyro_vbc.predictor.decide import probability_columns
+from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.store import folder as store
+from pyro_vbc.utils.devices import in_float32
 
 RUN = "run"
-SETTINGS = "decide.json"
 IMAGE_COLUMN = "image"
+_SPARK_ZONE = "spark.sql.session.timeZone"
 
 
 class Decider:
-    """Answers with `decide`, at the error bound and the coverage of the export."""
+    """Answers with the columns of `decide`, and then each class's probability."""
 
-    def __init__(self, classifier: VBClassifier, settings: dict[str, float]) -> None:
-        self.classifier = classifier
-        self.settings = settings
+    def __init__(self, predictor: Predictor) -> None:
+        self.predictor = predictor
 
-    def predict(self, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
+    @in_float32()
+    def predict(self, model_input: pd.DataFrame, params: dict[str, Any]) -> pd.DataFrame:
+        """MLflow fills in the signature's defaults for the `params` that a request leaves out."""
         from mlflow.exceptions import MlflowException
 
-        inputs: Any = model_input
-        if isinstance(self.classifier._predictor.schema, ImageSchema):
-            inputs = ImageFiles(
-                [Embedded("the image", _file_bytes(cell)) for cell in model_input[IMAGE_COLUMN]]
-            )
+        rows = _one_row_each(model_input)
+        schema = self.predictor.schema
         try:
-            answers = self.classifier.decide(inputs, **self.settings)
+            if isinstance(schema, ImageSchema):
+                inputs: Inputs = ImageFiles(
+                    [Embedded("the image", _file_bytes(cell)) for cell in rows[IMAGE_COLUMN]]
+                )
+            else:
+                inputs = as_inputs(_with_spark_zone(rows, schema))
+            answers, probs = answer(self.predictor, inputs, rows.index, **params)
         except InputError as error:  # MLflow's server then answers with the status 400
             raise MlflowException.invalid_parameter_value(str(error)) from error
-        return answers.set_axis(model_input.index)
+        probabilities = pd.DataFrame(probs, rows.index, probability_columns(self.predictor.task))
+        return pd.concat([answers, probabilities], axis=1)
+
+
+def _one_row_each(frame: pd.DataFrame) -> pd.DataFrame:
+    """MLflow hands over a request's lists of texts as one row, with a whole list in each cell."""
+    if len(frame) != 1 or not any(map(_is_list_of_texts, frame.iloc[0])):
+        return frame
+    cells = frame.iloc[0]
+    lengths = {len(cell) if _is_list_of_texts(cell) else None for cell in cells}
+    return pd.DataFrame(cells.to_dict()) if len(lengths) == 1 else frame
+
+
+def _is_list_of_texts(cell: object) -> bool:
+    return isinstance(cell, list) and all(isinstance(item, str) for item in cell)
+
+
+def _with_spark_zone(rows: pd.DataFrame, schema: Any) -> pd.DataFrame:
+    """Spark hands over timestamps without their zone, on the clock of its session."""
+    task = sys.modules["pyspark"].TaskContext.get() if "pyspark" in sys.modules else None
+    zoned = {column.name for column in schema.used if getattr(column, "zone", "")}
+    names = [name for name in zoned if pd.api.types.is_datetime64_dtype(rows[name])]
+    if task is None or not names:
+        return rows
+    zone = task.getLocalProperty(_SPARK_ZONE)
+    if not zone:
+        raise InputError(
+            f"Spark does not name the time zone of {listing(names)}: set {_SPARK_ZONE}, for example to UTC"
+        )
+    # In the hour that is repeated when summer time ends, the two readings cannot be told apart.
+    return rows.assign(**{name: rows[name].dt.tz_localize(zone, ambiguous=False) for name in names})
 
 
 def _file_bytes(cell: object) -> bytes:
@@ -50,9 +89,9 @@ def _file_bytes(cell: object) -> bytes:
     return b""
 
 
+@in_float32()
 def _load_pyfunc(data_path: str) -> Decider:
     """MLflow calls this with the model's data folder."""
     folder = Path(data_path)
     own_parts: dict[str, Any] = {file.stem: file for file in folder.glob("*.py")}
-    classifier = VBClassifier.load(folder / RUN, **own_parts)
-    return Decider(classifier, json.loads((folder / SETTINGS).read_text("utf-8")))
+    return Decider(store.load(folder / RUN, **own_parts))

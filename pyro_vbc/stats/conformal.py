@@ -8,6 +8,7 @@ import scipy
 
 from pyro_vbc.errors import InputError, warn
 from pyro_vbc.stats.risk_control import CONFIDENCE
+from pyro_vbc.stats.rounding import above_score, below
 
 
 def rows_needed(coverage: float) -> int:
@@ -30,7 +31,12 @@ def probability_floor(held_out: np.ndarray, coverage: float) -> float:
             "set holds every class: lower the coverage, or raise conformal_size"
         )
         return 0.0
-    return float(np.sort(held_out)[min(may_miss, len(held_out)) - 1])
+    return below(np.sort(held_out)[min(may_miss, len(held_out)) - 1])
+
+
+def lowest_floor(held_out: np.ndarray, at_most: float) -> float:
+    """The threshold for rows that are too few for a guarantee. It covers all of them."""
+    return min(at_most, below(held_out.min(initial=np.inf)))
 
 
 def by_class(
@@ -52,7 +58,7 @@ def class_floors(
     """
     needed = rows_needed(coverage)
     large_classes, pool = by_class(scores, labels, classes, needed)
-    pool_floor = probability_floor(pool, coverage) if len(pool) >= needed else pool.min(initial=overall)
+    pool_floor = probability_floor(pool, coverage) if len(pool) >= needed else lowest_floor(pool, overall)
     floors = [
         probability_floor(large_classes[label], coverage) if label in large_classes else pool_floor
         for label in range(classes)
@@ -70,7 +76,7 @@ def alarm_level(held_out: np.ndarray, rate: float) -> float:
         return math.inf
     # The k-th highest score is too low only if fewer than k rows are among the true top share.
     above = int(scipy.stats.binom.ppf(1 - CONFIDENCE, len(held_out), rate))
-    return float(np.sort(held_out)[-max(above, 1)])
+    return above_score(np.sort(held_out)[-max(above, 1)])
 
 
 def stated_alarm_rate(rows: int, rate: float) -> float:

@@ -7,6 +7,8 @@ import math
 import numpy as np
 import scipy
 
+from pyro_vbc.stats import rounding
+
 CONFIDENCE = 0.9
 _LEVELS = 100
 
@@ -41,15 +43,18 @@ def highest_level(expected_error: np.ndarray, loss: np.ndarray, max_error: float
     total_loss = np.append(0, loss[order].cumsum(dtype=float))
     starts = starting_counts(len(expected_error), max_error)
     counts = np.union1d(starts, np.linspace(0, len(expected_error), _LEVELS + 1).astype(int))
+    # Rows whose expected errors differ only by rounding are accepted together.
+    margins = rounding.of_loss(expected_error)
+    levels = np.append(expected_error - margins, math.inf)
+    cuts = np.flatnonzero(levels > np.append(-math.inf, expected_error + margins))
     level = -math.inf
     alpha = 0.0
     for count in counts.astype(int).tolist():
         if count in starts:
             alpha += (1 - CONFIDENCE) / len(starts)
-        # Rows of equal expected error are accepted together.
-        rows = int(expected_error.searchsorted(expected_error[count - 1], "right")) if count else 0
+        rows = int(cuts[cuts.searchsorted(count)])
         if alpha and p_value(total_loss[rows], rows, max_error, binary) <= alpha:
-            level = float(expected_error[rows]) if rows < len(expected_error) else math.inf
+            level = float(levels[rows])
         else:
             alpha = 0.0
     return level

@@ -16,7 +16,7 @@ from pyro_vbc.data.images.schema import ImageSchema
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.splits import Split
 from pyro_vbc.data.tables.schema import TableSchema
-from pyro_vbc.errors import InputError, is_out_of_memory
+from pyro_vbc.errors import InputError, is_out_of_memory, listing
 from pyro_vbc.plugins.custom import check_same_parts, fingerprints, passed_again
 from pyro_vbc.predictor.build import build_network
 from pyro_vbc.predictor.predictor import Predictor
@@ -29,7 +29,7 @@ from pyro_vbc.utils.devices import pick_device, seeded
 from pyro_vbc.utils.files import locked, to_json, write_whole
 from pyro_vbc.utils.tensor_files import copied_state, under, write_tensors
 
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 CONFIG, SCHEMA, WEIGHTS = "config.json", "schema.json", "weights.safetensors"
 METRICS, REPORT, REPORT_DATA = "metrics.json", "report.html", "report.json"
 CHECKPOINT = "checkpoint.safetensors"
@@ -41,9 +41,30 @@ def is_taken(folder: Path) -> bool:
     return any((folder / name).exists() for name in (*FILES, _SAVED))
 
 
-def save(predictor: Predictor, folder: Path, overwrite: bool = False) -> None:
+def check_replaceable(folder: Path) -> None:
+    """Refuses a place for a run where a file of the user's own has the name of one of a run's files."""
     if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file, and a run is a folder")
+        raise InputError(f"{folder} is a file, and a run is a folder: choose another")
+    is_run = (folder / _SAVED).exists()
+    with suppress(InputError):
+        is_run = is_run or "format_version" in read_json(folder, CONFIG)
+    # A damaged run still shows itself by its weights and its schema together.
+    is_run = is_run or all((folder / name).exists() for name in (WEIGHTS, SCHEMA))
+    present = [name for name in FILES if (folder / name).exists()]
+    if present and not is_run:
+        raise InputError(
+            f"{folder} is no run, and a run there would replace {listing(present)}: choose another folder"
+        )
+
+
+def identity(folder: Path) -> dict[str, Any]:
+    """What tells the run in this folder from any other that may replace it."""
+    saved = _read_config(folder)
+    return saved.get("sha256", saved)
+
+
+def save(predictor: Predictor, folder: Path, overwrite: bool = False) -> None:
+    check_replaceable(folder)
     with locked(folder):
         if is_taken(folder) and not overwrite:
             raise InputError(f"{folder} already holds a run: choose another folder, or pass overwrite=True")

@@ -5,11 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from pyro_vbc.predictor.predictor import Predictor
-from pyro_vbc.store import format1, format6
+from pyro_vbc.store import format1, format6, format7
 
 Json = dict[str, Any]
 
-RELEASED_FORMATS = {1: format1, 6: format6}
+RELEASED_FORMATS = {1: format1, 6: format6, 7: format7}
 """Each module converts its format to the next. Formats 2 to 5 were never released."""
 
 

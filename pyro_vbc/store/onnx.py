@@ -16,9 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from pyro_vbc.data.images.schema import ImageSchema
+from pyro_vbc.data.privacy import is_hashed
 from pyro_vbc.data.tables.columns.category import NEW_CATEGORY
 from pyro_vbc.data.tables.schema import TableSchema
-from pyro_vbc.errors import InputError, import_extra
+from pyro_vbc.errors import InputError, import_extra, listing, warn
 from pyro_vbc.inference.distributions import diagonal_gaussian
 from pyro_vbc.predictor.fast.batchnorm import folded
 from pyro_vbc.predictor.predictor import Predictor
@@ -133,6 +134,12 @@ def _table_input(schema: TableSchema, generator: torch.Generator) -> tuple[dict[
     ]
     details: dict[str, Any] = {"columns": columns, "category": "its position in the list", "empty": "NaN"}
     details["new_category"] = NEW_CATEGORY
+    private = [column["name"] for column in columns if any(map(is_hashed, column.get("categories", ())))]
+    if private:
+        warn(
+            f"some categories of {listing(private)} are free text or name one row, so the file lists them as "
+            "hashes: look them up as docs/runs.md shows"
+        )
     if schema.texts:
         details["texts"] = [column.to_json() | {"slots": column.slots} for column in schema.texts]
     example = torch.rand(5, len(schema.fields) + schema.slots, generator=generator).round()
@@ -166,6 +173,8 @@ def to_onnx(
         raise InputError(
             f"the guide {predictor.config.name_of('guide')!r} cannot be exported: only diagonal Gaussians can"
         )
+    # This pass also draws any global latents, which the traced graph then holds as constants.
+    our_probs = graph(*feed.values())[0].numpy()
     model = _traced(graph, tuple(values[:3] for values in feed.values()), predictor.plan.encoder)
     metadata = _metadata(predictor, input_description)
     if max_error is not None:
@@ -176,7 +185,7 @@ def to_onnx(
     data = model.SerializeToString()
     session = runtime.InferenceSession(data, providers=["CPUExecutionProvider"])
     onnx_probs = session.run(None, {name: values.numpy() for name, values in feed.items()})[0]
-    gap = np.abs(onnx_probs - graph(*feed.values())[0].numpy()).max()
+    gap = np.abs(onnx_probs - our_probs).max()
     if np.isnan(gap) or gap > TOLERANCE:
         raise InputError(
             f"the encoder {predictor.plan.encoder!r} cannot be exported: ONNX's output is off by {gap:.2g}"

@@ -1,12 +1,12 @@
 """The sets and the gates of `decide` as tensor operations, which an ONNX graph can hold."""
 
+import copy
+
 import torch
 from torch import Tensor, nn
 
-from pyro_vbc.data.tables.columns.category import NEW_CATEGORY
-from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import InputError, warn
-from pyro_vbc.predictor.cell_limits import Fault
+from pyro_vbc.predictor.cell_limits import NO_FAULT
 from pyro_vbc.predictor.decide import warn_if_nothing_can_be_accepted
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.predictor import Predictor
@@ -38,12 +38,7 @@ class Gates(nn.Module):
                 self.levels = torch.tensor(subgroup_levels(predictor, max_error, coverage))
             else:
                 self.levels = torch.tensor([steps.accept.level(steps, task, max_error, coverage)])
-        self.schema = predictor.schema
-        limits = predictor.cell_limits
-        self.checks_cells = limits.is_fitted
-        self.low, self.high, self.is_forbidden = limits.low.cpu(), limits.high.cpu(), ~limits.allowed.cpu()
-        texts = self.schema.texts if isinstance(self.schema, TableSchema) else []
-        self.blanks = [torch.tensor(text.blank) for text in texts]
+        self.cell_limits = copy.deepcopy(predictor.cell_limits).cpu()
 
     def sets(self, prediction: Prediction, subgroup: Tensor | None) -> Tensor:
         """[B, C] booleans."""
@@ -59,8 +54,8 @@ class Gates(nn.Module):
         # A score of NaN must not pass for familiar.
         is_familiar = prediction.ood_score <= prediction.steps.ood.threshold
         is_sound = ~_any(x.flatten(1).isinf())
-        if self.checks_cells:
-            is_sound = is_sound & ~self._has_odd_cell(x)
+        if self.cell_limits.is_fitted:
+            is_sound = is_sound & (self.cell_limits(x) == NO_FAULT)
         return is_sound & is_familiar & ~has_rival & has_likeliest_label & is_confident
 
     def _of_rows(self, table: Tensor, subgroup: Tensor | None) -> Tensor:
@@ -69,23 +64,6 @@ class Gates(nn.Module):
             return table
         last = len(table) - 1
         return table[torch.where((subgroup < 0) | (subgroup > last), last, subgroup)]
-
-    def _has_odd_cell(self, x: Tensor) -> Tensor:
-        """[B] booleans: whether `CellLimits` finds a fault."""
-        assert isinstance(self.schema, TableSchema)
-        num_fields = len(self.low)
-        fields, *texts = x.split([num_fields, *(blank.shape[1] for blank in self.blanks)], 1)
-        faults = [
-            ~_any(text != blank)[:, None] & self.is_forbidden[num_fields + index, Fault.EMPTY]
-            for index, (text, blank) in enumerate(zip(texts, self.blanks, strict=True))
-        ]
-        if num_fields:
-            is_forbidden = self.is_forbidden[:num_fields]
-            is_category = torch.arange(num_fields) >= self.schema.layout.num_numbers
-            faults.append(fields.isnan() & is_forbidden[:, Fault.EMPTY])
-            faults.append((fields == NEW_CATEGORY) & is_category & is_forbidden[:, Fault.NEW_CATEGORY])
-            faults.append((fields < self.low) | (fields > self.high))
-        return _any(torch.cat(faults, 1))
 
 
 def _any(flags: Tensor) -> Tensor:

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from pyro_vbc.data.examples import Examples, FileLayout, ReadOptions, Table
+from pyro_vbc.data.examples import Examples, FileLayout, ReadOptions
 from pyro_vbc.data.labels import drop_unlabelled, merge_spellings
 from pyro_vbc.data.raters import collect_answers
 from pyro_vbc.data.readers import named, sources
+from pyro_vbc.data.readers.compression import with_archive_names
 from pyro_vbc.data.schema import Missing
 from pyro_vbc.data.splits import hold_out, is_train_only
 from pyro_vbc.data.tables.schema import TableSchema
@@ -40,7 +41,7 @@ def short_name(source: str) -> str:
 
 def shown_name(source: str) -> str:
     """How a report names data: as the user did, but of an absolute path only the last two parts."""
-    path = Path(source).expanduser()
+    path = Path(with_archive_names(source)).expanduser()
     return Path(*path.relative_to(path.anchor).parts[-2:]).as_posix() if path.is_absolute() else source
 
 
@@ -59,6 +60,10 @@ class Origin:
     """The columns of the group, the time and the weight."""
     layout: FileLayout = field(default_factory=FileLayout)
     """What was found out about the training file. See `ReadOptions.training_layout`."""
+    unlabelled: str | None = None
+    calibration_data: str | None = None
+    digests: dict[str, str] = field(default_factory=dict)
+    """A hash of what was read from each source, by the source's flag. It shows what --resume must refuse."""
 
     @classmethod
     def of(cls, predictor: Predictor) -> "Origin | None":
@@ -68,6 +73,13 @@ class Origin:
         saved["target"] = tuple(saved["target"])
         saved["ignore"] = tuple(saved["ignore"])
         return cls(**saved)
+
+    @property
+    def sources(self) -> list[str]:
+        """Every file and folder that training read."""
+        image_folders = (self.layout.get("image_folder"), self.layout.get("test_image_folder"))
+        paths = (self.data, self.test_data, self.unlabelled, self.calibration_data, *image_folders)
+        return [path for path in paths if path]
 
     def again(self, source: str, reading: ReadOptions) -> ReadOptions:
         """`reading` with training's encoding and image folder, if `source` is one of the run's files."""
@@ -160,8 +172,8 @@ def test_examples(predictor: Predictor, data: str | None, reading: ReadOptions) 
     source = absolute(data) if data else origin.test_data or origin.data
     if is_hidden(source):
         raise InputError(
-            f"a run holds no paths, and where {Path(source).name} lies is known only to the user who "
-            "trained it: name labelled data with --data"
+            "a run holds no paths, and where its data lies is known only to the user who trained it: "
+            "name labelled data with --data"
         )
     if reading.sheet and reading.sheet != origin.layout.get("sheet"):  # other rows of the same workbook
         return sources.read_for_testing(source, reading), False
@@ -195,8 +207,6 @@ def _held_out(predictor: Predictor, origin: Origin, whole: Examples) -> Examples
         if "rater" in whole.extras:
             items = collect_answers(merge_spellings(whole))
             test = items[np.isin(items.positions, test.positions)]
-        if isinstance(test.inputs, Table) and isinstance(schema, TableSchema):
-            test = replace(test, inputs=replace(test.inputs, common_decimal=schema.decimal))
         digest = schema.digest(schema.encode(test.inputs, Missing()), predictor.task.encode(test))
         return test if digest == origin.held_out_digest else None
     except (IndexError, InputError):

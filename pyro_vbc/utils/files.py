@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,12 +14,16 @@ from filelock import FileLock, Timeout
 from pyro_vbc.errors import InputError
 
 
+def _scratch_beside(path: Path) -> Path:
+    return path.with_name(f".{path.name[:50]}.{secrets.token_hex(6)}.partial")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path. If the block succeeds, what was written there takes the place of `path`."""
     resolved = path.resolve()
     is_device = path.exists() and not path.is_file()  # a pipe or a device must not be renamed over
-    scratch = path if is_device else resolved.with_name(f".{path.name[:50]}.{secrets.token_hex(6)}.partial")
+    scratch = path if is_device else _scratch_beside(resolved)
     try:
         yield scratch
         if not is_device:
@@ -33,6 +38,20 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         if not is_device:
             scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch_folder(beside: Path) -> Iterator[Path]:
+    """Yields a new hidden folder, and removes it afterwards.
+
+    A `TemporaryDirectory` is private, and on Windows a file that is moved out of one stays private.
+    """
+    folder = _scratch_beside(beside)
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 class InUse(InputError):

@@ -47,14 +47,14 @@ def labels_of(cells, **reading):
     ("name", "write"),
     [
         ("t.csv", lambda: Path("t.csv").write_text('a,rooms\n2.875,"1,2"\n3.125,3\n2.500,"4,5"\n')),
-        ("t.xlsx", lambda: pd.DataFrame({"a": [2.875, 3.125, "2,5"]}).to_excel("t.xlsx", index=False)),
+        ("t.xlsx", lambda: pd.DataFrame({"a": [2.875, 3.125, "2.5"]}).to_excel("t.xlsx", index=False)),
         (
             "t.parquet",
             lambda: pd.DataFrame({"a": list(map(Decimal, ["2.875", "3.125", "2.500"]))}).to_parquet(
                 "t.parquet"
             ),
         ),
-        ("t.jsonl", lambda: Path("t.jsonl").write_text('{"a": 2.875}\n{"a": 3.125}\n{"a": "2,5"}\n')),
+        ("t.jsonl", lambda: Path("t.jsonl").write_text('{"a": 2.875}\n{"a": 3.125}\n{"a": "2.5"}\n')),
     ],
 )
 def test_a_typed_number_is_not_parsed_again_and_an_unused_column_has_no_say(name, write):

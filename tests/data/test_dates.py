@@ -66,12 +66,30 @@ def test_an_ambiguous_order_is_refused_and_a_flag_settles_it(cli, refused, no_re
         encoded(schema, table(["03/04/2022", "04/23/2022"]))
 
 
-def test_after_training_on_iso_dates_another_order_must_show_itself():
+def test_after_training_on_iso_dates_each_cell_must_show_its_own_order():
     schema = TableSchema.fit(written("%Y-%m-%d"))
-    assert encoded(schema, table(["03/04/2022", "04/23/2022"]))[:, 1:3].tolist() == [[3, 4], [4, 23]]
-    assert encoded(schema, table(["03.04.2022"]))[:, 1:3].tolist() == [[4, 3]]
-    with pytest.raises(InputError, match="may have the day or the month first"):
-        encoded(schema, table(["03/04/2022"]))
+    clear = ["04/23/2022", "23/05/2022", "03.04.2022", "06/06/2022"]
+    assert encoded(schema, table(clear))[:, 1:3].tolist() == [[4, 23], [5, 23], [4, 3], [6, 6]]
+    for cells in (["03/04/2022"], ["03/04/2022", "04/23/2022"]):
+        with pytest.raises(InputError, match=r"'03/04/2022' may have the day or the month first"):
+            encoded(schema, table(cells))
+
+
+def test_predict_takes_the_order_of_a_file_that_was_saved_again(cli, refused):
+    x = pd.DataFrame({"when": MOMENTS})
+    model = VBClassifier(members=1, epochs=2).fit(x, x.when.dt.month > 6)
+    model.save("run")
+    x.to_csv("new.csv", index=False, date_format="%m/%d/%Y %H:%M")
+    assert "--date-order month-first" in refused("predict", "run", "new.csv")
+    cli("predict", "run", "new.csv", "--date-order", "month-first", "--out", "answers.csv")
+    np.testing.assert_allclose(pd.read_csv("answers.csv").p_True, model.predict_proba(x)[:, 1], atol=1e-5)
+
+
+def test_a_zones_abbreviation_spoils_only_its_own_row():
+    x = pd.DataFrame({"when": pd.DatetimeIndex(MOMENTS, tz="UTC")})
+    model = VBClassifier(members=1, epochs=1).fit(x, x.when.dt.hour > 11)
+    answers = model.decide(pd.DataFrame({"when": ["2022-03-04 10:00 EST", "2022-03-04 10:00 +01:00"]}))
+    assert answers.reason.str.startswith("malformed").tolist() == [True, False]
 
 
 def test_a_stated_order_serves_at_prediction_though_training_did_not_need_it():

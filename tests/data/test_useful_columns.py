@@ -165,7 +165,7 @@ def test_the_same_instants_in_another_zone_are_the_same_row(zone, typed):
 
 
 def test_an_unclear_zone_gets_a_message():
-    with pytest.raises(InputError, match="has times in 'CST'"):
+    with pytest.raises(InputError, match="the time is in 'CST'"):
         encoded(["2024-01-05 10:00 CST"], trained_on=pd.DatetimeIndex(MOMENTS, tz="UTC"))
     with pytest.warns(DataWarning, match="has a time zone, and the run knows none"):
         encoded(["2024-01-05T10:00:00+09:00"], trained_on=MOMENTS)

@@ -59,8 +59,28 @@ def with_malformed_row(rows):
     return rows.assign(age=["unknown", *rows.age[1:]])
 
 
+def with_probabilities(model, rows, *promises):
+    answers = model.decide(rows, *promises)
+    probs = model.predict_proba(rows)
+    return answers.assign(**{f"p_{name}": probs[:, i] for i, name in enumerate(model.classes_)})
+
+
+def post(loaded, **body):
+    """What MLflow's server does with a request, without a socket."""
+    from mlflow.pyfunc import scoring_server
+
+    reply = scoring_server.invocations(
+        json.dumps(body), "application/json", loaded, loaded.metadata.get_input_schema()
+    )
+    assert reply.status == 200
+    return pd.DataFrame(json.loads(reply.response)["predictions"])
+
+
 def assert_same_answers(found, model, rows):
     expected = model.decide(rows, 0.1, 0.85).reset_index(drop=True)
+    assert list(found) == [*expected, "p_default", "p_repaid"]
+    np.testing.assert_allclose(found[["p_default", "p_repaid"]].max(axis=1), expected.confidence, atol=1e-4)
+    found = found[list(expected)]
     assert 0 < expected.accept.mean() < 1
     found = found.assign(set=found["set"].map(list)).reset_index(drop=True)
     pd.testing.assert_frame_equal(found, expected, check_dtype=False, atol=1e-4)
@@ -73,7 +93,8 @@ def test_the_model_loads_and_answers_as_decide_does(exported, loans, refused):
         assert_same_answers(loaded.predict(rows), model, rows)
     signature = loaded.metadata.signature
     assert signature.inputs.input_names() == list(new)
-    assert signature.outputs.input_names() == list(model.decide(new))
+    assert signature.outputs.input_names() == list(with_probabilities(model, new))
+    assert loaded.predict(new).index.equals(new.index)
     with pytest.raises(mlflow.MlflowException, match="missing inputs"):
         loaded.predict(new.drop(columns="sex"))
     assert "pyro-ppl==" in Path("model/requirements.txt").read_text()
@@ -84,13 +105,44 @@ def test_the_model_loads_and_answers_as_decide_does(exported, loans, refused):
     assert not list(Path().glob("*other*")) and not list(Path().glob(".*.partial"))
 
 
+def test_a_request_sets_its_own_error_bound(exported, loans):
+    model, new = loans
+    loaded = mlflow.pyfunc.load_model(exported)
+    records = json.loads(new.to_json(orient="records"))
+    strict = post(loaded, dataframe_records=records, params={"max_error": 0.03})
+    assert strict.accept.tolist() == model.decide(new, 0.03, 0.85).accept.tolist()
+    assert strict.accept.sum() < post(loaded, dataframe_records=records).accept.sum()
+    with pytest.raises(mlflow.MlflowException, match="between 0 and 1"):
+        loaded.predict(new, params={"max_error": 2.0})
+
+
+@pytest.mark.parametrize("columns", [["note"], ["note", "channel"]])
+def test_a_list_of_texts_gets_an_answer_for_each(cli, notes, columns):
+    x = notes.assign(channel=np.resize(["mail", "phone"], len(notes)))[columns]
+    model = VBClassifier(encoder="text", epochs=6, members=1).fit(x, notes.topic)
+    model.save("run")
+    Path("model").mkdir()  # an empty folder may be named
+    cli("export", "run", "--mlflow", "model")
+    loaded = mlflow.pyfunc.load_model("model")
+    for count in (1, 3):
+        requests = [{"inputs": x[:count].to_dict("list")}, {"instances": x[:count].to_dict("records")}]
+        if columns == ["note"]:
+            requests += [{key: x.note[:count].tolist()} for key in ("inputs", "instances")]
+        for request in requests:
+            np.testing.assert_allclose(
+                post(loaded, **request).confidence, model.decide(x[:count]).confidence, atol=1e-5
+            )
+
+
 def test_a_bare_matrix_with_an_own_guide(cli, blobs, own_guide):
     model = VBClassifier(own_guide, epochs=1, members=1).fit(blobs.x[:300], blobs.y[:300])
     model.save("run")
     cli("export", "run", "--mlflow", "model", "--guide", own_guide)
     own_guide.unlink()
     rows = pd.DataFrame(blobs.x_test[:9]).add_prefix("x")
-    pd.testing.assert_frame_equal(mlflow.pyfunc.load_model("model").predict(rows), model.decide(rows))
+    pd.testing.assert_frame_equal(
+        mlflow.pyfunc.load_model("model").predict(rows), with_probabilities(model, rows)
+    )
 
 
 def test_images_come_as_bytes_or_base64_and_never_as_paths(cli, write_folder):
@@ -99,7 +151,7 @@ def test_images_come_as_bytes_or_base64_and_never_as_paths(cli, write_folder):
     cli("export", run, "--mlflow", "model")
     cells = [paths[0].read_bytes(), base64.b64encode(paths[1].read_bytes()).decode(), str(paths[0]), None]
     answers = mlflow.pyfunc.load_model("model").predict(pd.DataFrame({"image": cells}))
-    pd.testing.assert_frame_equal(answers[:2], VBClassifier.load(run).decide(paths), atol=1e-4)
+    pd.testing.assert_frame_equal(answers[:2], with_probabilities(VBClassifier.load(run), paths), atol=1e-4)
     assert answers.reason[2:].str.startswith("malformed").all()
 
 
@@ -138,19 +190,46 @@ def test_mlflows_server_answers_as_decide_does(exported, loans):
         server.wait()
 
 
-@pytest.mark.slow
-def test_spark_answers_as_decide_does(exported, loans, monkeypatch):
+@pytest.fixture
+def spark(monkeypatch):
     sql = pytest.importorskip("pyspark.sql")
-    model, new = loans
     monkeypatch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
     monkeypatch.setenv("PYSPARK_PYTHON", sys.executable)
     builder = sql.SparkSession.builder.master("local[1]").config("spark.ui.enabled", "false")
-    spark = builder.config("spark.driver.host", "127.0.0.1").getOrCreate()
-    try:
-        decide = mlflow.pyfunc.spark_udf(spark, exported, env_manager="local")
-        new.reset_index().to_parquet("new.parquet")
-        table = spark.read.parquet(str(Path("new.parquet").resolve())).repartition(3)
-        answers = table.withColumn("answer", decide()).orderBy("index").select("answer.*")
-        assert_same_answers(pd.DataFrame([row.asDict() for row in answers.collect()]), model, new)
-    finally:
-        spark.stop()
+    session = builder.config("spark.driver.host", "127.0.0.1").getOrCreate()
+    yield session
+    session.stop()
+
+
+def as_spark_table(spark, rows):
+    rows.reset_index().to_parquet("new.parquet", coerce_timestamps="us")
+    return spark.read.parquet(str(Path("new.parquet").resolve())).repartition(3)
+
+
+def collected(table, answer):
+    answers = table.withColumn("answer", answer).orderBy("index").select("answer.*")
+    return pd.DataFrame([row.asDict() for row in answers.collect()])
+
+
+@pytest.mark.slow
+def test_spark_answers_as_decide_does(exported, loans, spark):
+    model, new = loans
+    decide = mlflow.pyfunc.spark_udf(spark, exported, env_manager="local")
+    assert_same_answers(collected(as_spark_table(spark, new), decide()), model, new)
+
+
+@pytest.mark.slow
+def test_spark_keeps_the_instants_and_takes_names_with_dots(cli, spark):
+    rng = np.random.default_rng(0)
+    times = pd.to_datetime(rng.integers(1.6e9, 1.7e9, 300), unit="s", utc=True)
+    x = pd.DataFrame({"at": times, "parcel.kg": rng.random(300)})
+    model = VBClassifier(epochs=10, members=1).fit(x, times.hour > 11)
+    model.save("run")
+    cli("export", "run", "--mlflow", "model")
+    table = as_spark_table(spark, x[:30])
+    decide = mlflow.pyfunc.spark_udf(spark, str(Path("model").resolve()), env_manager="local")
+    with pytest.raises(Exception, match=r"set spark\.sql\.session\.timeZone"):
+        collected(table, decide("at", "`parcel.kg`"))
+    spark.conf.set("spark.sql.session.timeZone", "Asia/Tokyo")
+    answers = collected(table, decide("at", "`parcel.kg`"))
+    np.testing.assert_allclose(answers.p_True, model.predict_proba(x[:30])[:, 1], atol=1e-4)

@@ -9,6 +9,7 @@ from sklearn import metrics
 
 from pyro_vbc.evaluation.per_class import class_figures
 from pyro_vbc.stats import conformal, risk_control
+from pyro_vbc.stats.rounding import below
 from pyro_vbc.utils.formatting import fraction, percent
 
 
@@ -28,8 +29,8 @@ def test_each_class_is_covered_when_each_row_is_left_out(seed):
 def test_small_classes_share_a_floor_and_a_small_pool_keeps_all_its_rows():
     scores, labels = np.r_[np.linspace(0.5, 1, 19), np.arange(1, 11) / 100], np.repeat([0, 1, 2], [19, 5, 5])
     floors, pooled = conformal.class_floors(scores, labels, 4, 0.9, 0.4)
-    assert (floors.tolist(), pooled) == ([scores[1], 0.01, 0.01, 0.01], [1, 2, 3])
-    assert conformal.class_floors(scores[:21], labels[:21], 2, 0.9, 0.4)[0][1] == 0.01
+    assert (floors.tolist(), pooled) == (list(map(below, [scores[1], 0.01, 0.01, 0.01])), [1, 2, 3])
+    assert conformal.class_floors(scores[:21], labels[:21], 2, 0.9, 0.4)[0][1] == below(0.01)
     assert conformal.class_floors(scores[:19], labels[:19], 2, 0.9, 0.4)[0][1] == 0.4
 
 
@@ -79,7 +80,10 @@ def test_a_small_calibration_set_accepts_its_confident_rows():
 
 def test_rows_of_equal_doubt_are_accepted_or_refused_together():
     expected_error, wrong = np.repeat([0.01, 0.02], 200), np.arange(400) >= 360
-    assert risk_control.highest_level(expected_error, wrong, 0.05, True) == 0.02
+    assert 0.01999 < risk_control.highest_level(expected_error, wrong, 0.05, True) < 0.019999
+    # Repeats of one row differ in their last digits.
+    rounded = expected_error + np.linspace(0, 1e-7, 400)
+    assert 0.01999 < risk_control.highest_level(rounded, wrong, 0.05, True) < 0.019999
 
 
 def test_each_classs_figures_equal_scikit_learns():

@@ -127,8 +127,8 @@ def test_conformal_levels_hold_exactly_when_each_row_is_left_out(rng, rows, cove
 
 @pytest.mark.parametrize(("rows", "rate"), [(45, 0.05), (143, 0.05), (2000, 0.05), (300, 0.2)])
 def test_the_flag_keeps_its_rate_in_nine_calibrations_of_ten(rng, rows, rate):
-    """A uniform score exceeds the level t in the share 1 - t of the rows."""
-    rates = np.array([1 - conformal.alarm_level(rng.random(rows), rate) for _ in range(2000)])
+    """As the OOD score's tail does, an exponential score exceeds the level t in the share exp(-t)."""
+    rates = np.exp([-conformal.alarm_level(rng.exponential(size=rows), rate) for _ in range(2000)])
     assert 0.05 < (rates > rate).mean() < 0.115
 
 

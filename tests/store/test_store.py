@@ -55,8 +55,14 @@ def test_a_run_of_every_released_format_gives_its_old_answers(name, saved_again)
     assert model.predict_set(x, 0.8).tolist() == expected["sets"]
     if "accepted" in expected:
         answers = model.decide(x, 0.4)
-        assert answers.accept.tolist() == passes_the_gates(answers, expected["accepted"])
+        has_gates = name.startswith("format-7")
+        accepted = expected["accepted"] if has_gates else passes_the_gates(answers, expected["accepted"])
+        assert answers.accept.tolist() == accepted
         assert np.nan_to_num(model.label_quality_[:20], nan=-1).tolist() == expected["label_quality"]
+    if "ood_threshold" in expected:
+        assert model.ood_threshold_ == expected["ood_threshold"]
+    if "inferred_labels" in expected:
+        assert model.inferred_labels_.tolist() == expected["inferred_labels"]
 
 
 @pytest.mark.parametrize("name", [name for name in SAVED if "command" in name])

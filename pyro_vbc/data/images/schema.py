@@ -103,8 +103,8 @@ class ImageSchema(Schema):
                 )
             inputs = inputs.reshape(-1, *self.shape)
         images = _channels_last(inputs, self.shape)
-        white = self._white_of(images)
-        return Rows(len(images), lambda rows: self._encode_arrays(images[rows], white))
+        whites = self._whites(images)
+        return Rows(len(images), lambda rows: self._encode_arrays(images[rows], whites[rows]))
 
     def _encode_files(self, files: ImageFiles, check_first: bool) -> Rows:
         if self.white is None:
@@ -159,46 +159,46 @@ class ImageSchema(Schema):
 
     def _encode_items(self, items: DatasetItems) -> np.ndarray:
         images = [_channels_last(items.input(i)[None], self.shape) for i in range(len(items))]
-        whites = [
-            self._white_of(image, int(index)) for image, index in zip(images, items.indices, strict=True)
+        encoded = [
+            self._encode_arrays(image, self._whites(image, int(index)))
+            for image, index in zip(images, items.indices, strict=True)
         ]
-        encoded = [self._encode_arrays(image, white) for image, white in zip(images, whites, strict=True)]
         if len({image.dtype for image in encoded}) > 1:
             encoded = [image / np.float32(255) if image.dtype == np.uint8 else image for image in encoded]
         return np.concatenate(encoded)
 
-    def _white_of(self, images: np.ndarray, first_row: int = 0) -> float:
-        """The value of white to divide by. It is that of training, unless these images clearly differ."""
-        low, high = _value_range(images, first_row)
-        if self.white is None:
-            if images.dtype == np.uint8:
-                raise InputError("the model was trained on normalised floats, and these images are uint8")
-            return 1.0
+    def _whites(self, images: np.ndarray, first_row: int = 0) -> np.ndarray:
+        """[N], each image's value of white. It is that of training, unless that image clearly has another."""
         if images.dtype == np.uint8:
-            return 255.0
-        if images.dtype == np.uint16 and high > 255:
-            return 65535.0
-        sample = images[:: len(images) // 64 + 1]
-        are_integers = images.dtype.kind in "iu" or bool((sample == sample.round()).all())
+            if self.white is None:
+                raise InputError("the model was trained on normalised floats, and these images are uint8")
+            return np.full(len(images), 255, np.float32)
+        low, high = _value_ranges(images, first_row)
+        whites = np.full(len(images), self.white or 1, np.float32)
         if self.white == 1:
-            if high > 16 and not are_integers:
-                warn(f"the images reach {high:.3g}, and the model was trained on pixels from 0 to 1")
-            return 255.0 if are_integers and high > 1 else 1.0
-        # Noise added to pixels from 0 to 1 overshoots a little.
-        if low > -0.999 and high <= 2 and (not are_integers or high == 1):
-            return 1.0
-        if high > 16 or low >= 0:
-            return self.white
-        raise InputError(
-            f"the images run from {low:.3g} to {high:.3g}, as if already normalised: "
-            "pass pixels, as in training"
-        )
+            are_bytes = _hold_integers(images, among=high > 1)
+            whites[are_bytes] = 255
+            if (high[~are_bytes] > 16).any():
+                warn(f"the images reach {high.max():.3g}, and the model was trained on pixels from 0 to 1")
+        elif self.white is not None:
+            # Noise added to pixels from 0 to 1 overshoots a little.
+            is_small = (low > -0.999) & (high <= 2)
+            is_unit = is_small & ~_hold_integers(images, among=is_small & (high != 1))
+            whites[is_unit] = 1
+            if (~is_unit & (low < 0) & (high <= 16)).any():
+                raise InputError(
+                    f"the images run from {low.min():.3g} to {high.max():.3g}, as if already normalised: "
+                    "pass pixels, as in training"
+                )
+        if self.white is not None and images.dtype == np.uint16:
+            whites[high > 255] = 65535
+        return whites
 
-    def _encode_arrays(self, images: np.ndarray, white: float) -> np.ndarray:
+    def _encode_arrays(self, images: np.ndarray, whites: np.ndarray) -> np.ndarray:
         """Converts images [B, H, W, C] to the schema's shape, as uint8 or as floats with white at 1."""
         if images.shape[1:] == self.shape and images.dtype == np.uint8:
             return images
-        images = self._convert_channels(images.astype(np.float32) / white)
+        images = self._convert_channels(images.astype(np.float32) / whites[:, None, None, None])
         if images.shape[1:3] == (self.height, self.width):
             return images
         return self._resize_with_pillow(images) if self.framing else self._resize_with_torch(images)
@@ -268,13 +268,25 @@ def _shape_without_alpha(images: np.ndarray) -> Shape:
     return height, width, channels
 
 
-def _value_range(images: np.ndarray, first_row: int = 0) -> tuple[float, float]:
-    """The lowest and highest value. NaN and infinity are refused, with rows counted from `first_row`."""
-    low, high = float(images.min()), float(images.max())
-    if not (abs(low) < 1e30 and abs(high) < 1e30):
-        row = next(i for i, image in enumerate(images) if not (np.abs(image.astype(float)) < 1e30).all())
-        raise InputError(f"image {first_row + row} holds NaN or infinity: correct or remove it")
+def _value_ranges(images: np.ndarray, first_row: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Each image's lowest and highest value. NaN and infinity are refused, with rows from `first_row`."""
+    low, high = images.min((1, 2, 3)).astype(float), images.max((1, 2, 3)).astype(float)
+    is_finite = (np.abs(low) < 1e30) & (np.abs(high) < 1e30)
+    if not is_finite.all():
+        raise InputError(
+            f"image {first_row + is_finite.argmin()} holds NaN or infinity: correct or remove it"
+        )
     return low, high
+
+
+def _hold_integers(images: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """[N] booleans that mark the images with only whole numbers. Only those that `among` marks are read."""
+    if images.dtype.kind != "f":
+        return among
+    marks = among.copy()
+    for row in np.flatnonzero(among):
+        marks[row] = (images[row] == images[row].round()).all()
+    return marks
 
 
 def _guess_white(arrays: Sequence[np.ndarray]) -> float | None:

@@ -30,7 +30,9 @@ def read_arff(path: Path, options: ReadOptions) -> Examples:
     if options.labelled and not options.target:
         options = replace(options, target=_label_names(path, parsed.relation, names))
     frame = pd.DataFrame(dict(zip(names, _columns(parsed), strict=True)), copy=False)
-    examples = table_examples(Table(frame, str(path), options.decimal), options, path.parent)
+    examples = table_examples(
+        Table(frame, str(path), options.decimal, date_order=options.date_order), options, path.parent
+    )
     has_equal_weights = len(set(parsed.weights)) == 1
     if has_equal_weights or "weight" in examples.extras or not options.for_training:
         return examples

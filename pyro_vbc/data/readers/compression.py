@@ -99,3 +99,12 @@ def with_archive_names(message: str) -> str:
     for folder, archive in _ARCHIVE_OF_FOLDER.items():
         message = message.replace(str(folder), str(archive))
     return message
+
+
+def inside_any_archive(path: Path) -> Path:
+    """The unpacked file for a path such as photos.zip/cat/1.jpg. Any other path is returned as it is."""
+    if ".zip" in str(path.parent).lower():
+        for parent in path.parents:
+            if parent.suffix.lower() == ".zip" and parent.is_file():
+                return unpacked(parent) / path.relative_to(parent)
+    return path

@@ -11,6 +11,7 @@ import pandas as pd
 
 from pyro_vbc.data.examples import Examples, FileLayout, ImageFiles, ReadOptions, Table
 from pyro_vbc.data.images.decode import SUFFIXES, Embedded, is_picture
+from pyro_vbc.data.readers.compression import inside_any_archive
 from pyro_vbc.data.readers.folders import is_litter
 from pyro_vbc.data.rows import subsample_evenly
 from pyro_vbc.data.tables.cells import as_text, name_key
@@ -40,8 +41,8 @@ def image_list(table: Table, options: ReadOptions, folder: Path) -> Examples | N
 
         sample_names = [_file_name(cell) for cell in sample]
         has_suffix = all(map(_has_image_suffix, sample_names))
-        if has_suffix and all(os.path.isfile(root / name) for name in sample_names):
-            paths = [root / _file_name(cell) for cell in cells]
+        if has_suffix and all(os.path.isfile(inside_any_archive(root / name)) for name in sample_names):
+            paths = [inside_any_archive(root / _file_name(cell)) for cell in cells]
             _check_files_exist(table, column, paths)
             return _image_examples(table, column, paths, options)
 
@@ -53,7 +54,7 @@ def image_list(table: Table, options: ReadOptions, folder: Path) -> Examples | N
                 return _image_examples(table, column, _look_up(table, column, names, index, root), options)
 
         if has_suffix:
-            paths = [root / _file_name(cell) for cell in cells]
+            paths = [inside_any_archive(root / _file_name(cell)) for cell in cells]
             # Other columns may be features that were computed from images which are not here.
             needs_images = expects_images or table.frame.shape[1] == 1
             if needs_images or any(map(os.path.isfile, paths)):

@@ -30,6 +30,7 @@ from pyro_vbc.data.examples import (
 )
 from pyro_vbc.data.images.decode import SUFFIXES
 from pyro_vbc.data.labels import are_yes_no, label_matrix, without_error_cells
+from pyro_vbc.data.rounds import unescaped
 from pyro_vbc.data.tables.cells import LISTS, as_text, well_formed
 from pyro_vbc.data.tags import with_tags
 from pyro_vbc.errors import InputError, listing
@@ -169,7 +170,7 @@ def _table(frame: pd.DataFrame) -> Table:
     _check_distinct(names)
     if not all(type(column) is str for column in columns):
         frame = frame.set_axis(names, axis=1)
-    return Table(frame, "the DataFrame", named=not is_bare_matrix)
+    return unescaped(Table(frame, "the DataFrame", named=not is_bare_matrix))
 
 
 def _check_distinct(names: list[str]) -> None:

@@ -1,6 +1,6 @@
 """Reads a table file in pieces."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -17,6 +17,7 @@ from pyro_vbc.data.readers.fasttext import fasttext_table, is_fasttext
 from pyro_vbc.data.readers.header import check_row_width, count_filled, count_subheaders, find_header
 from pyro_vbc.data.readers.json_records import JSON_SUFFIXES, json_table
 from pyro_vbc.data.readers.text_files import encoding_of
+from pyro_vbc.data.rounds import unescaped
 from pyro_vbc.data.tables.cells import NumberCell, distinct_texts, name_key, positions_by
 from pyro_vbc.errors import InputError, listing, warn
 
@@ -30,7 +31,7 @@ _TEXT = pd.StringDtype("pyarrow")
 _UNREADABLE = {".tar", ".tgz", ".7z", ".rar", ".zst"}
 
 
-def table_pieces(path: Path, options: ReadOptions) -> Iterator[Table]:
+def table_pieces(path: Path, options: ReadOptions) -> Generator[Table, None, None]:
     """The table's rows in order, in pieces of bounded size. A file of no other format is delimited text."""
     suffix = format_suffix(path)
     layout: FileLayout = {"encoding": options.encoding} if options.encoding else {}
@@ -56,7 +57,8 @@ def table_pieces(path: Path, options: ReadOptions) -> Iterator[Table]:
     for piece in pieces:
         if len(piece):
             has_rows = True
-            yield replace(piece, name=str(path), decimal=options.decimal, layout=piece.layout | layout)
+            piece = replace(piece, name=str(path), layout=piece.layout | layout)
+            yield unescaped(replace(piece, decimal=options.decimal, date_order=options.date_order))
     if not has_rows:
         raise InputError(f"{path} has no rows of data")
 

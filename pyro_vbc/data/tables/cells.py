@@ -38,7 +38,8 @@ NO_NUMBER = {
 NO_NUMBER |= {cell.lower() for cell in ERROR_CELLS}
 """Lower-case spellings of a missing number. In a column of categories, NA is a category like any other."""
 
-
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+"""Scripts that put no space between words: Thai, Lao, Burmese, Khmer, kana and Han."""
 LISTS = (list, tuple, set, frozenset, np.ndarray)
 _SLIPS = re.compile(r"""(?<=[^\W\d])[-_ ](?=[^\W\d])|(?<=\w)[.,;:!]+$|^['"]|['"]$""")
 
@@ -130,7 +131,7 @@ def distinct_texts(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
         codes, values = pd.factorize(column, use_na_sentinel=False)
     except (TypeError, NotImplementedError):
         _refuse_nested_cells(column)
-        codes, values = pd.factorize(np.array([_list_text(cell) for cell in column], object))
+        codes, values = pd.factorize(np.array([list_text(cell) for cell in column], object))
     return codes, np.array([category_text(value) for value in values], dtype=object)
 
 
@@ -147,7 +148,7 @@ def _refuse_nested_cells(column: pd.Series) -> None:
         raise MalformedRows(f"{problem}: {advice}", is_nested, problem)
 
 
-def _list_text(cell: Any) -> str:
+def list_text(cell: Any) -> str:
     """A list's items, joined with "|". Any other cell is given as `as_text` does."""
     texts = list(map(as_text, _items(cell)))
     return "|".join(sorted(texts) if isinstance(cell, set | frozenset) else texts)

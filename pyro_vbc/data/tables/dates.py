@@ -55,12 +55,10 @@ class Dates(NamedTuple):
     """[N], how far that clock is ahead of UTC. NaT where a cell does not say."""
     is_unreadable: np.ndarray
     """[N], marks the cells that are neither a date nor empty."""
-    order: str
-    """The order of day and month that was used."""
     zone: str
     """The column's time zone, or its commonest offset from UTC. Empty if no cell has one."""
-    zone_names: set[str]
-    """Abbreviations such as CST, which stand for several offsets."""
+    zone_names: np.ndarray
+    """[N], each cell's abbreviation such as CST, which stands for several offsets. Otherwise empty."""
 
     def on_clock_of(self, zone: str) -> pd.DatetimeIndex:
         """[N], the times in this zone. A cell with no offset is taken to be in that zone already."""
@@ -100,42 +98,66 @@ def are_compact_dates(values: np.ndarray) -> bool:
     return len(distinct) > 1 and num_dates > 0.95 * len(distinct)
 
 
+def is_day_number(text: str) -> bool:
+    """Whether the text may be a date as a count of days or seconds."""
+    # Among dates such as 20240305, a number of that length is only an impossible date.
+    return bool(_LONG_NUMBER.fullmatch(text)) and not re.fullmatch(r"(19|20)\d{6}(\d{4}|\d{6})?", text)
+
+
+def _date_texts(cells: pd.Series) -> tuple[np.ndarray, np.ndarray, pd.Series]:
+    """A code for each cell [N], each code's text, and that text tidied, or empty if it is no date."""
+    codes, distinct = distinct_texts(cells)
+    return (
+        codes,
+        distinct,
+        pd.Series([_tidied(text) if is_date(text) else "" for text in distinct], dtype=object),
+    )
+
+
+def _pieces(texts: pd.Series) -> pd.DataFrame:
+    """The groups of _NEEDS_ORDER for the texts that match it, indexed by their code."""
+    return texts.str.extract(_NEEDS_ORDER).dropna(subset="last").astype(str)
+
+
 def parse_dates(table: Table, name: Any, order: str) -> Dates:
-    """Parses a column of dates or times. An empty `order` is inferred from the cells if they need one."""
+    """Parses a column of dates or times. Without an `order`, a cell that needs one must show it by itself."""
     cells = table.frame[name]
     if cells.dtype.kind == "M":
-        return _typed_dates(pd.DatetimeIndex(cells), order)
-    codes, distinct = distinct_texts(cells)
-    texts = pd.Series([_tidied(text) if is_date(text) else "" for text in distinct], dtype=object)
+        return _typed_dates(pd.DatetimeIndex(cells))
+    codes, distinct, texts = _date_texts(cells)
     _refuse_day_numbers(table, name, codes, np.where(texts == "", distinct, ""))
-    pieces = texts.str.extract(_NEEDS_ORDER).dropna(subset="last").astype(str)
+    pieces = _pieces(texts)
     if len(pieces):
-        order = _choose_order(table, name, pieces, codes, order)
-        texts[pieces.index] = _to_iso(pieces, order)
+        texts[pieces.index] = _with_order(table, name, pieces, codes, order)
     zones = [_ZONE.search(text) for text in texts]
     offsets = pd.to_timedelta([_offset_minutes(zone) for zone in zones], "min")
     texts = texts.str.replace(_ZONE, r"\g<clock>\g<year>", regex=True)
     texts = texts.str.replace(_TIME_ALONE, r"2000-01-01 \1", regex=True)
     clock = pd.DatetimeIndex(pd.to_datetime(texts, format="mixed", errors="coerce", utc=True))
     is_unreadable = clock.isna() & [text.lower() not in NO_NUMBER for text in distinct]
-    names = {zone["name"] for zone in zones if zone and zone["name"] and not zone["sign"]}
+    names = np.array(list(map(_ambiguous_name, zones)), object)
     return Dates(
         clock.tz_localize(None)[codes],
         offsets[codes],
         is_unreadable[codes],
-        order,
         _commonest_zone(offsets[codes]),
-        zone_names=names.difference(_UTC_NAMES),
+        names[codes],
     )
 
 
-def _typed_dates(times: pd.DatetimeIndex, order: str) -> Dates:
+def _typed_dates(times: pd.DatetimeIndex) -> Dates:
     clock = times.tz_localize(None)
     no_offsets = pd.TimedeltaIndex([pd.NaT]).repeat(len(times))
     offsets = no_offsets if times.tz is None else clock - times.tz_convert(None)
     # A named zone knows its summer time.
     zone = getattr(times.tz, "key", None) or getattr(times.tz, "zone", None) or _commonest_zone(offsets)
-    return Dates(clock, offsets, np.zeros(len(times), bool), order, zone, set())
+    return Dates(clock, offsets, np.zeros(len(times), bool), zone, np.full(len(times), "", object))
+
+
+def _ambiguous_name(zone: re.Match[str] | None) -> str:
+    if not zone or zone["sign"] or zone["name"] in _UTC_NAMES:
+        return ""
+    return zone["name"] or ""
 
 
 def _offset_minutes(zone: re.Match[str] | None) -> float:
@@ -153,9 +175,7 @@ def _commonest_zone(offsets: pd.TimedeltaIndex) -> str:
 
 def _refuse_day_numbers(table: Table, name: Any, codes: np.ndarray, other_texts: np.ndarray) -> None:
     """Spreadsheets count days from 1900 or from 1904, and programs count seconds: a number is unclear."""
-    is_number = np.array([bool(_LONG_NUMBER.fullmatch(text)) for text in other_texts], bool)
-    # Among dates such as 20240305, a number of that length is only an impossible date.
-    is_number &= [not re.fullmatch(r"(19|20)\d{6}(\d{4}|\d{6})?", text) for text in other_texts]
+    is_number = np.array(list(map(is_day_number, other_texts)), bool)
     if is_number.any():
         row = int(is_number[codes].argmax())
         raise MalformedRows(
@@ -174,44 +194,74 @@ def _to_iso(pieces: pd.DataFrame, order: str) -> pd.Series:
     return prefix + year + "-" + month + "-" + day + pieces["time"]
 
 
-def _choose_order(table: Table, name: Any, pieces: pd.DataFrame, codes: np.ndarray, known_order: str) -> str:
-    """The one order that fits all the cells. A column that fits none, or several, is refused.
-
-    `pieces` holds the groups of _NEEDS_ORDER for the distinct cells that match it, indexed by their code.
-    """
+def _fitting_orders(pieces: pd.DataFrame) -> pd.DataFrame:
+    """For each of the `pieces` and each order, whether that order gives a valid day and month."""
     numbers = pieces[["first", "second", "last"]].astype(int)
     fits = {
         order: numbers[day].between(1, 31) & numbers[month].between(1, 12)
         for order, (day, month, _) in _ORDERS.items()
     }
-    best_count = max(fit.sum() for fit in fits.values())
-    best_orders = [order for order, fit in fits.items() if fit.sum() == best_count]
-    orders = [known_order] if known_order else best_orders
-    # A short year seldom comes first, so it is suspected only where the last number varies as days do.
-    if "year-first" in orders[1:] and numbers["last"].nunique() <= numbers["first"].nunique():
-        orders.remove("year-first")
+    return pd.DataFrame(fits)
+
+
+def _with_order(table: Table, name: Any, pieces: pd.DataFrame, codes: np.ndarray, order: str) -> pd.Series:
+    """The `pieces` as ISO dates. Without an `order`, all the orders that fit a cell must give one date."""
+    fits = _fitting_orders(pieces)
+    if order:
+        misfits = pieces.index[~fits[order]]
+        if len(misfits):
+            raise MalformedRows(
+                f"{_first_cell(table, name, codes, misfits)} is not {order}, as the column's dates are: "
+                "write it as YYYY-MM-DD, or leave the column out",
+                np.isin(codes, misfits),
+                f"the column {name!r} is not a {order} date",
+            )
+        return _to_iso(pieces, order)
     # No country writes the month first with dots.
+    fits["month-first"] &= (pieces["mark"] != ".") | ~fits["day-first"]
+    readings = pd.DataFrame({order: _to_iso(pieces, order) for order in _ORDERS}).where(fits)
+    first_reading = readings.bfill(axis=1).iloc[:, 0]
+    unclear = pieces.index[(fits & readings.ne(first_reading, axis=0)).any(axis=1)]
+    if len(unclear):
+        orders = [order for order in _ORDERS if fits.loc[unclear[0], order]]
+        raise _unclear_order(table, name, codes, unclear, orders)
+    return first_reading
+
+
+def column_order(table: Table, name: Any) -> str:
+    """The order that fits the most cells of a training column. It is empty if no cell needs one."""
+    if table.frame[name].dtype.kind == "M":
+        return ""
+    codes, _, texts = _date_texts(table.frame[name])
+    pieces = _pieces(texts)
+    if not len(pieces):
+        return ""
+    counts = _fitting_orders(pieces).sum()
+    orders = counts.index[counts == counts.max()].tolist()
+    # A short year seldom comes first, so it is suspected only where the last number varies as days do.
+    distinct = pieces[["first", "last"]].astype(int).nunique()
+    if "year-first" in orders[1:] and distinct["last"] <= distinct["first"]:
+        orders.remove("year-first")
     if "month-first" in orders[1:] and (pieces["mark"] == ".").all():
         orders.remove("month-first")
-
-    def describe_first_cell(among_codes: pd.Index) -> str:
-        row = int(np.isin(codes, among_codes).argmax())
-        return f"{table.place(row)}, column {name!r}: {table.frame[name].iloc[row]!r}"
-
-    misfits = pieces.index[~fits[orders[0]]]
-    if len(misfits):
-        raise MalformedRows(
-            f"{describe_first_cell(misfits)} is not {orders[0]}, as the column's dates are: "
-            "write it as YYYY-MM-DD, or leave the column out",
-            np.isin(codes, misfits),
-            f"the column {name!r} is not a {orders[0]} date",
-        )
     if len(orders) > 1:
-        parts = " or the ".join(order.removesuffix("-first") for order in orders)
-        raise MalformedRows(
-            f"{describe_first_cell(pieces.index)} may have the {parts} first: write the dates as YYYY-MM-DD, "
-            f"or train with --date-order {' or --date-order '.join(orders)}",
-            np.isin(codes, pieces.index),
-            f"the column {name!r} may have the {parts} first",
-        )
+        _with_order(table, name, pieces, codes, orders[0])  # cells of both orders are the graver fault
+        raise _unclear_order(table, name, codes, pieces.index, orders)
     return orders[0]
+
+
+def _unclear_order(
+    table: Table, name: Any, codes: np.ndarray, unclear: pd.Index, orders: list[str]
+) -> MalformedRows:
+    parts = " or the ".join(order.removesuffix("-first") for order in orders)
+    return MalformedRows(
+        f"{_first_cell(table, name, codes, unclear)} may have the {parts} first: write the dates as "
+        f"YYYY-MM-DD, or pass --date-order {' or --date-order '.join(orders)}",
+        np.isin(codes, unclear),
+        f"the column {name!r} does not show the order of day and month",
+    )
+
+
+def _first_cell(table: Table, name: Any, codes: np.ndarray, among_codes: pd.Index) -> str:
+    row = int(np.isin(codes, among_codes).argmax())
+    return f"{table.place(row)}, column {name!r}: {table.frame[name].iloc[row]!r}"

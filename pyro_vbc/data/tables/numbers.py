@@ -2,6 +2,8 @@
 
 Each cell is read under both marks, and the mark is chosen afterwards. A cell such as 1.234 is ambiguous:
 its point may be a decimal mark or a thousands separator. A cell that has a numeric type is never parsed.
+
+In training, a column's cells settle its mark together. Afterwards each cell is read on its own.
 """
 
 from collections.abc import Iterable
@@ -15,6 +17,7 @@ import pandas as pd
 import pyarrow as pa
 
 from pyro_vbc.data.examples import Table
+from pyro_vbc.data.privacy import power_of_two_above
 from pyro_vbc.data.tables.cells import LISTS, NO_NUMBER, NumberCell, as_text
 from pyro_vbc.errors import MalformedRows
 
@@ -23,6 +26,8 @@ _BLOCK_CELLS = 500_000
 """Columns are parsed together up to this many cells, since each call on a column has a fixed cost."""
 _PLAUSIBLE_FACTOR = 30
 """The two readings of 1.234 are 1,000 times apart. A number within this factor of a reading supports it."""
+_MOST_GROWTH = 3
+"""A new 1.234 does not mean 1234 if that is over this many times the largest number in training."""
 
 
 class ParsedNumbers(NamedTuple):
@@ -40,6 +45,16 @@ class ParsedNumbers(NamedTuple):
     def under(self, mark: str | None) -> np.ndarray:
         """The values under this decimal mark. None counts as a point."""
         return self.comma if mark == "," else self.point
+
+    def with_text_mask(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The chosen `values`, and a mask of the cells that are not empty and got no value."""
+        needs_other_mark = np.isnan(values) & ~np.isnan(np.fmax(self.point, self.comma))
+        return values, self.text | needs_other_mark
+
+    @property
+    def is_ambiguous(self) -> np.ndarray:
+        """Marks the cells that are a different number under each mark."""
+        return (self.point < self.comma) | (self.comma < self.point)
 
     @property
     def num_numbers(self) -> int:
@@ -96,71 +111,122 @@ def with_shown_mark(table: Table, names: Iterable[Any]) -> Table:
     return marked
 
 
-def parse_numbers(table: Table, name: Any, largest: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
+def parse_numbers(table: Table, name: Any) -> tuple[np.ndarray, np.ndarray]:
     """A column as floats [N] with NaN where there is no number, and a mask [N] of the cells with other text.
 
-    `largest` is the column's greatest magnitude in training, if that is known.
+    The table's cells settle the decimal mark.
     """
     cells = readings(table, name)
     if cells.point is cells.comma:  # the column has a numeric dtype
         return cells.point, cells.text
-    larger_reading = np.fmax(np.abs(cells.point), np.abs(cells.comma))
-    is_ambiguous = (np.abs(cells.point) < larger_reading) | (np.abs(cells.comma) < larger_reading)
-    if not table.decimal and is_ambiguous.any() and not _is_mark_certain(table, cells, is_ambiguous, largest):
-        row = int(is_ambiguous.argmax())
-        raise MalformedRows(
-            f"{table.place(row)}, column {name!r}: {as_text(table.frame[name].iloc[row])!r} may be "
-            f"{cells.point[row]:g} or {cells.comma[row]:g}; convert the column, or name the mark with "
-            "--decimal . or --decimal ,",
-            is_ambiguous,
-            f"the column {name!r} has a mark that may be decimal or may group thousands",
+    is_ambiguous = cells.is_ambiguous
+    if not table.decimal and is_ambiguous.any() and not _is_mark_certain(table, cells):
+        raise _ambiguous_cells(table, name, is_ambiguous)
+    return cells.with_text_mask(cells.under(decimal_mark(table, cells)))
+
+
+class Notation(NamedTuple):
+    """How a column's numbers were written in training."""
+
+    mark: str = "."
+    """The decimal mark. It is empty if nothing showed it."""
+    format_mark: str | None = "."
+    """The `Table.format_decimal` of the training file."""
+    is_whole: bool = False
+    largest: float = 0.0
+    """At least the greatest magnitude, or 0 if that is not known."""
+
+    @classmethod
+    def of(cls, table: Table, name: Any, values: np.ndarray) -> "Notation":
+        """The notation of a training column, whose cells `parse_numbers` has read as `values`."""
+        finite = values[np.isfinite(values)]
+        return cls(
+            mark=decimal_mark(table, readings(table, name)) or "",
+            format_mark=table.format_decimal,
+            is_whole=not (finite % 1).any(),
+            largest=float(power_of_two_above(np.abs(finite).max(initial=0))),
         )
-    values = cells.under(decimal_mark(table, cells))
-    needs_other_mark = np.isnan(values) & ~np.isnan(larger_reading)
-    return values, cells.text | needs_other_mark
 
 
-def decimal_mark(table: Table, cells: ParsedNumbers) -> str | None:
-    """The first known mark of: the user, this column, the other columns, the training table, the format."""
-    return (
-        table.decimal or cells.mark or table.common_decimal or table.training_decimal or table.format_decimal
+def parse_as_trained(table: Table, name: Any, trained: Notation) -> tuple[np.ndarray, np.ndarray]:
+    """As `parse_numbers`, but no cell depends on another. The decimal mark is that of training.
+
+    A file of another format than the training file may have the other mark, as when a spreadsheet has saved
+    it with semicolons. A cell such as 1,234 is refused if the training values leave its meaning in doubt.
+    """
+    cells = readings(table, name)
+    if cells.point is cells.comma:  # the column has a numeric dtype
+        return cells.point, cells.text
+    if table.decimal:
+        return cells.with_text_mask(cells.under(table.decimal))
+    comma_is_decimal = np.abs(cells.comma) < np.abs(cells.point)
+    as_fraction = np.where(comma_is_decimal, cells.comma, cells.point)
+    as_thousands = np.where(comma_is_decimal, cells.point, cells.comma)
+    # These two matter only for the ambiguous cells.
+    is_too_large = np.abs(as_thousands) > _MOST_GROWTH * (trained.largest or np.inf)
+    has_trained_mark = np.where(comma_is_decimal, ",", ".") == trained.mark
+
+    is_ambiguous = cells.is_ambiguous
+    usual_mark = table.format_decimal or ","
+    if trained.mark and (table.format_decimal == trained.format_mark or trained.mark == usual_mark):
+        values = cells.under(trained.mark)
+        # The doubt is a fraction among whole numbers, or a huge whole number among fractions.
+        is_unclear = (
+            has_trained_mark & ~is_too_large if trained.is_whole else ~has_trained_mark & is_too_large
+        )
+    else:
+        meant = as_thousands if trained.is_whole else as_fraction
+        values = np.where(is_ambiguous, meant, np.fmax(cells.point, cells.comma))
+        is_fraction = is_too_large if trained.largest else has_trained_mark
+        is_unclear = is_too_large if trained.is_whole else ~is_fraction
+    if (is_ambiguous & is_unclear).any():
+        raise _ambiguous_cells(table, name, is_ambiguous & is_unclear)
+    return cells.with_text_mask(values)
+
+
+def _ambiguous_cells(table: Table, name: Any, is_ambiguous: np.ndarray) -> MalformedRows:
+    cells = readings(table, name)
+    row = int(is_ambiguous.argmax())
+    return MalformedRows(
+        f"{table.place(row)}, column {name!r}: {as_text(table.frame[name].iloc[row])!r} may be "
+        f"{cells.point[row]:g} or {cells.comma[row]:g}; convert the column, or name the mark with "
+        "--decimal . or --decimal ,",
+        is_ambiguous,
+        f"the column {name!r} has a mark that may be decimal or may group thousands",
     )
 
 
-def _is_mark_certain(table: Table, cells: ParsedNumbers, is_ambiguous: np.ndarray, largest: float) -> bool:
+def decimal_mark(table: Table, cells: ParsedNumbers) -> str | None:
+    """The first known mark of: the user, this column, the other columns, the format."""
+    return table.decimal or cells.mark or table.common_decimal or table.format_decimal
+
+
+def _is_mark_certain(table: Table, cells: ParsedNumbers) -> bool:
     """Whether there is enough evidence to read cells such as 1.234 with the chosen decimal mark.
 
     One stray cell such as 2,5 must not be enough to turn 1.234 into 1234.
     """
     mark = decimal_mark(table, cells)
+    is_ambiguous = cells.is_ambiguous
     magnitudes = np.abs(cells.under(mark))
     # These two have one entry for each ambiguous cell.
     larger_readings = np.fmax(np.abs(cells.point), np.abs(cells.comma))[is_ambiguous]
     read_as_thousands = magnitudes[is_ambiguous] == larger_readings
-    from_text_file = table.unit == "line"
-    is_unusual_mark = from_text_file and table.format_decimal not in (None, mark)
-
     if not cells.mark and not table.common_decimal:  # no cell of this table reveals the mark
-        if mark and not read_as_thousands.any() and (mark == table.format_decimal or not from_text_file):
-            return True
-        if not table.training_decimal or not largest or is_unusual_mark:
-            return False
-        # The training table's mark holds if it gives the larger readings exactly when those are in range.
-        thousands_are_in_range = larger_readings.max() <= largest
-        return bool((read_as_thousands == thousands_are_in_range).all())
+        return bool(mark) and not read_as_thousands.any()
 
     if not read_as_thousands.any():
         return True
     unambiguous = magnitudes[~is_ambiguous & np.isfinite(magnitudes)]
-    if unambiguous.max(initial=0) >= 1000:
+    largest_known = unambiguous.max(initial=0)
+    if largest_known >= 1000:
         return True
     if cells.mark:
         num_fractions = np.count_nonzero(unambiguous % 1)
         if 0 < num_fractions < read_as_thousands.sum():  # too few cells show the mark
             return False
-    elif is_unusual_mark:
+    elif table.unit == "line" and table.format_decimal not in (None, mark):
         return False
-    largest_known = unambiguous.max(initial=largest)
     return not largest_known or larger_readings[read_as_thousands].min() <= _PLAUSIBLE_FACTOR * largest_known
 
 

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy import sparse
 from torch import Tensor
 
+from pyro_vbc.data import privacy
 from pyro_vbc.data.examples import DatasetItems, ImageFiles, Inputs, Table
 from pyro_vbc.data.rows import Rows, subsample_evenly
 from pyro_vbc.data.schema import Missing, Schema, warn_of_missing_cells
@@ -22,7 +24,6 @@ from pyro_vbc.data.tables.columns.date import CalendarPart
 from pyro_vbc.data.tables.columns.ngrams import Ngrams
 from pyro_vbc.data.tables.columns.number import Number, check_finite, offset_of
 from pyro_vbc.data.tables.columns.text import Text
-from pyro_vbc.data.tables.numbers import with_shown_mark
 from pyro_vbc.data.tables.overrides import check_width, column_by_name_or_position, with_column_types
 from pyro_vbc.errors import InputError, listing, warn
 
@@ -55,7 +56,7 @@ class TableSchema(Schema):
     named: bool
     """False for a bare matrix, whose columns match by position."""
     decimal: str | None = None
-    """The decimal mark of the training table, if it held numbers as text."""
+    """For the summary: the decimal mark of the training table, if it held numbers as text."""
     subgroups: Subgroups | None = None
 
     @classmethod
@@ -79,7 +80,7 @@ class TableSchema(Schema):
         if isinstance(inputs, Table) and not (inputs.is_sparse or inputs.is_matrix):
             table = replace(with_column_types(inputs), max_levels=max_levels)
             columns = [detect_column(table, name, labels, units).fitted(table) for name in table.frame]
-            schema = cls._of_columns(table, columns, read_text)
+            schema = cls._of_columns(table, columns, read_text, units)
         else:
             schema = cls(_matrix_columns(inputs), named=isinstance(inputs, Table) and inputs.named)
         if may_shift:
@@ -90,7 +91,9 @@ class TableSchema(Schema):
         return replace(schema, columns=unshifted)
 
     @classmethod
-    def _of_columns(cls, table: Table, columns: list[Column], read_text: TextReader) -> "TableSchema":
+    def _of_columns(
+        cls, table: Table, columns: list[Column], read_text: TextReader, units: np.ndarray | None
+    ) -> "TableSchema":
         for position, column in enumerate(columns):
             if isinstance(column, Text):
                 columns[position] = read_text(table, column.name) or column
@@ -105,6 +108,7 @@ class TableSchema(Schema):
                     f"the categories {listing(alike)} of column {column.name!r} are spelt almost alike, "
                     "and are kept apart: if they mean the same, spell them alike"
                 )
+        columns = [column.without_private_values(table, units) for column in columns]
         return cls(columns, table.named, table.decimal or table.common_decimal)
 
     @cached_property
@@ -244,6 +248,16 @@ class TableSchema(Schema):
     def digest(self, rows: Rows, y: Tensor) -> str:
         return Rows(len(rows), lambda indices: self.without_new_categories(rows.fetch(indices))).digest(y)
 
+    def undated(self, rows: Rows) -> Rows:
+        is_date = np.array([isinstance(field, CalendarPart) for field in self.fields] + [False] * self.slots)
+        if not is_date.any():
+            return rows
+        return Rows(len(rows), lambda indices: np.where(is_date, np.float32(-1), rows.fetch(indices)))
+
+    def averaged(self, sample: Tensor, units: np.ndarray | None = None) -> Tensor:
+        numbers, others = sample.tensor_split([self.layout.num_numbers], 1)
+        return torch.cat([torch.from_numpy(privacy.averaged(numbers.numpy(), units)), others], 1)
+
     def summary(self) -> list[str]:
         if not self.named and self.all_numbers:
             return []
@@ -301,7 +315,7 @@ class TableSchema(Schema):
             encoded = self._encode_cell_by_cell(table, names, missing)
             if encoded is not None:
                 return Rows.of(encoded)
-        table = replace(table, frame=table.frame[names], training_decimal=self.decimal)
+        table = replace(table, frame=table.frame[names])
         if all(type(column) is Number for column in self.used):
             if table.is_sparse:
                 return self._encode_matrix(table.sparse_values(), missing)
@@ -311,7 +325,6 @@ class TableSchema(Schema):
 
     def _encode_column_by_column(self, table: Table, names: list[Any], missing: Missing) -> Rows:
         columns = list(zip(self.used, names, strict=True))
-        table = with_shown_mark(table, [name for column, name in columns if isinstance(column, Number)])
         encoded = np.full((len(table), len(self.fields)), np.nan, np.float32)
         for column, name in columns:
             for field, values in zip(column.fields, column.encode(table, name, missing), strict=True):

@@ -36,6 +36,20 @@ def text_rules(name: str) -> TextRules:
     return TextRules(prompt, bool(transformer.get("do_lower_case")), transformer.get("max_seq_length"))
 
 
+def check_no_chat_template(name: str, tokenizer: Any) -> None:
+    """Refuses a model whose texts sentence-transformers would wrap in a chat template."""
+    if hub.read_json(name, "modules.json", list) is None:
+        uses_template = tokenizer.chat_template is not None
+    else:
+        transformer = hub.read_json(name, "sentence_bert_config.json", dict) or {}
+        uses_template = "message" in transformer.get("modality_config", {})
+    if uses_template:
+        raise InputError(
+            f"{name!r} wraps each text in a chat template, which is not supported: take another model, "
+            "or pass its embeddings as a column of lists"
+        )
+
+
 def pooling_of(name: str, architecture: dict[str, Any]) -> str:
     """How the tokens' vectors become one embedding: "mean", "cls", "last" or "max".
 

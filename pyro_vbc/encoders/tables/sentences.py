@@ -12,7 +12,7 @@ from pyro_vbc.data.tables.columns.text import cell_texts
 from pyro_vbc.data.tables.columns.tokens import Tokens
 from pyro_vbc.encoders import hub
 from pyro_vbc.encoders.tables.ngrams import TEXT_NETWORK_DEFAULTS, TableAndTexts, TextStem, TextTable
-from pyro_vbc.encoders.tables.pooling import pooling_of, text_rules
+from pyro_vbc.encoders.tables.pooling import check_no_chat_template, pooling_of, text_rules
 from pyro_vbc.encoders.tables.tabular import RATES, Tabular, WindowDropout, residual_mlp
 from pyro_vbc.errors import InputError
 from pyro_vbc.inference.encoder import Layers, Roles
@@ -45,6 +45,13 @@ class Sentences(TextTable):
     def _name(self) -> str:
         return self.setting.removeprefix("text:").removeprefix("hf:")
 
+    def download(self) -> None:
+        """Puts all that a fit reads of the model into the cache. The weights are not loaded."""
+        self.backbone_settings()
+        text_rules(self._name)
+        hub.load_part("AutoTokenizer", self._name)
+        hub.download_weights(self._name)
+
     def read_text(self, table: Table, name: str) -> Column:
         architecture = hub.architecture(self._name, "input_ids")
         tokenizer = hub.load_part("AutoTokenizer", self._name)
@@ -52,6 +59,7 @@ class Sentences(TextTable):
             raise InputError(
                 f"the tokenizer of {self._name!r} cannot be saved without its code: take another"
             )
+        check_no_chat_template(self._name, tokenizer)
         rules = text_rules(self._name)
         backend = tokenizer.backend_tokenizer
         if rules.lower_case:

@@ -10,6 +10,7 @@ from pyro_vbc.errors import InputError
 from pyro_vbc.predictor.posthoc.base import Step
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.settings.config import Config
+from pyro_vbc.stats import rounding
 from pyro_vbc.stats.risk_control import highest_level
 from pyro_vbc.tasks.base import Task
 
@@ -103,9 +104,14 @@ class Accept(Step):
         else:
             floors = self.rival_probs.new_tensor(steps.sets.floors_within(subgroup, task, coverage)[0])
             passes &= self.subgroups == subgroup
-        # Each floor is the probability of one of these rows, and would be higher without that row. To judge
-        # the row like a new one, a rival that only equals its floor counts as outside the set.
-        passes &= (self.rival_probs <= floors[self.rivals.long()]).all(1)
+        rivals = self.rivals.long()
+        is_in_set = self.rival_probs >= floors[rivals]
+        # Each floor is just below the probability of one of these rows, and would be higher without that row.
+        # To judge that row like a new one, the class counts as outside its set, unless the row has repeats.
+        sets_floor = is_in_set & (self.rival_probs <= floors[rivals] * (1 + 2 * rounding.PROBABILITY))
+        sets_floor &= passes[:, None]
+        is_alone = torch.bincount(rivals[sets_floor], minlength=len(floors)) == 1
+        passes &= (~is_in_set | (sets_floor & is_alone[rivals])).all(1)
         if self.rivals.shape[1] < len(task.classes):
             # A class that was not kept may be in the set. Such a row counts only if it harms the bound.
             is_unsure = self.rival_probs[:, -1] > floors.min()

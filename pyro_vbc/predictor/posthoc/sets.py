@@ -8,7 +8,7 @@ from pyro_vbc.errors import listing, warn
 from pyro_vbc.predictor.posthoc.base import Step
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.settings.config import Config
-from pyro_vbc.stats.conformal import by_class, class_floors, probability_floor, rows_needed
+from pyro_vbc.stats.conformal import by_class, class_floors, lowest_floor, probability_floor, rows_needed
 from pyro_vbc.tasks.base import Task
 
 
@@ -109,7 +109,7 @@ class Sets(Step):
             if len(scores) >= needed:
                 floors[label] = probability_floor(scores, coverage)
             else:
-                floors[label] = scores.min(initial=floors[label])
+                floors[label] = lowest_floor(scores, floors[label])
                 small_classes.append(label)
         if not task.is_multiclass and len(conformity) >= needed:
             floors = np.minimum(floors, probability_floor(conformity, coverage))

@@ -30,6 +30,13 @@ class Column:
         """Finishes the fit. A kind overrides this if its fit is too slow to be part of `detect`."""
         return self
 
+    def without_private_values(self, table: Table, units: np.ndarray | None) -> "Column":
+        """The column as a run may save it. A kind overrides this if it keeps the text of any cell.
+
+        `units` [N] number the sets of training rows that belong together, as a patient's rows do.
+        """
+        return self
+
     @property
     def left_out_by_guess(self) -> bool:
         """Whether the column is ignored for a reason that the user may want to overrule."""

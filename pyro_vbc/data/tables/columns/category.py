@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_vbc.data.examples import Table
+from pyro_vbc.data.privacy import hashed, is_free_text, units_per_code
 from pyro_vbc.data.schema import Missing
 from pyro_vbc.data.tables.cells import (
     ERROR_CELLS,
@@ -30,7 +31,9 @@ class Category(Column):
     kind = "category"
 
     levels: list[str] = field(default_factory=list)
-    """The learnt categories, sorted. A category's code is its position here."""
+    """The learnt categories. A category's code is its position here. A private one is given as its hash."""
+    private_spellings: dict[str, int] = field(default_factory=dict)
+    """The code of each private category, by the hash of its `loose_text`."""
 
     @classmethod
     def detect(cls, table: Table, name: str) -> Column | None:
@@ -74,6 +77,26 @@ class Category(Column):
         note = f"; {len(counts) - len(kept)} rarer ones count as empty" if len(kept) < len(counts) else ""
         return cls(name, note, sorted(kept.index))
 
+    def without_private_values(self, table: Table, units: np.ndarray | None) -> Column:
+        """Hashes free text. Unless the user stated the kind, it also hashes a value of only one unit."""
+        is_private = np.array(list(map(is_free_text, self.levels)), bool)
+        if table.stated.get(self.name) != "categorical":
+            (codes,) = self.encode(table, self.name, Missing())
+            is_learnt = codes >= 0
+            is_private |= (
+                units_per_code(codes[is_learnt].astype(int), None if units is None else units[is_learnt]) < 2
+            )
+        return self.with_hashes(is_private.tolist())
+
+    def with_hashes(self, is_private: list[bool]) -> "Category":
+        """The same column, with a hash in place of each category that `is_private` marks."""
+        levels = [
+            hashed(level) if private else level
+            for level, private in zip(self.levels, is_private, strict=True)
+        ]
+        spellings = {hashed(key): code for key, code in self._loose_codes.items() if is_private[code]}
+        return replace(self, levels=levels, private_spellings=spellings)
+
     @property
     def fields(self) -> list[Column]:
         return [self]
@@ -95,7 +118,14 @@ class Category(Column):
         return positions_by(loose_text, self.levels)
 
     def _code_of_other_spelling(self, text: str) -> float:
-        return self._caseless_codes.get(name_key(text), self._loose_codes.get(loose_text(text), np.nan))
+        """The code of a text that is not among the `levels` as it stands, or NaN."""
+        matches = (
+            self._codes.get(hashed(text)),
+            self._caseless_codes.get(name_key(text)),
+            self._loose_codes.get(loose_text(text)),
+            self.private_spellings.get(hashed(loose_text(text))),
+        )
+        return next((code for code in matches if code is not None), np.nan)
 
     @cached_property
     def _caseless_codes(self) -> dict[str, int]:

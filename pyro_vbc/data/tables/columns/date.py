@@ -7,13 +7,14 @@ import numpy as np
 import pandas as pd
 
 from pyro_vbc.data.examples import Table
+from pyro_vbc.data.rows import subsample_evenly
 from pyro_vbc.data.schema import Missing
 from pyro_vbc.data.tables.cells import NO_NUMBER
 from pyro_vbc.data.tables.columns.base import Column
 from pyro_vbc.data.tables.columns.category import text_counts
 from pyro_vbc.data.tables.columns.number import Number
-from pyro_vbc.data.tables.dates import Dates, is_date, parse_dates
-from pyro_vbc.errors import InputError, listing, warn
+from pyro_vbc.data.tables.dates import Dates, column_order, is_date, is_day_number, parse_dates
+from pyro_vbc.errors import MalformedRows, warn
 
 PARTS = ("year", "month", "day", "weekday", "hour")
 
@@ -49,7 +50,13 @@ class Date(Column):
     def detect(cls, table: Table, name: str) -> Column | None:
         if table.frame[name].dtype.kind != "M":
             counts = text_counts(table, name)
-            texts = [text for text in counts.index[:200] if text.lower() not in NO_NUMBER]
+            sample = subsample_evenly(counts.index.to_numpy(object), 200)
+            # A spreadsheet may have saved some of the dates as day numbers, which `parse_dates` then names.
+            texts = [
+                text
+                for text in sample
+                if text.lower() not in NO_NUMBER and (is_date(text) or not is_day_number(text))
+            ]
             if not texts or counts.max() == len(table):  # empty or constant
                 return None
             if np.mean([is_date(text) for text in texts]) <= 0.9:
@@ -57,8 +64,9 @@ class Date(Column):
         return cls(name, "dates or times")
 
     def fitted(self, table: Table) -> Column:
-        dates = parse_dates(table, self.name, table.date_order)
-        zone = "" if dates.zone_names else dates.zone
+        order = table.date_order or column_order(table, self.name)
+        dates = parse_dates(table, self.name, order)
+        zone = "" if any(dates.zone_names) else dates.zone
         timestamps = dates.on_clock_of(zone)
         if dates.is_unreadable.sum() > timestamps.notna().sum() / 10:
             return Date(self.name, "dates in a form that cannot be read")
@@ -69,7 +77,7 @@ class Date(Column):
         }
         note = "" if parts else "constant"
         has_gaps = bool(timestamps.isna().any())
-        return Date(self.name, note, parts, dates.order, has_gaps, bounds, zone)
+        return Date(self.name, note, parts, order, has_gaps, bounds, zone)
 
     @property
     def fields(self) -> list[Column]:
@@ -83,8 +91,8 @@ class Date(Column):
         ]
 
     def encode(self, table: Table, name: Any, missing: Missing) -> list[np.ndarray]:
-        dates = parse_dates(table, name, self.order)
-        self._check_zones(dates, f"the column {name!r} of {table.name}")
+        dates = parse_dates(table, name, table.date_order or self.order)
+        self._check_zones(dates, table, name)
         timestamps = dates.on_clock_of(self.zone)
         missing["empty", self.name] += int(timestamps.isna().sum())
         unbounded = (-np.inf, np.inf)
@@ -93,16 +101,21 @@ class Date(Column):
             for part in self.parts
         ]
 
-    def _check_zones(self, dates: Dates, column: str) -> None:
-        if self.zone and dates.zone_names:
-            raise InputError(
-                f"{column} has times in {listing(sorted(dates.zone_names), 3)}, and the model reads them in "
-                f"{self.zone}: write each time's offset, such as +01:00"
+    def _check_zones(self, dates: Dates, table: Table, name: Any) -> None:
+        has_zone_name = dates.zone_names != ""
+        if self.zone and has_zone_name.any():
+            row = int(has_zone_name.argmax())
+            raise MalformedRows(
+                f"{table.place(row)}, column {name!r}: the time is in {dates.zone_names[row]!r}, and the "
+                f"model reads times in {self.zone}; write each time's offset, such as +01:00",
+                has_zone_name,
+                f"the column {name!r} names a time zone without its offset",
             )
-        if not self.zone and dates.zone and not dates.zone_names:
+        if not self.zone and dates.zone and not has_zone_name.any():
             warn(
-                f"{column} has a time zone, and the run knows none for it, so each time is read on its own "
-                "clock: give the times on the clock of the training rows, or train again"
+                f"the column {name!r} of {table.name} has a time zone, and the run knows none for it, "
+                "so each time is read on its own clock: give the times on the clock of the training rows, "
+                "or train again"
             )
 
     def describe(self) -> str:

@@ -9,9 +9,9 @@ from scipy import sparse
 
 from pyro_vbc.data.examples import Table
 from pyro_vbc.data.rows import subsample_evenly
-from pyro_vbc.data.tables.cells import name_key
+from pyro_vbc.data.tables.cells import UNSPACED, name_key
 from pyro_vbc.data.tables.columns.base import Column, Ignored
-from pyro_vbc.data.tables.columns.text import UNSPACED, Text, cell_texts, in_chunks
+from pyro_vbc.data.tables.columns.text import Text, cell_texts, in_chunks
 
 BUCKETS = 1 << 22
 """Word n-grams hash into the first half of the buckets, and character n-grams into the second half."""

@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 
 from pyro_vbc.data.examples import Table
+from pyro_vbc.data.privacy import power_of_two_above
 from pyro_vbc.data.schema import Missing
 from pyro_vbc.data.tables.cells import distinct_texts
 from pyro_vbc.data.tables.columns.base import Column, Ignored
 from pyro_vbc.data.tables.columns.index import numbers_the_rows
 from pyro_vbc.data.tables.dates import are_compact_dates
-from pyro_vbc.data.tables.numbers import decimal_mark, parse_numbers, readings
+from pyro_vbc.data.tables.numbers import Notation, decimal_mark, parse_as_trained, parse_numbers, readings
 from pyro_vbc.errors import InputError, MalformedRows
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -33,8 +34,10 @@ class Number(Column):
     """Whether the column had empty cells in training. If so, the network is told which cells are empty."""
     offset: float = 0.0
     """Subtracted before the conversion to float32, which could not otherwise tell the values apart."""
-    largest: float = field(default=0.0, compare=False)
-    """The greatest magnitude in training. It helps to tell 1.234 from 1234."""
+    notation: Notation = field(default=Notation(), compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "notation", Notation(*self.notation))  # JSON holds it as a list
 
     @classmethod
     def detect(cls, table: Table, name: str) -> Column | None:
@@ -49,8 +52,8 @@ class Number(Column):
             return None
         _check_decimal_mark(table, name)
         if dtype.kind == "m":
-            return cls._from_values(name, values, _SECONDS_NOTE)
-        column = cls._from_values(name, values, note="")
+            return cls._from_values(table, name, values, _SECONDS_NOTE)
+        column = cls._from_values(table, name, values, note="")
         finite = values[np.isfinite(values)]
         may_be_id = column.learnt and len(finite) >= 10 and not (finite % 1).any()
         if may_be_id and numbers_the_rows(name, finite):
@@ -60,31 +63,32 @@ class Number(Column):
     @classmethod
     def stated(cls, table: Table, name: str) -> Column:
         """Fits a column that the user says is numeric. Any other text in the column counts as empty."""
-        values, is_text = _parse_with_booleans(table, name, lenient=True)
+        values, is_text = _with_booleans(table, name, *parse_numbers(table, name))
+        _refuse_other_mark(table, name, is_text, decimal_mark(table, readings(table, name)))
         if np.isnan(values).all() and is_text.any():
             raise InputError(f"the column {name!r} of {table.name} is said to be numeric, and has no number")
-        return cls._from_values(name, values, _LENIENT_NOTE)
+        return cls._from_values(table, name, values, _LENIENT_NOTE)
 
     @classmethod
-    def _from_values(cls, name: str, values: np.ndarray, note: str) -> Column:
+    def _from_values(cls, table: Table, name: str, values: np.ndarray, note: str) -> Column:
         present = values[~np.isnan(values)]
         has_gaps = len(present) < len(values)
         if not len(present):
             return Ignored(name, "empty")
         if present.min() == present.max() and not has_gaps:
             return Ignored(name, "constant")
-        largest = float(np.abs(present[np.isfinite(present)]).max(initial=0))
-        return cls(name, note, has_gaps, offset_of(present), largest)
+        return cls(name, note, has_gaps, offset_of(present), Notation.of(table, name, values))
 
     @property
     def fields(self) -> list[Column]:
         return [self]
 
     def encode(self, table: Table, name: Any, missing: Missing) -> list[np.ndarray]:
-        lenient = self.note == _LENIENT_NOTE
-        values, is_text = _parse_with_booleans(table, name, lenient, self.largest)
-        if is_text.any() and not lenient:
-            raise _not_a_number(table, name, is_text)
+        values, is_text = _with_booleans(table, name, *parse_as_trained(table, name, self.notation))
+        if is_text.any():
+            _refuse_other_mark(table, name, is_text, table.decimal or self.notation.mark)
+            if self.note != _LENIENT_NOTE:
+                raise _not_a_number(table, name, is_text)
         missing["empty", self.name] += check_finite(
             values[:, None], lambda row: f"{table.place(row)}, column {name!r}", f"the column {name!r}"
         )
@@ -102,7 +106,7 @@ class Number(Column):
 
 
 def offset_of(values: np.ndarray) -> float:
-    """The median of the distinct values, if float32 is too coarse for their spread. Otherwise 0."""
+    """A round number near the median of the distinct values, if float32 is too coarse for them. Else 0."""
     distinct = np.unique(values[:: len(values) // 2000 + 1].astype(float))
     distinct = distinct[np.abs(distinct) < _FLOAT32_MAX]
     if len(distinct) < 2:
@@ -112,23 +116,18 @@ def offset_of(values: np.ndarray) -> float:
     median_deviation = deviations[len(deviations) // 2]
     rounding_errors = np.sort(np.abs(distinct - distinct.astype(np.float32)))
     upper_quartile_error = rounding_errors[-len(distinct) // 4]
-    return float(median) if upper_quartile_error > median_deviation / 500 else 0.0
+    if upper_quartile_error <= median_deviation / 500:
+        return 0.0
+    step = power_of_two_above(median_deviation)  # the median itself is one row's value
+    return float(np.round(median / step) * step)
 
 
-def _parse_with_booleans(
-    table: Table, name: Any, lenient: bool, largest: float = 0.0
+def _with_booleans(
+    table: Table, name: Any, values: np.ndarray, is_text: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Like `parse_numbers`, but reads True and False as 1 and 0.
-
-    A `lenient` caller treats text as empty, so a number with the other decimal mark is refused here.
-    """
-    values, is_text = parse_numbers(table, name, largest)
+    """The result of parsing a column, with True and False read as 1 and 0."""
     if not is_text.any():
         return values, is_text
-    if lenient:
-        has_other_mark = is_text & ~readings(table, name).text
-        if has_other_mark.any():
-            raise _not_a_number(table, name, has_other_mark)
     codes, texts = distinct_texts(table.frame[name])
     is_boolean = np.isin(texts, ["True", "False"])[codes]
     is_true = (texts == "True")[codes]
@@ -196,20 +195,31 @@ def _refuse_stray_text(table: Table, name: str, values: np.ndarray, is_text: np.
     num_with_other_mark = int((is_text & ~readings(table, name).text).sum())
     if are_measurements or are_censored or num_with_other_mark > 0.9 * num_text_cells:
         hint = f", or name {name!r} with --numeric, --categorical or --ignore"
+        _refuse_other_mark(table, name, is_text, decimal_mark(table, readings(table, name)), hint)
         raise _not_a_number(table, name, is_text, hint)
 
 
-def _not_a_number(table: Table, name: Any, is_invalid: np.ndarray, hint: str = "") -> InputError:
+def _refuse_other_mark(
+    table: Table, name: Any, is_text: np.ndarray, mark: str | None, hint: str = ""
+) -> None:
+    """Refuses the cells among `is_text` that would be numbers if `mark` were not the decimal mark."""
+    has_other_mark = is_text & ~readings(table, name).text
+    if has_other_mark.any():
+        hint = hint or ", or name the file's mark with --decimal"
+        raise _not_a_number(table, name, has_other_mark, hint, f" with the decimal mark {mark!r}")
+
+
+def _not_a_number(
+    table: Table, name: Any, is_invalid: np.ndarray, hint: str = "", mark: str = ""
+) -> InputError:
     """The error that names the first invalid cell."""
     row = int(is_invalid.argmax())
-    cells = readings(table, name)
-    mark = "" if cells.text[row] else f" with the decimal mark {decimal_mark(table, cells)!r}"
     return MalformedRows(
         f"{table.place(row)}, column {name!r}: "
         f"{str(table.frame[name].iloc[row])[:60]!r} is not a number{mark}; "
         f"correct or empty the cell{hint}",
         is_invalid,
-        f"the column {name!r} is not a number",
+        f"the column {name!r} is not a number{mark}",
     )
 
 

@@ -80,7 +80,7 @@ class _Converted(Number):
         column = Number.stated(numbers, self.name)
         if not isinstance(column, Number):
             return column
-        return replace(self, has_gaps=column.has_gaps, offset=column.offset, largest=column.largest)
+        return replace(self, has_gaps=column.has_gaps, offset=column.offset, notation=column.notation)
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,12 @@ from scipy import sparse
 
 from pyro_vbc.data.examples import Table
 from pyro_vbc.data.rows import subsample_evenly
-from pyro_vbc.data.tables.cells import ERROR_CELLS, distinct_texts
+from pyro_vbc.data.tables.cells import ERROR_CELLS, UNSPACED, distinct_texts
 from pyro_vbc.data.tables.columns.base import Column
 from pyro_vbc.data.tables.columns.category import Category, text_counts
 
 MAX_CHARACTERS = 20_000
 """The rest of a longer cell is not read."""
-UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
-"""Scripts that put no space between words: Thai, Lao, Burmese, Khmer, kana and Han."""
 UNREAD = "free text, which this encoder does not read"
 _WORD = re.compile(rf"[{UNSPACED}]{{1,2}}|(?<!\S)[^\w\s]*[^\W\d_]\S*")
 

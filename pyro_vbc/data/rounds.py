@@ -1,0 +1,72 @@
+"""Writes a round of rows for people to label, and reads it back as exactly those rows.
+
+A spreadsheet would run a cell that starts like a formula. Such a cell gets an apostrophe in front, which is
+taken off again when the round is read. The column train_only shows that a table is a round.
+"""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyro_vbc.data.examples import TRAIN_ONLY, Table
+from pyro_vbc.data.tables.cells import LISTS, as_text, list_text
+from pyro_vbc.utils.files import replacing
+
+_FORMULA = re.compile(r"[=+\-@\t\r]")
+_PLAIN_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)*([eE][+-]?\d+)?")
+_ESCAPED = re.compile(rf"'+{_FORMULA.pattern}")
+
+
+@lru_cache(4096)
+def as_cell(text: str) -> str:
+    """Text for a CSV cell, which no spreadsheet takes for a formula."""
+    text = text.encode(errors="backslashreplace").decode()  # a file name need not be valid Unicode
+    is_formula = _FORMULA.match(text) and not _PLAIN_NUMBER.fullmatch(text)
+    # Text that looks escaped already gets one more apostrophe, so that it keeps its own.
+    return f"'{text}" if is_formula or _ESCAPED.match(text) else text
+
+
+def write_round(path: Path, columns: Mapping[str, Iterable[Any]]) -> None:
+    """Writes a CSV file. Excel needs its byte order mark in order to read it as UTF-8."""
+    cells = ([as_cell(_exact_text(cell)) for cell in column] for column in columns.values())
+    with replacing(path) as scratch, scratch.open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows([map(as_cell, columns), *zip(*cells, strict=True)])
+
+
+def _exact_text(cell: Any) -> str:
+    """NumPy would round and shorten a list of numbers."""
+    if not isinstance(cell, LISTS):
+        return as_text(cell)
+    items = np.asarray(cell)
+    return json.dumps(items.tolist()) if items.dtype.kind in "iuf" and items.size else list_text(cell)
+
+
+def is_round(table: Table) -> bool:
+    return TRAIN_ONLY in map(str.lower, table.column_names)
+
+
+def unescaped(table: Table) -> Table:
+    """A round without the apostrophes of `as_cell`. Any other table is returned as it is."""
+    if not is_round(table):
+        return table
+    frame = table.frame.rename(columns=_unescaped_cell)
+    for name, cells in list(frame.items()):
+        if cells.dtype.kind in "OU" and any(map(_is_escaped, cells)):
+            frame[name] = pd.Series(map(_unescaped_cell, cells), cells.index, object)
+    return replace(table, frame=frame)
+
+
+def _is_escaped(cell: object) -> bool:
+    return isinstance(cell, str) and bool(_ESCAPED.match(cell))
+
+
+def _unescaped_cell(cell: Any) -> Any:
+    return cell[1:] if _is_escaped(cell) else cell
