@@ -150,11 +150,12 @@ def safety() -> dict[str, str]:
             *flagged(one),
             *percents(*one[["accepted", "accepted_error"]]),
             f"{5 * one['kept']:.0f}",
+            *percents(one["other_unit"]),
         ]
         for name, one in each.loc["table"].iterrows()
     ]
     broken = [
-        [f"`{name}`", *percents(*each.loc[("table", name), ["blank", "times_100", "emptied", "shuffled"]])]
+        [f"`{name}`", *percents(*each.loc[("table", name), ["blank", "emptied", "shuffled"]])]
         for name in ("segment", "adult")
     ]
     alarms = ["False alarms", "In the worst class"]
@@ -163,11 +164,19 @@ def safety() -> dict[str, str]:
             ["Case", "Unseen rows flagged", *alarms, "Unseen rows accepted", "Familiar rows accepted"], unseen
         ),
         "safety-broken": markdown(
-            ["Accepted", "Blank rows", "Numbers × 100", "One number column emptied", "Shuffled columns"],
+            ["Accepted", "Blank rows", "One number column emptied", "Shuffled columns"],
             broken,
         ),
         "safety-tables": markdown(
-            ["Table", *alarms, "Accepted", "Their errors", "Splits of 5 within the bound"], tables
+            [
+                "Table",
+                *alarms,
+                "Accepted",
+                "Their errors",
+                "Splits of 5 within the bound",
+                "Accepted in another unit",
+            ],
+            tables,
         ),
         "safety-cases": markdown(["Case", "Result"], safety_cases(runs)),
     }

@@ -28,6 +28,7 @@ from studies.tables import MOST_ROWS, split
 
 RESULTS = RESULTS_FOLDER / "safety.json"
 MAX_ERROR = 0.05
+UNIT_FACTORS = (1000, 100, 1 / 100, 1 / 1000)
 UNSEEN_CLASSES: dict[str, list[Any]] = {
     "segment": ["foliage"],
     "steel_plates": ["Dirtiness", "Stains"],
@@ -87,16 +88,26 @@ def on_broken_rows(model: VBClassifier, x: pd.DataFrame, seed: int) -> Figures:
 
     return {
         "blank": accepted(x.assign(**dict.fromkeys(x, np.nan))),
-        "times_100": accepted(x.assign(**{name: 100 * x[name] for name in numbers})),
         "emptied": max(accepted(x.assign(**{name: np.nan})) for name in numbers),
         "shuffled": accepted(shuffled(x, seed)),
     }
 
 
+def in_other_units(model: VBClassifier, x: pd.DataFrame) -> Figures:
+    """The share accepted of the rows that change when all numbers are scaled, at the worst factor."""
+    numbers = x.select_dtypes("number")
+    changed = x[numbers.fillna(0).any(axis=1)][:2000]
+    shares = [
+        decided(model, changed.assign(**{name: factor * changed[name] for name in numbers})).accept.mean()
+        for factor in UNIT_FACTORS
+    ]
+    return {"other_unit": max(shares)}
+
+
 def whole_table(path: Path, seed: int) -> Figures:
     x_train, x, y_train, y = split(path, seed, for_trees=False)
     model = fitted(x_train, y_train, seed)
-    figures = on_familiar_rows(model, x, y)
+    figures = on_familiar_rows(model, x, y) | in_other_units(model, x)
     if path.stem == "mammography":
         figures |= on_unseen_rows(model, shuffled(x, seed))
     if path.stem in ("segment", "adult"):

@@ -27,6 +27,10 @@ class NoisyLikelihood(Likelihood):
     def forward(self, z: Tensor) -> Distribution:
         return dist.Categorical(logits=self.head(z))
 
+    def logits(self, z: Tensor, y: Tensor | None = None) -> Tensor:
+        """The true class does not depend on the raters, so one pass serves all draws of their latents."""
+        return self._log_probs(z) + self.offset
+
     def latents(self) -> None:
         matrix = self.offset.new_zeros(self.num_classes, self.num_classes)
         # The prior's median says that four labels in five are right.

@@ -86,8 +86,10 @@ class Magnitudes(SizedByData):
 
         The further apart those two are, the more the column's values thin out toward 0.
         """
+        # Among hundreds of columns of measurements, one is often a little smaller than ever before.
+        room = np.where(lowest == end_of_tail, _ROOM_BELOW, max(_ROOM_BELOW, len(lowest) / 10))
         with np.errstate(invalid="ignore", divide="ignore"):
-            limits = lowest * (lowest / end_of_tail) ** 2 / _ROOM_BELOW
+            limits = lowest * (lowest / end_of_tail) ** 2 / room
         limits = np.where(self.has_unit & (limits > 0), limits, 0)
         self.smallest = self.smallest.new_tensor(power_of_two_above(limits) / 2)
 

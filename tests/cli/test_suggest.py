@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 
 from pyro_vbc import InputError
 from pyro_vbc.data.examples import ReadOptions
+from pyro_vbc.data.readers.memory import as_inputs
 from pyro_vbc.data.readers.sources import read_for_training
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.fit.screen import screen
@@ -108,3 +111,57 @@ def test_a_fault_in_a_round_names_its_file():
         read_rounds("size,label,train_only\n3.5,a,0\n4.5,b,perhaps\n")
     with pytest.raises(InputError, match=r"round2\.csv has 'note'"):
         read_rounds("size,label,train_only,note\n3.5,a,0,unsure\n4.5,b,1,\n")
+
+
+def test_a_round_is_safe_in_a_spreadsheet_and_reads_back_as_the_pools_rows(cli):
+    rng = np.random.default_rng(0)
+    texts = ["+ve", "-ve", "'+ve", "=1+1", "@home", "-2+3", "+1+1", "'tis", "-1,5", "a\nb"]
+    pool = pd.DataFrame(
+        {
+            "-result": texts * 4,
+            "size": rng.normal(size=40).astype(np.float32) * 1e-6,
+            "at": pd.date_range("2024-01-01", periods=40, freq="37h", tz="Asia/Tokyo"),
+            "vector": list(rng.normal(size=(40, 1200))),
+        }
+    )
+    pool.to_parquet("pool.parquet")
+    cli("suggest", "pool.parquet", "--count", 40, "--out", "round.csv")
+    written = fill_in("round.csv", lambda batch: ["+", "-"] * 20)
+    assert {cell for cell in [*written, *written.iloc[:, 0]] if cell[0] in "=+-@"} == {"-1,5"}
+    expected = as_inputs(pool)
+    schema = TableSchema.fit(expected)
+    from_file = read_for_training("round.csv", ReadOptions(target=("label",)))[0].inputs
+    for inputs in (from_file, as_inputs(written)):
+        assert schema.encode(inputs).hashes().tolist() == schema.encode(expected).hashes().tolist()
+
+
+@pytest.mark.parametrize("no_label", ["", "NA", "#N/A"])
+def test_the_pools_labels_are_read_as_train_reads_them(cli, no_label):
+    labels = [0, 1] * 10 + [no_label] * 20
+    pd.DataFrame({"size": np.arange(40) / 7, " LABEL": labels}).to_csv("pool.csv", index=False)
+    cli("suggest", "pool.csv", "--count", 20, "--out", "round.csv")
+    batch = pd.read_csv("round.csv")
+    assert list(batch) == ["size", "label", "train_only"] and batch["size"].min() > 19.5 / 7
+
+
+def test_photos_in_a_zip_are_named_by_archive_and_member(cli, write_folder, no_report):
+    shutil.make_archive("photos", "zip", write_folder("unpacked"))
+    Path("labels").mkdir()
+    cli("suggest", "photos.zip", "--count", 30, "--out", "labels/round1.csv")
+    batch = fill_in("labels/round1.csv", lambda batch: batch.image.str.split("/").str[-2])
+    assert batch.image.str.fullmatch(r"\.\./photos\.zip/[abc]/\d+\.png").all()
+    words = ["--data", "labels", "--target", "label", "--unlabelled", "photos.zip", "--encoder", "mlp"]
+    assert "60 unlabelled" in cli("train", *words, "--members", 1, "--epochs", 1, "--out", "run").err
+    with zipfile.ZipFile("photos.zip", "a") as archive:
+        archive.writestr("c/zz.png", "no picture")
+    last_answer = cli("predict", "run", "photos.zip", "--max-error", 0.2).out.splitlines()[-1]
+    assert f"malformed: {Path('photos.zip/c/zz.png').resolve()} is not" in last_answer
+    assert "pyro-vbc-" not in last_answer
+
+
+@pytest.mark.parametrize("day_numbers", [5, 50, 95])
+def test_a_round_with_day_numbers_for_its_dates_is_named(day_numbers):
+    days = pd.date_range("2024-01-01", periods=100).strftime("%d/%m/%Y %H:%M").tolist()
+    cells = days[day_numbers:] + [str(45292.25 + day) for day in range(day_numbers)]
+    with pytest.raises(InputError, match="column 'opened'"):
+        TableSchema.fit(as_inputs(pd.DataFrame({"opened": cells, "size": np.arange(100) / 3})))

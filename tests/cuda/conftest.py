@@ -114,7 +114,8 @@ class PretendCuda(TorchFunctionMode):
                     )
         if kwargs.get("device") is not None:
             there = torch.device(kwargs["device"]).type == "cuda"
-            kwargs["device"] = "cpu"
+            if there:  # the meta device stays, since transformers builds its models on it
+                kwargs["device"] = "cpu"
             if there and name in ("tensor", "as_tensor"):
                 self.sync("to device")
                 return mark(func(*args, **kwargs).clone())

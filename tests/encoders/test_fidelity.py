@@ -138,3 +138,21 @@ def test_a_graph_too_large_for_onnx_is_refused(fitted, monkeypatch, tmp_path):
     monkeypatch.setattr(onnx, "MAX_BYTES", 1000)
     with pytest.raises(InputError, match="an ONNX file holds at most 2 GB"):
         onnx.to_onnx(fitted._predictor, tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("is_sentence_model", [False, True])
+def test_a_chat_template_that_sentence_transformers_applies_is_refused(
+    language_model, notes, is_sentence_model
+):
+    template = "hello {% for message in messages %}{{ message['content'] }}{% endfor %} thanks"
+    (language_model / "chat_template.jinja").write_text(template)
+    folder = as_sentence_model(language_model, "mean") if is_sentence_model else language_model
+    with pytest.raises(InputError, match="wraps each text in a chat template"):
+        our_embeddings(folder, notes)
+
+
+def test_an_older_sentence_model_leaves_its_chat_template_unused(language_model, notes):
+    folder = as_sentence_model(language_model, "mean")
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 18}')
+    (folder / "chat_template.jinja").write_text("hello {{ messages[0]['content'] }}")
+    np.testing.assert_allclose(our_embeddings(folder, notes), their_embeddings(folder), atol=1e-4)

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 import transformers
 
-from pyro_vbc import InputError, VBClassifier
+from pyro_vbc import DataWarning, InputError, VBClassifier
 from pyro_vbc.encoders import hub
 from pyro_vbc.encoders.tables.pooling import pooling_of
 
@@ -142,3 +142,13 @@ def test_a_folder_may_start_with_a_tilde(language_model, monkeypatch):
     for variable in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(variable, str(language_model.parent))
     assert hub.architecture("~/bert", "input_ids")["model_type"] == "bert"
+
+
+def test_offline_a_cache_of_transformers_alone_falls_back_to_ngrams(
+    notes, language_model, hub_cache, monkeypatch
+):
+    name = f"hf:{hub_cache.add(language_model)}"
+    monkeypatch.setattr("pyro_vbc.fit.default_backbones.SENTENCE_MODELS", (name, name))
+    with pytest.warns(DataWarning, match="Meanwhile the texts are read as n-grams"):
+        model = VBClassifier(epochs=1, members=1).fit(notes[["note"]][:60], notes.topic[:60])
+    assert model._predictor.plan.encoder == "text"

@@ -1,5 +1,7 @@
 """Needs only ArviZ, so that CI can run it on both of ArviZ's major versions."""
 
+import sys
+
 import arviz as az
 import matplotlib
 import numpy as np
@@ -41,3 +43,14 @@ def test_arviz_summarises_plots_and_saves_the_draws(multilabel, tmp_path):
     draws.to_netcdf(str(tmp_path / "draws.nc"), engine="h5netcdf")
     saved = az.from_netcdf(tmp_path / "draws.nc")
     np.testing.assert_array_equal(saved.posterior_predictive["y"][0], sampled)
+
+
+def test_a_cache_that_arviz_cannot_write_is_named(monkeypatch):
+    class Unwritable:
+        def find_spec(self, name, *_):
+            raise NotADirectoryError(20, "Not a directory", "/home/cache/arviz")
+
+    monkeypatch.delitem(sys.modules, "arviz")
+    monkeypatch.setattr(sys, "meta_path", [Unwritable(), *sys.meta_path])
+    with pytest.raises(OSError, match=r"ArviZ could not write to its cache folder.*XDG_CACHE_HOME"):
+        to_arviz({}, {}, [])

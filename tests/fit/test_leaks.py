@@ -140,3 +140,37 @@ def test_the_folder_of_a_model_is_not_saved(notes, language_model):
     model.save("run")
     assert not any(str(language_model.parent).encode() in path.read_bytes() for path in Path("run").iterdir())
     assert VBClassifier.load("run").text_encoder == f"hf:{language_model}"
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda times: times,
+        lambda times: times.strftime("%d.%m.%Y %H:%M:%S"),
+        lambda times: times.astype("int64") // 10**6,
+    ],
+)
+def test_copies_that_differ_only_in_a_time_stay_together(spell):
+    rng = np.random.default_rng(0)
+    originals = np.arange(100).repeat(3)
+    times = pd.to_datetime(rng.integers(1.70e9, 1.71e9, 300), unit="s").as_unit("ns")
+    x = pd.DataFrame(rng.normal(size=(100, 3))[originals]).add_prefix("c").assign(exported=spell(times))
+    with pytest.warns(DataWarning, match="200 of the 300 rows .* only in their dates or times"):
+        fold = VBClassifier(epochs=1, members=4).fit(x, originals % 2)._predictor.split.fold
+    assert (fold.reshape(100, 3) == fold[::3, None]).all()
+
+
+def test_a_later_export_of_the_training_rows_does_not_calibrate(harvest):
+    x = harvest.drop(columns="grade").assign(exported=pd.date_range("2024-01-01", periods=90, freq="5h"))
+    model = VBClassifier(epochs=1, members=2).fit(x, harvest.grade)
+    with pytest.raises(InputError, match=r"90 of the 90 rows .* the model was trained on"):
+        model.recalibrate(x.assign(exported=x.exported + pd.Timedelta("50h")), harvest.grade)
+
+
+def test_ordinary_rows_that_agree_by_chance_are_not_linked_by_their_dates():
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"shop": rng.choice(list("abc"), 300), "on": pd.date_range("2024-01-01", periods=300)})
+    assert (
+        VBClassifier(epochs=1, members=2).fit(x, rng.integers(2, size=300))._predictor.split.representatives
+        is None
+    )

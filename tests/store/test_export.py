@@ -53,3 +53,12 @@ def test_what_cannot_be_exported_is_named(blobs):
     with pytest.raises(InputError, match="'custom:Wide' cannot be exported"):
         to_onnx(model._predictor, Path("model.onnx"))
     assert not Path("model.onnx").exists()
+
+
+def test_a_saved_run_with_global_latents_exports(cli):
+    run = Path(__file__).parents[1] / "fixtures" / "format-7" / "raters-table"
+    expected = json.loads((run / "expected.json").read_text())
+    cli("export", run, "--onnx", "model.onnx")
+    encoded = VBClassifier.load(run, "cpu")._rows(pd.DataFrame(expected["input"])).take(slice(None)).numpy()
+    probs = runtime.InferenceSession("model.onnx").run(None, {"input": encoded})[0]
+    np.testing.assert_allclose(probs, expected["probs"], atol=1e-4)
