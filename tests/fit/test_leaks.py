@@ -34,7 +34,7 @@ def test_recalibration_leaves_out_training_rows_in_any_order(table):
     model.save("run")
     order = np.random.default_rng(0).permutation(300)
     for one in (model, VBClassifier.load("run"), model.swap(x[:200], y[:200], epochs=1)):
-        with pytest.warns(DataWarning, match="200 of the 300 rows .* are left out"):
+        with pytest.warns(DataWarning, match=r"200 of the 300 rows .* are left out"):
             mixed = one.recalibrate(x.iloc[order], y.iloc[order])
         fresh = order[order >= 200]
         assert mixed.ood_threshold_ == one.recalibrate(x.iloc[fresh], y.iloc[fresh]).ood_threshold_
@@ -155,7 +155,7 @@ def test_copies_that_differ_only_in_a_time_stay_together(spell):
     originals = np.arange(100).repeat(3)
     times = pd.to_datetime(rng.integers(1.70e9, 1.71e9, 300), unit="s").as_unit("ns")
     x = pd.DataFrame(rng.normal(size=(100, 3))[originals]).add_prefix("c").assign(exported=spell(times))
-    with pytest.warns(DataWarning, match="200 of the 300 rows .* only in their dates or times"):
+    with pytest.warns(DataWarning, match=r"200 of the 300 rows .* only in their dates or times"):
         fold = VBClassifier(epochs=1, members=4).fit(x, originals % 2)._predictor.split.fold
     assert (fold.reshape(100, 3) == fold[::3, None]).all()
 
