@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
+from pyro_vbc.calibration.fresh_rows import fresh_rows
 from pyro_vbc.errors import InputError
 from pyro_vbc.estimator import VBClassifier
 from pyro_vbc.evaluation import measure
-from pyro_vbc.fit.fresh_rows import fresh_rows
 from pyro_vbc.tasks.base import Task
 from pyro_vbc.utils.devices import in_float32
 

@@ -20,30 +20,30 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 from tqdm import tqdm
 
+from pyro_vbc.calibration.fresh_rows import fresh_rows
+from pyro_vbc.calibration.recalibrate import recalibrate
 from pyro_vbc.data.examples import Examples, Inputs, Table, tensors_to_numpy
 from pyro_vbc.data.examples import count as count_rows
-from pyro_vbc.data.readers.extras import from_arguments
 from pyro_vbc.data.readers.memory import as_examples, as_inputs, as_labels
+from pyro_vbc.data.readers.metadata import from_arguments
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.tables.cells import as_text
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import listing, warn
 from pyro_vbc.evaluation import draws, measure
-from pyro_vbc.evaluation.answers import answer
-from pyro_vbc.evaluation.discover import discover
 from pyro_vbc.evaluation.drift import drift
 from pyro_vbc.evaluation.explanation import explanation
 from pyro_vbc.fit import defaults, swap
-from pyro_vbc.fit.fit import fit
-from pyro_vbc.fit.fresh_rows import fresh_rows
-from pyro_vbc.fit.recalibrate import recalibrate
-from pyro_vbc.fit.suggest import suggest, untrained_predictor
+from pyro_vbc.fit.fit import Monitor, fit
+from pyro_vbc.fit.kept_encoder import FeatureCache
+from pyro_vbc.labelling.discover import discover
+from pyro_vbc.labelling.suggest import featurizer_for, suggest
+from pyro_vbc.labelling.training_labels import inferred_labels, label_quality, rater_confusion
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.plugins.custom import config_from, likelihood_class
+from pyro_vbc.predictor.batch import decide_all
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.predictor import Predictor
-from pyro_vbc.predictor.promises import prediction_sets, subgroups_of
-from pyro_vbc.predictor.training_labels import inferred_labels, label_quality, rater_confusion
 from pyro_vbc.settings.config import PARTS, Config, Options
 from pyro_vbc.settings.descriptions import options_as_numpydoc
 from pyro_vbc.settings.validation import RandomState, checked_callbacks, checked_num_samples, seed_from
@@ -110,7 +110,8 @@ class VBClassifier(
     verbose : bool, default=False
         Show how the data was read, and a progress bar.
     callbacks : list of callables, default=()
-        Functions to call after every epoch, with that epoch's entry of `history_`.
+        Functions to call after every epoch, with that epoch's entry of `history_`. The epochs on
+        unlabelled rows are not in `history_`, and their entries have the further key 'pool_round'.
 
     Attributes
     ----------
@@ -226,22 +227,30 @@ class VBClassifier(
         """
         config = self._config(y)
         examples = as_examples(X, y)
-        examples = replace(
-            examples, extras=from_arguments(len(examples), sample_weight, groups, raters, train_only)
-        )
+        metadata = from_arguments(len(examples), sample_weight, groups, raters, train_only)
         log = partial(tqdm.write, file=sys.stderr) if self.verbose else None
-        predictor = fit(examples, config, log=log, callbacks=checked_callbacks(self.callbacks))
+        monitor = Monitor(log, checked_callbacks(self.callbacks))
+        predictor = fit(replace(examples, metadata=metadata), config, monitor)
         _warn_of_unused_columns(predictor)
         return self._adopt(predictor)
 
     @in_float32()
-    def swap(self, X: Any, y: Any = None, **changes: Any) -> Self:
+    def swap(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        groups: Any = None,
+        raters: Any = None,
+        train_only: Any = None,
+        **changes: Any,
+    ) -> Self:
         """Fit another guide, prior or objective on this classifier's trained encoder.
 
         The encoder's features are computed at the first swap and kept, so later swaps are faster.
 
-        If y has new classes, the result knows those too. Their rows follow the old ones, or are rows that
-        `fit` was given without a label.
+        The rows of the first fit keep their folds and their weights. Rows may be added after them, and empty
+        labels may be filled in. If those have new classes, the result knows these classes too.
 
         Parameters
         ----------
@@ -249,6 +258,12 @@ class VBClassifier(
             The rows that `fit` was given, and then any new ones.
         y : array-like of shape (n_samples,) or (n_samples, n_classes), default=None
             Their labels.
+        groups : array-like of shape (n_samples,), default=None
+            As in `fit`. After a fit with groups, it is needed if any row has been added.
+        raters : array-like of shape (n_samples,), default=None
+            As in `fit`. It is needed after a fit with raters.
+        train_only : array-like of bool, shape (n_samples,), default=None
+            As in `fit`. It counts only for the added rows.
         **changes
             New values for settings that bear on neither the encoder nor the split: `guide`, `prior`,
             `likelihood`, `order`, `kl_weight`, `prior_scale`, `learn_scale`, `objective`, `num_particles`,
@@ -275,14 +290,15 @@ class VBClassifier(
         # Start from the settings of the fit, and ignore any that were set since.
         swapped = type(self)(**self._fitted_with | changes)
         examples = self._examples(X, y)
+        metadata = from_arguments(len(examples), None, groups, raters, train_only)
         predictor = swap.swap(
             self._predictor,
-            examples,
+            replace(examples, metadata=metadata),
             swapped._config(y),
             set(changes),
             self._features,
             folder.split_of,
-            checked_callbacks(swapped.callbacks),
+            Monitor(callbacks=checked_callbacks(swapped.callbacks)),
         )
         swapped._adopt(predictor)
         swapped._features = self._features
@@ -301,7 +317,8 @@ class VBClassifier(
         Parameters
         ----------
         X : table, array, texts or images
-            A random sample of recent rows. Rows that the classifier was trained on are left out.
+            A random sample of recent rows. Rows that the classifier was trained on are left out, and so
+            are rows that a column 'train_only' marks.
         y : array-like of shape (n_samples,) or (n_samples, n_classes), default=None
             The labels of those rows. A Dataset of (input, label) pairs needs no y.
         groups : array-like of shape (n_samples,), default=None
@@ -324,7 +341,7 @@ class VBClassifier(
         """
         check_is_fitted(self)
         examples = self._examples(X, y)
-        examples = replace(examples, extras=from_arguments(len(examples), None, groups))
+        examples = replace(examples, metadata=from_arguments(len(examples), groups=groups))
         # Of the settings that may have been changed since the fit, only these need no training.
         settings = self._fitted_with | {
             "false_alarm_rate": self.false_alarm_rate,
@@ -580,8 +597,9 @@ class VBClassifier(
         ((5, 3), dtype('bool'))
         """
         rows = self._rows(X)
-        subgroups = subgroups_of(self._predictor, rows)
-        return prediction_sets(self._predictor, self._predictor.probs(rows), subgroups, coverage, per_class)
+        predictor = self._predictor
+        subgroups = predictor.schema.subgroups_of(rows)
+        return predictor.sets(predictor.probs(rows), subgroups, predictor.floors(coverage, per_class))
 
     @in_float32()
     def decide(self, X: Any, max_error: float = 0.02, coverage: float = 0.9) -> pd.DataFrame:
@@ -619,7 +637,7 @@ class VBClassifier(
         >>> for_review = answers[~answers["accept"]]
         """
         inputs = self._inputs(X)
-        return answer(self._predictor, inputs, _index_of(X, count_rows(inputs)), max_error, coverage)[0]
+        return decide_all(self._predictor, inputs, _index_of(X, count_rows(inputs)), max_error, coverage)[0]
 
     def accept(self, X: Any, max_error: float = 0.02) -> np.ndarray:
         """Mark the rows whose answer can be used without a person looking at it.
@@ -720,7 +738,7 @@ class VBClassifier(
         True
         """
         rows = self._rows(X)
-        group_ids = from_arguments(len(rows), None, groups).get("group")
+        group_ids = from_arguments(len(rows), groups=groups).group
         return drift(self._predictor, rows, group_ids)
 
     @in_float32()
@@ -755,8 +773,9 @@ class VBClassifier(
         """
         is_fitted = hasattr(self, "_predictor")
         inputs = as_inputs(X, self._predictor.schema.only_text if is_fitted else "")
-        predictor = self._predictor if is_fitted else untrained_predictor(inputs, self._config())
-        positions, train_only = suggest(predictor, inputs, count, audit, predictor.config.seed)
+        config = self._predictor.config if is_fitted else self._config()
+        model = self._predictor if is_fitted else featurizer_for(inputs, config)
+        positions, train_only = suggest(model, inputs, count, audit, config.seed)
         index = X.index[positions] if isinstance(X, pd.DataFrame | pd.Series) else positions
         columns = (
             inputs.frame.iloc[positions].set_axis(index)
@@ -806,7 +825,9 @@ class VBClassifier(
         [['petal width (cm)']]
         """
         rows = self._rows(X)
-        return [names for batch in rows.batches(1024) for names in self._predictor.profile.unusual(batch)]
+        return [
+            names for batch in rows.batches(1024) for names in self._predictor.summary.profile.unusual(batch)
+        ]
 
     @in_float32()
     def uncertainty(self, X: Any) -> pd.DataFrame:
@@ -1032,7 +1053,7 @@ class VBClassifier(
         # The config has classes in place of their files, which may since have changed.
         resolved = {name: getattr(config, name) for name in (*PARTS, "order")} | {"random_state": config.seed}
         self._fitted_with = self.get_params(deep=False) | resolved
-        self._features = swap.FeatureCache()
+        self._features = FeatureCache()
         self._set_fitted_attributes(predictor)
         return self
 
@@ -1055,7 +1076,7 @@ class VBClassifier(
                 delattr(self, name)
         if predictor.plan.layers:
             self.layers_ = [self.classes_[layer] for layer in predictor.plan.layers]
-        if len(predictor.inferred_labels):
+        if len(predictor.labels.true_classes):
             self.inferred_labels_ = inferred_labels(predictor)
         if predictor.network.likelihood.has_label_noise():
             self.rater_confusion_ = rater_confusion(predictor)

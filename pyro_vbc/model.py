@@ -6,15 +6,22 @@
 y appears in both factors of p(z|y) p(y|x,z), so their product is a training objective and not a normalised
 joint distribution. A prediction is p(y|x) = E_q[p(y|x,z)], which needs no label.
 
-Training and prediction run the same two functions. The members of an ensemble share the prior and the
-likelihood, and therefore one latent space. Training puts the members in a plate around the rows.
+Every site and every plate is in this file, apart from any global latents of the prior and the likelihood.
 
-The prior and the likelihood may have global latents, which all rows share. Their sites come first.
-A row's class is observed or, if the row has no label, latent.
+    members                 each member of an ensemble, in training
+      data                  each row
+        y_latent            its true class, if the row has no label or its labels may be wrong
+        z                   its latent vector
+        y                   its class; or, for a set of labels, one plate for each layer of the chain:
+        labels_0: y_0
+        labels_1: y_1
+
+Training runs `model` and `guide`. `Predictive` runs `model` on draws of z, for evaluation and for sampling.
+`predict_proba` and `decide` compute the same probabilities without either function.
 """
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyro
 import torch
@@ -25,13 +32,37 @@ from torch.distributions import Distribution
 
 from pyro_vbc.data.readers.memory import as_inputs
 from pyro_vbc.data.schema import Schema
+from pyro_vbc.data.targets import UNLABELLED, Targets
 from pyro_vbc.inference.base import Likelihood, Prior
-from pyro_vbc.inference.distributions import stack
+from pyro_vbc.inference.distributions import FixedCategorical, stack
 from pyro_vbc.inference.encoder import Encoder, Roles
-from pyro_vbc.inference.ensemble import member
+from pyro_vbc.inference.ensemble import is_batchable, member
 from pyro_vbc.inference.latents import WithLatents
 from pyro_vbc.inference.posterior import AmortizedPosterior
+from pyro_vbc.likelihoods.chain import LabelChain
 from pyro_vbc.settings.plan import Role
+
+Handler = AbstractContextManager[Any]
+
+
+class Features(NamedTuple):
+    """Rows that have been through the encoder: [B, k], or [M, B, k] if each member has a batch of its own.
+
+    Training runs the encoder itself, because it may be compiled or in bfloat16.
+    """
+
+    values: Tensor
+
+
+class _Batch(NamedTuple):
+    """The arguments of the model and the guide, in one form."""
+
+    x: Tensor | Features
+    targets: Targets | None
+    members: int
+    """The size of the members' plate. It is 1 outside training, where q is the members' mixture."""
+    rows: int
+    device: torch.device
 
 
 class VariationalClassifier(AmortizedPosterior):
@@ -99,15 +130,13 @@ class VariationalClassifier(AmortizedPosterior):
         self.num_rows = 0
         self.schema: Schema | None = None
 
-    def model(
-        self, x: Any, y: Tensor | None = None, answers: Tensor | None = None, beliefs: Tensor | None = None
-    ) -> Tensor | None:
+    def model(self, x: Any, y: Tensor | Targets | None = None) -> Tensor | None:
         """Run the Pyro model, p(z|y) p(y|x,z).
 
         It declares these sites:
 
         - Any global latents of the prior and the likelihood.
-        - "y_latent", the class of each unlabelled row. This site exists only with `beliefs`.
+        - "y_latent", the true class. This site exists only for unlabelled rows and for noisy labels.
         - "z", the latent vector.
         - "y", the class. Label sets have "y_0", "y_1" and so on instead, one for each layer of the chain.
         - "logits", the calibrated logits. This site exists only when `y` is None.
@@ -116,38 +145,37 @@ class VariationalClassifier(AmortizedPosterior):
         ----------
         x : Tensor of shape (n_rows, ...), or rows in any form that `fit` takes
             A tensor holds rows as `as_tensor` encodes them.
-        y : Tensor of shape (n_rows,) or (n_rows, n_labels), optional
+        y : Tensor of shape (n_rows,) or (n_rows, n_labels), or Targets, optional
             Positions in `classes_`, or label sets as floats with NaN for an unknown label.
+            `Targets` also hold raters' answers, and q(y) for unlabelled rows.
             Without labels, z comes from the marginal prior p(z), and y is drawn.
-        answers : Tensor of shape (n_rows, n_answers, 2), optional
-            For a likelihood with label noise: the rater and the class of each answer, padded with -1.
-        beliefs : Tensor of shape (n_rows, n_classes), optional
-            With these, a row whose y is -1 is unlabelled, and its class is a latent.
 
         Returns
         -------
         Tensor or None
             The calibrated logits, which `Predictive` calls "_RETURN". None if label sets are given.
         """
-        x = self.as_tensor(x)
-        if y is not None:
-            y = self.on_data_axis(y)
-        with self.batch_weighted(x, self.prior), self.kl_weighted():
-            prior = self.prior.sampled()
-        with self.batch_weighted(x, self.likelihood):
-            likelihood = self.likelihood.sampled()
+        batch = self._batch(x, y)
+        targets = batch.targets
+        with self._once_an_epoch(batch, self.prior), self._kl_weighted():
+            prior = self.prior.sampled(self.prior.latents)
+        with self._once_an_epoch(batch, self.likelihood):
+            likelihood = self.likelihood.sampled(self.likelihood.latents)
 
-        with self.data_plate(x):
-            if y is not None and beliefs is not None:
-                y = _observed_or_latent(y, likelihood.frequencies)
-            p_z = self.prior_given(prior, likelihood, x, y, answers)
-            with self.kl_weighted():
+        with self._members_plate(batch), self._rows_plate(batch), self._rows_weighted(batch):
+            labels = None if targets is None else self.on_data_axis(targets.y)
+            if targets is not None and self._has_latent_class(targets):
+                labels = self._true_class_site(targets, likelihood.frequencies)
+
+            p_z = self._p_z(prior, labels, batch)
+            with self._kl_weighted():
                 z = pyro.sample("z", p_z)
-            return likelihood.sample(z, y, answers)
 
-    def guide(
-        self, x: Any, y: Tensor | None = None, answers: Tensor | None = None, beliefs: Tensor | None = None
-    ) -> None:
+            if isinstance(likelihood, LabelChain):
+                return _label_sites(likelihood, z, labels)
+            return _class_site(likelihood, z, labels, targets)
+
+    def guide(self, x: Any, y: Tensor | Targets | None = None) -> None:
         """Run the Pyro guide, q(z|x).
 
         It declares any global latents, "y_latent" and "z". For an ensemble, q is the mixture of its members.
@@ -156,25 +184,89 @@ class VariationalClassifier(AmortizedPosterior):
         ----------
         x : Tensor of shape (n_rows, ...), or rows in any form that `fit` takes
             A tensor holds rows as `as_tensor` encodes them.
-        y, answers : Tensor, optional
-            As in `model`. The guide reads only which rows are unlabelled.
-        beliefs : Tensor of shape (n_rows, n_classes), optional
-            q(y), the probabilities of each unlabelled row's class.
+        y : Tensor or Targets, optional
+            As in `model`. Only the guide of "y_latent" reads it.
         """
-        x = self.as_tensor(x)
-        if self.prior.latent_shapes:
-            with self.batch_weighted(x, self.prior), self.kl_weighted():
-                self.prior.latents_guide()
-        if self.likelihood.latent_shapes:
-            with self.batch_weighted(x, self.likelihood):
-                self.likelihood.latents_guide()
-        q_z = self.posterior(x)
+        batch = self._batch(x, y)
+        targets = batch.targets
+        with self._once_an_epoch(batch, self.prior), self._kl_weighted():
+            self.prior.sampled(self.prior.latents_guide)
+        with self._once_an_epoch(batch, self.likelihood):
+            likelihood = self.likelihood.sampled(self.likelihood.latents_guide)
+        q_z = self._q_z(batch)
 
-        with self.data_plate(x):
-            if y is not None and beliefs is not None:
-                _observed_or_latent(y, beliefs)
-            with self.kl_weighted():
+        with self._members_plate(batch), self._rows_plate(batch), self._rows_weighted(batch):
+            if targets is not None and self._has_latent_class(targets):
+                self._true_class_site(targets, _q_y(likelihood, q_z, targets))
+            with self._kl_weighted():
                 pyro.sample("z", q_z)
+
+    # The plates and the true class, which the model and the guide share.
+
+    def _members_plate(self, batch: _Batch) -> Handler:
+        if batch.members == 1:
+            return nullcontext()
+        return pyro.plate("members", batch.members, dim=-self.max_plate_nesting, device=batch.device)
+
+    def _rows_plate(self, batch: _Batch) -> Handler:
+        return pyro.plate("data", batch.rows, dim=-1 - self.likelihood.plate_nesting, device=batch.device)
+
+    def _has_latent_class(self, targets: Targets) -> bool:
+        return targets.beliefs is not None or self.likelihood.has_label_noise()
+
+    def _true_class_site(self, targets: Targets, probs: Tensor) -> Tensor:
+        """Each row's true class: its label if that is certain, and else a draw from these probabilities."""
+        is_latent = (targets.y == UNLABELLED) | self.likelihood.has_label_noise()
+        with poutine.mask(mask=is_latent):
+            drawn = pyro.sample("y_latent", FixedCategorical(probs))
+        return drawn.where(is_latent, targets.y)
+
+    # The distributions of z.
+
+    def _p_z(self, prior: Prior, labels: Tensor | None, batch: _Batch) -> Distribution:
+        """p(z|y), or p(z) without labels."""
+        if labels is None:
+            by_draw = [part.marginal(self.likelihood.frequencies) for part in prior.each_draw()]
+        else:
+            if isinstance(self.likelihood, LabelChain) and labels.isnan().any():
+                labels = self.likelihood.completed(labels, _mean(self._q_z(batch)))
+            by_draw = [_given_labels(part, labels) for part in prior.each_draw()]
+        if len(by_draw) == 1:
+            return by_draw[0]
+        row_shape = (batch.rows, *[1] * self.likelihood.plate_nesting)
+        return stack([p_z if p_z.batch_shape else p_z.expand(row_shape) for p_z in by_draw])
+
+    def _q_z(self, batch: _Batch) -> Distribution:
+        if isinstance(batch.x, Features):
+            return self.q(self.on_data_axis(batch.x.values))
+        return self.posterior(batch.x)
+
+    # The weights of the ELBO's terms.
+
+    def _kl_weighted(self) -> Handler:
+        # Pyro refuses a scale of 0.
+        return poutine.scale(scale=self.kl_weight) if self.kl_weight else poutine.mask(mask=False)
+
+    def _rows_weighted(self, batch: _Batch) -> Handler:
+        if batch.targets is None or batch.targets.weights is None:
+            return nullcontext()
+        weights = batch.targets.weights
+        return poutine.scale(scale=weights[..., None] if self.has_label_plates else weights)
+
+    def _once_an_epoch(self, batch: _Batch, part: WithLatents) -> Handler:
+        """Weights a part's global latents by the batch's share of the training rows."""
+        if not part.latent_shapes or not self.num_rows:
+            return nullcontext()
+        if batch.targets is None or batch.targets.weights is None:
+            return poutine.scale(scale=batch.members * batch.rows / self.num_rows)
+        return poutine.scale(scale=batch.targets.weights.sum() / self.num_rows)
+
+    def _batch(self, x: Any, y: Tensor | Targets | None) -> _Batch:
+        targets = Targets(y) if isinstance(y, Tensor) else y
+        if isinstance(x, Features):
+            return _Batch(x, targets, self.members, x.values.shape[-2], x.values.device)
+        rows = self.as_tensor(x)
+        return _Batch(rows, targets, 1, len(rows), rows.device)
 
     def as_tensor(self, X: Any) -> Tensor:
         """Encode rows as the network reads them.
@@ -194,51 +286,6 @@ class VariationalClassifier(AmortizedPosterior):
         assert self.schema is not None, "only a fitted classifier's network can encode rows"
         rows = self.schema.encode(as_inputs(X, self.schema.only_text))
         return rows.take(slice(None)).to(self.spread.device)
-
-    def prior_given(
-        self, prior: Prior, likelihood: Likelihood, x: Tensor, y: Tensor | None, answers: Tensor | None
-    ) -> Distribution:
-        """p(z|y), or p(z) without labels. The likelihood fills in the labels that are unknown or noisy."""
-        if y is None:
-            by_draw = [part.marginal(likelihood.frequencies) for part in prior.each_draw()]
-        else:
-            completed = likelihood.complete(y, lambda: self.mean_of_z(x), answers)
-            by_draw = [self.class_prior(part, completed) for part in prior.each_draw()]
-        if len(by_draw) == 1:
-            return by_draw[0]
-        row_shape = self.on_data_axis(x.new_empty(self.count_rows(x), 0)).shape[:-1]
-        return stack([p_z if p_z.batch_shape else p_z.expand(row_shape) for p_z in by_draw])
-
-    def class_prior(self, prior: Prior, y: Tensor) -> Distribution:
-        """p(z|y), for labels of which none is unknown."""
-        return prior(y)
-
-    def mean_of_z(self, x: Tensor) -> Tensor:
-        """The mean of q(z|x). For a guide that has none in closed form, a draw stands in."""
-        q_z = self.posterior(x)
-        try:
-            return q_z.mean
-        except NotImplementedError:
-            return q_z.sample()
-
-    def count_rows(self, x: Tensor) -> int:
-        return x.shape[0]
-
-    def data_plate(self, x: Tensor) -> AbstractContextManager[Any]:
-        return pyro.plate("data", self.count_rows(x), dim=-1 - self.likelihood.plate_nesting, device=x.device)
-
-    def batch_share(self, x: Tensor) -> float:
-        """The rows of this batch, as a share of the training rows."""
-        return self.count_rows(x) / self.num_rows if self.num_rows else 1.0
-
-    def batch_weighted(self, x: Tensor, part: WithLatents) -> AbstractContextManager[Any]:
-        """A Pyro handler under which the part's global latents count once an epoch."""
-        return poutine.scale(scale=self.batch_share(x)) if part.latent_shapes else nullcontext()
-
-    def kl_weighted(self) -> AbstractContextManager[Any]:
-        """A Pyro handler that multiplies the log probability of z by `kl_weight`."""
-        # Pyro refuses a scale of 0.
-        return poutine.scale(scale=self.kl_weight) if self.kl_weight else poutine.mask(mask=False)
 
     @property
     def max_plate_nesting(self) -> int:
@@ -263,8 +310,69 @@ class VariationalClassifier(AmortizedPosterior):
         return single.eval()
 
 
-def _observed_or_latent(y: Tensor, probs: Tensor) -> Tensor:
-    """Each row's class: its label, or for a row whose y is -1, a draw from these probabilities."""
-    with poutine.mask(mask=y < 0):
-        drawn = pyro.sample("y_latent", dist.Categorical(probs))
-    return y.where(y >= 0, drawn)
+def _class_site(likelihood: Likelihood, z: Tensor, y: Tensor | None, targets: Targets | None) -> Tensor:
+    """y ~ p(y|x,z), for one class a row. Returns the calibrated logits."""
+    logits = likelihood.logits(z) / likelihood.temperature
+    if y is None or targets is None:
+        pyro.deterministic("logits", logits, event_dim=1)
+        pyro.sample("y", dist.Categorical(logits=logits))
+        return logits
+    given = y.where(targets.y == UNLABELLED, targets.y)
+    with _scaled(None if likelihood.class_weight is None else likelihood.class_weight[given]):
+        if likelihood.has_label_noise():
+            # Summing the true class out of this term gives less noisy gradients than its draw would.
+            pyro.factor("y", likelihood.log_prob_of_answers(logits, y, targets))
+        else:
+            pyro.sample("y", likelihood.to_observe(z, logits), obs=y)
+    return logits
+
+
+def _label_sites(chain: LabelChain, z: Tensor, y: Tensor | None) -> Tensor | None:
+    """y ~ p(y|x,z) for a set of labels, layer by layer. z is [..., B, 1, k], and y is [..., B, 1, C].
+
+    The axis of size 1 belongs to the labels' plates, which lie inside the rows' plate.
+    """
+
+    def layer_site(number: int, logits: Tensor, labels: Tensor | None = None) -> Tensor:
+        with pyro.plate(f"labels_{number}", logits.shape[-1], dim=-1, device=logits.device):
+            return pyro.sample(f"y_{number}", dist.Bernoulli(logits=logits), obs=labels)
+
+    if y is None:
+        logits = chain.logits_while_drawing(z.squeeze(-2), layer_site)
+        return pyro.deterministic("logits", logits.unsqueeze(-2), event_dim=1)
+    for number, layer in enumerate(chain.observed_layers(z.squeeze(-2), y.squeeze(-2))):
+        with _scaled(layer.weights), poutine.mask(mask=layer.is_known):
+            layer_site(number, layer.logits, layer.labels)
+    return None
+
+
+@torch.no_grad()
+def _q_y(likelihood: Likelihood, q_z: Distribution, targets: Targets) -> Tensor:
+    """q(y) [..., C]: the beliefs about an unlabelled row, or the posterior given a row's noisy answers."""
+    beliefs = None if targets.beliefs is None else targets.beliefs.dense(likelihood.num_classes)
+    if not likelihood.has_label_noise():
+        assert beliefs is not None
+        return beliefs
+    posterior = likelihood.posterior_given_answers(_mean(q_z), targets)
+    return posterior if beliefs is None else beliefs.where((targets.y == UNLABELLED)[..., None], posterior)
+
+
+def _given_labels(prior: Prior, y: Tensor) -> Distribution:
+    """p(z|y). A prior with a `forward` of the user's own sees the rows of one member at a time."""
+    takes_any_axes = type(prior).forward is Prior.forward or is_batchable(prior)
+    axes_of_rows = 3 if y.is_floating_point() else 1
+    if takes_any_axes or y.ndim == axes_of_rows:
+        return prior(y)
+    return stack([_given_labels(prior, part) for part in y])
+
+
+def _mean(q_z: Distribution) -> Tensor:
+    """For a guide that has no mean in closed form, a draw stands in."""
+    try:
+        return q_z.mean
+    except NotImplementedError:
+        return q_z.sample()
+
+
+def _scaled(weights: Tensor | None) -> Handler:
+    return nullcontext() if weights is None else poutine.scale(scale=weights)

@@ -1,13 +1,27 @@
 """The other losses of the paper's Table 1. Each takes the likelihood's place, on a network without z."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
-import pyro
 import torch
+from pyro import distributions as dist
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from torch.nn.functional import cross_entropy, logsigmoid, normalize, one_hot
 
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
+
+
+class _ScoredBy(dist.Categorical):
+    """Gives a class the log probability that is the negative of its loss."""
+
+    def __init__(self, loss: Callable[[Tensor], Tensor], logits: Tensor) -> None:
+        super().__init__(logits=logits)
+        self.loss = loss
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return -self.loss(y)
 
 
 class OtherLoss(CategoricalLikelihood):
@@ -17,11 +31,8 @@ class OtherLoss(CategoricalLikelihood):
         """Features [B, k] and classes [B] -> each row's loss [B]."""
         return cross_entropy(self.head(z), y, reduction="none")
 
-    def sample(self, z: Tensor, y: Tensor | None = None, answers: Tensor | None = None) -> None:
-        if y is None:
-            super().sample(z)
-        else:
-            pyro.factor("loss", -self.loss(z, y))
+    def to_observe(self, z: Tensor, logits: Tensor) -> Distribution:
+        return _ScoredBy(partial(self.loss, z), logits)
 
     def probs(self, z: Tensor) -> Tensor:
         return (self.head(z) / self.temperature).softmax(-1).mean(0)

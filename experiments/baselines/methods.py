@@ -1,5 +1,6 @@
 """Every method that the comparison knows, and how to fit one."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -7,20 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from baselines import losses, sampling
 from baselines.point import PointGuide
 from pyro_vbc.data.examples import Examples
-from pyro_vbc.data.rows import Rows, subsample_evenly
+from pyro_vbc.data.rows import subsample_evenly
 from pyro_vbc.errors import InputError, listing
-from pyro_vbc.fit.calibrate import calibrate
-from pyro_vbc.fit.fit import train
-from pyro_vbc.fit.prepare import prepare
+from pyro_vbc.fit.fit import Monitor, calibrated, trained
+from pyro_vbc.fit.prepare import Prepared, prepare
 from pyro_vbc.fit.screen import screen
 from pyro_vbc.inference.ensemble import stack_members
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.plugins import registry
+from pyro_vbc.predictor.engine import Engine
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.settings.config import Config
 from pyro_vbc.utils.devices import derived_seed, pick_device, seeded
@@ -118,7 +118,7 @@ def fit_method(
     config = replace(config, **method.settings)
     if method.adapt or method.sampler:  # these change or wrap one plain network
         config = replace(config, members=1)
-    fitted: list[Predictor] = []
+    fitted: list[Prepared] = []
     if examples.labels is not None and examples.labels.ndim == 2:
         raise InputError(
             "these methods predict one class a row: for label sets use experiments/multilabel.py"
@@ -129,48 +129,47 @@ def fit_method(
         seed = derived_seed(config.seed, member) if member else config.seed
         path = folder / f"{method.trained_as or name}-{config.seed}-{member}.safetensors"
         with seeded(seed, device):
-            predictor, rows, y = prepare(screened, config)
-            predictor.config = replace(config, seed=seed)
+            prepared = prepare(screened, config)
+            prepared.engine.config = replace(config, seed=seed)
             if method.adapt:
-                method.adapt(predictor.network, len(predictor.split.train))
-            train(predictor.to(device), rows, y, path, progress=True)
-            fitted.append(predictor)
+                method.adapt(prepared.engine.network, len(prepared.data.split.train))
+                prepared.engine.to(device)
+            fitted.append(trained(prepared, Monitor(partial(print, file=sys.stderr), checkpoint=path)))
     with seeded(config.seed, device):
-        first, *others = fitted
-        first.config = replace(config, calibrate=config.calibrate and method.calibrate)
+        first = fitted[0]
+        engine = first.engine
+        engine.config = replace(config, calibrate=config.calibrate and method.calibrate)
         if method.sampler:
-            _add_sampler(
-                first, others, method, len(fitted) if name == "ensemble" else config.num_draws, rows, y
-            )
+            first = _with_sampler(fitted, method, len(fitted) if name == "ensemble" else config.num_draws)
         elif method.then_guide:
-            _change_guide(first, method.then_guide)
+            _change_guide(engine, method.then_guide)
         elif not has_latent(name):
-            first.noise = first.noise[: first.plan.members]
-        return calibrate(first, rows, y)
+            engine.noise = engine.noise[: engine.plan.members]
+        return calibrated(first)
 
 
-def _change_guide(predictor: Predictor, name: str) -> None:
-    guide = (
-        stack_members(partial(registry.find("guide", name), predictor.plan.dim), predictor.plan.members)
-        .to(predictor.device)
-        .eval()
-    )
-    guide.load_state_dict(predictor.network.q.state_dict(), strict=False)
-    predictor.network.q, predictor.config = guide, replace(predictor.config, guide=name)
+def _change_guide(engine: Engine, name: str) -> None:
+    guide = stack_members(partial(registry.find("guide", name), engine.plan.dim), engine.plan.members)
+    guide.load_state_dict(engine.network.q.state_dict(), strict=False)
+    engine.network.q = guide.to(engine.device).eval()
+    engine.config = replace(engine.config, guide=name)
 
 
-def _add_sampler(
-    first: Predictor, others: list[Predictor], method: Method, draws: int, rows: Rows, y: Tensor
-) -> None:
+def _with_sampler(fitted: list[Prepared], method: Method, draws: int) -> Prepared:
+    """The first fit, with a network that draws its logits by the method's sampler."""
     assert method.sampler is not None
-    networks, split, embedded = [one.network for one in (first, *others)], first.split, []
+    engine, data = fitted[0].engine, fitted[0].data
+    split = data.split
+    networks = [one.engine.network for one in fitted]
+    embedded = []
     if method.sampler is sampling.laplace:
         # Without validation rows, the prior is picked on the training rows.
-        parts = split.train, split.validation if len(split.validation) else split.train
-        embedded = [
-            (first.encoded(rows.subset(part)).features[0], y[part].to(first.device)) for part in parts
-        ]
-    first.network = sampling.dressed(networks, method.sampler(networks, draws, *embedded))
-    first.plan = replace(first.plan, dim=first.network.prior.dim)
-    first.noise = first.noise.new_zeros(draws, first.plan.dim)
-    first.split = replace(split, train=subsample_evenly(split.train, method.reference_rows or len(y)))
+        for part in (split.train, split.validation if len(split.validation) else split.train):
+            embedded.append(
+                (engine.encoded(data.rows.subset(part)).features[0], data.y[part].to(engine.device))
+            )
+    engine.network = sampling.dressed(networks, method.sampler(networks, draws, *embedded))
+    engine.plan = replace(engine.plan, dim=engine.network.prior.dim)
+    engine.noise = engine.noise.new_zeros(draws, engine.plan.dim)
+    split = replace(split, train=subsample_evenly(split.train, method.reference_rows or len(data)))
+    return replace(fitted[0], data=replace(data, split=split))

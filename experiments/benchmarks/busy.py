@@ -9,11 +9,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pandas as pd
+from joblib import cpu_count
 from runner import RESULTS_FOLDER, write_runs
 
 from benchmarks.calling import made_up_table
 from benchmarks.fresh_fit import ROOT, THREAD_VARIABLES, timed_fit
-from pyro_vbc.utils.threads import usable_cores
 
 RESULTS = RESULTS_FOLDER / "busy.json"
 
@@ -33,7 +33,7 @@ def main(table: Path | None = None, rounds: int = 3, code: Path = ROOT, results:
     with TemporaryDirectory() as folder, ExitStack() as stack:
         data = Path(folder) / "data.pickle"
         pd.to_pickle((x.drop(columns="target"), x["target"]), data)
-        for _ in range(usable_cores()):
+        for _ in range(cpu_count()):
             spinner = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
             stack.callback(spinner.kill)
         for _ in range(rounds):

@@ -46,11 +46,11 @@ def train(encoder: str, steps: int, rounds: int, device: torch.device) -> Figure
     config = Config(
         members=1, encoder=encoder, batch_size=128, val_size=0, conformal_size=0, device=str(device), **extra
     )
-    predictor, rows, y = prepare(screen(as_examples(*made_up(encoder, 128 * steps)), config), config)
+    prepared = prepare(screen(as_examples(*made_up(encoder, 128 * steps)), config), config)
     once = () if encoder == "mlp" else ("tutorial Pyro",)
     return race(
         f"Training {encoder}: epochs of {steps} steps of 128 rows, L = 10",
-        training_jobs(predictor, rows, y),
+        training_jobs(prepared),
         rounds,
         device,
         once,

@@ -17,12 +17,12 @@ from torchvision import transforms
 from tqdm import tqdm
 
 from benchmarks.timing import Jobs
-from pyro_vbc.data.rows import Rows
-from pyro_vbc.fit.fit import training_step
-from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.data.targets import Targets
+from pyro_vbc.fit.prepare import Prepared
 from pyro_vbc.training import loop
 from pyro_vbc.training.compiling import compiled
 from pyro_vbc.training.optimizers import make_optimizer
+from pyro_vbc.training.train import training_step
 from pyro_vbc.utils.devices import autocast
 
 
@@ -45,11 +45,12 @@ class Augmented(Dataset[tuple[Tensor, Tensor]]):
         return self.transform(self.images[row]), self.y[row]
 
 
-def training_jobs(predictor: Predictor, encoded: Rows, labels: Tensor) -> Jobs:
-    network, plan, device = predictor.network, predictor.plan, predictor.device
+def training_jobs(prepared: Prepared) -> Jobs:
+    engine, encoded, labels = prepared.engine, prepared.data.rows, prepared.data.y
+    network, plan, device = engine.network, engine.plan, engine.device
     dim, classes, size = plan.dim, network.likelihood.num_classes, plan.batch_size
     sgd, data = plan.optimizer == "sgd", encoded.fetch(slice(None))
-    ours, epoch_of, steps = training_step(predictor, encoded, labels)
+    ours, epoch_of, steps = training_step(engine, prepared.data, plan)
 
     def plain_batches() -> Iterable[tuple[Tensor, Tensor]]:
         if data.ndim == 4:
@@ -86,10 +87,10 @@ def training_jobs(predictor: Predictor, encoded: Rows, labels: Tensor) -> Jobs:
         body = compiled(net[0], next(iter(epoch_of(0, 0)))[0], plan.bfloat16) if plan.compile else net[0]
         optimizer = make_optimizer(plan, net)
 
-        def step(x: Tensor, y: Tensor, *_: object) -> float:
+        def step(x: Tensor, targets: Targets, rows: int) -> float:
             with autocast(device, plan.bfloat16):
                 features = body(x)
-            (value := loss(head(features.float()), y)).backward()
+            (value := loss(head(features.float()), targets.y)).backward()
             optimizer.step()
             optimizer.zero_grad()
             return value.item()

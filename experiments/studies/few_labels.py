@@ -18,9 +18,9 @@ from sklearn.semi_supervised import LabelSpreading, SelfTrainingClassifier
 
 from pyro_vbc import VBClassifier
 from pyro_vbc.data.readers.memory import as_inputs
-from pyro_vbc.fit.default_backbones import SENTENCE_MODELS
-from pyro_vbc.fit.stem_output import neighbour_view, through_stem
-from pyro_vbc.fit.suggest import untrained_predictor
+from pyro_vbc.features.backbones import SENTENCE_MODELS
+from pyro_vbc.features.neighbours import neighbour_view
+from pyro_vbc.labelling.suggest import featurizer_for
 from pyro_vbc.settings.config import Config
 
 RESULTS = RESULTS_FOLDER / "few-labels.json"
@@ -65,7 +65,7 @@ def five_a_class(case: str, source: Path, seed: int) -> tuple[Part, Part, Part]:
 
 def scores(model: VBClassifier, test: Part) -> dict[str, float]:
     """As from `predict_proba`, with the test rows' features taken from the cache."""
-    probs = model._predictor.probs(through_stem(model._predictor, model._rows(test[0])))
+    probs = model._predictor.probs(model._predictor.featurizer.features(model._rows(test[0])))
     return {
         "accuracy": np.mean(model.classes_[probs.argmax(1)] == test[1]),
         "confidence": probs.max(1).mean(),
@@ -82,10 +82,8 @@ def peers(case: str, source: Path, seed: int) -> dict[str, float]:
     """The accuracy of each peer, at its best setting on validation rows that ours never sees."""
     parts = five_a_class(case, source, seed)
     inputs = [as_inputs(part[0]) for part in parts]
-    reader = untrained_predictor(inputs[0], Config(device="cpu"))
-    view = neighbour_view(
-        reader, *(through_stem(reader, reader.schema.encode(part)) for part in inputs)
-    ).numpy()
+    reader = featurizer_for(inputs[0], Config(device="cpu"))
+    view = neighbour_view(reader, *(reader.features(reader.schema.encode(part)) for part in inputs)).numpy()
     x, x_validation, x_test = np.split(view, np.cumsum([len(part[1]) for part in parts[:2]]))
     y, names = pd.factorize(parts[0][1])
 

@@ -95,7 +95,7 @@ def explanations(path: Path, seed: int) -> Figures:
     }
     why = model.explain(x)
     values = why.values[:, [why.feature_names.index(name) for name in function.names]]
-    background = model._predictor.background.rows.numpy().astype(float)
+    background = model._predictor.summary.background.rows.numpy().astype(float)
     exact = shap.ExactExplainer(function, background)(codes, silent=True).values
     return found | {
         "columns": len(function.names),

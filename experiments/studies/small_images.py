@@ -14,7 +14,7 @@ from runner import RESULTS_FOLDER, means, run_missing
 from pyro_vbc.data.examples import ReadOptions
 from pyro_vbc.data.readers.sources import read_for_training
 from pyro_vbc.evaluation.measure import evaluate
-from pyro_vbc.fit.fit import fit
+from pyro_vbc.fit.fit import Monitor, fit
 from pyro_vbc.settings.config import Config
 
 RESULTS = RESULTS_FOLDER / "small-images.json"
@@ -34,7 +34,7 @@ def measured(data: str, config: Config) -> dict[str, float]:
     assert test is not None, "the data needs a test part"
     clock = clock_for(config.device)
     start = clock()
-    fitted = fit(train, config, log=print)
+    fitted = fit(train, config, Monitor(print))
     assert fitted is not None
     seconds, figures = clock() - start, evaluate(fitted, test).figures
     return {"epochs": fitted.plan.epochs, "seconds": seconds} | {

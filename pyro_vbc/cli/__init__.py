@@ -20,6 +20,7 @@ from pyro_vbc.errors import DataWarning, DriftFound, InputError, TrainingDiverge
 
 _PATH_MISTAKES = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
 """The errors of the operating system that count as a user's mistake."""
+_COLOURS_AND_FRAMES = re.compile(r"\x1b\[[\d;]*m|[\u2500-\u257f]")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -125,13 +126,8 @@ def _parse(command: str, words: list[str]) -> Any:
     except SystemExit as stop:
         if not stop.code:
             return None
-    raise InputError(f"{_text_inside_box(tyro_error.getvalue())} (see pyro-vbc {command} --help)")
-
-
-def _text_inside_box(box: str) -> str:
-    """tyro's error as one line, without its colours, its frame, its title and its pointer to the help."""
-    lines = [re.sub(r"\x1b\[[\d;]*m|[│─]", "", line).strip() for line in box.splitlines()]
-    return " ".join(line for line in lines if line and line[0] not in "╭╰" and "full helptext" not in line)
+    _title, _, message = tyro_error.getvalue().partition("\n")
+    raise InputError(_COLOURS_AND_FRAMES.sub("", message))
 
 
 def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:

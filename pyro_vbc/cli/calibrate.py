@@ -1,12 +1,12 @@
 """pyro-vbc calibrate"""
 
+from pyro_vbc.calibration.recalibrate import recalibrate
 from pyro_vbc.cli.arguments import Calibrate, flat
 from pyro_vbc.cli.outputs import check_run_folder
 from pyro_vbc.cli.reading import read_options_from
 from pyro_vbc.errors import InputError, warn
-from pyro_vbc.fit.recalibrate import recalibrate
 from pyro_vbc.store import folder as store
-from pyro_vbc.store.provenance import read_options_for, test_examples, with_groups
+from pyro_vbc.store.provenance import read_options_for, test_examples
 
 
 def run(args: Calibrate) -> None:
@@ -15,7 +15,6 @@ def run(args: Calibrate) -> None:
     if store.is_taken(args.out) or (args.out / store.CHECKPOINT).exists():
         raise InputError(f"{args.out} already holds a run: choose another --out")
     read_options = read_options_for(original, read_options_from(args, flat(args.target)))
-    read_options = with_groups(original, read_options)
     examples, is_test_split = test_examples(original, args.data, read_options)
     if is_test_split:
         warn(f"only the run's test rows of {args.data} are used, so measure the new run on other rows")

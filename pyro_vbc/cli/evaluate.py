@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pyro_vbc.calibration.fresh_rows import fresh_rows
 from pyro_vbc.cli.arguments import Evaluate, flat
 from pyro_vbc.cli.outputs import check_output_file
 from pyro_vbc.cli.reading import read_options_from
@@ -18,14 +19,12 @@ from pyro_vbc.data.labels import lacks_label
 from pyro_vbc.data.rows import subsample_evenly
 from pyro_vbc.errors import DriftFound, InputError, warn
 from pyro_vbc.evaluation import draws, measure, shift
-from pyro_vbc.evaluation.discover import NO_CANDIDATE, discover
 from pyro_vbc.evaluation.drift import drift
-from pyro_vbc.fit.fresh_rows import fresh_rows
-from pyro_vbc.fit.stem_output import through_any_backbone
+from pyro_vbc.labelling.discover import NO_CANDIDATE, discover
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.report import cases, results
 from pyro_vbc.store import folder as store
-from pyro_vbc.store.provenance import Origin, read_options_for, shown_name, test_examples, with_groups
+from pyro_vbc.store.provenance import Origin, read_options_for, shown_name, test_examples
 from pyro_vbc.utils.files import InUse, locked, to_json, write_whole
 
 NETCDF_ROWS = 1000
@@ -43,7 +42,7 @@ def run(args: Evaluate) -> None:
     if args.netcdf:
         check_output_file(args.netcdf, args, predictor)
 
-    test_options = replace(with_groups(predictor, read_options), may_lack_labels=not args.target)
+    test_options = replace(read_options, may_lack_labels=not args.target)
     test_options = replace(test_options, keep=tuple(dict.fromkeys(flat(args.subgroups))))
     examples, is_test_split = test_examples(predictor, args.data, test_options)
     if args.subgroups and examples.kept is None:
@@ -119,8 +118,8 @@ def _check_drift(predictor: Predictor, identity: object, examples: Examples, arg
         notice += " If a column holds them, name it with --target."
     print(notice, file=sys.stderr)
     rows = predictor.schema.encode(examples.inputs)
-    features = through_any_backbone(predictor, rows)
-    figures = drift(predictor, features, examples.extras.get("group"))
+    features = predictor.featurizer.backbone_features(rows)
+    figures = drift(predictor, features, examples.metadata.group)
     if args.json:
         print(to_json({"test": {}, "ood": {}, "drift": figures}), end="")
     else:
@@ -136,7 +135,7 @@ def _check_drift(predictor: Predictor, identity: object, examples: Examples, arg
 
 
 def _drift(predictor: Predictor, examples: Examples) -> dict[str, Any]:
-    return drift(predictor, predictor.schema.encode(examples.inputs), examples.extras.get("group"))
+    return drift(predictor, predictor.schema.encode(examples.inputs), examples.metadata.group)
 
 
 def _fail_if_drifted(figures: dict[str, Any]) -> None:

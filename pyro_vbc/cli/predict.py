@@ -18,31 +18,20 @@ from pyro_vbc.cli.arguments import Predict, flat
 from pyro_vbc.cli.outputs import check_output_file
 from pyro_vbc.cli.reading import read_options_from
 from pyro_vbc.data.examples import Inputs, ReadOptions
-from pyro_vbc.data.malformed import encode_despite_faults
 from pyro_vbc.data.readers import sources
 from pyro_vbc.data.readers.costs import read_costs
 from pyro_vbc.data.rounds import as_cell
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.data.schema import Missing, warn_of_missing_cells
 from pyro_vbc.data.tables.cells import as_text
 from pyro_vbc.errors import InputError, MalformedRows, listing
-from pyro_vbc.evaluation.drift import DriftCheck
 from pyro_vbc.evaluation.explanation import main_reasons
+from pyro_vbc.predictor.batch import Batch, Verdicts, probability_columns
 from pyro_vbc.predictor.column_profile import MAX_FIELDS
-from pyro_vbc.predictor.decide import (
-    Evidence,
-    Gate,
-    Verdicts,
-    decide,
-    gather_evidence,
-    probability_columns,
-    warn_if_nothing_can_be_accepted,
-    warn_of_malformed_rows,
-)
 from pyro_vbc.predictor.explain import explainable_schema
+from pyro_vbc.predictor.policy import Gate
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.store import folder as store
-from pyro_vbc.store.provenance import Origin, read_options_for, with_groups
+from pyro_vbc.store.provenance import Origin, read_options_for, with_run_columns
 from pyro_vbc.tasks.base import Task
 from pyro_vbc.utils.files import replacing
 from pyro_vbc.utils.formatting import percent
@@ -61,9 +50,9 @@ class _Totals:
     unusual_columns: Counter[str] = field(default_factory=Counter)
     """For each column, the number of flagged rows in which it was unusual."""
 
-    def add(self, evidence: Evidence, verdicts: Verdicts, unusual: list[list[str]]) -> None:
-        self.rows += len(evidence.ood)
-        self.flagged += int(evidence.ood.sum())
+    def add(self, verdicts: Verdicts, unusual: list[list[str]]) -> None:
+        self.rows += len(verdicts.ood)
+        self.flagged += int(verdicts.ood.sum())
         self.accepted += int(verdicts.accept.sum())
         self.unusual_columns.update(name for names in unusual for name in names)
 
@@ -72,11 +61,10 @@ def run(args: Predict) -> None:
     predictor = store.load(args.run, args.device, **args.own_parts)
     _check_flags(predictor, args)
     costs = read_costs(args.costs, predictor.task.names, args.decimal) if args.costs else None
-    if args.max_error is not None:
-        warn_if_nothing_can_be_accepted(predictor, args.max_error, args.coverage)
+    batch = Batch(predictor, args.max_error, args.coverage, costs)
     try:
         with _open_output(args.out) as file:
-            totals = _write_csv(predictor, args, costs, file)
+            totals = _write_csv(batch, args, file)
     except MalformedRows as error:
         raise InputError(
             f"{error}. With --max-error, such a row gets a reason and the others get answers"
@@ -93,7 +81,7 @@ def _check_flags(predictor: Predictor, args: Predict) -> None:
         if args.explain < 1:
             raise InputError(f"--explain must be 1 or more, not {args.explain}")
         explainable_schema(predictor)
-    if args.unusual_columns and not len(predictor.profile.marks):
+    if args.unusual_columns and not len(predictor.summary.profile.marks):
         raise InputError(
             f"--unusual-columns needs a table of at most {MAX_FIELDS:,} columns; "
             "a run from an early release needs pyro-vbc calibrate first"
@@ -135,53 +123,37 @@ def _read_options(predictor: Predictor, args: Predict) -> ReadOptions:
     options = replace(options, keep=tuple(dict.fromkeys(flat(args.keep))))
     # A list of images is read whole, so it has no way to mark a line.
     options = replace(options, keeps_malformed=args.max_error is not None and not options.images)
-    options = with_groups(predictor, options)
+    options = with_run_columns(predictor, options, "group")
     origin = Origin.of(predictor)
     return origin.again(args.input, options) if origin else options
 
 
-def _write_csv(predictor: Predictor, args: Predict, costs: np.ndarray | None, file: TextIO) -> _Totals:
-    """Reads, predicts and writes a batch at a time."""
+def _write_csv(batch: Batch, args: Predict, file: TextIO) -> _Totals:
+    """Reads, predicts and writes a piece at a time."""
+    predictor = batch.predictor
     writer = csv.writer(file, lineterminator="\n")
-    missing = Missing()
     totals = _Totals()
-    problems: list[str] = []
-    drift_check = DriftCheck(predictor)
     read_options = _read_options(predictor, args)
     for examples in sources.stream_for_prediction(args.input, read_options):
         if read_options.keep and examples.kept is None:
             raise InputError(f"--keep names columns, and {args.input} is no table")
-        if args.max_error is None:  # the CSV then has no column in which to mark a malformed row
-            rows = predictor.schema.encode(examples.inputs, missing)
-        else:
-            rows = encode_despite_faults(predictor.schema, examples.inputs, missing)
-        groups = examples.extras.get("group")
-        for positions, evidence in gather_evidence(predictor, rows, args.coverage):
-            batch = rows.subset(np.arange(positions.start, positions.stop))
-            verdicts = decide(predictor, evidence, args.max_error, costs)
+        for positions, rows, verdicts in batch.decide(examples.inputs, examples.metadata.group):
             is_sound = verdicts.failed_gate != Gate.WELL_FORMED
-            unusual = _unusual_in_flagged(predictor, batch, evidence.ood & is_sound)
+            unusual = _unusual_in_flagged(predictor, rows, verdicts.ood & is_sound)
             kept = None if examples.kept is None else examples.kept.iloc[positions]
 
-            columns = _standard_columns(predictor.task, examples.ids[positions], evidence, verdicts)
+            columns = _standard_columns(predictor.task, examples.ids[positions], verdicts)
             _add_requested_columns(columns, verdicts, unusual, kept, args)
             if args.explain is not None:
                 header = "label_explanation" if "explanation" in columns else "explanation"
                 columns[header] = _explanations(
-                    predictor, examples.inputs[positions], batch, verdicts, args.explain
+                    predictor, examples.inputs[positions], rows, verdicts, args.explain
                 )
             if totals.rows == 0:
                 writer.writerow(columns.keys())
             writer.writerows(zip(*columns.values(), strict=True))
-
-            totals.add(evidence, verdicts, unusual)
-            batch_groups = None if groups is None else groups[positions]
-            drift_check.add(batch, evidence.decisions, evidence.ood_score, batch_groups)
-        if rows.malformed is not None:
-            problems += filter(None, rows.malformed)
-    warn_of_malformed_rows(problems)
-    warn_of_missing_cells(missing)
-    drift_check.warn_if_drifted()
+            totals.add(verdicts, unusual)
+    batch.finish()
     return totals
 
 
@@ -203,23 +175,23 @@ def _unusual_in_flagged(predictor: Predictor, rows: Rows, is_flagged: np.ndarray
     """The unusual columns of each row. A row that is not flagged has none."""
     unusual: list[list[str]] = [[] for _ in is_flagged]
     flagged = np.flatnonzero(is_flagged)
-    if len(flagged) and len(predictor.profile.marks):
-        for row, names in zip(flagged, predictor.profile.unusual(rows.take(flagged)), strict=True):
+    if len(flagged) and len(predictor.summary.profile.marks):
+        for row, names in zip(flagged, predictor.summary.profile.unusual(rows.take(flagged)), strict=True):
             unusual[row] = names
     return unusual
 
 
-def _standard_columns(task: Task, ids: Iterable[object], evidence: Evidence, verdicts: Verdicts) -> _Columns:
+def _standard_columns(task: Task, ids: Iterable[object], verdicts: Verdicts) -> _Columns:
     """The columns that every CSV has."""
     columns: _Columns = {
         "id": [as_cell(str(row_id)) for row_id in ids],
         "label": map(as_cell, task.texts(verdicts.decisions)),
         "confidence": _number_cells(verdicts.confidence),
-        "set": map(as_cell, task.format_sets(evidence.sets)),
-        "ood_score": _number_cells(evidence.ood_score),
-        "ood": evidence.ood.astype(int).tolist(),
+        "set": map(as_cell, task.format_sets(verdicts.sets)),
+        "ood_score": _number_cells(verdicts.ood_score),
+        "ood": verdicts.ood.astype(int).tolist(),
     }
-    for header, probs in zip(probability_columns(task), evidence.probs.T, strict=True):
+    for header, probs in zip(probability_columns(task), verdicts.probs.T, strict=True):
         columns[header] = _number_cells(probs)
     return columns
 

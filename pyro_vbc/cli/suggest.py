@@ -17,14 +17,15 @@ from pyro_vbc.data.labels import lacks_label
 from pyro_vbc.data.readers import sources
 from pyro_vbc.data.readers.compression import with_archive_names
 from pyro_vbc.data.rounds import as_cell, write_round
-from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Missing
+from pyro_vbc.data.selection import mark_random_sample
 from pyro_vbc.errors import DataWarning, InputError
-from pyro_vbc.fit.suggest import suggest, untrained_predictor
+from pyro_vbc.labelling.reserve import Labelled
+from pyro_vbc.labelling.suggest import featurizer_for, labelled_in_fit, suggest
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.settings.config import Config
 from pyro_vbc.store import folder as store
-from pyro_vbc.store.provenance import Origin, read_options_for
+from pyro_vbc.store.provenance import Origin, read_options_for, with_run_columns
 
 
 def run(args: Suggest) -> None:
@@ -38,8 +39,8 @@ def run(args: Suggest) -> None:
 
     pool = _open_rows(args.pool, replace(options, target=target))
     labelled = _labelled_rows(predictor, options) if predictor else None
-    predictor = predictor or untrained_predictor(pool.inputs, Config(device=args.device, seed=args.seed))
-    positions, train_only = suggest(predictor, pool.inputs, args.count, args.audit, args.seed, labelled)
+    model = predictor or featurizer_for(pool.inputs, Config(device=args.device, seed=args.seed))
+    positions, train_only = suggest(model, pool.inputs, args.count, args.audit, args.seed, labelled)
 
     columns = _columns(pool[positions], args.out.resolve().parent)
     columns |= {name: [""] * len(positions) for name in target}
@@ -72,14 +73,23 @@ def _open_rows(source: str, options: ReadOptions) -> Examples:
     return pool[np.flatnonzero(is_open)]
 
 
-def _labelled_rows(predictor: Predictor, options: ReadOptions) -> Rows | None:
-    """The labelled rows of the run's data. They include its test rows, of which the run keeps no hashes."""
+def _labelled_rows(predictor: Predictor, options: ReadOptions) -> Labelled:
+    """The rows of the fit, and those of the run's data that it has no hashes of, such as its test rows."""
+    in_fit = labelled_in_fit(predictor)
     origin = Origin.of(predictor)
     if not origin or not Path(origin.data).exists():
-        return None
+        return in_fit
+    options = with_run_columns(predictor, origin.again(origin.data, options), TRAIN_ONLY)
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # training has warned of these rows
-        examples = sources.read_for_training(origin.data, origin.again(origin.data, options))[0]
-        return predictor.schema.encode(examples[np.flatnonzero(~lacks_label(examples))].inputs, Missing())
+        examples = sources.read_for_training(origin.data, options)[0]
+        examples = mark_random_sample(examples[np.flatnonzero(~lacks_label(examples))])
+        hashes = predictor.schema.encode(examples.inputs, Missing()).hashes()
+    random_rows = examples.metadata.random_rows(len(examples))
+    in_data = Labelled(hashes[random_rows], np.delete(hashes, random_rows))
+    # The data may have changed since the fit.
+    return Labelled(
+        *(np.append(now, then[~np.isin(then, hashes)]) for now, then in zip(in_data, in_fit, strict=True))
+    )
 
 
 def _columns(chosen: Examples, folder: Path) -> dict[str, list[Any]]:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from pyro_vbc.calibration.fresh_rows import fresh_rows
 from pyro_vbc.cli.arguments import Train, flat
 from pyro_vbc.cli.outputs import check_run_folder
 from pyro_vbc.cli.reading import read_options_from
@@ -19,20 +20,25 @@ from pyro_vbc.data.digests import digest_of
 from pyro_vbc.data.examples import TRAIN_ONLY, Examples, ImageFiles, ReadOptions, column_names
 from pyro_vbc.data.labels import drop_unlabelled
 from pyro_vbc.data.readers import sources
-from pyro_vbc.data.rows import Rows
-from pyro_vbc.errors import DataWarning, InputError, warn
+from pyro_vbc.data.schema import Missing
+from pyro_vbc.errors import DataWarning, InputError
 from pyro_vbc.evaluation import measure
-from pyro_vbc.fit.default_backbones import default_backbone_settings
-from pyro_vbc.fit.fit import begin, finish, outside_rows
-from pyro_vbc.fit.fresh_rows import fresh_rows
-from pyro_vbc.fit.pool import encode_pool
+from pyro_vbc.features.backbones import default_backbone_settings
+from pyro_vbc.fit.fit import Monitor, fit
 from pyro_vbc.fit.screen import screen
 from pyro_vbc.plugins.custom import config_from
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.settings.config import Config
 from pyro_vbc.store import folder as store
 from pyro_vbc.store import private_paths
-from pyro_vbc.store.provenance import Origin, absolute, read_options_for, short_name, split_off_test
+from pyro_vbc.store.provenance import (
+    ROLES_IN_OTHER_FILES,
+    Origin,
+    absolute,
+    read_options_for,
+    short_name,
+    split_off_test,
+)
 from pyro_vbc.training import distributed
 from pyro_vbc.utils.devices import pick_device
 from pyro_vbc.utils.files import InUse, locked, to_json
@@ -203,7 +209,7 @@ def _read(args: Train, config: Config) -> _Data:
         unlabelled=args.unlabelled and absolute(args.unlabelled),
         calibration_data=args.calibration_data and absolute(args.calibration_data),
     )
-    other_options = _options_for_other_files(train_options, train, tag_separator, args.group)
+    other_options = _options_for_other_files(train_options, train, tag_separator)
 
     if args.unlabelled:
         pool_options = replace(other_options, labelled=False, extras={})
@@ -235,7 +241,7 @@ def _read(args: Train, config: Config) -> _Data:
 
 
 def _options_for_other_files(
-    train_options: ReadOptions, train: Examples, tag_separator: str | None, group: str | None
+    train_options: ReadOptions, train: Examples, tag_separator: str | None
 ) -> ReadOptions:
     """How to read the test and calibration files, which must have the training file's columns."""
     columns = column_names(train.inputs)
@@ -244,7 +250,7 @@ def _options_for_other_files(
         target=train_options.target or tuple(train.layout.get("target", ())),
         tags=tag_separator,
         ignore=(),
-        extras={"group": group} if group else {},
+        extras={role: name for role, name in train_options.extras.items() if role in ROLES_IN_OTHER_FILES},
         sheet=None,
         encoding=None,
         expected=columns,
@@ -257,34 +263,16 @@ def _options_for_other_files(
 def _read_other_file(train: Examples, source: str, options: ReadOptions) -> Examples:
     """Reads test or calibration rows.
 
-    A second list of images may have a folder of its own, even one with the same file names. So the folder
-    of --images is used only if the pictures are there, and none of them is a training picture.
+    A second list of images may have a folder of its own, even one with the same file names.
+    So the folder of --images serves it only if that gives it pictures of its own.
     """
-    if options.image_folder is None or not isinstance(train.inputs, ImageFiles):
-        return sources.read_for_testing(source, options)
-    from_shared_folder = None
-    with suppress(InputError):
-        from_shared_folder = sources.read_for_testing(source, options)
-    if from_shared_folder is not None:
-        paths = getattr(from_shared_folder.inputs, "paths", ())
-        if set(train.inputs.paths).isdisjoint(paths):
-            return from_shared_folder
-    from_own_folder = sources.read_for_testing(source, replace(options, image_folder=None))
-    if isinstance(from_own_folder.inputs, ImageFiles) or from_shared_folder is None:
-        return from_own_folder
-    warn(f"{source} lists pictures of the training rows; --images may name the folder above both sets")
-    return from_shared_folder
-
-
-def _prepare_checkpoint(args: Train, checkpoint: Path) -> None:
-    """Removes the checkpoint that --overwrite replaces, or says what --resume finds."""
-    if args.overwrite and distributed.rank() == 0:
-        checkpoint.unlink(missing_ok=True)
-    distributed.from_first_rank(None)  # no rank may read it before it is gone
-    if args.resume and checkpoint.exists():
-        _say(f"resuming {checkpoint.parent}")
-    elif args.resume:
-        _say(f"{checkpoint.parent} has no checkpoint: starting afresh")
+    if options.image_folder is not None and isinstance(train.inputs, ImageFiles):
+        with suppress(InputError):
+            examples = sources.read_for_testing(source, options)
+            paths = set(getattr(examples.inputs, "paths", ()))
+            if len(paths.intersection(train.inputs.paths)) < len(paths) / 2:
+                return examples
+    return sources.read_for_testing(source, replace(options, image_folder=None))
 
 
 def _train(args: Train, folder: Path) -> None:
@@ -297,54 +285,48 @@ def _train(args: Train, folder: Path) -> None:
         _say(f"pictures: those that {train.layout['image_column']!r} gives, such as {train.inputs.paths[0]}")
     if "detected_encoding" in train.layout:
         _say(f"encoding: {train.layout['detected_encoding']}, as detected; --encoding overrules that")
-    log = _say if distributed.rank() == 0 else None
-    prepared = begin(train, config, progress=log is not None, set_aside_conformal=data.calibration is None)
-
-    # A fault in the calibration rows or the test rows must show before training.
-    untrained = prepared.predictor
-    test = data.test
-    calibration_rows = None
-    if data.calibration is not None:
-        held_out_test = None if data.held_out is None else test
-        calibration_rows = outside_rows(untrained, data.calibration, held_out_test)
-    test_rows = None
-    if test is not None:
-        if data.held_out is None:
-            test = fresh_rows([untrained], test)
-        test_labels = untrained.task.encode(test)
-        test_rows = untrained.schema.encode(test.inputs, check_first=True)
-    held_out_rows = [rows for rows in (test_rows, calibration_rows and calibration_rows.rows) if rows]
-    pool = encode_pool(untrained, train, prepared.rows, log is not None, held_out_rows)
-    _prepare_checkpoint(args, checkpoint)
-
-    predictor = finish(prepared, checkpoint, calibration_rows, log, pool=pool)
-    if predictor is None:  # only the first rank saves and reports
+    if args.resume:
+        _say(f"resuming {folder}" if checkpoint.exists() else f"{folder} has no checkpoint: starting afresh")
+    is_first_rank = distributed.rank() == 0
+    monitor = Monitor(_say if is_first_rank else None, checkpoint=checkpoint, resumes=not args.overwrite)
+    predictor = fit(train, config, monitor, data.calibration, data.test)
+    if not is_first_rank:
         return
-    origin = data.origin
-    if data.held_out is not None:
-        predictor.split = replace(predictor.split, test=data.held_out)
-        digest = "" if test_rows is None else predictor.schema.digest(test_rows, test_labels)
-        origin = replace(origin, held_out_digest=digest)
-    predictor.record = replace(predictor.record, origin=asdict(origin))
-    store.save(predictor, folder, overwrite=True)
 
-    table = _write_report(predictor, args, folder, replace(data, test=test), test_rows)
+    predictor = _with_origin(predictor, data)
+    store.save(predictor, folder, overwrite=True)
+    table = _write_report(predictor, args, folder, data)
     # Last of all: while the checkpoint is there, --resume finishes whatever is missing.
     checkpoint.unlink(missing_ok=True)
     print(table)
+    if data.test is None and args.test_size is None:
+        print("Too few rows were drawn at random to spare any for a test: evaluate the run on other rows.")
     print(f"\nSaved in {folder}. Open {folder / store.REPORT} for the report.")
 
 
-def _write_report(
-    predictor: Predictor, args: Train, folder: Path, data: _Data, test_rows: Rows | None
-) -> str:
+def _with_origin(predictor: Predictor, data: _Data) -> Predictor:
+    """The predictor, with what `evaluate` needs to find its data and its test rows again."""
+    origin, split = data.origin, predictor.split
+    if data.held_out is not None:
+        digest = ""
+        if data.test is not None:
+            rows = predictor.schema.encode(data.test.inputs, Missing())
+            digest = predictor.schema.digest(rows, predictor.task.encode(data.test))
+        origin = replace(origin, held_out_digest=digest)
+        split = replace(split, test=data.held_out)
+    record = replace(predictor.record, origin=asdict(origin))
+    return Predictor(predictor, predictor.summary, predictor.labels, split, record)
+
+
+def _write_report(predictor: Predictor, args: Train, folder: Path, data: _Data) -> str:
     """Measures the test rows, writes the metrics and the report, and returns a table of the figures."""
     # The report's plots are slow to import, and a refusal should not wait for them.
     from pyro_vbc.report import results
 
     findings = results.Findings(short_name(args.test_data or args.data), trained_on=data.train)
     if data.test is not None:
-        findings.evaluation = measure.evaluate(predictor, data.test, test_rows)
+        test = data.test if data.held_out is not None else fresh_rows([predictor], data.test)
+        findings.evaluation = measure.evaluate(predictor, test)
         if data.origin.data == "digits":
             findings.add_unfamiliar(predictor, ["photo-patches"], read_options_for(predictor, ReadOptions()))
     figures = results.record(predictor, folder, findings, is_test_split=True)

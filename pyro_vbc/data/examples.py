@@ -13,6 +13,7 @@ from scipy import sparse
 from torch import Tensor
 
 from pyro_vbc.data.images.decode import Embedded, Scale, as_shown
+from pyro_vbc.data.metadata import Metadata
 
 UNKNOWN = -1
 """In a 0/1 label matrix, a label that is not known for that row."""
@@ -21,7 +22,7 @@ UNKNOWN = -1
 PART_INDEX = ["part of the table", "place in the part"]
 """The levels of a table's index, if the table was read from several files."""
 TRAIN_ONLY = "train_only"
-"""The name of the column, and of the extra, that marks rows which were chosen and not drawn at random."""
+"""The name of the column that marks rows which were chosen and not drawn at random."""
 
 
 class FileLayout(TypedDict, total=False):
@@ -79,7 +80,7 @@ class Table:
     stated: dict[str, str] = field(default_factory=dict)
     """The column types that the user or the file states: "numeric", "categorical", "text" or "index".
 
-    "ignored" marks a column that is there only to give the subgroups.
+    "ignored" marks a column that is not learnt from, such as one that only gives the subgroups.
     """
     date_order: str = ""
     """Empty, or the order that the user named: "day-first", "month-first" or "year-first"."""
@@ -222,13 +223,7 @@ class Examples:
     """Whether the label matrix came from lists of tags. If so, a label without a column means "no"."""
     classes_are_stated: bool = False
     """Whether classes that differ only in case are meant to differ, as those of two folders are."""
-    extras: dict[str, np.ndarray] = field(default_factory=dict)
-    """Optional arrays [N]: the user's "group", "time", "weight", "rater" and "train_only".
-
-    `group_duplicates` adds "unit", which numbers the sets of rows that no split may separate.
-    It also adds "common" and "common_undated".
-    `screen` adds "labelled_position", each row's position among the labelled rows that were read.
-    """
+    metadata: Metadata = field(default_factory=Metadata)
     kept: pd.DataFrame | None = None
     """The columns that `predict` copies to its output, or by which `evaluate` breaks its figures down."""
     pools: "tuple[Examples, ...]" = ()
@@ -238,7 +233,7 @@ class Examples:
     total: int = 0
     """How many rows were read, including any that were dropped since."""
     weightless: np.ndarray | None = None
-    """The positions of the labelled rows that were dropped for their weight of 0, if there were any."""
+    """The positions of the rows that were dropped for their weight of 0, if there were any."""
     layout: FileLayout = field(default_factory=FileLayout)
 
     def __post_init__(self) -> None:
@@ -252,16 +247,22 @@ class Examples:
 
     def __getitem__(self, rows: Any) -> "Examples":
         labels = None if self.labels is None else self.labels[rows]
-        extras = {name: values[rows] for name, values in self.extras.items()}
         return replace(
             self,
             inputs=self.inputs[rows],
             labels=labels,
             ids=self.ids[rows],
-            extras=extras,
+            metadata=self.metadata[rows],
             kept=None if self.kept is None else self.kept.iloc[rows],
             positions=self.positions[rows],
         )
+
+    @property
+    def is_screened(self) -> bool:
+        return self.metadata.labelled_position is not None
+
+    def with_metadata(self, **fields: np.ndarray | None) -> "Examples":
+        return replace(self, metadata=replace(self.metadata, **fields))
 
 
 @dataclass(frozen=True)
@@ -282,7 +283,7 @@ class ReadOptions:
     may_lack_labels: bool = False
     """Whether data without its labels is read as unlabelled, rather than refused."""
     extras: dict[str, str] = field(default_factory=dict)
-    """The names of the "group", "time" and "weight" columns. They are not used as features."""
+    """The names of the columns of "group", "time", "weight", "rater" and "train_only". They are no inputs."""
     keep: tuple[str, ...] = ()
     """The columns that `predict` copies to its output."""
     subgroups: tuple[str, ...] = ()

@@ -12,9 +12,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from scipy import sparse
-from torch import Tensor
 
 from pyro_vbc.data.examples import DatasetItems, Examples, ImageFiles, Inputs, Table, count
 from pyro_vbc.data.images.decode import Embedded
@@ -32,15 +30,15 @@ _UNIX_TIME = re.compile(r"(1\d|2[01])\d{8}(\d{3})?(\.\d+)?")
 
 
 def group_duplicates(examples: Examples, min_units: int = 3) -> Examples:
-    """Adds extras [N] to the examples: each row's "unit", and whether it is "common" or "common_undated".
+    """Sets each row's `unit`, `is_common` and `is_common_undated` in the examples' metadata.
 
     A common row is one that new data will repeat by chance, with or without its dates.
-    Each row's "time" becomes the latest time in its unit.
+    Each row's time becomes the latest time in its unit.
     Grouped data with fewer than `min_units` units is refused.
     """
-    if "unit" in examples.extras:
+    metadata = examples.metadata
+    if metadata.unit is not None:
         return examples
-    extras = dict(examples.extras)
     rows = np.arange(len(examples))
     inputs = examples.inputs
     originals, is_common = _find_originals(inputs, examples.labels)
@@ -53,22 +51,24 @@ def group_duplicates(examples: Examples, min_units: int = 3) -> Examples:
         _warn_of_dated_copies(
             (undated_originals != rows) & (originals == rows) & ~is_common_undated, examples.name
         )
-    extras |= {"common": is_common, "common_undated": is_common_undated}
 
     # Each row is linked to the rows that it duplicates, and to the first row of its group.
     partners = [
         np.where(is_common, rows, originals),
         np.where(is_common_undated, rows, undated_originals),
-        _first_occurrence(extras.get("group", rows)),
+        rows if metadata.group is None else _first_occurrence(metadata.group),
     ]
     ends = (np.tile(rows, len(partners)), np.concatenate(partners))
     links = sparse.coo_array((np.ones(len(ends[0])), ends), (len(rows), len(rows)))
-    num_units, extras["unit"] = sparse.csgraph.connected_components(links, directed=False)
-    if "group" in extras:
-        _check_unit_count(examples.name, len(np.unique(extras["group"])), num_units, min_units)
-    if "time" in extras:
-        extras["time"] = pd.Series(extras["time"]).groupby(extras["unit"]).transform("max").to_numpy()
-    return replace(examples, extras=extras)
+    num_units, units = sparse.csgraph.connected_components(links, directed=False)
+    if metadata.group is not None:
+        _check_unit_count(examples.name, len(np.unique(metadata.group)), num_units, min_units)
+    times = metadata.time
+    if times is not None:
+        times = pd.Series(times).groupby(units).transform("max").to_numpy()
+    return examples.with_metadata(
+        unit=units, time=times, is_common=is_common, is_common_undated=is_common_undated
+    )
 
 
 def _check_unit_count(source: str, num_groups: int, num_units: int, min_units: int) -> None:
@@ -82,18 +82,6 @@ def _check_unit_count(source: str, num_groups: int, num_units: int, min_units: i
         raise InputError(f"{cause}: splitting needs {min_units} or more")
     if num_units < 0.9 * num_groups:
         warn(merged)
-
-
-def group_representatives(examples: Examples, grouped: bool) -> Tensor:
-    """[N] booleans that mark a random row of each unit. `grouped` says whether training had groups."""
-    if grouped and "group" not in examples.extras:
-        warn(
-            f"the training rows came in groups and {examples.name} names none: "
-            "the error bound takes its rows to be independent"
-        )
-    units = group_duplicates(examples, min_units=1).extras["unit"]
-    representatives = random_row_per_unit(units, np.random.default_rng(0))
-    return torch.from_numpy(np.isin(np.arange(len(examples)), representatives))
 
 
 def random_row_per_unit(units: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -48,9 +48,10 @@ def set_unlabelled_aside(examples: Examples) -> Examples:
     missing = lacks_label(examples)
     if examples.labels is None or examples.labels.ndim != 1 or missing.all() or not missing.any():
         return drop_unlabelled(examples)
-    weights = examples.extras.get("weight", np.ones(len(examples)))
-    pool = replace(examples[np.flatnonzero(missing & (weights > 0))], labels=None, pools=())
-    pools = (pool, *examples.pools) if (missing & (weights > 0)).any() else examples.pools
+    weights = examples.metadata.weight
+    pooled = np.flatnonzero(missing if weights is None else missing & (weights > 0))
+    pool = replace(examples[pooled], labels=None, pools=())
+    pools = (pool, *examples.pools) if len(pooled) else examples.pools
     labelled = examples[np.flatnonzero(~missing)]
     # Numbers were objects only because of the Nones among them.
     labels = pd.Series(labelled.labels).infer_objects()

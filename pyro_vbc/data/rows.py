@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _BATCH_VALUES = 1 << 22
+_SAMPLE_VALUES = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,12 @@ class Rows:
     def row_values(self) -> int:
         """How many values one row has."""
         return self.fetch(slice(0, 1)).size
+
+    @property
+    def sample_size(self) -> int:
+        """How many of these rows a sample may have, if it is to be held in memory."""
+        fewest = max(4, min(64, 3 * _SAMPLE_VALUES // self.row_values))
+        return max(fewest, min(100_000, _SAMPLE_VALUES // self.row_values))
 
     def take(self, indices: np.ndarray | slice) -> Tensor:
         return to_tensor(self.fetch(indices))

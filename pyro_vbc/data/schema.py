@@ -1,16 +1,16 @@
 """A schema says what inputs a classifier expects. It is fitted on training rows, and saved in the run."""
 
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from torch import Tensor
 
 from pyro_vbc.data.examples import Inputs
+from pyro_vbc.data.metadata import Metadata
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.subgroups import Subgroups
-from pyro_vbc.errors import listing, warn
+from pyro_vbc.errors import InputError, listing, warn
 
 Missing = Counter[tuple[str, str]]
 """Counts of the cells read as missing values, keyed by the cause ("empty" or "unseen") and the column."""
@@ -35,6 +35,17 @@ class Schema:
         """
         raise NotImplementedError
 
+    def subgroups_of(self, rows: Rows) -> np.ndarray:
+        """[N], the code of each encoded row's subgroup. Without subgroups, all rows have the code 0."""
+        if self.subgroups is None:
+            return np.zeros(len(rows), np.int16)
+        if rows.subgroups is None:
+            raise InputError(
+                f"the sets and the error bound depend on a row's {listing(self.subgroups.columns)}: "
+                "give every column of the subgroups, even one that is not learnt from"
+            )
+        return rows.subgroups
+
     def digest(self, rows: Rows, y: Tensor) -> str:
         """A hash of encoded rows and their labels, by which a run recognises a data set that it has seen."""
         return rows.digest(y)
@@ -43,11 +54,14 @@ class Schema:
         """Encoded rows with one value in place of all their dates. Rows that have none are unchanged."""
         return rows
 
-    def remembered_hashes(self, rows: Rows, extras: Mapping[str, np.ndarray]) -> np.ndarray:
-        """The hashes by which `recognises` finds these rows again. `extras` come from `group_duplicates`."""
-        hashes = rows.hashes()[~extras["common"]]
+    def remembered_hashes(self, rows: Rows, metadata: Metadata, hashes: np.ndarray) -> np.ndarray:
+        """The hashes by which `recognises` finds these screened rows again. `hashes` are all of theirs."""
+        assert metadata.is_common is not None and metadata.is_common_undated is not None
+        hashes = hashes[~metadata.is_common]
         undated = self.undated(rows)
-        return np.union1d(hashes, hashes if undated is rows else undated.hashes()[~extras["common_undated"]])
+        if undated is rows:
+            return np.unique(hashes)
+        return np.union1d(hashes, undated.hashes()[~metadata.is_common_undated])
 
     def recognises(self, rows: Rows, remembered: np.ndarray) -> np.ndarray:
         """[N] booleans that mark the remembered rows, and rows that differ from one only in their dates."""

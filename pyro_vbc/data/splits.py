@@ -1,21 +1,18 @@
 """Splits the rows into training, validation and conformal rows, and into the members' folds.
 
-Throughout, `strata` [N] are the integers to stratify by, which the task supplies, and `extras` are
-`Examples.extras`. The rows of one "unit" always stay together. With a "time", the latest rows are held out.
+Throughout, `strata` [N] are the integers to stratify by, which the task supplies.
+The rows of one unit always stay together. With a time, the latest rows are held out.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from types import MappingProxyType
 
 import numpy as np
 
-from pyro_vbc.data.examples import TRAIN_ONLY
 from pyro_vbc.data.groups import random_row_per_unit
+from pyro_vbc.data.metadata import Metadata
 from pyro_vbc.errors import InputError
 
-Extras = Mapping[str, np.ndarray]
-_NO_EXTRAS: Extras = MappingProxyType({})
+_NO_METADATA = Metadata()
 NO_FOLD = -1
 """The fold of a row that trains every member."""
 
@@ -33,6 +30,11 @@ class Split:
     conformal: np.ndarray = field(default_factory=_no_rows)
     representatives: np.ndarray | None = None
     """One random row of each unit. None if there are no groups and no duplicates."""
+    chosen: np.ndarray | None = None
+    """The rows that are no part of the random sample, if there are any.
+
+    They train, unless a random row of their unit is held out. They are never scored as held-out rows.
+    """
     source: np.ndarray | None = None
     """Each row's position in the user's data. None if no row was dropped."""
     weightless: np.ndarray | None = None
@@ -53,6 +55,10 @@ class Split:
     def num_rows(self) -> int:
         return len(self.train) + len(self.validation) + len(self.conformal)
 
+    def at_random(self, rows: np.ndarray) -> np.ndarray:
+        """Those of the rows that may calibrate the model or describe the source."""
+        return rows if self.chosen is None else rows[~np.isin(rows, self.chosen)]
+
     def dealt_to(self, members: int) -> "Split":
         """Assigns the training rows to one fold for each member. A split without folds is unchanged."""
         if self.fold_order is None:
@@ -61,26 +67,6 @@ class Split:
             self,
             fold=np.where(self.fold_order == NO_FOLD, NO_FOLD, self.fold_order % members),
             fold_order=None,
-        )
-
-    def followed_by(self, other: "Split") -> "Split":
-        """The split of these rows, and then of the rows of another split."""
-        start = self.num_rows
-        representatives = None
-        if self.representatives is not None or other.representatives is not None:
-            own, others = (
-                np.arange(part.num_rows) if part.representatives is None else part.representatives
-                for part in (self, other)
-            )
-            representatives = np.append(own, start + others)
-        other_fold = np.full(len(other.train), NO_FOLD) if other.fold is None else other.fold
-        return Split(
-            train=np.append(self.train, start + other.train),
-            validation=np.append(self.validation, start + other.validation),
-            conformal=np.append(self.conformal, start + other.conformal),
-            representatives=representatives,
-            weightless=self.weightless,
-            fold=None if self.fold is None else np.append(self.fold, other_fold),
         )
 
     def of_member(self, index: int) -> "Split":
@@ -95,15 +81,19 @@ class Split:
 
 
 def hold_out(
-    rows: np.ndarray, strata: np.ndarray, size: int, rng: np.random.Generator, extras: Extras = _NO_EXTRAS
+    rows: np.ndarray,
+    strata: np.ndarray,
+    size: int,
+    rng: np.random.Generator,
+    metadata: Metadata = _NO_METADATA,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the remaining rows, and about `size` held-out rows in the proportions of the strata.
 
     The last unit of a stratum is never held out.
     """
-    if "time" in extras and size:
-        return _hold_out_latest(rows, size, extras)
-    row_units, unit_strata = _units(rows, strata, extras)
+    if metadata.time is not None and size:
+        return _hold_out_latest(rows, size, metadata)
+    row_units, unit_strata = _units(rows, strata, metadata)
     order = _shuffle_within_strata(unit_strata, rng)
     # Every unit but the first of its stratum may be held out.
     candidates = order[1:][unit_strata[order[1:]] == unit_strata[order[:-1]]]
@@ -119,12 +109,13 @@ def hold_out(
     return rows[~is_held], rows[is_held]
 
 
-def _hold_out_latest(rows: np.ndarray, size: int, extras: Extras) -> tuple[np.ndarray, np.ndarray]:
+def _hold_out_latest(rows: np.ndarray, size: int, metadata: Metadata) -> tuple[np.ndarray, np.ndarray]:
     """Returns the earlier rows, and about `size` later rows. Rows with the same time stay together."""
-    row_times = extras["time"][rows]
+    assert metadata.time is not None
+    row_times = metadata.time[rows]
     times, counts = np.unique(row_times, return_counts=True)
     if len(times) < 2:
-        if "group" in extras:
+        if metadata.group is not None:
             cause = "every group ends at the same time: leave out --time or --group"
         else:
             cause = "there are too few distinct times: use a finer --time"
@@ -141,7 +132,7 @@ def split_rows(
     conformal_size: float | None,
     is_ensemble: bool,
     seed: int,
-    extras: Extras = _NO_EXTRAS,
+    metadata: Metadata = _NO_METADATA,
     folds_can_conform: bool = True,
 ) -> Split:
     """Chooses the training, validation and conformal rows.
@@ -149,18 +140,81 @@ def split_rows(
     By default an ensemble gets folds in place of validation rows. With `folds_can_conform`, the folds
     replace the conformal rows too.
     """
-    drawn = np.flatnonzero(~is_train_only(len(strata), extras))
-    if len(drawn) < len(strata):
-        if len(drawn) < 2:
-            return Split(np.arange(len(strata)))
-        their_extras = {name: values[drawn] for name, values in extras.items()}
+    random_rows = metadata.random_rows(len(strata))
+    rows = rows_that_may_be_held_out(len(strata), metadata)
+    split = Split()
+    if len(random_rows) >= 2:
         sizes = (val_size, conformal_size, is_ensemble, seed)
-        return _among_all(
-            split_rows(strata[drawn], *sizes, their_extras, folds_can_conform), drawn, len(strata)
-        )
+        split = _split_all(strata[rows], *sizes, metadata[rows], folds_can_conform)
+    if len(random_rows) == len(strata) > 1:
+        return split
+    chosen = np.setdiff1d(np.arange(len(strata)), random_rows)
+    return replace(_among_all(split, rows[: split.num_rows], len(strata)), chosen=chosen)
+
+
+def extended(split: Split, strata: np.ndarray, metadata: Metadata, members: int, seed: int) -> Split:
+    """A split of some rows, extended to the rows that follow them. `strata` and `metadata` cover all.
+
+    An added row takes the role of an earlier row of its unit. The others are held out as often as before.
+    """
+    num_old, num_rows = split.num_rows, len(strata)
+    _, first_rows, unit_of_row = np.unique(metadata.units(num_rows), return_index=True, return_inverse=True)
+    added = np.arange(num_old, num_rows)
+    partners = first_rows[unit_of_row][added]
+    is_linked = partners < num_old
+    linked, partners, free = added[is_linked], partners[is_linked], added[~is_linked]
+
+    has_folds = split.fold is not None
+    val_share = None if has_folds else len(split.validation) / num_old
+    conformal_share = len(split.conformal) / num_old
+    of_free = split_rows(strata[free], val_share, conformal_share, has_folds, seed, metadata[free])
+    of_free = of_free.dealt_to(members)
+
+    def joined(old_rows: np.ndarray, free_rows: np.ndarray) -> np.ndarray:
+        return np.concatenate([old_rows, free[free_rows], linked[np.isin(partners, old_rows)]])
+
+    train = joined(split.train, of_free.train)
+    fold = np.full(num_rows, NO_FOLD)
+    fold[split.train] = NO_FOLD if split.fold is None else split.fold
+    fold[free[of_free.train]] = NO_FOLD if of_free.fold is None else of_free.fold
+    fold[linked] = fold[partners]
+    chosen = np.setdiff1d(added, metadata.random_rows(num_rows))
+    if split.chosen is not None:
+        chosen = np.append(split.chosen, chosen)
+    return Split(
+        train,
+        joined(split.validation, of_free.validation),
+        joined(split.conformal, of_free.conformal),
+        representatives=np.append(_representatives(split), free[_representatives(of_free)]),
+        chosen=chosen if len(chosen) else None,
+        weightless=split.weightless,
+        fold=fold[train] if has_folds else None,
+    )
+
+
+def _representatives(split: Split) -> np.ndarray:
+    return np.arange(split.num_rows) if split.representatives is None else split.representatives
+
+
+def rows_that_may_be_held_out(num_rows: int, metadata: Metadata) -> np.ndarray:
+    """The random rows, and the chosen rows that must stay with one of them."""
+    units = metadata.units(num_rows)
+    return np.flatnonzero(np.isin(units, units[metadata.random_rows(num_rows)]))
+
+
+def _split_all(
+    strata: np.ndarray,
+    val_size: float | None,
+    conformal_size: float | None,
+    is_ensemble: bool,
+    seed: int,
+    metadata: Metadata,
+    folds_can_conform: bool,
+) -> Split:
+    """`split_rows` for rows of which any may be held out."""
     rng = np.random.default_rng(seed)
     rows = np.arange(len(strata))
-    has_folds = is_ensemble and val_size is None and len(rows) >= 4 and "time" not in extras
+    has_folds = is_ensemble and val_size is None and len(rows) >= 4 and metadata.time is None
 
     default_size = min(len(rows) // 10, max(500, len(rows) // 20), 3000)
     # Nine rows are the fewest that give 90% sets.
@@ -173,29 +227,21 @@ def split_rows(
         raise InputError(f"val_size and conformal_size leave too few of the {len(rows)} rows to train on")
 
     # The conformal rows are not stratified: sparing the rare classes would make them easier than new rows.
-    if "time" in extras:
-        split = _split_by_time(strata, num_validation, num_conformal, rng, extras)
+    if metadata.time is not None:
+        split = _split_by_time(strata, num_validation, num_conformal, rng, metadata)
     else:
-        train, conformal = hold_out(rows, np.zeros_like(strata), num_conformal, rng, extras)
-        train, validation = hold_out(train, strata, num_validation, rng, extras)
+        train, conformal = hold_out(rows, np.zeros_like(strata), num_conformal, rng, metadata)
+        train, validation = hold_out(train, strata, num_validation, rng, metadata)
         split = Split(train, validation, conformal)
     if has_folds:
-        row_units, unit_strata = _units(split.train, strata, extras)
+        row_units, unit_strata = _units(split.train, strata, metadata)
         order = _shuffle_within_strata(unit_strata, np.random.default_rng([seed, 2]))
         split = replace(split, fold_order=order.argsort()[row_units])
-    if "unit" in extras:
-        representatives = random_row_per_unit(extras["unit"], rng)
-        if len(representatives) < len(rows):
-            split = replace(split, representatives=representatives)
+    random_rows = metadata.random_rows(len(rows))
+    representatives = random_rows[random_row_per_unit(metadata.units(len(rows))[random_rows], rng)]
+    if len(representatives) < len(random_rows):
+        split = replace(split, representatives=representatives)
     return split
-
-
-def is_train_only(num_rows: int, extras: Extras) -> np.ndarray:
-    """[N] booleans that mark the rows which are never held out: chosen ones, and the rest of their units."""
-    if TRAIN_ONLY not in extras:
-        return np.zeros(num_rows, bool)
-    units = extras.get("unit", np.arange(num_rows))
-    return np.isin(units, units[extras[TRAIN_ONLY]])
 
 
 def _among_all(split: Split, rows: np.ndarray, num_rows: int) -> Split:
@@ -219,24 +265,24 @@ def _row_count(size: float | None, num_rows: int, default: int) -> int:
 
 
 def _split_by_time(
-    strata: np.ndarray, num_validation: int, num_conformal: int, rng: np.random.Generator, extras: Extras
+    strata: np.ndarray, num_validation: int, num_conformal: int, rng: np.random.Generator, metadata: Metadata
 ) -> Split:
     """Training gets the earliest rows, validation the next, and conformal calibration the latest."""
     num_held = num_validation + num_conformal
-    train, latest = hold_out(np.arange(len(strata)), strata, num_held, rng, extras)
+    train, latest = hold_out(np.arange(len(strata)), strata, num_held, rng, metadata)
     if not num_validation:
         return Split(train, conformal=latest)
-    if len(np.unique(extras["time"][latest])) < 2:
+    if metadata.time is not None and len(np.unique(metadata.time[latest])) < 2:
         # The held-out rows share one time, so they are divided at random.
-        extras = {name: values for name, values in extras.items() if name != "time"}
+        metadata = replace(metadata, time=None)
     size = round(len(latest) * num_conformal / max(num_held, 1))
-    validation, conformal = hold_out(latest, np.zeros_like(strata), size, rng, extras)
+    validation, conformal = hold_out(latest, np.zeros_like(strata), size, rng, metadata)
     return Split(train, validation, conformal)
 
 
-def _units(rows: np.ndarray, strata: np.ndarray, extras: Extras) -> tuple[np.ndarray, np.ndarray]:
+def _units(rows: np.ndarray, strata: np.ndarray, metadata: Metadata) -> tuple[np.ndarray, np.ndarray]:
     """Each row's unit, numbered from 0, and each unit's stratum, which is the rarest among its rows."""
-    units = extras["unit"][rows] if "unit" in extras else rows
+    units = metadata.units(len(strata))[rows]
     rarest_first = np.bincount(strata)[strata[rows]].argsort(kind="stable")
     distinct_units, first_in_unit = np.unique(units[rarest_first], return_index=True)
     rarest_rows = rows[rarest_first[first_in_unit]]

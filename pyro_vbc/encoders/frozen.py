@@ -8,7 +8,7 @@ from pyro_vbc.data.images.decode import Framing
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.encoders.headless import Headless
 from pyro_vbc.encoders.mlp import MLP
-from pyro_vbc.encoders.spec import UNBOUNDED, EncoderSpec
+from pyro_vbc.encoders.spec import UNBOUNDED, Backbone, EncoderSpec
 from pyro_vbc.encoders.stems import TableStem
 from pyro_vbc.inference.encoder import Layers
 from pyro_vbc.settings.plan import Plan
@@ -53,18 +53,18 @@ class Frozen(MLP):
     def backbone_for_loading(self, plan: Plan) -> nn.Module | None:
         return self.inner.backbone_for_loading(plan)
 
-    def stem(self, plan: Plan, preprocessing: nn.Module, backbone: nn.Module | None) -> nn.Module:
-        assert backbone is not None
+    def stem(self, preprocessing: nn.Module, backbone: Backbone) -> nn.Module:
+        assert backbone.module is not None
         return Layers.of(
             preprocessing=preprocessing,
-            backbone=Headless(backbone, plan.head) if plan.head else backbone,
-            scaling=_feature_scaling(plan),
+            backbone=Headless(backbone.module, backbone.head) if backbone.head else backbone.module,
+            scaling=_feature_scaling(backbone.width),
         )
 
     def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:
-        return super().build(plan, _feature_scaling(plan), backbone=None)
+        return super().build(plan, _feature_scaling(plan.width), backbone=None)
 
 
-def _feature_scaling(plan: Plan) -> TableStem:
+def _feature_scaling(width: int) -> TableStem:
     """Standardises the backbone's features, as a table of numbers alone."""
-    return TableStem(numbers=plan.width, flagged=[], levels=[])
+    return TableStem(numbers=width, flagged=[], levels=[])

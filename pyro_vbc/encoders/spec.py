@@ -92,6 +92,16 @@ def resolve_defaults(defaults: Defaults, stats: DatasetStats) -> dict[str, Any]:
     }
 
 
+class Backbone(NamedTuple):
+    """An encoder's pretrained network, and how its features are taken. The fields are saved in the plan."""
+
+    module: nn.Module | None
+    """None if the encoder has no such network."""
+    settings: dict[str, Any] | None
+    head: str
+    width: int
+
+
 class EncoderSpec:
     """Describes one kind of encoder, and builds its two parts.
 
@@ -165,7 +175,7 @@ class EncoderSpec:
         """The backbone for opening a saved run. The run's weights are loaded into it afterwards."""
         return self.backbone(download=False)
 
-    def stem(self, plan: Plan, preprocessing: nn.Module, backbone: nn.Module | None) -> nn.Module:
+    def stem(self, preprocessing: nn.Module, backbone: Backbone) -> nn.Module:
         """The part of the encoder that never trains."""
         return preprocessing
 

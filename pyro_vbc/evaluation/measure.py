@@ -14,11 +14,10 @@ from pyro_vbc.data.rows import Rows
 from pyro_vbc.errors import DataWarning, warn
 from pyro_vbc.evaluation.per_class import class_figures
 from pyro_vbc.evaluation.subgroups import rows_by_subgroup, subgroup_figures
-from pyro_vbc.predictor.decide import Evidence, Verdicts, decide
+from pyro_vbc.predictor.batch import Verdicts, judge
 from pyro_vbc.predictor.posthoc.ood import PARTS
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.predictor import Predictor
-from pyro_vbc.predictor.promises import prediction_sets, subgroups_of
 from pyro_vbc.stats import calibration, metrics
 from pyro_vbc.utils.devices import without_tf32
 
@@ -172,7 +171,7 @@ def evaluate(predictor: Predictor, examples: Examples, rows: Rows | None = None)
         figures[f"set_size_{level}"] = float(sets.sum(1).mean())
 
     bounded_loss = task.bounded_loss(decisions, labels).numpy()
-    verdicts = _verdicts(predictor, rows, outputs, masks["coverage_90"])
+    verdicts = _verdicts(predictor, rows, outputs)
     for bound, verdict in verdicts.items():
         accepted = verdict.accept
         suffix = f"at_{100 * bound:.0f}pct"
@@ -219,19 +218,19 @@ def _prediction_sets(predictor: Predictor, rows: Rows, outputs: Outputs, coverag
     """[N, C] booleans."""
     # Nobody asked for these sets, and the report says so if the conformal rows are too few.
     with warnings.catch_warnings(action="ignore", category=DataWarning):
-        return prediction_sets(predictor, outputs.probs, subgroups_of(predictor, rows), coverage)
+        return predictor.sets(outputs.probs, predictor.schema.subgroups_of(rows), predictor.floors(coverage))
 
 
-def _verdicts(predictor: Predictor, rows: Rows, outputs: Outputs, sets: np.ndarray) -> dict[float, Verdicts]:
-    """What `decide` answers at each of MAX_ERRORS. `sets` are those at its default coverage."""
+def _verdicts(predictor: Predictor, rows: Rows, outputs: Outputs) -> dict[float, Verdicts]:
+    """What `decide` answers at each of MAX_ERRORS, and at its default coverage."""
     if not len(predictor.steps.accept.losses):
         return {}
-    faults = predictor.cell_limits.faults(rows)
-    evidence = Evidence(
-        outputs.probs, outputs.decisions, sets, 0.9, outputs.ood_score, outputs.ood, faults, rows.subgroups
-    )
     with warnings.catch_warnings(action="ignore", category=DataWarning):
-        return {bound: decide(predictor, evidence, bound) for bound in MAX_ERRORS}
+        policies = {bound: predictor.policy(0.9, bound) for bound in MAX_ERRORS}
+    return {
+        bound: judge(predictor, policy, rows, outputs.probs, outputs.decisions, outputs.ood_score)
+        for bound, policy in policies.items()
+    }
 
 
 def detection_figures(familiar: Outputs, unfamiliar: Outputs) -> dict[str, Any]:

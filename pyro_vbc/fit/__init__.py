@@ -1,1 +1,1 @@
-"""From labelled examples to a calibrated predictor."""
+"""The stages from examples to a fitted classifier, and the swap that reuses them."""

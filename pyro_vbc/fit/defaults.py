@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_vbc.data.schema import Schema
-from pyro_vbc.data.tables.schema import TableSchema
+from pyro_vbc.data.rows import Rows
 from pyro_vbc.encoders.spec import (
     UNBOUNDED,
     Condition,
@@ -16,7 +15,6 @@ from pyro_vbc.encoders.spec import (
     condition_holds,
     resolve_defaults,
 )
-from pyro_vbc.encoders.stems import is_mostly_zero
 from pyro_vbc.errors import InputError
 from pyro_vbc.plugins.custom import build_part
 from pyro_vbc.settings.config import PARTS, Config
@@ -36,30 +34,12 @@ _MIXABLE: Condition = {"pixels": True, "multiclass": True, "side": (16, UNBOUNDE
 _PLAN_FIELDS = {field.name for field in fields(Plan)}
 
 
-def describe(
-    config: Config, schema: Schema, task: Task, sample: Tensor, y: Tensor, rows: int
-) -> DatasetStats:
-    """The statistics of `rows` training rows, from a sample of them and its labels.
-
-    The backbone's width is added once the encoder is known.
-    """
-    stats = DatasetStats(
-        rows=rows, classes=len(task.classes), multiclass=task.is_multiclass, raw=not config.standardize
-    )
-    if isinstance(schema, TableSchema):
-        has_only_numbers = not schema.layout.category_sizes and not schema.texts
-        mostly_zero = has_only_numbers and is_mostly_zero(sample)
-        return replace(stats, text=bool(schema.texts), columns=len(schema.fields), mostly_zero=mostly_zero)
-    channels = sample.shape[1]
+def with_labels(stats: DatasetStats, task: Task, sample: Rows, y: Tensor) -> DatasetStats:
+    """The statistics of the inputs, with what a `sample` of the training rows and its labels add."""
     are_glyphs = all(isinstance(name, str) and len(name) == 1 for name in task.classes)
-    return replace(
-        stats,
-        images=True,
-        channels=channels,
-        side=min(sample.shape[2:]),
-        pixels=sample.dtype == torch.uint8 or bool(sample.min() >= 0 and sample.max() <= 1),
-        may_mirror=channels == 3 and not are_glyphs and mirror_is_harmless(sample, task.indicators(y)),
-    )
+    may_mirror = stats.channels == 3 and not are_glyphs
+    may_mirror = may_mirror and mirror_is_harmless(sample.take(slice(None)), task.indicators(y))
+    return replace(stats, classes=len(task.classes), multiclass=task.is_multiclass, may_mirror=may_mirror)
 
 
 def make_plan(config: Config, spec: EncoderSpec, task: Task, stats: DatasetStats) -> Plan:

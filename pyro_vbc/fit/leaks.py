@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.tables.schema import TableSchema
-from pyro_vbc.errors import listing
+from pyro_vbc.data.training_set import TrainingSet
+from pyro_vbc.errors import listing, warn
 
 MOST_ROWS = 4000
 MOST_FIELDS = 2000
@@ -12,6 +14,17 @@ _LEAST_CHANGES = 30
 """With fewer changes of label among the rows in a random order, a column may separate them by luck."""
 _TOLERANCE = 0.03
 """A column leaks if sorting by it leaves at most this share of the label changes of a random order."""
+
+
+def warn_of_leaks(schema: Schema, data: TrainingSet, sampled: np.ndarray) -> list[str]:
+    """Finds the leaking columns in the rows at `sampled`, and warns of them. One row of each unit counts."""
+    if not isinstance(schema, TableSchema):
+        return []
+    rows = sampled[np.unique(data.units[sampled], return_index=True)[1]]
+    leaks = leaking_columns(schema, data.encoded_rows.take(rows).numpy(), data.y.numpy()[rows])
+    if leaks:
+        warn(leak_warning(leaks))
+    return leaks
 
 
 def leaking_columns(schema: TableSchema, x: np.ndarray, y: np.ndarray) -> list[str]:

@@ -1,51 +1,145 @@
-"""Encodes the unlabelled rows that a fit learns from."""
+"""Learns from a pool of unlabelled rows by variational EM, in which their class is a latent.
+
+Each member infers its own q(y), from its own network and from the labels that it trains on. So no held-out
+label reaches a member through the neighbour graph, or through another member's predictions.
+"""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
+import torch
+from scipy import sparse
 
+from pyro_vbc.calibration.held_out import validation_rows
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Missing
+from pyro_vbc.data.targets import Beliefs
+from pyro_vbc.data.training_set import TrainingSet
 from pyro_vbc.errors import warn
-from pyro_vbc.fit.stem_output import through_stem
-from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.features.neighbours import neighbour_graph, neighbour_view
+from pyro_vbc.fit.beliefs import inferred_shares, prior_shares, smoothed, with_shares
+from pyro_vbc.fit.prepare import Prepared
+from pyro_vbc.predictor.engine import Engine
+from pyro_vbc.predictor.record import PoolRecord
+from pyro_vbc.settings.plan import Plan
+from pyro_vbc.training import distributed
+from pyro_vbc.training.loop import Callback
+from pyro_vbc.training.train import train
+from pyro_vbc.training.validation import validation_scores
+from pyro_vbc.utils.devices import derived_seed
+from pyro_vbc.utils.tensor_files import copied_state
 
 MOST_ROWS = 50_000
 """A larger pool is sampled, since the time to find neighbours grows with the square of the rows."""
+ROUNDS = 3
+_STEPS = 100
+"""The fewest SVI steps in a round."""
+_BATCH_ROWS = 128
 
 
-class Pool(NamedTuple):
-    rows: Rows
-    """Encoded as the fit's labelled rows are."""
-    total: int
-    """How many unlabelled rows there were before any sampling."""
-
-
-def encode_pool(
-    predictor: Predictor,
-    examples: Examples,
-    rows: Rows,
-    progress: bool = False,
-    held_out: Sequence[Rows] = (),
-) -> Pool | None:
-    """The examples' pools, without the rows that are also among the labelled `rows` or the `held_out` ones.
+def with_pool(
+    prepared: Prepared, pools: Sequence[Examples], held_out: Sequence[Rows], progress: bool
+) -> Prepared:
+    """Adds the unlabelled rows, apart from those that are also among the labelled or the `held_out` rows.
 
     A held-out row must be as new to the network as the rows that it will be given later.
     """
-    if not examples.pools:
-        return None
-    if not predictor.task.is_multiclass or predictor.network.likelihood.has_label_noise():
-        count = sum(map(len, examples.pools))
-        warn(f"{count:,} rows have no label and are left out: label sets and noisy labels cannot use them")
-        return None
-    pool = Rows.joined([predictor.schema.encode(part.inputs, Missing()) for part in examples.pools])
-    labelled = np.concatenate([part.hashes() for part in (rows.source or rows, *held_out)])
-    sampled = np.sort(np.random.default_rng(predictor.config.seed).permutation(len(pool))[:MOST_ROWS])
+    data, featurizer = prepared.data, prepared.featurizer
+    if not pools:
+        return prepared
+    if not prepared.task.is_multiclass:
+        warn(f"{sum(map(len, pools)):,} rows have no label and are left out: label sets cannot use them")
+        return prepared
+    pool = Rows.joined([featurizer.schema.encode(part.inputs, Missing()) for part in pools])
+    labelled = np.concatenate([rows.hashes() for rows in (data.encoded_rows, *held_out)])
+    sampled = np.sort(np.random.default_rng(prepared.engine.config.seed).permutation(len(pool))[:MOST_ROWS])
     kept = sampled[~np.isin(pool.subset(sampled).hashes(), labelled)]
     if not len(kept):
-        return None
-    total = len(pool) - len(sampled) + len(kept)
+        return prepared
+    size = len(pool) - len(sampled) + len(kept)
     pool = pool.subset(kept)
-    return Pool(through_stem(predictor, pool, progress) if rows.prepared else pool, total)
+    data = replace(
+        data, pool=featurizer.features(pool, progress) if data.rows.prepared else pool, pool_size=size
+    )
+    prepared.summary.profile_source(data)
+    return replace(prepared, data=data)
+
+
+def learn_from_pool(prepared: Prepared, progress: bool, callbacks: Sequence[Callback]) -> PoolRecord:
+    """Trains the network further. It gets its old weights back if validation finds no gain."""
+    engine, data = prepared.engine, prepared.data
+    assert data.pool is not None
+    network = engine.network
+    held_out = validation_rows(engine, data)
+    supervised = copied_state(network)
+    before = validation_scores(engine, held_out)
+    graph = neighbour_graph(neighbour_view(prepared.featurizer, data.rows, data.pool))
+    for number in range(ROUNDS):
+        beliefs, shares = _e_step(engine, data, graph)
+        believed = data.with_pool_believed(beliefs)
+        seed = derived_seed(engine.config.seed, number, 1)
+        of_round = [_in_round(callback, number + 1) for callback in callbacks]
+        train(engine, believed, _plan_of_round(engine, believed), seed, progress=progress, callbacks=of_round)
+    # The network's base rates are now those of all rows that it has trained on.
+    frequencies = network.likelihood.frequencies
+    frequencies.lerp_(frequencies.new_tensor(shares), len(data.pool) / (len(data) + len(data.pool)))
+
+    after = validation_scores(engine, held_out)
+    helped = (
+        not after or after["val_nll"] < before["val_nll"] or after["val_accuracy"] > before["val_accuracy"]
+    )
+    accuracies = (before.get("val_accuracy"), after.get("val_accuracy"))
+    record = PoolRecord(data.pool_size, distributed.from_first_rank(helped), *accuracies)
+    if not record.helped:
+        network.load_state_dict(supervised)
+        warn(record.describe())
+    return record
+
+
+def _e_step(engine: Engine, data: TrainingSet, graph: sparse.csr_array) -> tuple[list[Beliefs], np.ndarray]:
+    """Each member's q(y) for the pool, and the pool's class shares [C]."""
+    assert data.pool is not None
+    all_rows = Rows.joined([data.rows, data.pool])
+    y = data.y.numpy()
+    by_member = []
+    for index, labelled in enumerate(data.epoch_rows(engine.plan.members)):
+        probs = _probs_at_mean(engine, index, all_rows)
+        by_member.append(smoothed(graph, probs, labelled, y[labelled])[len(data) :])
+    random_rows = data.split.at_random(data.split.train)
+    prior = prior_shares(np.bincount(y[random_rows], minlength=len(engine.task.classes)))
+    shares = inferred_shares(np.stack([probs.mean(0) for probs in by_member]), prior)
+    rescaled = map(with_shares, by_member, shares)
+    return [Beliefs.of(torch.from_numpy(probs)) for probs in rescaled], shares.mean(0)
+
+
+@torch.no_grad()
+def _probs_at_mean(engine: Engine, index: int, rows: Rows) -> np.ndarray:
+    """[N, C], one member's probabilities at the mean of z, which take a single draw's time."""
+    member = engine.member(index) if engine.plan.members > 1 else engine
+    likelihood = engine.network.likelihood
+    return member.outputs(rows, lambda batch: [likelihood.logits(batch.embedding).softmax(-1)], ood=False)[0]
+
+
+def _plan_of_round(engine: Engine, believed: TrainingSet) -> Plan:
+    """The fit's plan, cut down to about `_STEPS` steps or one epoch."""
+    plan = engine.plan
+    epoch_rows = min(map(len, believed.epoch_rows(plan.members)))
+    batch_size = max(plan.batch_size, min(_BATCH_ROWS, epoch_rows // _STEPS))
+    steps = max(1, epoch_rows // batch_size)
+    return replace(
+        plan,
+        epochs=max(1, round(_STEPS / steps)),
+        batch_size=batch_size,
+        # In the ELBO, more particles only lessen the noise. The paper's objective depends on their number.
+        num_particles=plan.num_particles if engine.config.objective == "paper" else 1,
+        lr_drops=(),
+        keep_best=False,
+        patience=1.0,
+        compile=False,
+    )
+
+
+def _in_round(callback: Callback, number: int) -> Callback:
+    return lambda epoch: callback(epoch | {"pool_round": number})

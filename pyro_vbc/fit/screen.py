@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from pyro_vbc.data.examples import TRAIN_ONLY, Examples, Table
+from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.groups import group_duplicates
 from pyro_vbc.data.labels import merge_spellings, set_unlabelled_aside
-from pyro_vbc.data.raters import collect_answers
-from pyro_vbc.data.readers.extras import from_column
+from pyro_vbc.data.raters import collect_training_answers
+from pyro_vbc.data.readers.metadata import take_train_only_column
+from pyro_vbc.data.selection import mark_random_sample
 from pyro_vbc.data.tables.overrides import apply_column_overrides
 from pyro_vbc.settings.config import Config
 
@@ -18,30 +19,29 @@ def screen(examples: Examples, config: Config) -> Examples:
 
     Rows without a label become a pool.
     Several raters' answers for one item become one row.
-    Every split, of the test rows too, is made of screened rows.
+    Every split, of the test rows too, is made of screened rows. Screening them again changes nothing.
     """
-    examples = set_unlabelled_aside(take_train_only_column(examples))
-    examples = replace(examples, extras=examples.extras | {"labelled_position": np.arange(len(examples))})
-    examples = _drop_zero_weight(examples)
+    if examples.is_screened:
+        return apply_column_overrides(examples, config)
+    examples = _note_zero_weights(take_train_only_column(examples))
+    examples = set_unlabelled_aside(examples)
+    examples = examples.with_metadata(labelled_position=np.arange(len(examples)))
+    examples = _drop_zero_weights(examples)
     examples = apply_column_overrides(examples, config)
     examples = merge_spellings(examples)
-    examples = collect_answers(examples)
-    return group_duplicates(examples)
+    examples = collect_training_answers(examples)
+    return group_duplicates(mark_random_sample(examples))
 
 
-def _drop_zero_weight(examples: Examples) -> Examples:
-    """A row of weight 0 is as if it were not there."""
-    weights = examples.extras.get("weight")
+def _note_zero_weights(examples: Examples) -> Examples:
+    """A later swap must leave these rows out too, even those that have got a label by then."""
+    weights = examples.metadata.weight
     if weights is None or weights.all():
         return examples
-    return replace(examples[np.flatnonzero(weights)], weightless=examples.positions[weights == 0])
+    return replace(examples, weightless=examples.positions[weights == 0])
 
 
-def take_train_only_column(examples: Examples) -> Examples:
-    """The column that `suggest` adds says which rows must not calibrate. It is never an input."""
-    table = examples.inputs
-    if not isinstance(table, Table) or TRAIN_ONLY not in table.frame:
-        return examples
-    marks = from_column(TRAIN_ONLY, table, TRAIN_ONLY)
-    inputs = replace(table, frame=table.frame.drop(columns=TRAIN_ONLY))
-    return replace(examples, inputs=inputs, extras={TRAIN_ONLY: marks} | examples.extras)
+def _drop_zero_weights(examples: Examples) -> Examples:
+    """A row of weight 0 is as if it were not there."""
+    weights = examples.metadata.weight
+    return examples if weights is None or weights.all() else examples[np.flatnonzero(weights)]

@@ -5,17 +5,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-from torch import Tensor, nn
+from torch import Tensor
 
-from pyro_vbc.data.examples import TRAIN_ONLY, Examples
-from pyro_vbc.data.groups import group_duplicates
-from pyro_vbc.data.labels import merge_spellings, set_unlabelled_aside
+from pyro_vbc.data.examples import Examples
+from pyro_vbc.data.labels import lacks_label
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.data.splits import Split, split_rows
+from pyro_vbc.data.schema import Missing
+from pyro_vbc.data.splits import Split, extended
 from pyro_vbc.data.tables.cells import distinct_texts
 from pyro_vbc.errors import InputError
-from pyro_vbc.fit.screen import take_train_only_column
+from pyro_vbc.fit.screen import screen
 from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.settings.config import Config
 from pyro_vbc.tasks import task_of
 from pyro_vbc.tasks.base import Task
 
@@ -25,94 +26,76 @@ SplitOf = Callable[[Predictor, Tensor], Split]
 
 @dataclass(frozen=True)
 class SwapRows:
-    """The labelled rows of a swap. The first fit's rows come first, and any added rows follow."""
+    """The screened rows of a swap. The first fit's rows come first, and any added rows follow."""
 
     examples: Examples
-    rows: Rows
-    y: Tensor
+    encoded: Rows
     task: Task
     """The first fit's own task, unless the rows have new classes."""
     split: Split | None
     """The first fit's split, extended to the added rows. None if that fit's rows were not found."""
-    weights: Tensor
-    """[N], or empty. An added row has the mean weight."""
     has_added_rows: bool = False
-
-    @property
-    def are_unchanged(self) -> bool:
-        return self.split is not None and not self.has_added_rows
 
 
 def match_rows(old: Predictor, examples: Examples, split_of: SplitOf) -> SwapRows:
-    """Encodes the labelled examples, and compares them with the rows that `old` was fitted on."""
-    labelled = set_unlabelled_aside(take_train_only_column(examples))
-    task = old.task
-    if _has_new_classes(task, labelled):
-        if old.record.grouped:
-            raise InputError(
-                "swap cannot add classes after a fit with groups, since it does not know the new rows' "
-                "groups: fit anew"
-            )
-        labelled = merge_spellings(labelled)
-        task = task_of(labelled)
-    examples = _first_fit_first(old, labelled, has_new_classes=task is not old.task)
-    rows, y = old.schema.encode(examples.inputs), task.encode(examples)
-    num_old = old.split.num_rows or len(rows)
-    num_added = len(rows) - num_old
-    if num_added < 0 or (num_added and old.record.grouped) or not _starts_with(old, examples, rows, num_old):
-        if examples is not labelled:
-            rows, y = old.schema.encode(labelled.inputs), task.encode(labelled)
-        return SwapRows(labelled, rows, y, task, None, old.sample_weight[:0])
-    weights = old.sample_weight
-    if not num_added:
-        return SwapRows(examples, rows, y, task, split_of(old, y), weights)
-    if len(weights):
-        weights = nn.functional.pad(weights, (0, num_added), value=1)
-    split = _extended_split(old, examples, rows, task.strata(y).numpy())
-    return SwapRows(examples, rows, y, task, split, weights, has_added_rows=True)
+    """Screens and encodes the examples, and compares them with the rows that `old` was fitted on."""
+    if len(old.labels.items) and examples.metadata.rater is None:
+        raise InputError("this classifier learnt from several raters: pass raters= to swap too")
+    has_new_classes = _has_new_classes(old.task, examples)
+    examples = screen(replace(examples, classes_are_stated=not has_new_classes), Config())
+    task = task_of(examples) if has_new_classes else old.task
+    num_old = old.split.num_rows or len(examples)
+    ordered = _first_fit_first(old, examples, num_old)
+    has_other_rows = ordered is None or len(ordered) > num_old
+    if has_other_rows and old.record.grouped and examples.metadata.group is None:
+        raise InputError(
+            "this classifier was fitted with groups, and these are not just its own rows: "
+            "pass groups= to swap too, so that no group is split"
+        )
+    if ordered is None:
+        return SwapRows(examples, old.schema.encode(examples.inputs), task, None)
+
+    y = task.encode(ordered)
+    split = split_of(old, y)
+    if has_other_rows:
+        split = extended(split, task.strata(y).numpy(), ordered.metadata, old.plan.members, old.config.seed)
+        is_in_order = np.array_equal(ordered.positions, np.arange(ordered.total))
+        split = replace(split, source=None if is_in_order else ordered.positions)
+    weights = old.labels.weights.cpu().numpy()
+    if len(weights):  # an added row has the mean weight
+        ordered = ordered.with_metadata(weight=np.append(weights, np.ones(len(ordered) - num_old)))
+    return SwapRows(ordered, old.schema.encode(ordered.inputs), task, split, has_other_rows)
 
 
-def _has_new_classes(task: Task, labelled: Examples) -> bool:
-    if not task.is_multiclass or labelled.labels is None or labelled.labels.ndim != 1:
+def _has_new_classes(task: Task, examples: Examples) -> bool:
+    if not task.is_multiclass or examples.labels is None or examples.labels.ndim != 1:
         return False
-    _, texts = distinct_texts(pd.Series(labelled.labels))
+    _, texts = distinct_texts(pd.Series(examples.labels[~lacks_label(examples)]))
     return any(task.find(text) is None for text in texts)
 
 
-def _first_fit_first(old: Predictor, labelled: Examples, has_new_classes: bool) -> Examples:
-    """The rows that the first fit used, and then the added ones. Rows that it left out stay out."""
-    used, positions = old.split.source, labelled.positions
-    if used is None or old.split.test is not None or not np.isin(used, positions).all():
-        return labelled
-    if has_new_classes and old.record.pool:  # rows of the pool may have got a label since
-        is_added = ~np.isin(positions, used)
-        if old.split.weightless is not None:
-            is_added &= ~np.isin(positions, old.split.weightless)
-    else:
-        is_added = positions >= old.record.source_rows
-    return labelled[np.append(np.searchsorted(positions, used), np.flatnonzero(is_added))]
+def _first_fit_first(old: Predictor, examples: Examples, num_old: int) -> Examples | None:
+    """The first fit's rows and then all others, or None if that fit's rows are not among the examples.
+
+    They may stand where they stood in that fit's data, or else at the start. Rows of weight 0 stay out.
+    """
+    used, positions = old.split.source, examples.positions
+    candidates = [examples]
+    if used is None:
+        used = np.arange(num_old)
+    if np.isin(used, positions).all():
+        left_out = used if old.split.weightless is None else np.append(used, old.split.weightless)
+        added = np.flatnonzero(~np.isin(positions, left_out))
+        candidates.insert(0, examples[np.append(np.searchsorted(positions, used), added)])
+    return next((rows for rows in candidates if _starts_with_first_fit(old, rows, num_old)), None)
 
 
-def _starts_with(old: Predictor, examples: Examples, rows: Rows, num_old: int) -> bool:
+def _starts_with_first_fit(old: Predictor, examples: Examples, num_old: int) -> bool:
     """Whether the first `num_old` rows are those of the first fit, with the same labels."""
-    if num_old < len(rows):
-        examples, rows = examples[np.arange(num_old)], rows.subset(np.arange(num_old))
-    if _has_new_classes(old.task, examples):
+    if len(examples) < num_old:
         return False
-    return old.record.digest == old.schema.digest(rows, old.task.encode(examples))
-
-
-def _extended_split(old: Predictor, examples: Examples, rows: Rows, strata: np.ndarray) -> Split:
-    """The first fit's split, followed by one of the added rows, which are held out just as often."""
-    split, num_old = old.split, old.split.num_rows
-    has_folds = split.fold is not None
-    val_share = None if has_folds else len(split.validation) / num_old
-    conformal_share = len(split.conformal) / num_old
-    extras = group_duplicates(examples[np.arange(num_old, len(rows))]).extras
-    hashes = rows.hashes()
-    repeats_old_row = np.isin(hashes[num_old:], hashes[:num_old])
-    extras = extras | {TRAIN_ONLY: repeats_old_row | extras.get(TRAIN_ONLY, False)}
-    added = split_rows(strata[num_old:], val_share, conformal_share, has_folds, old.config.seed, extras)
-    is_in_order = np.array_equal(examples.positions, np.arange(examples.total))
-    source = None if is_in_order else examples.positions
-    return replace(split.followed_by(added.dealt_to(old.plan.members)), source=source)
+    first = examples[np.arange(num_old)]
+    if _has_new_classes(old.task, first):
+        return False
+    rows = old.schema.encode(first.inputs, Missing())
+    return old.record.digest == old.schema.digest(rows, old.task.encode(first))

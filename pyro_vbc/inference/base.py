@@ -4,16 +4,13 @@ Shapes: S draws, M members, B rows, k latent dimensions, C classes or labels.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
 
-import pyro
 import torch
 from pyro import distributions as dist
-from pyro import poutine
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from pyro_vbc.data.targets import UNLABELLED, Answers, Targets
 from pyro_vbc.inference.distributions import ClassMixture, DiagonalNormal
 from pyro_vbc.inference.latents import WithLatents
 
@@ -279,7 +276,6 @@ class Likelihood(WithLatents):
         super().__init__()
         self.dim = dim
         self.num_classes = num_classes
-        self.has_unknowns: bool | None = None
         self.register_buffer("temperature", torch.ones(()))
         self.register_buffer("offset", torch.zeros(num_classes))
         self.register_buffer("frequencies", torch.full((num_classes,), 1 / num_classes))
@@ -353,34 +349,38 @@ class Likelihood(WithLatents):
         classes = torch.arange(self.num_classes, device=z.device, dtype=z.dtype)
         return distribution.log_prob(classes.view(-1, *[1] * (z.ndim - 1))).movedim(0, -1)
 
-    def sample(self, z: Tensor, y: Tensor | None = None, answers: Tensor | None = None) -> Tensor | None:
-        """Declares the site "y", and returns the calibrated logits. Without labels, "logits" records them."""
-        logits = self.logits(z) / self.temperature
-        if y is None:
-            pyro.deterministic("logits", logits, event_dim=1)
-            pyro.sample("y", dist.Categorical(logits=logits))
-            return logits
-        with nullcontext() if self.class_weight is None else poutine.scale(scale=self.class_weight[y]):
-            if self.has_label_noise():
-                evidence = torch.stack([part.evidence(y, answers) for part in self.each_draw()])
-                evidence = evidence[0] if len(evidence) == 1 else evidence
-                pyro.factor("y", self.log_prob(logits, evidence + _SHARPENING * logits.log_softmax(-1)))
-            else:
-                pyro.sample("y", dist.Categorical(logits=logits), obs=y)
-        return logits
+    def to_observe(self, z: Tensor, logits: Tensor) -> Distribution:
+        """The distribution under which training observes a row's class, given z and its calibrated logits."""
+        return dist.Categorical(logits=logits)
 
-    def evidence(self, y: Tensor, answers: Tensor | None = None) -> Tensor:
+    def evidence(self, y: Tensor, answers: Answers | None = None) -> Tensor:
         """What `log_prob` scores: the labels or, under label noise, log p(answers | class) [..., C].
 
-        `answers` [..., A, 2] hold a rater and a class each, padded with -1. Without them, y is one answer.
+        Without `answers`, each label in y is the one answer for its row.
         """
         log_confusion = self.log_confusion()
         if log_confusion is None:
             return y
         if answers is None:
             return (log_confusion.logsumexp(0) - math.log(len(log_confusion))).T[y]
-        raters, classes = answers.unbind(-1)
-        return (log_confusion[raters, :, classes] * (raters >= 0)[..., None]).sum(-2)
+        return answers.sum_by_row(log_confusion[answers.raters, :, answers.classes]).view(*y.shape, -1)
+
+    def _evidence_by_draw(self, targets: Targets) -> Tensor:
+        """`evidence`, with a leading axis if the global latents have several draws."""
+        evidence = torch.stack([part.evidence(targets.y, targets.answers) for part in self.each_draw()])
+        return evidence[0] if len(evidence) == 1 else evidence
+
+    def log_prob_of_answers(self, logits: Tensor, true_class: Tensor, targets: Targets) -> Tensor:
+        """log p(answers | z) under label noise. For an unlabelled row, its drawn `true_class` is scored."""
+        evidence = self._evidence_by_draw(targets)
+        if targets.beliefs is not None:
+            certain = nn.functional.one_hot(true_class, self.num_classes).log()
+            evidence = certain.where((targets.y == UNLABELLED)[..., None], evidence)
+        return self.log_prob(logits, evidence + _SHARPENING * logits.log_softmax(-1))
+
+    def posterior_given_answers(self, z: Tensor, targets: Targets) -> Tensor:
+        """p(true class | z, answers) [..., C], under label noise."""
+        return (self._log_probs(z) + self._evidence_by_draw(targets)).softmax(-1)
 
     def log_prob(self, logits: Tensor, y: Tensor) -> Tensor:
         """log p(y|z), [S, B], from logits [S, B, C]. y is the labels, or their `evidence`."""
@@ -410,32 +410,9 @@ class Likelihood(WithLatents):
         """The labels [S, B] or [S, B, C] among the sites that `Predictive` returns."""
         return sites["y"]
 
-    def complete(self, y: Tensor, embedding: Callable[[], Tensor], answers: Tensor | None = None) -> Tensor:
-        """The labels that the prior is given. Under label noise, a draw of the true class from its posterior.
-
-        `embedding` gives the mean of z, and is called only if it is needed.
-        """
-        if not self.has_label_noise():
-            return y
-        with torch.no_grad():
-            posterior = self._log_probs(embedding()) + self.evidence(y, answers)
-            return torch.distributions.Categorical(logits=posterior).sample()
-
     def earlier_labels(self, z: Tensor, y: Tensor | None) -> dict[str, Tensor]:
         """Values for the label sites that later sites depend on.
 
         A known label takes its value from y. The others are repeatable draws.
         """
         return {}
-
-    @contextmanager
-    def assume_unknown_labels(self, has_unknowns: bool | None) -> Iterator[None]:
-        """Within this block, the caller states whether any label is NaN.
-
-        Checking the labels themselves would make the host wait for a GPU at every step.
-        """
-        self.has_unknowns = has_unknowns
-        try:
-            yield
-        finally:
-            self.has_unknowns = None

@@ -245,3 +245,15 @@ class ClassMixture(_VectorDistribution):
         )
         log_normaliser = z.shape[-1] / 2 * math.log(2 * math.pi)
         return (self.weights.log() - squared_distances / 2).logsumexp(-1) - log_normaliser
+
+
+class FixedCategorical(dist.Categorical):
+    """A categorical distribution whose probabilities carry no gradient.
+
+    Its draws then need no score-function term, so every ELBO may treat them as reparameterised.
+    """
+
+    has_rsample = True
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        return self.sample(sample_shape)

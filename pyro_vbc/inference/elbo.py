@@ -1,4 +1,4 @@
-"""The two training objectives. Both return a sum over the batch."""
+"""The training objectives: Pyro's `Trace_ELBO` and the paper's. Both return a sum over the batch."""
 
 import copy
 import math
@@ -6,38 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from pyro.distributions.util import is_identically_zero, scale_and_mask
+from pyro.distributions.util import scale_and_mask
 from pyro.infer import ELBO, Trace_ELBO
-from pyro.poutine import Trace
 from torch import Tensor
 from torch.distributions import kl_divergence
 
+from pyro_vbc.data.targets import Targets
 from pyro_vbc.errors import InputError
 from pyro_vbc.settings.config import CUSTOM
-
-
-class OnDeviceELBO(Trace_ELBO):
-    """The same estimate as `Trace_ELBO`, without reading each site's term back from the device."""
-
-    def differentiable_loss(
-        self, model: Callable[..., None], guide: Callable[..., None], *args: Any, **kwargs: Any
-    ) -> Tensor:
-        ((model_trace, guide_trace),) = self._get_traces(model, guide, args, kwargs)
-        guide_sites = _sample_sites(guide_trace)
-        is_reparameterised = all(
-            is_identically_zero(site["score_parts"].score_function) for site in guide_sites
-        )
-        if not is_reparameterised:
-            # The result has the value of the loss, and the gradient of the score-function surrogate.
-            loss, surrogate = self._differentiable_loss_particle(model_trace, guide_trace)
-            return (loss + (surrogate - surrogate.detach())) / self.num_particles
-        log_p = sum(site["log_prob_sum"] for site in _sample_sites(model_trace))
-        log_q = sum(site["log_prob_sum"] for site in guide_sites)
-        return (log_q - log_p) / self.num_particles
-
-
-def _sample_sites(trace: Trace) -> list[dict[str, Any]]:
-    return [site for site in trace.nodes.values() if site["type"] == "sample"]
 
 
 class PaperELBO(Trace_ELBO):
@@ -47,9 +23,12 @@ class PaperELBO(Trace_ELBO):
     """
 
     def differentiable_loss(
-        self, model: Callable[..., None], guide: Callable[..., None], *args: Any, **kwargs: Any
+        self, model: Callable[..., None], guide: Callable[..., None], x: Any, y: Tensor | Targets
     ) -> Tensor:
-        ((model_trace, guide_trace),) = self._get_traces(model, guide, args, kwargs)
+        if isinstance(y, Targets) and y.beliefs is not None:
+            # The mean over the draws of z is for one class, so all of them share an unlabelled row's class.
+            y = y.with_classes_drawn()
+        ((model_trace, guide_trace),) = self._get_traces(model, guide, (x, y), {})
         draws = self.num_particles
         z_site = guide_trace.nodes["z"]
         rows = z_site["fn"].batch_shape.numel() // draws  # of all members together
@@ -85,5 +64,5 @@ def make_elbo(objective: Any, num_particles: int, max_plate_nesting: int, vector
     if not vectorize:
         return Trace_ELBO(num_particles, max_plate_nesting=max_plate_nesting)
     # Vectorised particles share one pass through the guide.
-    elbo_class = PaperELBO if objective == "paper" else OnDeviceELBO
+    elbo_class = PaperELBO if objective == "paper" else Trace_ELBO
     return elbo_class(num_particles, max_plate_nesting=max_plate_nesting, vectorize_particles=True)

@@ -21,7 +21,7 @@ Latents = dict[str, Tensor]
 PREDICTION_DRAWS = 32
 """A prediction pairs its draws of z, in turn, with this many fixed draws of the global latents."""
 _INITIAL_SCALE = 0.1
-_TAKEN_NAMES = ("z", "y", "logits", "probs", "data", "members")
+_TAKEN_NAMES = ("z", "y", "y_latent", "logits", "probs", "data", "members")
 
 
 class WithLatents(nn.Module):
@@ -102,11 +102,12 @@ class WithLatents(nn.Module):
         count = len(next(iter(draws.values()))) if draws else 1
         return [self.given({name: values[[i]] for name, values in draws.items()}) for i in range(count)]
 
-    def sampled(self) -> Self:
-        """Declares the latents' sites in a Pyro model, and returns the part under the sampled values."""
+    def sampled(self, program: Callable[[], None]) -> Self:
+        """Runs `latents` or `latents_guide` in a Pyro program, and returns the part under those values."""
         if not self.latent_shapes:
             return self
-        nodes = poutine.trace(self.latents).get_trace().nodes
+        nodes = poutine.trace(program).get_trace().nodes
+        self._check_sampled(nodes)
         shapes = self.latent_shapes.items()
         return self.given({name: nodes[name]["value"].reshape(-1, *shape) for name, shape in shapes})
 
@@ -133,11 +134,15 @@ class WithLatents(nn.Module):
         program = on_cpu.latents if from_prior else on_cpu.latents_guide
         with torch.inference_mode(False), torch.no_grad(), seeded(seed, torch.device("cpu")):
             runs = [_sample_sites(program) for _ in range(count)]
-            if runs[0].keys() != self.latent_shapes.keys():
-                raise InputError(
-                    f"latents_guide of {type(self).__name__} must sample the sites of its latents"
-                )
-            return {name: torch.stack([run[name]["value"] for run in runs]).to(device) for name in runs[0]}
+            self._check_sampled(runs[0])
+            return {
+                name: torch.stack([run[name]["value"] for run in runs]).to(device)
+                for name in self.latent_shapes
+            }
+
+    def _check_sampled(self, sites: dict[str, Any]) -> None:
+        if not self.latent_shapes.keys() <= sites.keys():
+            raise InputError(f"latents_guide of {type(self).__name__} must sample the sites of its latents")
 
 
 def _sample_sites(program: Callable[[], None]) -> dict[str, Any]:

@@ -6,20 +6,17 @@ G1, G2 and so on are the layers, each a group of labels. Labels are floats [B, C
 NaN for unknown. Only this file sees the chain's order, which lists the labels layer by layer.
 """
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
-import pyro
 import torch
 from pyro import distributions as dist
-from pyro import poutine
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyro_vbc.inference.base import Likelihood
 from pyro_vbc.settings.plan import Role
-from pyro_vbc.utils.devices import is_exporting
 
 Feed = Callable[[int, slice, Tensor], Tensor]
 """(a layer's number, its span in the chain's order, its logits) -> the values that later layers read."""
@@ -29,6 +26,16 @@ _RAMP_SLOPE = 20.0
 
 With a hard step, rounding errors could flip labels.
 """
+
+
+class ObservedLayer(NamedTuple):
+    """One layer of the chain, for rows whose labels are given. Each tensor is [..., the layer's labels]."""
+
+    logits: Tensor
+    labels: Tensor
+    is_known: Tensor | bool
+    weights: Tensor | None
+    """A label has its class weight where it is on, and the weight 1 where it is off."""
 
 
 class LabelChain(Likelihood):
@@ -77,47 +84,35 @@ class LabelChain(Likelihood):
         """Each label's Bernoulli, given z and the earlier layers' labels in y [..., C]."""
         return dist.Bernoulli(logits=self.logits(z, y))
 
-    def sample(self, z: Tensor, y: Tensor | None = None, answers: Tensor | None = None) -> Tensor | None:
-        """Declares one sample site for each layer, in a label plate of its own.
+    def logits_while_drawing(self, z: Tensor, draw: Callable[[int, Tensor], Tensor]) -> Tensor:
+        """The calibrated logits [..., C]. `draw` gives a layer's labels, from its number and its logits."""
 
-        z is [S, B, 1, k] and y is [B, 1, C]. The axis of size 1 belongs to the label plates.
-        """
-        if y is None:
-            return self._sample_layers(z.squeeze(-2))
-        self._observe_layers(z.squeeze(-2), y.squeeze(-2))
-        return None
-
-    def _sample_layers(self, z: Tensor) -> Tensor:
         def feed(number: int, span: slice, logits: Tensor) -> Tensor:
-            return self._values_to_feed(logits, self._layer_site(number, logits))
+            labels = draw(number, logits)
+            return self._soft_values(logits) if self.soft else labels
 
-        layer_logits = self._run_chain(z, feed, self.temperature)
-        return pyro.deterministic("logits", self._in_user_order(layer_logits).unsqueeze(-2), event_dim=1)
+        return self._in_user_order(self._run_chain(z, feed, self.temperature))
 
-    def _observe_layers(self, z: Tensor, y: Tensor) -> None:
-        # No layer waits for a draw from the one before, so all logits can be computed at once.
+    def observed_layers(self, z: Tensor, y: Tensor) -> Iterator[ObservedLayer]:
+        """Each layer's part of the labels y. No layer waits for a draw, so all logits come at once."""
         given = y[..., self.order]
+        has_unknown = bool(given.isnan().any())
         sizes = [span.stop - span.start for span in self.spans]
         layer_logits = (self._chain_logits(z, given) / self.temperature).split(sizes, -1)
-        for number, labels in enumerate(given.split(sizes, -1)):
-            self._layer_site(number, layer_logits[number], labels)
-
-    def _layer_site(self, number: int, logits: Tensor, given: Tensor | None = None) -> Tensor:
-        """Declares the site "y_<number>", which observes the `given` labels or else draws them."""
-        with ExitStack() as handlers:
-            handlers.enter_context(
-                pyro.plate(f"labels_{number}", logits.shape[-1], dim=-1, device=logits.device)
-            )
-            if given is not None and self._has_unknown(given):
-                handlers.enter_context(poutine.mask(mask=~given.isnan()))
-                given = given.nan_to_num()  # a masked NaN leaves the loss finite and the gradients NaN
-            if given is not None and self.class_weight is not None:
-                handlers.enter_context(poutine.scale(scale=self._weights(given, self.spans[number])))
-            return pyro.sample(f"y_{number}", dist.Bernoulli(logits=logits), obs=given)
+        for span, logits in zip(self.spans, layer_logits, strict=True):
+            labels = given[..., span]
+            is_known: Tensor | bool = True
+            if has_unknown:
+                is_known = ~labels.isnan()
+                labels = labels.nan_to_num()  # a masked NaN leaves the loss finite and the gradients NaN
+            weights = None
+            if self.class_weight is not None:
+                weights = torch.where(labels > 0, self.class_weight[self.order[span]], 1.0)
+            yield ObservedLayer(logits, labels, is_known, weights)
 
     def _chain_logits(self, z: Tensor, given: Tensor) -> Tensor:
         """The logits that score the given labels, in the chain's order and before the temperature."""
-        if self.soft or self._has_unknown(given):
+        if self.soft or given.isnan().any():
 
             def feed(number: int, span: slice, logits: Tensor) -> Tensor:
                 if span == self.spans[-1]:  # nothing reads the last layer
@@ -171,21 +166,11 @@ class LabelChain(Likelihood):
         """
         if self.soft:
             return self._soft_values(logits)
-        if self._has_unknown(labels):
-            return torch.where(labels.isnan(), logits.detach().sigmoid(), labels)
-        return labels
+        return torch.where(labels.isnan(), logits.detach().sigmoid(), labels)
 
     def _soft_values(self, logits: Tensor) -> Tensor:
         """What a soft chain feeds on: the probabilities, with the temperature undone."""
         return (logits * self.temperature).sigmoid()
-
-    def _has_unknown(self, labels: Tensor) -> bool:
-        return bool(labels.isnan().any()) if self.has_unknowns is None else self.has_unknowns
-
-    def _weights(self, observed: Tensor, span: slice) -> Tensor:
-        """A label has its class weight where it is on, and the weight 1 where it is off."""
-        assert self.class_weight is not None
-        return torch.where(observed > 0, self.class_weight[self.order[span]], 1.0)
 
     def _in_user_order(self, layers: list[Tensor]) -> Tensor:
         return torch.cat(layers, -1).index_select(-1, self.inverse)
@@ -196,11 +181,10 @@ class LabelChain(Likelihood):
         self.class_weight = class_weight
         self.head.bias.data.copy_(self.frequencies[self.order].logit())
 
-    def complete(self, y: Tensor, embedding: Callable[[], Tensor], answers: Tensor | None = None) -> Tensor:
-        if not self._has_unknown(y):
-            return y
-        with torch.no_grad():
-            return torch.where(y.isnan(), self.logits(embedding(), y).sigmoid(), y)
+    @torch.no_grad()
+    def completed(self, y: Tensor, z: Tensor) -> Tensor:
+        """The labels, with each unknown one replaced by its probability at z."""
+        return torch.where(y.isnan(), self.logits(z, y).sigmoid(), y)
 
     def logits(self, z: Tensor, y: Tensor | None = None) -> Tensor:
         assert y is not None, "a later layer's logits depend on the earlier labels"
@@ -253,28 +237,8 @@ class LabelChain(Likelihood):
         return feed
 
     def probs(self, z: Tensor) -> Tensor:
-        if z.is_cpu and not (self.soft or torch.is_grad_enabled() or is_exporting()):
-            return self._probs_in_place(z)
         layer_logits = self._run_chain(z, self._sampling_feed(None, z.shape[0]), self.temperature)
         return self._in_user_order([logits.sigmoid().mean(0) for logits in layer_logits])
-
-    def _probs_in_place(self, z: Tensor) -> Tensor:
-        """`probs` with the labels as the first axis, so that each layer is one block of memory."""
-        draws, rows, _ = z.shape
-        first_child = self.spans[0].stop
-        logits = torch.addmm(self._bias()[:, None], self.head.weight, z.flatten(0, 1).T)
-        drawn = logits.new_empty(self.links.shape[1], draws, rows)
-        for span in self.spans:
-            layer = logits[span]
-            if span.start:
-                links = self.links[span.start - first_child : span.stop - first_child, : span.start]
-                layer.addmm_(links, drawn[: span.start].flatten(1))
-            layer.div_(self.temperature)
-            if span != self.spans[-1]:  # nothing reads the last layer
-                noise = self.noise[:draws, span].T.unsqueeze(2)
-                margins = torch.sub(layer.unflatten(1, (draws, rows)), noise, out=drawn[span])
-                margins.mul_(_RAMP_SLOPE).add_(0.5).clamp_(0, 1)
-        return logits.sigmoid_().unflatten(1, (draws, rows)).mean(1).T.index_select(1, self.inverse)
 
     def condition(self, z: Tensor, known: Tensor, uniform: Tensor) -> Tensor:
         """p(y_j | x, known labels), [B, C], from draws z [S, B, k] and `known` [B, C].

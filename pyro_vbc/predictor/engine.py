@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.errors import InputError
+from pyro_vbc.inference.distributions import shared_noise
 from pyro_vbc.inference.encoder import Encoder
 from pyro_vbc.inference.sized import SizedByData
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.predictor.fast.cache import FastEncoder
+from pyro_vbc.predictor.posthoc import STEPS
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.settings.config import Config
 from pyro_vbc.settings.plan import Plan
@@ -59,6 +61,32 @@ class Engine(SizedByData):
         self.register_buffer("noise", noise)
         self._fast: FastEncoder | None = None
 
+    @classmethod
+    def untrained(cls, config: Config, plan: Plan, task: Task, network: VariationalClassifier) -> "Engine":
+        """With post-hoc steps that are not fitted yet. It draws its noise from torch's global generator."""
+        steps: Any = nn.ModuleDict({step.name: step(config) for step in STEPS if task.name in step.tasks})
+        steps.sets.ranks = plan.ranks
+        noise = shared_noise(plan.draws(config.num_draws), plan.dim)
+        return cls(config, plan, task, network, steps, noise)
+
+    def member(self, index: int) -> "Engine":
+        """One member of the ensemble on its own. It shares the weights, and so follows their training."""
+        plan = replace(self.plan, members=1)
+        return Engine(self.config, plan, self.task, self.network.member(index), self.steps, self.noise)
+
+    def describe_model(self) -> str:
+        parts = [
+            f"{self.config.name_of('guide')} guide",
+            f"{self.config.name_of('prior')} prior",
+            f"{self.plan.encoder} encoder (frozen)" if self.plan.frozen else f"{self.plan.encoder} encoder",
+            f"k = {self.plan.dim}",
+        ]
+        if self.config.likelihood != "categorical":
+            parts.insert(2, f"{self.config.name_of('likelihood')} likelihood")
+        if self.plan.members > 1:
+            parts.append(f"{self.plan.members} members")
+        return ", ".join(parts)
+
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_fast": None}
 
@@ -91,8 +119,7 @@ class Engine(SizedByData):
 
         The threads that a batch gets stay in force while the caller reads its outputs.
         """
-        values_per_row = max(rows.row_values, self.plan.members * len(self.task.classes))
-        size = max(16, min(BATCH_ROWS, _BATCH_VALUES // values_per_row))
+        size = self.batch_rows(rows)
         for start in range(0, len(rows), size):
             where = slice(start, min(start + size, len(rows)))
             for_batch = {
@@ -104,6 +131,10 @@ class Engine(SizedByData):
                 prediction = self(to_device(batch, self.device), rows.prepared, **for_batch)
                 _check_finite(prediction.features, start)
                 yield where, prediction
+
+    def batch_rows(self, rows: Rows) -> int:
+        values_per_row = max(rows.row_values, self.plan.members * len(self.task.classes))
+        return max(16, min(BATCH_ROWS, _BATCH_VALUES // values_per_row))
 
     def work_per_row(self, batch: Tensor, prepared: bool = False) -> int:
         """Roughly how many multiply-adds the network spends on one row of this batch."""
@@ -139,14 +170,10 @@ class Engine(SizedByData):
         """The likeliest class [N], or the chosen labels [N, C]."""
         return self.outputs(rows, lambda batch: [batch.decisions], known=known, ood=False)[0]
 
-    def encoded(self, rows: Rows, y: Tensor | None = None, **per_row: Tensor | None) -> Prediction:
+    def encoded(self, rows: Rows, y: Tensor | None = None) -> Prediction:
         """One `Prediction` for all rows. It holds their features, and no output is computed yet."""
         parts = [prediction for _, prediction in self.predictions(rows)]
-        fields: dict[str, Any] = {
-            name: values.to(self.device)
-            for name, values in (per_row | {"y": y}).items()
-            if values is not None
-        }
+        fields: dict[str, Any] = {"y": None if y is None else y.to(self.device)}
         fields["features"] = torch.cat([part.features for part in parts], 1)
         fields["low_level_features"] = torch.cat([part.low_level_features for part in parts])
         if parts[0].undated_features is not None:

@@ -48,7 +48,7 @@ def explainable_schema(predictor: Predictor) -> TableSchema:
     schema = predictor.schema
     if not isinstance(schema, TableSchema):
         raise InputError("only answers on tables and texts can be explained, and this model reads images")
-    if schema.fields and not predictor.background.is_fitted:
+    if schema.fields and not predictor.summary.background.is_fitted:
         raise InputError(
             "this run holds no summary of its rows to explain against: give it labelled rows, "
             "with recalibrate or pyro-vbc calibrate"
@@ -64,7 +64,9 @@ def by_column(predictor: Predictor, rows: Rows, rough: bool = False) -> list[Att
     schema = explainable_schema(predictor)
     names = [column.name for column in schema.used]
     owners = _owners(schema)
-    fields = predictor.background.rows.cpu().numpy() if schema.fields else np.zeros((1, 0), np.float32)
+    fields = (
+        predictor.summary.background.rows.cpu().numpy() if schema.fields else np.zeros((1, 0), np.float32)
+    )
     background = np.hstack([fields, *(text.blank.repeat(len(fields), 0) for text in schema.texts)])
     absent = predictor.probs(Rows.of(background))
     base = absent.mean(0, dtype=float)

@@ -7,7 +7,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import pyro
 import torch
@@ -24,17 +24,6 @@ from pyro_vbc.utils.devices import chunk_values, concat_chunks, is_exporting, se
 
 CONDITIONING_DRAWS = 1024
 """Known labels give most draws a small weight, so conditioning on them takes more draws."""
-
-_PER_ROW = (
-    "low_level_features",
-    "y",
-    "answers",
-    "known",
-    "sample_weight",
-    "is_representative",
-    "odd_cells",
-    "ensemble",
-)
 
 T = TypeVar("T")
 
@@ -73,32 +62,20 @@ class Prediction:
     """
     y: Tensor | None = None
     """Labels to score. They never affect a probability."""
-    answers: Tensor | None = None
-    """[B, A, 2], the raters' answers behind those labels."""
-    labels_are_true: bool = False
-    """Whether y is scored as the true class, even by a likelihood with label noise."""
     known: Tensor | None = None
     """Labels [B, C] to condition on, with NaN where a label is unknown."""
-    sample_weight: Tensor | None = None
-    is_representative: Tensor | None = None
-    """[B] booleans that mark one row of each group, where rows come in groups."""
-    odd_cells: Tensor | None = None
-    """[B] booleans that mark the conformal rows with a cell of a kind that training never had."""
-    ensemble: "Prediction | None" = None
-    """For a fold's validation rows: the prediction of all members together, for the same rows."""
-    member_index: int = 0
-    """Which of the ensemble's members made this prediction, and so did not train on these rows."""
-    coverage: float = 0.9
-    per_class: bool = True
     predictive: bool = False
     """Whether probabilities and likelihoods come from `Predictive`'s draws, in place of the fast path."""
+
+    per_row: ClassVar[tuple[str, ...]] = ("low_level_features", "y", "known")
+    """The fields whose first axis is the rows."""
 
     def __len__(self) -> int:
         return self.features.shape[1]
 
     def __getitem__(self, rows: Any) -> Self:
         """Some of the rows, with nothing computed yet."""
-        per_row = {name: getattr(self, name) for name in _PER_ROW}
+        per_row = {name: getattr(self, name) for name in self.per_row}
         selected = {name: values[rows] for name, values in per_row.items() if values is not None}
         if self.undated_features is not None:
             selected["undated_features"] = self.undated_features[:, rows]
@@ -137,21 +114,6 @@ class Prediction:
     def labels(self) -> Tensor:
         assert self.y is not None, "this output needs labels"
         return self.y
-
-    @_lazy
-    def evidence(self) -> Tensor:
-        """What validation scores: the labels or, if they are noisy, log p(answers | class) [B, C]."""
-        return (
-            self.labels
-            if self.labels_are_true
-            else self.network.likelihood.evidence(self.labels, self.answers)
-        )
-
-    @property
-    def weights(self) -> Tensor:
-        """[B], how much each labelled row counts in validation."""
-        weights = self.task.row_weights(self.labels, self.network.likelihood.class_weight)
-        return weights if self.sample_weight is None else weights * self.sample_weight
 
     @_lazy
     def q(self) -> Distribution:
@@ -215,11 +177,6 @@ class Prediction:
     def decisions(self) -> Tensor:
         """The likeliest class [B], or booleans [B, C] for the chosen labels."""
         return self.probs.argmax(-1) if self.task.is_multiclass else self.steps.thresholds(self)
-
-    @_lazy
-    def sets(self) -> Tensor:
-        """[B, C] booleans, the conformal sets at `coverage`."""
-        return self.steps.sets(self)
 
     @_lazy
     def _detection(self) -> tuple[Tensor, Tensor]:

@@ -1,86 +1,89 @@
 """The fitted model, with all that a run saves."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from pyro_vbc.data.rows import Rows
-from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.splits import Split
-from pyro_vbc.inference.distributions import shared_noise
-from pyro_vbc.model import VariationalClassifier
-from pyro_vbc.predictor.background import Background
-from pyro_vbc.predictor.cell_limits import CellLimits
-from pyro_vbc.predictor.column_profile import Profile
+from pyro_vbc.errors import warn
+from pyro_vbc.features.featurizer import Featurizer
+from pyro_vbc.inference.sized import SizedByData
 from pyro_vbc.predictor.engine import Engine
-from pyro_vbc.predictor.posthoc import STEPS
+from pyro_vbc.predictor.policy import Policy
 from pyro_vbc.predictor.record import TrainingRecord
-from pyro_vbc.settings.config import Config
-from pyro_vbc.settings.plan import Plan
-from pyro_vbc.tasks.base import Task
+from pyro_vbc.predictor.row_summary import RowSummary
+from pyro_vbc.settings.validation import checked_max_error
+
+
+class TrainingLabels(SizedByData):
+    """What a fit was told of its N labelled rows, and what it found out. Each buffer may be empty."""
+
+    weights: Tensor
+    """[N] with a mean of 1, unless all rows counted alike."""
+    quality: Tensor
+    """[N], the held-out probability of each row's label, or NaN."""
+    true_classes: Tensor
+    """[N], each row's likeliest true class, if the labels may be wrong."""
+    items: Tensor
+    """With raters: for each row that was read, its position among the N rows, or -1."""
+
+    def __init__(self, **buffers: Tensor | None) -> None:
+        super().__init__()
+        dtypes = {"weights": torch.float32, "quality": torch.float32}
+        for name in ("weights", "quality", "true_classes", "items"):
+            values = buffers.get(name)
+            empty = torch.zeros(0, dtype=dtypes.get(name, torch.int64))
+            self.register_buffer(name, empty if values is None else values)
 
 
 class Predictor(Engine):
-    """An `Engine` with the schema of its inputs and the record of its training.
+    """A calibrated `Engine`, with what it knows of its inputs and of its training.
 
     weights.safetensors holds its state dict.
     """
 
-    sample_weight: Tensor
-    """[N] with a mean of 1, or empty."""
-    label_quality: Tensor
-    """[N], the held-out probability of each row's label, or NaN. It is empty if none was saved."""
-    inferred_labels: Tensor
-    """[N], each row's likeliest true class, if the labels may be wrong. Otherwise empty."""
-    items: Tensor
-    """With raters: for each row that was read, its position among the N rows, or -1. Otherwise empty."""
-    answers: Tensor
-    """[N, A, 2], the raters' answers, or empty. They are not saved."""
-    row_hashes: Tensor
-    """The sorted hashes of the rows of the fit, apart from rows so common that new data would repeat them."""
-
     def __init__(
-        self, config: Config, plan: Plan, schema: Schema, task: Task, network: VariationalClassifier
+        self,
+        calibrated: Engine,
+        summary: RowSummary,
+        labels: TrainingLabels,
+        split: Split,
+        record: TrainingRecord,
     ) -> None:
-        steps = nn.ModuleDict({step.name: step(config) for step in STEPS if task.name in step.tasks})
-        noise = shared_noise(plan.draws(config.num_draws), plan.dim)
-        super().__init__(config, plan, task, network, steps, noise)
-        self.schema = schema
-        self.steps.sets.ranks = plan.ranks
-        self.register_buffer("sample_weight", torch.zeros(0))
-        self.register_buffer("label_quality", torch.zeros(0))
-        self.register_buffer("row_hashes", torch.zeros(0, dtype=torch.int64))
-        self.register_buffer("inferred_labels", torch.zeros(0, dtype=torch.int64))
-        self.register_buffer("items", torch.zeros(0, dtype=torch.int64))
-        self.register_buffer("answers", torch.zeros(0, dtype=torch.int64), persistent=False)
-        network.schema = schema
-        self.profile = Profile(schema)
-        self.cell_limits = CellLimits(schema)
-        self.background = Background(schema)
-        self.split = Split()
-        self.record = TrainingRecord()
+        network = calibrated.network
+        super().__init__(
+            calibrated.config, calibrated.plan, calibrated.task, network, calibrated.steps, calibrated.noise
+        )
+        self.schema = summary.schema
+        network.schema = summary.schema
+        self.summary = summary.to(self.device)
+        self.labels = labels.to(self.device)
+        self.split = split
+        self.record = record
+        self._levels: dict[tuple[float, float], Tensor] = {}
+        self.eval()
 
-    def member(self, index: int) -> Engine:
-        """One member of the ensemble on its own. It shares the weights, and so follows their training."""
-        plan = replace(self.plan, members=1)
-        return Engine(self.config, plan, self.task, self.network.member(index), self.steps, self.noise)
+    @property
+    def featurizer(self) -> Featurizer:
+        return Featurizer(self.schema, self.network.encoder.stem, self.device, self.plan.preprocessing)
 
-    def remember_rows(self, rows: Rows, extras: dict[str, np.ndarray]) -> None:
-        """Records encoded rows as seen, so that they are never used to evaluate or recalibrate the model."""
-        hashes = np.union1d(self.row_hashes.cpu().numpy(), self.schema.remembered_hashes(rows, extras))
-        self.row_hashes = self.row_hashes.new_tensor(hashes)
+    def floors(self, coverage: float, per_class: bool = True) -> Tensor:
+        """[subgroups + 1, C], the sets' floors. It warns where the coverage may not hold."""
+        floors, caveat = self.steps.sets.floors(self.task, self.schema.subgroups, coverage, per_class)
+        if caveat:
+            warn(caveat)
+        return floors
 
-    def describe_model(self) -> str:
-        parts = [
-            f"{self.config.name_of('guide')} guide",
-            f"{self.config.name_of('prior')} prior",
-            f"{self.plan.encoder} encoder (frozen)" if self.plan.frozen else f"{self.plan.encoder} encoder",
-            f"k = {self.plan.dim}",
-        ]
-        if self.config.likelihood != "categorical":
-            parts.insert(2, f"{self.config.name_of('likelihood')} likelihood")
-        if self.plan.members > 1:
-            parts.append(f"{self.plan.members} members")
-        return ", ".join(parts)
+    def sets(self, probs: np.ndarray, subgroups: np.ndarray, floors: Tensor) -> np.ndarray:
+        """[N, C] booleans, the conformal sets for `probs` [N, C]. `subgroups` are the rows' codes [N]."""
+        return self.steps.sets.of(torch.from_numpy(probs), floors[torch.from_numpy(subgroups).long()]).numpy()
+
+    def policy(self, coverage: float, max_error: float | None = None) -> Policy:
+        """The gates at this coverage and error bound, on the CPU. Without `max_error`, there is no bound."""
+        unbounded = Policy(self.steps.ood.threshold.cpu(), self.floors(coverage))
+        if max_error is None:
+            return unbounded
+        bound = checked_max_error(max_error)
+        if (bound, coverage) not in self._levels:
+            self._levels[bound, coverage] = self.steps.accept.levels(unbounded, self.task, bound)
+        return Policy(unbounded.ood_threshold, unbounded.floors, self._levels[bound, coverage])

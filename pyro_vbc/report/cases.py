@@ -35,8 +35,8 @@ def cases(predictor: Predictor, evaluation: Evaluation, order: np.ndarray, capti
         "predicted": _labels(predictor, evaluation.prediction.decisions[chosen]),
         "confidence": [percent(float(value)) for value in evaluation.confidence[chosen]],
     }
-    if evaluation.prediction.ood[chosen].all() and len(predictor.profile.marks):
-        unusual = predictor.profile.unusual(evaluation.rows.take(chosen))
+    if evaluation.prediction.ood[chosen].all() and len(predictor.summary.profile.marks):
+        unusual = predictor.summary.profile.unusual(evaluation.rows.take(chosen))
         facts["unusual columns"] = [", ".join(names) or "none on its own" for names in unusual]
     return _shown(predictor, evaluation.examples[chosen], evaluation.rows.subset(chosen), facts, caption)
 
@@ -46,7 +46,7 @@ def doubtful_labels(predictor: Predictor, examples: Examples) -> page.Section:
 
     `examples` are the labelled examples that the predictor was fitted on.
     """
-    quality = predictor.label_quality.cpu().numpy()
+    quality = predictor.labels.quality.cpu().numpy()
     rated = int(np.isfinite(quality).sum())
     worst = quality.argsort(kind="stable")[:SHOWN]
     worst = worst[quality[worst] < 0.5]

@@ -28,7 +28,7 @@ _BACKBONE_COST = 100
 def section(predictor: Predictor, evaluation: Evaluation) -> Section | None:
     """None for images, and for a run that holds no background."""
     schema = predictor.schema
-    if not isinstance(schema, TableSchema) or (schema.fields and not predictor.background.is_fitted):
+    if not isinstance(schema, TableSchema) or (schema.fields and not predictor.summary.background.is_fitted):
         return None
     variants = _affordable_variants(predictor, schema)
     blocks = [] if schema.only_text else _columns(predictor, schema, evaluation, variants)
@@ -49,7 +49,7 @@ def _affordable_variants(predictor: Predictor, schema: TableSchema) -> int:
 def _columns(
     predictor: Predictor, schema: TableSchema, evaluation: Evaluation, variants: int
 ) -> list[Element]:
-    variants_of_row = 2 * max(1, len(predictor.background.rows)) * len(schema.used)
+    variants_of_row = 2 * max(1, len(predictor.summary.background.rows)) * len(schema.used)
     num_rows = min(_MAX_ROWS, variants // variants_of_row)
     if num_rows < _LEAST_ROWS:
         return [text("Ranking this table's columns would take long. Use explain, or predict --explain.")]

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pyro_vbc.data.examples import Examples
-from pyro_vbc.evaluation.discover import discover
 from pyro_vbc.evaluation.measure import Evaluation
 from pyro_vbc.fit.leaks import leak_warning
+from pyro_vbc.labelling.discover import discover
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.report import cases, page, results, sections
 from pyro_vbc.utils.files import write_whole

@@ -8,8 +8,8 @@ import torch
 
 from pyro_vbc.evaluation import geometry
 from pyro_vbc.evaluation.measure import Evaluation, Outputs
+from pyro_vbc.labelling.training_labels import rater_confusion
 from pyro_vbc.predictor.predictor import Predictor
-from pyro_vbc.predictor.training_labels import rater_confusion
 from pyro_vbc.report import importance, multiclass, multilabel, plots, subgroups
 from pyro_vbc.report.cases import cases
 from pyro_vbc.report.page import Element, Section, figure, table, text

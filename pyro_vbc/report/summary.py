@@ -4,9 +4,8 @@ from collections import Counter
 from types import ModuleType
 
 from pyro_vbc.evaluation.measure import COVERAGES, MAX_ERRORS, Evaluation
-from pyro_vbc.predictor.decide import REASONS, Gate
+from pyro_vbc.predictor.policy import REASONS, Gate
 from pyro_vbc.predictor.predictor import Predictor
-from pyro_vbc.predictor.promises import subgroup_floors
 from pyro_vbc.report import plots
 from pyro_vbc.report.page import Element, figure, table, text
 from pyro_vbc.stats.conformal import rows_needed
@@ -140,9 +139,7 @@ def _sets(predictor: Predictor, evaluation: Evaluation, wording: ModuleType) -> 
             f"Prediction sets for {coverage:.0%} hold {wording.TRUTH} in {percent(covered)} of rows, "
             f"with {set_size:.2f} labels on average."
         )
-        caveat = sets.floors(predictor.task, coverage)[1]
-        if predictor.schema.subgroups is not None:
-            caveat = subgroup_floors(predictor, coverage)[1]
+        caveat = sets.floors(predictor.task, predictor.schema.subgroups, coverage)[1]
         if caveat:
             sentences.append(f"{caveat[0].upper()}{caveat[1:]}.")
     return sentences

@@ -11,7 +11,7 @@ import pyro_vbc.guides
 from pyro_vbc.data.images.schema import ImageSchema
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import InputError, import_extra
-from pyro_vbc.predictor.decide import probability_columns, warn_if_nothing_can_be_accepted
+from pyro_vbc.predictor.batch import probability_columns, warn_if_nothing_can_be_accepted
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.serving import pyfunc
 from pyro_vbc.store import folder as store
@@ -32,7 +32,7 @@ def to_mlflow(
     mlflow_pyfunc = import_extra("mlflow.pyfunc", "mlflow", "export --mlflow")
     check_destination(path)
     signature = _signature(predictor, {"max_error": max_error, "coverage": coverage})
-    warn_if_nothing_can_be_accepted(predictor, max_error, coverage)
+    warn_if_nothing_can_be_accepted(predictor, predictor.policy(coverage, max_error), max_error)
     destination = path.resolve()
     # The model is built beside its place, so that it appears whole or not at all.
     with scratch_folder(destination) as scratch, warnings.catch_warnings():

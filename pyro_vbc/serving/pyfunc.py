@@ -13,8 +13,7 @@ from pyro_vbc.data.images.decode import Embedded
 from pyro_vbc.data.images.schema import ImageSchema
 from pyro_vbc.data.readers.memory import as_inputs
 from pyro_vbc.errors import InputError, listing
-from pyro_vbc.evaluation.answers import answer
-from pyro_vbc.predictor.decide import probability_columns
+from pyro_vbc.predictor.batch import decide_all, probability_columns
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.store import folder as store
 from pyro_vbc.utils.devices import in_float32
@@ -44,7 +43,7 @@ class Decider:
                 )
             else:
                 inputs = as_inputs(_with_spark_zone(rows, schema))
-            answers, probs = answer(self.predictor, inputs, rows.index, **params)
+            answers, probs = decide_all(self.predictor, inputs, rows.index, **params)
         except InputError as error:  # MLflow's server then answers with the status 400
             raise MlflowException.invalid_parameter_value(str(error)) from error
         probabilities = pd.DataFrame(probs, rows.index, probability_columns(self.predictor.task))

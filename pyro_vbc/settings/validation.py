@@ -41,3 +41,9 @@ def checked_callbacks(callbacks: Any) -> list[Callable[..., Any]]:
     if not all(map(callable, functions)):
         raise InputError(f"callbacks must be a list of functions that take a dict, not {callbacks!r}")
     return functions
+
+
+def checked_max_error(max_error: Any) -> float:
+    if not isinstance(max_error, float | np.floating) or not 0 < max_error < 1:
+        raise InputError(f"max_error must lie between 0 and 1, such as 0.02, not {max_error!r}")
+    return float(max_error)

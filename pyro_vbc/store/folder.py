@@ -16,11 +16,14 @@ from pyro_vbc.data.images.schema import ImageSchema
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.splits import Split
 from pyro_vbc.data.tables.schema import TableSchema
+from pyro_vbc.encoders.spec import Backbone
 from pyro_vbc.errors import InputError, is_out_of_memory, listing
 from pyro_vbc.plugins.custom import check_same_parts, fingerprints, passed_again
 from pyro_vbc.predictor.build import build_network
-from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.predictor.engine import Engine
+from pyro_vbc.predictor.predictor import Predictor, TrainingLabels
 from pyro_vbc.predictor.record import TrainingRecord
+from pyro_vbc.predictor.row_summary import RowSummary
 from pyro_vbc.settings.config import CUSTOM, checked_config
 from pyro_vbc.settings.plan import Plan
 from pyro_vbc.store import format1, migrations, private_paths
@@ -177,12 +180,11 @@ def _build_predictor(
     spec = encoders.find(parts.get("encoder", plan.encoder), plan.frozen)
     backbone = spec.backbone_for_loading(plan)
     preprocessing = spec.preprocessing(schema, plan.preprocessing, config.standardize)
-    stem = spec.stem(plan, preprocessing, backbone)
+    stem = spec.stem(preprocessing, Backbone(backbone, plan.preprocessing, plan.head, plan.width))
     network = build_network(config, plan, task, spec, stem, backbone)
-    predictor = Predictor(config, plan, schema, task, network)
-    predictor.record = record
     network.num_rows = record.rows.train
-    return predictor
+    engine = Engine.untrained(config, plan, task, network)
+    return Predictor(engine, RowSummary(schema), TrainingLabels(), Split(), record)
 
 
 def _checksum(data: bytes) -> str:

@@ -17,6 +17,7 @@ from pyro_vbc.data.examples import Examples, Table
 from pyro_vbc.data.splits import Split, hold_out
 from pyro_vbc.inference.encoder import Layers
 from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.store.format7 import starting_tensors
 
 Json = dict[str, Any]
 
@@ -57,8 +58,10 @@ def migrate_weights(old: dict[str, Tensor], predictor: Predictor) -> dict[str, T
     """The tensors under the names that the classifier uses."""
     level = _alarm_level(old["familiar_scores"].numpy(), predictor.config.false_alarm_rate)
     old = _joined_chain(old, predictor.plan.layers) | {"network.spread": torch.ones(())}
-    initial = predictor.state_dict()
-    new_names = {_old_name(predictor, name): name for name in initial}
+    initial = starting_tensors(predictor)
+    new_names = {
+        _old_name(predictor, name): name for name in initial if name.startswith(("network.", "steps."))
+    }
     tensors = {name: tensor for name, tensor in initial.items() if _ADDED_LATER.match(name)}
     tensors |= {new_names.get(name, name): tensor for name, tensor in old.items()}
     return tensors | {"steps.ood.threshold": torch.tensor(level)}

@@ -13,6 +13,9 @@ from torch import Tensor
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.predictor.cell_limits import CellLimits, Fault
 from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.store.format7 import starting_tensors
+
+_ADDED_LATER = ("cell_limits.", "background.", "row_hashes", "inferred_labels", "items")
 
 
 def migrate_json(saved: dict[str, Any], schema: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -31,12 +34,15 @@ def migrate_json(saved: dict[str, Any], schema: dict[str, Any]) -> tuple[dict[st
 
 def migrate_weights(old: dict[str, Tensor], predictor: Predictor) -> dict[str, Tensor]:
     """The tensors as format 7 has them. Those that cannot be derived keep their starting values."""
-    tensors = predictor.cell_limits.state_dict(prefix="cell_limits.")
-    tensors |= {name: getattr(predictor, name) for name in ("row_hashes", "inferred_labels", "items")}
-    tensors |= predictor.background.state_dict(prefix="background.")
+    tensors = {
+        name: tensor for name, tensor in starting_tensors(predictor).items() if name.startswith(_ADDED_LATER)
+    }
     tensors |= old
     if "split.leads" in tensors:
         tensors["split.representatives"] = tensors.pop("split.leads")
+    if "split.source" in tensors:  # It is not known which of the rows that were left out had the weight 0.
+        left_out = np.setdiff1d(np.arange(predictor.record.source_rows), tensors["split.source"])
+        tensors["split.weightless"] = torch.from_numpy(left_out)
     tensors |= _ood_score(tensors["steps.ood.quantiles"], tensors["steps.ood.surprises"])
     tensors.pop("steps.ood.strata", None)
     tensors.pop("steps.accept.levels", None)

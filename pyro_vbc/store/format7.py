@@ -3,14 +3,27 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from pyro_vbc.data.privacy import is_free_text
+from pyro_vbc.data.splits import NO_FOLD
 from pyro_vbc.data.tables.columns.category import Category
 from pyro_vbc.data.tables.numbers import Notation
 from pyro_vbc.predictor.predictor import Predictor
 
 Json = dict[str, Any]
+
+_NEW_NAMES = {
+    "profile.": "summary.profile.",
+    "cell_limits.": "summary.cell_limits.",
+    "background.": "summary.background.",
+    "row_hashes": "summary.hashes",
+    "sample_weight": "labels.weights",
+    "label_quality": "labels.quality",
+    "inferred_labels": "labels.true_classes",
+    "items": "labels.items",
+}
 
 
 def migrate_json(saved: Json, schema: Json) -> tuple[Json, Json]:
@@ -35,10 +48,36 @@ def _column(column: Json, decimal: str | None) -> Json:
 
 
 def migrate_weights(old: dict[str, Tensor], predictor: Predictor) -> dict[str, Tensor]:
+    tensors = {_renamed(name, _NEW_NAMES): tensor for name, tensor in old.items()}
+    summary = predictor.summary
+    tensors |= {f"summary.{name}": getattr(summary, name) for name in ("chosen_hashes", "repeated_hashes")}
+    tensors |= _magnitudes(old["profile.marks"], predictor)
+    if "split.fold" in old and (old["split.fold"] == NO_FOLD).any():
+        tensors["split.chosen"] = old["split.train"][old["split.fold"] == NO_FOLD]
+    # A run without subgroups now has one, whose code is 0.
+    if "steps.accept.losses" in old and not len(old.get("steps.accept.subgroups", ())):
+        tensors["steps.accept.subgroups"] = torch.zeros(len(old["steps.accept.losses"]), dtype=torch.int16)
+    return tensors
+
+
+def starting_tensors(predictor: Predictor) -> dict[str, Tensor]:
+    """The tensors of a predictor that is built and not yet loaded, under their names in format 7."""
+    old_names = {new: old for old, new in _NEW_NAMES.items()}
+    return {_renamed(name, old_names): tensor for name, tensor in predictor.state_dict().items()}
+
+
+def _renamed(name: str, prefixes: dict[str, str]) -> str:
+    for prefix, replacement in prefixes.items():
+        if name.startswith(prefix):
+            return replacement + name.removeprefix(prefix)
+    return name
+
+
+def _magnitudes(profile_marks: Tensor, predictor: Predictor) -> dict[str, Tensor]:
     """The column profile's two lowest quantiles show how small a column's numbers may be."""
-    magnitudes = predictor.cell_limits.magnitudes
-    quantiles = old["profile.marks"][: len(magnitudes.offsets)]
+    magnitudes = predictor.summary.cell_limits.magnitudes
+    quantiles = profile_marks[: len(magnitudes.offsets)]
     if len(quantiles):
         lowest, first_decile = (quantiles[:, :2].T + magnitudes.offsets).double().numpy()
         magnitudes.set_smallest(np.maximum(lowest, 0), first_decile)
-    return old | magnitudes.state_dict(prefix="cell_limits.magnitudes.")
+    return magnitudes.state_dict(prefix="summary.cell_limits.magnitudes.")

@@ -17,15 +17,17 @@ from torch import Tensor, nn
 
 from pyro_vbc.data.images.schema import ImageSchema
 from pyro_vbc.data.privacy import is_hashed
+from pyro_vbc.data.subgroups import UNSEEN
 from pyro_vbc.data.tables.columns.category import NEW_CATEGORY
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import InputError, import_extra, listing, warn
 from pyro_vbc.inference.distributions import diagonal_gaussian
+from pyro_vbc.predictor.batch import warn_if_nothing_can_be_accepted
 from pyro_vbc.predictor.fast.batchnorm import folded
+from pyro_vbc.predictor.policy import ACCEPTED, Evidence, Policy
+from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.predictor import Predictor
-from pyro_vbc.predictor.promises import subgroup_floors
 from pyro_vbc.stats.conformal import rows_needed
-from pyro_vbc.store.onnx_gates import Gates
 from pyro_vbc.utils.devices import PYRO_LOCK
 from pyro_vbc.utils.files import write_whole
 
@@ -53,7 +55,7 @@ class _Graph(nn.Module):
             self.outputs.append("accept")
         self.inputs = ["input"]
         if len(self.outputs) > len(OUTPUTS):
-            self.gates = Gates(predictor, 0.9 if coverage is None else coverage, max_error)
+            self.policy = _policy(predictor, 0.9 if coverage is None else coverage, max_error)
             if predictor.schema.subgroups is not None:
                 self.inputs.append("subgroup")
         self.predictor = copy.deepcopy(predictor).cpu().eval()
@@ -72,11 +74,38 @@ class _Graph(nn.Module):
             x = x / self.white
         prediction = self.predictor(x)
         outputs = [getattr(prediction, name) for name in OUTPUTS.values()]
-        if "set" in self.outputs:
-            outputs.append(self.gates.sets(prediction, subgroup))
-        if "accept" in self.outputs:
-            outputs.append(self.gates.accept(x, prediction, subgroup))
+        if len(self.outputs) > len(OUTPUTS):
+            outputs += self._sets_and_accept(x, prediction, subgroup)
         return tuple(outputs)
+
+    def _sets_and_accept(self, x: Tensor, prediction: Prediction, subgroup: Tensor | None) -> list[Tensor]:
+        """Whichever of these two outputs the graph has."""
+        if subgroup is None:
+            subgroup = torch.zeros_like(prediction.ood_score, dtype=torch.int64)
+        else:
+            subgroup = subgroup.where((subgroup >= 0) & (subgroup < len(self.policy.floors) - 1), UNSEEN)
+        outputs = []
+        if "set" in self.outputs:
+            outputs.append(prediction.steps.sets.of(prediction.probs, self.policy.floors[subgroup]))
+        if "accept" in self.outputs:
+            limits = self.predictor.summary.cell_limits
+            evidence = Evidence.of(
+                prediction.task, prediction.probs, prediction.decisions, prediction.ood_score, subgroup
+            )._replace(
+                is_well_formed=x.flatten(1).isinf().sum(1) == 0,
+                cell_fault=limits(x) if limits.is_fitted else None,
+            )
+            outputs.append(self.policy(evidence) == ACCEPTED)
+        return outputs
+
+
+def _policy(predictor: Predictor, coverage: float, max_error: float | None) -> Policy:
+    if len(predictor.steps.sets.conformity) < rows_needed(coverage):
+        raise InputError(f"the run has too few conformal rows for sets of the coverage {coverage:g}")
+    policy = predictor.policy(coverage, max_error)
+    if max_error is not None:
+        warn_if_nothing_can_be_accepted(predictor, policy, max_error)
+    return copy.deepcopy(policy)
 
 
 def _offsets(predictor: Predictor) -> Tensor | None:
@@ -197,18 +226,19 @@ def _metadata(predictor: Predictor, input_description: dict[str, Any]) -> dict[s
     task, sets, detector = predictor.task, predictor.steps.sets, predictor.steps.ood
     threshold = float(detector.threshold)
     coverages = [coverage for coverage in _COVERAGES if len(sets.conformity) >= rows_needed(coverage)]
+    subgroups = predictor.schema.subgroups
+    floors = {coverage: sets.floors(task, subgroups, coverage)[0].tolist() for coverage in coverages}
     metadata = {
         "classes": task.names,
         "multilabel": task.name == "multilabel",
         "input": input_description,
         "ood_threshold": threshold if np.isfinite(threshold) else None,
         "false_alarm_rate": detector.stated_rate(predictor.config),
-        "set_floors": {coverage: sets.floors(task, coverage)[0] for coverage in coverages},
+        "set_floors": {coverage: table[-1] for coverage, table in floors.items()},
     }
-    subgroups = predictor.schema.subgroups
     if subgroups is not None:
-        floors = {coverage: subgroup_floors(predictor, coverage)[0][:-1].tolist() for coverage in coverages}
-        metadata["subgroups"] = asdict(subgroups) | {"set_floors": floors}
+        by_subgroup = {coverage: table[:-1] for coverage, table in floors.items()}
+        metadata["subgroups"] = asdict(subgroups) | {"set_floors": by_subgroup}
     return metadata
 
 

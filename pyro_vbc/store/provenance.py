@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from pyro_vbc.data.examples import Examples, FileLayout, ReadOptions
+from pyro_vbc.calibration.fresh_rows import collect_items
+from pyro_vbc.data.examples import TRAIN_ONLY, Examples, FileLayout, ReadOptions
 from pyro_vbc.data.labels import drop_unlabelled, merge_spellings
-from pyro_vbc.data.raters import collect_answers
 from pyro_vbc.data.readers import named, sources
 from pyro_vbc.data.readers.compression import with_archive_names
 from pyro_vbc.data.schema import Missing
-from pyro_vbc.data.splits import hold_out, is_train_only
+from pyro_vbc.data.splits import hold_out, rows_that_may_be_held_out
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import InputError, warn
 from pyro_vbc.predictor.predictor import Predictor
@@ -19,6 +19,10 @@ from pyro_vbc.store import format1
 from pyro_vbc.store.private_paths import is_hidden
 from pyro_vbc.tasks import task_of
 
+ROLES_IN_OTHER_FILES = ("group", "rater", TRAIN_ONLY)
+"""The columns of training that also count in a file of test rows or calibration rows."""
+LEAST_TEST_ROWS = 10
+"""By default no test rows are held out, if there would be fewer than this."""
 _TEST_VALUES = 1 << 24
 """Evaluation holds several arrays of test rows × classes. By default none has more values than this."""
 
@@ -107,24 +111,29 @@ def split_off_test(
     task = task_of(examples)
     strata = task.strata(task.encode(examples)).numpy()
     rng = np.random.default_rng([seed, 1])
-    is_chosen = is_train_only(len(strata), examples.extras)
-    rows = np.flatnonzero(~is_chosen)
-    if not len(rows):
-        return examples, None, rows
+    metadata = examples.metadata
+    rows = rows_that_may_be_held_out(len(strata), metadata)
+    random_rows = metadata.random_rows(len(strata))
     if share is None:
-        share = min(0.2, _TEST_VALUES / (len(task.classes) * len(rows)))
-    train, test = hold_out(rows, strata, round(share * len(rows)), rng, examples.extras)
-    train = np.union1d(train, np.flatnonzero(is_chosen))
-    if "group" in examples.extras and not share / 2 <= len(test) / len(rows) <= 2 * share:
+        share = min(0.2, _TEST_VALUES / (len(task.classes) * max(len(rows), 1)))
+        if share * len(random_rows) < LEAST_TEST_ROWS:
+            share = 0
+    if not share or not len(rows):
+        return examples, None, rows[:0]
+    _, held_out = hold_out(rows, strata, round(share * len(rows)), rng, metadata)
+    train = np.setdiff1d(np.arange(len(strata)), held_out)
+    test = np.intersect1d(held_out, random_rows)
+    if metadata.group is not None and not share / 2 <= len(held_out) / len(rows) <= 2 * share:
         warn(
-            f"the groups differ so in size that {len(test):,} of the {len(rows):,} rows are test rows: "
+            f"the groups differ so in size that {len(held_out):,} of the {len(rows):,} rows are test rows: "
             "try another --seed"
         )
     known = np.isin(strata[test], strata[train])
     if not known.all():
         warn(f"{(~known).sum()} test rows have classes that no training row has, and are left out")
         test = test[known]
-    return examples[train], examples[test] if len(test) else None, examples.extras["labelled_position"][test]
+    assert metadata.labelled_position is not None
+    return examples[train], examples[test] if len(test) else None, metadata.labelled_position[test]
 
 
 def read_options_for(predictor: Predictor, given: ReadOptions) -> ReadOptions:
@@ -154,16 +163,16 @@ def read_options_for(predictor: Predictor, given: ReadOptions) -> ReadOptions:
     )
 
 
-def with_groups(predictor: Predictor, reading: ReadOptions) -> ReadOptions:
-    """`reading` with the run's group column, which a new file may lack."""
+def with_run_columns(predictor: Predictor, reading: ReadOptions, *roles: str) -> ReadOptions:
+    """`reading` with the run's columns of these roles, such as "group". A new file may lack them."""
     origin = Origin.of(predictor)
-    if origin is None or "group" not in origin.extras:
-        return reading
-    return replace(reading, extras={"group": origin.extras["group"]})
+    columns = origin.extras if origin else {}
+    return replace(reading, extras={role: columns[role] for role in roles if role in columns})
 
 
 def test_examples(predictor: Predictor, data: str | None, reading: ReadOptions) -> tuple[Examples, bool]:
-    """The rows to evaluate on, and whether they are the run's own test rows."""
+    """The rows to evaluate or recalibrate on, and whether they are the run's own test rows."""
+    reading = with_run_columns(predictor, reading, *ROLES_IN_OTHER_FILES)
     origin = Origin.of(predictor)
     if origin is None or (data and absolute(data) not in (origin.data, origin.test_data)):
         if data is None:
@@ -180,8 +189,7 @@ def test_examples(predictor: Predictor, data: str | None, reading: ReadOptions) 
     reading = origin.again(source, replace(reading, decimal=reading.decimal or origin.decimal))
     if origin.held_out_digest is None:
         return sources.read_for_testing(source, reading), source == (origin.test_data or origin.data)
-    extras = reading.extras | {role: name for role, name in origin.extras.items() if role == "rater"}
-    whole, _ = sources.read_for_training(origin.data, replace(reading, ignore=origin.ignore, extras=extras))
+    whole, _ = sources.read_for_training(origin.data, replace(reading, ignore=origin.ignore))
     test = _held_out(predictor, origin, drop_unlabelled(whole))
     if test is None or not len(test):
         changed = "has changed since training, or was misread by an earlier release"
@@ -204,8 +212,8 @@ def _held_out(predictor: Predictor, origin: Origin, whole: Examples) -> Examples
     schema = predictor.schema
     try:
         test = whole[positions]
-        if "rater" in whole.extras:
-            items = collect_answers(merge_spellings(whole))
+        if whole.metadata.rater is not None:
+            items = collect_items(schema, merge_spellings(whole))
             test = items[np.isin(items.positions, test.positions)]
         digest = schema.digest(schema.encode(test.inputs, Missing()), predictor.task.encode(test))
         return test if digest == origin.held_out_digest else None

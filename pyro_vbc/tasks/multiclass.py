@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyro_vbc.data.examples import Examples
+from pyro_vbc.data.raters import all_given_labels
 from pyro_vbc.data.tables.cells import as_text, category_text, distinct_texts
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.inference.base import Likelihood
@@ -33,8 +34,7 @@ class Multiclass(Task):
 
     @classmethod
     def _classes_in(cls, examples: Examples) -> np.ndarray:
-        assert examples.labels is not None
-        return _distinct_classes(examples.labels, examples.name)
+        return _distinct_classes(all_given_labels(examples), examples.name)
 
     def encode(self, examples: Examples) -> Tensor:
         assert examples.labels is not None

@@ -9,6 +9,7 @@ import safetensors.torch
 from torch import Tensor
 
 from pyro_vbc.errors import InputError
+from pyro_vbc.training import distributed
 from pyro_vbc.utils.tensor_files import write_tensors
 
 FORMAT = 6
@@ -22,6 +23,8 @@ class Checkpoint:
     path: Path
     identity: dict[str, Any]
     """The settings and a digest of the data. A checkpoint continues only the fit that wrote it."""
+    resumes: bool = True
+    """Whether to continue from a file that is at the path already. Otherwise that file is deleted."""
 
     def save(self, tensors: dict[str, Tensor], history: list[dict[str, float]]) -> None:
         metadata = {
@@ -32,6 +35,10 @@ class Checkpoint:
 
     def load(self) -> tuple[dict[str, Tensor], list[dict[str, float]]] | None:
         """The saved tensors and history, or None if there is no checkpoint yet."""
+        if not self.resumes:
+            if distributed.rank() == 0:
+                self.path.unlink(missing_ok=True)
+            return None
         if not self.path.exists():
             return None
         try:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from pyro_vbc.data.targets import Targets
 from pyro_vbc.errors import TrainingDiverged
 from pyro_vbc.settings.plan import Plan
 from pyro_vbc.training import distributed
@@ -32,7 +33,7 @@ class Trainable(Protocol):
     network: Any
     optimizer: torch.optim.Optimizer
 
-    def step(self, prepared: Tensor, y: Tensor, rows: int, mixup_share: Tensor | None) -> float: ...
+    def step(self, prepared: Tensor, targets: Targets, rows: int) -> float: ...
 
 
 def train(

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
+import joblib
 import torch
 from threadpoolctl import threadpool_limits
 
@@ -19,7 +20,6 @@ _WORK_PER_THREAD = 1 << 25
 """A batch gets one thread for each this many multiply-adds, which take about a millisecond."""
 _LOOKS = 3
 _PROC = Path("/proc")
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 class _Limits:
@@ -105,18 +105,12 @@ def thread_count(work: float) -> int:
     return min(count, free_cores())
 
 
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # without a quota, the file is absent or starts with "max"
-        quota, period = map(int, _CPU_QUOTA.read_text().split())
-        cores = min(cores, max(1, quota // period))
-    return cores
-
-
 def free_cores() -> int:
-    """The usable cores, or fewer if other programs leave fewer idle right now. Only Linux tells that."""
-    cores = usable_cores()
+    """The cores that this process may use, or fewer if other programs leave fewer idle right now.
+
+    Only Linux tells that. On two busy cores, a CNN trains eight times as long with two threads as with one.
+    """
+    cores = joblib.cpu_count()
     with suppress(OSError, ValueError, IndexError):
         # One look may catch a task that runs for an instant, or one of our own threads as it falls asleep.
         for _ in range(_LOOKS):

@@ -38,7 +38,7 @@ def assert_saves_and_opens(model, x):
 def test_the_default_text_fit(notes, language_model, monkeypatch):
     ask_for_kernel(language_model)
     name = f"hf:{language_model}"
-    monkeypatch.setattr("pyro_vbc.fit.default_backbones.SENTENCE_MODELS", (name, name))
+    monkeypatch.setattr("pyro_vbc.features.backbones.SENTENCE_MODELS", (name, name))
     model = VBClassifier(epochs=1, members=2).fit(notes.note[:60], notes.topic[:60])
     assert model._predictor.config.text_encoder == name
     assert_saves_and_opens(model, notes.note[:5])
@@ -49,7 +49,7 @@ def test_the_default_photo_fit(tmp_path, monkeypatch):
     transformers.Dinov2Model(transformers.Dinov2Config(image_size=28, **sizes)).save_pretrained("dino")
     transformers.ViTImageProcessor(size={"height": 28, "width": 28}).save_pretrained("dino")
     ask_for_kernel(tmp_path / "dino")
-    monkeypatch.setattr("pyro_vbc.fit.default_backbones.BACKBONE", "hf:dino")
+    monkeypatch.setattr("pyro_vbc.features.backbones.BACKBONE", "hf:dino")
     paths = [tmp_path / f"{number}.jpg" for number in range(24)]
     for number, path in enumerate(paths):
         Image.fromarray(np.random.default_rng(number).integers(256, size=(150, 200, 3), dtype=np.uint8)).save(

@@ -10,8 +10,8 @@ from scipy import sparse
 from pyro_vbc import DataWarning, InputError, VBClassifier
 from pyro_vbc.data.examples import Table
 from pyro_vbc.data.groups import group_duplicates
-from pyro_vbc.data.readers.extras import from_column
 from pyro_vbc.data.readers.memory import as_examples
+from pyro_vbc.data.readers.metadata import from_column
 from pyro_vbc.data.splits import split_rows
 from pyro_vbc.fit.screen import screen
 from pyro_vbc.settings.config import Config

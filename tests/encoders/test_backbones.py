@@ -134,7 +134,7 @@ def test_a_run_holds_the_backbone_under_its_published_names(photos, family, free
 
 def test_auto_takes_a_frozen_backbone_for_photos(cli, photos, no_report, monkeypatch):
     name = write_model("dinov2")
-    monkeypatch.setattr("pyro_vbc.fit.default_backbones.BACKBONE", name)
+    monkeypatch.setattr("pyro_vbc.features.backbones.BACKBONE", name)
     words = ["train", "--data", "photos", "--out", "run"]
     assert "hf:dinov2 encoder (frozen), k = 64, 8 members" in cli(*words).err
     assert json.loads(Path("run/metrics.json").read_text())["test"]["accuracy"] > 0.9
@@ -163,7 +163,7 @@ def test_a_checkpoint_leaves_out_the_frozen_backbone_and_resumes_exactly(cli, ph
 
 
 def test_with_no_network_auto_warns_and_trains_from_scratch(photos, monkeypatch, capsys):
-    monkeypatch.setattr("pyro_vbc.fit.default_backbones.BACKBONE", "hf:no/such-model")
+    monkeypatch.setattr("pyro_vbc.features.backbones.BACKBONE", "hf:no/such-model")
     with pytest.warns(DataWarning, match="could not get .*'no/such-model'.* from scratch"):
         model = VBClassifier(epochs=1).fit(photos[0][::3], photos[1][::3])
     assert model._predictor.plan.encoder == "fast-cnn"
@@ -172,7 +172,7 @@ def test_with_no_network_auto_warns_and_trains_from_scratch(photos, monkeypatch,
 
 def test_the_default_backbone_is_loaded_once(photos, monkeypatch):
     name = write_model("dinov2")
-    monkeypatch.setattr("pyro_vbc.fit.default_backbones.BACKBONE", name)
+    monkeypatch.setattr("pyro_vbc.features.backbones.BACKBONE", name)
     load = Mock(wraps=transformers.AutoModel.from_pretrained)
     monkeypatch.setattr(transformers.AutoModel, "from_pretrained", load)
     model = VBClassifier(epochs=1, members=1).fit(*photos)
@@ -183,7 +183,7 @@ def test_the_default_backbone_is_loaded_once(photos, monkeypatch):
 def test_auto_trains_from_scratch_if_only_the_weights_cannot_be_had(photos, hub_cache, monkeypatch):
     write_model("dinov2")
     Path("dinov2/model.safetensors").unlink()
-    monkeypatch.setattr("pyro_vbc.fit.default_backbones.BACKBONE", f"hf:{hub_cache.add('dinov2')}")
+    monkeypatch.setattr("pyro_vbc.features.backbones.BACKBONE", f"hf:{hub_cache.add('dinov2')}")
     with pytest.warns(DataWarning, match="could not get the weights .* from scratch"):
         model = VBClassifier(epochs=1).fit(photos[0][::3], photos[1][::3])
     assert model._predictor.plan.encoder == "fast-cnn"

@@ -148,7 +148,7 @@ def test_offline_a_cache_of_transformers_alone_falls_back_to_ngrams(
     notes, language_model, hub_cache, monkeypatch
 ):
     name = f"hf:{hub_cache.add(language_model)}"
-    monkeypatch.setattr("pyro_vbc.fit.default_backbones.SENTENCE_MODELS", (name, name))
+    monkeypatch.setattr("pyro_vbc.features.backbones.SENTENCE_MODELS", (name, name))
     with pytest.warns(DataWarning, match="Meanwhile the texts are read as n-grams"):
         model = VBClassifier(epochs=1, members=1).fit(notes[["note"]][:60], notes.topic[:60])
     assert model._predictor.plan.encoder == "text"

@@ -29,7 +29,7 @@ def reader(notes):
 
 def test_the_values_are_those_of_shap_with_every_subset(fitted, blobs):
     x = blobs.x_test[:3]
-    background = fitted._predictor.background.rows.numpy()
+    background = fitted._predictor.summary.background.rows.numpy()
     # With six columns it tries every subset. shap's ExactExplainer would first compile for ten seconds.
     expected = shap.KernelExplainer(fitted.predict_proba, background)(x, l1_reg=False, silent=True)
     why = fitted.explain(x)
@@ -39,7 +39,7 @@ def test_the_values_are_those_of_shap_with_every_subset(fitted, blobs):
 
 
 def test_the_background_stands_for_the_training_rows_and_is_none_of_them(fitted, blobs):
-    background = fitted._predictor.background.rows.numpy()
+    background = fitted._predictor.summary.background.rows.numpy()
     assert (background[:, None] == blobs.x).sum(2).max() <= 2
     np.testing.assert_allclose(background.mean(0), blobs.x.mean(0), atol=0.15)
     np.testing.assert_allclose(fitted.explain(blobs.x[:1]).base_values, 1 / 3, atol=0.08)
@@ -126,7 +126,9 @@ def test_label_sets_sparse_rows_and_a_guide_with_draws_of_its_own(chained, tags)
 def test_saving_and_swapping_keep_the_background(fitted, blobs):
     fitted.save("run")
     for other in (VBClassifier.load("run", "cpu"), fitted.swap(blobs.x, blobs.y, epochs=1)):
-        assert torch.equal(other._predictor.background.rows, fitted._predictor.background.rows)
+        assert torch.equal(
+            other._predictor.summary.background.rows, fitted._predictor.summary.background.rows
+        )
 
 
 def test_the_csv_gives_the_main_reasons(cli, refused, harvest, reader):

@@ -9,9 +9,9 @@ from pyro.infer import Predictive
 from scipy import sparse
 
 from pyro_vbc import VBClassifier
+from pyro_vbc.calibration.perturbations import perturbed
 from pyro_vbc.data.images.schema import ImageSchema
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.fit.perturbations import perturbed
 from pyro_vbc.inference.stretch import Stretch
 
 

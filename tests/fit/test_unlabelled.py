@@ -8,8 +8,8 @@ from pyro import poutine
 from sklearn.datasets import load_digits
 
 from pyro_vbc import DataWarning, InputError, VBClassifier
+from pyro_vbc.features.cache import BackboneCache
 from pyro_vbc.fit import infer_labels, unlabelled
-from pyro_vbc.fit.feature_cache import BackboneCache
 from pyro_vbc.inference import beliefs
 
 pytestmark = pytest.mark.usefixtures("short_rounds")
@@ -213,7 +213,7 @@ def test_ten_labelled_sentences_are_text_and_not_ten_categories(notes):
 
 def test_text_with_few_labels_takes_the_sentence_model(notes, language_model, monkeypatch):
     name = f"hf:{language_model}"
-    monkeypatch.setattr("pyro_vbc.fit.default_backbones.SENTENCE_MODELS", (name, name))
+    monkeypatch.setattr("pyro_vbc.features.backbones.SENTENCE_MODELS", (name, name))
     few = VBClassifier(members=1, epochs=1).fit(notes.note[:60].tolist(), notes.topic[:60])
     many = VBClassifier(members=1, epochs=1).fit(notes.note.tolist(), notes.topic)
     assert (few._predictor.config.text_encoder, many._predictor.config.text_encoder) == (name, None)

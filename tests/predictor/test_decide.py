@@ -10,13 +10,13 @@ import pandas as pd
 import pytest
 import safetensors.torch
 import torch
+from pyro_vbc.predictor.decide import Evidence, Gate, decide
 from scipy.spatial.distance import cdist
 from sklearn.metrics import jaccard_score
 
 from pyro_vbc import DataWarning, VBClassifier
 from pyro_vbc.inference.nearest_cluster import NearestCluster, ranked
 from pyro_vbc.predictor.cell_limits import NO_FAULT
-from pyro_vbc.predictor.decide import Evidence, Gate, decide
 from pyro_vbc.tasks.multilabel import Multilabel
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -277,7 +277,7 @@ def test_the_temperature_is_fitted_for_the_members_average(monkeypatch):
     x = rng.normal(size=(40, 300))[y] * 0.33 + rng.normal(size=(2200, 300))
     settings = {"members": 6, "epochs": 12, "device": "cpu"}
     for_average = VBClassifier(**settings).fit(x[:200], y[:200])
-    monkeypatch.setattr("pyro_vbc.fit.temperature.member_offsets", lambda *_: 0.0)
+    monkeypatch.setattr("pyro_vbc.calibration.temperature.member_offsets", lambda *_: 0.0)
     for_one = VBClassifier(**settings).fit(x[:200], y[:200])
     x, y = x[200:], y[200:]
     assert for_average.log_prob(x, y).mean() > for_one.log_prob(x, y).mean() + 0.05

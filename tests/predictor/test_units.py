@@ -28,7 +28,7 @@ def test_rows_in_another_unit_are_refused_and_clean_rows_are_not(kind):
     model = VBClassifier(**QUICK).fit(x[:800], y[:800])
     new = x[800:][x[800:].any(axis=1)]
     assert model.accept(new, 0.05).mean() > 0.8
-    assert (model._predictor.cell_limits.faults(model._rows(new)) != NO_FAULT).mean() < 0.01
+    assert (model._predictor.summary.cell_limits.faults(model._rows(new)) != NO_FAULT).mean() < 0.01
     for factor in (1000, 100, 1 / 100, 1 / 1000):
         assert model.accept(new * factor, 0.05).mean() <= 0.01
 
@@ -37,7 +37,7 @@ def test_the_reason_names_the_column_or_the_unit():
     x, y = measurements("centred", np.random.default_rng(1))
     x["grams"] = np.random.default_rng(2).uniform(200, 900, len(x))
     model = VBClassifier(**QUICK).fit(x, y)
-    limits = model._predictor.cell_limits
+    limits = model._predictor.summary.cell_limits
     (in_kilos,) = set(limits.faults(model._rows(x.assign(grams=x.grams / 1000))))
     assert limits.describe(in_kilos) == "the column 'grams' is far outside its training range"
     shrunk = (x / 1000).assign(grams=x.grams)
@@ -48,7 +48,7 @@ def test_the_reason_names_the_column_or_the_unit():
 def test_a_wide_matrix_near_zero_keeps_its_clean_rows():
     x = np.random.default_rng(0).normal(size=(1100, 512)).clip(0)
     model = VBClassifier(epochs=1, members=1).fit(x[:100], np.arange(100) % 2)
-    too_small = model._predictor.cell_limits.magnitudes.are_too_small(
+    too_small = model._predictor.summary.cell_limits.magnitudes.are_too_small(
         model._rows(x[100:]).take(slice(None)).to(model._predictor.device)
     )
     assert too_small.any(1).float().mean() < 0.01
@@ -57,5 +57,5 @@ def test_a_wide_matrix_near_zero_keeps_its_clean_rows():
 def test_a_run_of_format_7_refuses_a_column_in_another_unit(request):
     model = VBClassifier.load(request.config.rootpath / "tests/fixtures/format-7/recalibrated-table")
     row = {"width": 2.0, "weight": 45.0, "region": "north", "remark": "fine", "picked": "2024-03-01"}
-    faults = model._predictor.cell_limits.faults(model._rows([row, row | {"weight": 0.045}]))
+    faults = model._predictor.summary.cell_limits.faults(model._rows([row, row | {"weight": 0.045}]))
     assert (faults == NO_FAULT).tolist() == [True, False]

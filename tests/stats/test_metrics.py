@@ -10,8 +10,8 @@ from sklearn.calibration import calibration_curve
 from torch.nn.functional import cross_entropy
 
 from pyro_vbc import DataWarning, InputError
+from pyro_vbc.calibration.temperature import fit_factors
 from pyro_vbc.evaluation import geometry
-from pyro_vbc.fit.temperature import fit_factors
 from pyro_vbc.inference.mahalanobis import Mahalanobis
 from pyro_vbc.predictor.posthoc.ood import Detector, part_quantiles
 from pyro_vbc.settings.config import Config

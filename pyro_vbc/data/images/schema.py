@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from joblib import cpu_count
 from PIL import Image
 from scipy import sparse
 
@@ -15,7 +16,6 @@ from pyro_vbc.data.images.decode import Framing, Scale, open_picture, random_cro
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Missing, Schema
 from pyro_vbc.errors import InputError, warn
-from pyro_vbc.utils.threads import usable_cores
 
 CACHE_BYTES = 1 << 30
 """Decoded training images stay in memory up to this size. Larger sets stream from disk."""
@@ -150,7 +150,7 @@ class ImageSchema(Schema):
                 images[position] = decode(rows[position])
 
         # Pillow releases the GIL while it decodes, but threads do not pay for tiny images.
-        workers = min(usable_cores(), 16) if self.height * self.width > 32 * 32 else 1
+        workers = min(cpu_count(), 16) if self.height * self.width > 32 * 32 else 1
         # Even a small batch has a chunk for each thread.
         chunks = np.array_split(np.arange(len(rows)), max(min(workers, len(rows)), len(rows) // 16 + 1))
         with ThreadPoolExecutor(workers) as pool:

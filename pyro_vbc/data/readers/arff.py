@@ -13,7 +13,7 @@ from scipy import sparse
 
 from pyro_vbc.data.examples import Examples, ReadOptions, Table
 from pyro_vbc.data.readers.arff_syntax import Arff, Attribute, parse_arff
-from pyro_vbc.data.readers.extras import from_column
+from pyro_vbc.data.readers.metadata import from_columns
 from pyro_vbc.data.readers.table_examples import table_examples
 from pyro_vbc.data.readers.text_files import encoding_of, open_text
 from pyro_vbc.errors import InputError, listing, warn
@@ -34,10 +34,10 @@ def read_arff(path: Path, options: ReadOptions) -> Examples:
         Table(frame, str(path), options.decimal, date_order=options.date_order), options, path.parent
     )
     has_equal_weights = len(set(parsed.weights)) == 1
-    if has_equal_weights or "weight" in examples.extras or not options.for_training:
+    if has_equal_weights or examples.metadata.weight is not None or not options.for_training:
         return examples
-    weights = from_column("weight", Table(pd.DataFrame({"weight": parsed.weights}), str(path)), "weight")
-    return replace(examples, extras=examples.extras | {"weight": weights})
+    weights = Table(pd.DataFrame({"weight": parsed.weights}), str(path))
+    return examples.with_metadata(weight=from_columns(weights, {"weight": "weight"}).weight)
 
 
 def _columns(parsed: Arff) -> Iterator[_Cells]:

@@ -92,7 +92,7 @@ def read_for_training(source: str, reading: ReadOptions) -> tuple[Examples, Exam
     if train is None:
         train = _require_data(test, source)
         test = None
-    if reading.extras.keys() - train.extras.keys():
+    if len(train.metadata.arrays()) < len(reading.extras):
         raise InputError(
             f"--{next(iter(reading.extras)).replace('_', '-')} names a column, and {source} is no table"
         )

@@ -9,8 +9,8 @@ import numpy as np
 from pyro_vbc.data.examples import TRAIN_ONLY, Examples, ReadOptions, Table
 from pyro_vbc.data.labels import NO_LABEL, label_matrix, without_error_cells
 from pyro_vbc.data.limits import MAX_COLUMNS
-from pyro_vbc.data.readers.extras import from_column
 from pyro_vbc.data.readers.image_lists import image_list
+from pyro_vbc.data.readers.metadata import from_columns
 from pyro_vbc.data.tables.cells import LISTS, distinct_texts, name_key
 from pyro_vbc.data.tables.numbers import readings, with_shown_mark
 from pyro_vbc.data.tables.overrides import find_column
@@ -19,7 +19,7 @@ from pyro_vbc.errors import InputError, listing, warn
 
 
 def table_examples(table: Table, options: ReadOptions, folder: Path) -> Examples:
-    """Splits a table into inputs, labels and extras. Relative image paths start from `folder`."""
+    """Splits a table into inputs, labels and metadata. Relative image paths start from `folder`."""
     present = {name_key(name) for name in table.frame}
     if options.may_lack_labels and not any(name_key(name) in present for name in options.target):
         options = replace(options, labelled=False)
@@ -53,9 +53,9 @@ def table_examples(table: Table, options: ReadOptions, folder: Path) -> Examples
     layout = table.layout | examples.layout | {"target": targets}
     if table.frame.shape[1] <= MAX_COLUMNS:
         layout["header"] = list(table.frame)
-    extras = {role: from_column(role, table, name) for role, name in extra_columns.items()}
+    metadata = from_columns(table, extra_columns)
     kept = table.frame[[find_column(table, name) for name in options.keep]] if options.keep else None
-    examples = replace(examples, layout=layout, extras=extras, kept=kept)
+    examples = replace(examples, layout=layout, metadata=metadata, kept=kept)
 
     if not targets:
         return examples

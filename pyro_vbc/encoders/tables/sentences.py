@@ -11,6 +11,7 @@ from pyro_vbc.data.tables.columns.base import Column
 from pyro_vbc.data.tables.columns.text import cell_texts
 from pyro_vbc.data.tables.columns.tokens import Tokens
 from pyro_vbc.encoders import hub
+from pyro_vbc.encoders.spec import Backbone
 from pyro_vbc.encoders.tables.ngrams import TEXT_NETWORK_DEFAULTS, TableAndTexts, TextStem, TextTable
 from pyro_vbc.encoders.tables.pooling import check_no_chat_template, pooling_of, text_rules
 from pyro_vbc.encoders.tables.tabular import RATES, Tabular, WindowDropout, residual_mlp
@@ -92,10 +93,11 @@ class Sentences(TextTable):
         assert plan.preprocessing is not None
         return hub.Model.untrained(plan.preprocessing["model"])
 
-    def stem(self, plan: Plan, preprocessing: Any, backbone: Any) -> nn.Module:
-        assert plan.preprocessing is not None
-        embedder = Embedder(backbone, preprocessing, plan.preprocessing["pooling"])
-        width = len(preprocessing.slots) * backbone.model.config.hidden_size
+    def stem(self, preprocessing: Any, backbone: Backbone) -> nn.Module:
+        assert backbone.settings is not None
+        module: Any = backbone.module
+        embedder = Embedder(module, preprocessing, backbone.settings["pooling"])
+        width = len(preprocessing.slots) * module.model.config.hidden_size
         return SentenceStem.of(preprocessing=preprocessing, backbone=embedder, scaling=Scaling(width))
 
     def build(self, plan: Plan, preprocessing: Any, backbone: Any) -> Layers:

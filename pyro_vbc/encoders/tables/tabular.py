@@ -1,6 +1,5 @@
 """The default for tables: robust inputs, learnt embeddings of each number, and a small residual MLP."""
 
-import math
 from functools import lru_cache
 from typing import Any
 
@@ -10,11 +9,9 @@ from torch import Tensor, nn
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.encoders.spec import UNBOUNDED, ByRows, Condition, Defaults, EncoderSpec
-from pyro_vbc.encoders.tables.fused import FirstLayer, Interpolated, ResidualLayer
 from pyro_vbc.encoders.tables.quantiles import SPAN, RobustStem
 from pyro_vbc.inference.encoder import Layers, Roles
 from pyro_vbc.settings.plan import Plan, Role
-from pyro_vbc.utils.devices import is_exporting
 
 RAMPS = 24
 """A number's rank passes through this many ramps. A ramp is a line that is clipped to [-1, 1]."""
@@ -83,19 +80,6 @@ class ResidualMLP(Layers):
     def parameter_roles(self) -> Roles:
         return {Role.INPUT: self.inputs.parameters(), Role.OUTPUT_MATRIX: [self.output.weight]}
 
-    def forward(self, prepared: Tensor) -> Tensor:
-        layers: list[Any] = list(self)
-        inputs, first, *later = layers
-        if not isinstance(inputs, Embeddings) or prepared.requires_grad or not first.is_fused(prepared):
-            return super().forward(prepared)
-        # The gains scale the first layer's weights, which are far fewer than its inputs.
-        weight = first.linear.weight * inputs.gain
-        mask = first.dropout.mask_of((*prepared.shape[:2], weight.shape[2]), prepared.device)
-        hidden = FirstLayer.apply(*inputs.fixed_and_learnt(prepared), weight, first.linear.bias, mask)
-        for layer in later:
-            hidden = layer(hidden)
-        return hidden
-
 
 class Embeddings(nn.Module):
     """The stem's output [..., B, columns] -> [..., B, width], with a learnt gain on each output.
@@ -139,20 +123,6 @@ class Embeddings(nn.Module):
         if self.table is not None:
             parts.append(self._embed_codes(x[..., self.dense :, :]))
         return (self.dropout(torch.cat(parts, -2)) * self.gain).mT
-
-    def fixed_and_learnt(self, prepared: Tensor) -> tuple[Tensor, Tensor]:
-        """The outputs in training, before the gains: the stem's [M, B, a], and the embeddings [M, b, B]."""
-        members, rows, _ = prepared.shape
-        parts = []
-        if self.numbers:
-            ranks = prepared[..., : self.numbers].mT.contiguous().unsqueeze(2)
-            on_grid = self._on_grid()
-            mask = self.dropout.mask_of((*on_grid.shape[:3], rows), prepared.device)
-            parts.append(Interpolated.apply(on_grid, self._position(ranks), mask).flatten(1, 2))
-        if self.table is not None:
-            parts.append(self.dropout(self._embed_codes(prepared[..., self.dense :].mT)))
-        learnt = parts[0] if len(parts) == 1 else torch.cat([prepared.new_empty(members, 0, rows), *parts], 1)
-        return self.dropout(prepared[..., : self.dense]), learnt
 
     def _embed_codes(self, codes: Tensor) -> Tensor:
         """Large columns' codes [..., columns, B] -> embeddings [..., CATEGORY_VALUES × columns, B]."""
@@ -198,15 +168,7 @@ class HiddenLayer(nn.Module):
     def parameter_roles(self) -> Roles:
         return {Role.HIDDEN_MATRIX: [self.linear.weight]}
 
-    def is_fused(self, x: Tensor) -> bool:
-        """Whether x takes the fast path, which is for training an ensemble eagerly, on a CPU, in float32."""
-        is_ensemble = x.ndim == 3 and self.linear.weight.ndim == 3
-        is_plain = x.is_cpu and not is_exporting() and not torch.is_autocast_enabled("cpu")
-        return self.training and is_ensemble and is_plain
-
     def forward(self, x: Tensor) -> Tensor:
-        if self.residual and self.is_fused(x):
-            return ResidualLayer.apply(x, self.linear.weight, self.linear.bias, self.dropout.mask(x))
         activations = self.linear(x).relu_()
         if not self.residual:
             return self.dropout(activations)
@@ -227,12 +189,9 @@ class WindowDropout(nn.Dropout):
         return x * self.mask(x) if self.training and self.p else x
 
     def mask(self, x: Tensor) -> Tensor:
-        return self.mask_of(x.shape, x.device)
-
-    def mask_of(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
-        size = math.prod(shape)
+        size = x.numel()
         start = int(torch.randint(self.WINDOWS, ()))
-        return _long_mask(size + self.WINDOWS, self.p, device)[start : start + size].view(shape)
+        return _long_mask(size + self.WINDOWS, self.p, x.device)[start : start + size].view(x.shape)
 
 
 @lru_cache(8)

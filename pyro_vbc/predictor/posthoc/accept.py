@@ -1,14 +1,11 @@
 """The bound on the error among automated rows. It is calibrated on the rows that pass the other gates."""
 
-from typing import Any
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_vbc.errors import InputError
+from pyro_vbc.predictor.labelled import LabelledPrediction
+from pyro_vbc.predictor.policy import ACCEPTED, NO_RIVAL, Evidence, Policy
 from pyro_vbc.predictor.posthoc.base import Step
-from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.settings.config import Config
 from pyro_vbc.stats import rounding
 from pyro_vbc.stats.risk_control import highest_level
@@ -23,7 +20,7 @@ MOST_EXPECTED_LOSS = 0.5
 class Accept(Step):
     """Its buffers describe n conformal rows.
 
-    Each is given its likeliest label, and its cells are all usual. Only one row of each group counts.
+    They pass the gates that have no threshold. Only one row of each unit counts.
     """
 
     name = "accept"
@@ -39,7 +36,7 @@ class Accept(Step):
     They show whether a row's set holds another class, at any coverage.
     """
     subgroups: Tensor
-    """[n], each row's subgroup. It is empty in a run without subgroups."""
+    """[n], each row's subgroup."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -48,85 +45,68 @@ class Accept(Step):
         self.register_buffer("rivals", torch.zeros(0, 0, dtype=torch.int16))
         self.register_buffer("rival_probs", torch.zeros(0, 0))
         self.register_buffer("subgroups", torch.zeros(0, dtype=torch.int16))
-        self._levels: dict[tuple[float, float, int | None], float] = {}
 
-    def scores_to_keep(self, conformal: Prediction) -> dict[str, Tensor]:
+    def scores_to_keep(self, conformal: LabelledPrediction) -> dict[str, Tensor]:
         task, probs, decisions = conformal.task, conformal.probs, conformal.decisions
-        is_chosen = task.indicators(decisions)
-        others = probs.masked_fill(is_chosen, -1)
-        rival_probs, rivals = others.topk(min(RIVALS, probs.shape[1]))
+        evidence = Evidence.of(task, probs, decisions, conformal.ood_score, conformal.subgroups)
+        # Rows that no threshold could let through are mostly right, and would hide the others' errors.
+        without_thresholds = Policy(probs.new_tensor(torch.inf), probs.new_full((1, probs.shape[1]), 2.0))
+        as_one_subgroup = evidence._replace(
+            subgroup=torch.zeros_like(evidence.subgroup), cell_fault=conformal.cell_faults
+        )
+        is_counted = (without_thresholds(as_one_subgroup) == ACCEPTED) & conformal.is_representative
+        rival_probs, rivals = evidence.rival_probs.topk(min(RIVALS, probs.shape[1]))
         kept = {
-            "expected_losses": task.expected_loss(probs, decisions),
+            "expected_losses": evidence.expected_loss,
             "losses": task.bounded_loss(decisions, conformal.labels),
-            "ood_scores": conformal.ood_score,
+            "ood_scores": evidence.ood_score,
             "rivals": rivals.short(),
             "rival_probs": rival_probs,
+            "subgroups": conformal.subgroups,
         }
-        is_counted = _is_counted(conformal)
         return {name: values[is_counted] for name, values in kept.items()}
 
-    def subgroups_to_keep(self, conformal: Prediction, subgroups: Tensor) -> dict[str, Tensor]:
-        return {"subgroups": subgroups[_is_counted(conformal)]}
+    def levels(self, unbounded: Policy, task: Task, max_error: float) -> Tensor:
+        """The `levels` that give a policy on the CPU this error bound. Each subgroup has its own."""
+        ceiling = max(MOST_EXPECTED_LOSS, max_error)
+        expected_losses, losses = self.expected_losses.cpu(), self.losses.cpu()
+        may_be_accepted = self.passing_rows(unbounded) & (expected_losses < ceiling)
+        levels = torch.full_like(unbounded.levels, -torch.inf)
+        for subgroup in range(len(levels) - 1):
+            rows = may_be_accepted & (self.subgroups.cpu() == subgroup)
+            level = highest_level(
+                expected_losses[rows].numpy(), losses[rows].numpy(), max_error, binary=task.is_multiclass
+            )
+            levels[subgroup] = min(level, ceiling)
+        return levels
 
-    def conformalize(self, task: Task, config: Config) -> None:
-        if not config.subgroups:  # an earlier calibration may have had some
-            self.subgroups = self.subgroups[:0]
-        self._levels = {}
-
-    def level(
-        self, steps: Any, task: Task, max_error: Any, coverage: float, subgroup: int | None = None
-    ) -> float:
-        """The expected loss below which a row is accepted, or -inf if no row can be.
-
-        `steps` are the predictor's, and supply the OOD threshold and the sets.
-        With a `subgroup`, the level is for its rows, and only they calibrate it.
-        """
-        if not isinstance(max_error, float | np.floating) or not 0 < max_error < 1:
-            raise InputError(f"max_error must lie between 0 and 1, such as 0.02, not {max_error!r}")
-        bound = float(max_error)
-        key = (bound, coverage, subgroup)
-        if key not in self._levels:
-            ceiling = max(MOST_EXPECTED_LOSS, bound)
-            rows = self.passing_rows(steps, task, coverage, subgroup) & (self.expected_losses < ceiling)
-            expected = self.expected_losses[rows].cpu().numpy()
-            losses = self.losses[rows].cpu().numpy()
-            level = highest_level(expected, losses, bound, binary=task.is_multiclass)
-            self._levels[key] = min(level, ceiling)
-        return self._levels[key]
-
-    def passing_rows(self, steps: Any, task: Task, coverage: float, subgroup: int | None = None) -> Tensor:
-        """[n] booleans that mark the rows that are not flagged, and whose set holds no other class."""
-        passes = self.ood_scores <= steps.ood.threshold
-        if not self.rivals.numel():
-            return passes
-        if subgroup is None:
-            floors = self.rival_probs.new_tensor(steps.sets.floors(task, coverage)[0])
-        else:
-            floors = self.rival_probs.new_tensor(steps.sets.floors_within(subgroup, task, coverage)[0])
-            passes &= self.subgroups == subgroup
-        rivals = self.rivals.long()
-        is_in_set = self.rival_probs >= floors[rivals]
-        # Each floor is just below the probability of one of these rows, and would be higher without that row.
-        # To judge that row like a new one, the class counts as outside its set, unless the row has repeats.
-        sets_floor = is_in_set & (self.rival_probs <= floors[rivals] * (1 + 2 * rounding.PROBABILITY))
-        sets_floor &= passes[:, None]
-        is_alone = torch.bincount(rivals[sets_floor], minlength=len(floors)) == 1
-        passes &= (~is_in_set | (sets_floor & is_alone[rivals])).all(1)
-        if self.rivals.shape[1] < len(task.classes):
+    def passing_rows(self, unbounded: Policy) -> Tensor:
+        """[n] booleans that mark the rows that a policy without an error bound accepts."""
+        evidence = Evidence(
+            self.ood_scores.cpu(),
+            self.subgroups.long().cpu(),
+            self.expected_losses.cpu(),
+            self.rivals.long().cpu(),
+            self.rival_probs.cpu(),
+        )
+        passes = unbounded(_as_new_rows(evidence, unbounded)) == ACCEPTED
+        if 0 < evidence.rivals.shape[1] < unbounded.floors.shape[1]:
             # A class that was not kept may be in the set. Such a row counts only if it harms the bound.
-            is_unsure = self.rival_probs[:, -1] > floors.min()
-            passes &= ~is_unsure | (self.losses > 0)
+            is_unsure = evidence.rival_probs[:, -1] > unbounded.floors.amin(1)[evidence.subgroup]
+            passes &= ~is_unsure | (self.losses.cpu() > 0)
         return passes
 
 
-def _is_counted(conformal: Prediction) -> Tensor:
-    """[B] booleans that mark the rows that calibrate the bound."""
-    is_chosen = conformal.task.indicators(conformal.decisions)
-    # The gate on sets stops a row that is not given its likeliest label, such as one with no label. Such
-    # rows are mostly right, and would hide the errors of the rows that can be accepted.
-    is_counted = is_chosen.gather(1, conformal.probs.argmax(1, keepdim=True))[:, 0]
-    if conformal.is_representative is not None:
-        is_counted &= conformal.is_representative
-    if conformal.odd_cells is not None:
-        is_counted &= ~conformal.odd_cells
-    return is_counted
+def _as_new_rows(evidence: Evidence, policy: Policy) -> Evidence:
+    """The conformal rows' evidence, without the rivals that are in a set only because they set its floor.
+
+    Each floor is just below the probability of one conformal row, and would be higher without that row.
+    If the row has repeats, the floor would stay where it is.
+    """
+    is_near_floor = evidence.rival_probs <= policy.floors_of_rivals(evidence) * (1 + 2 * rounding.PROBABILITY)
+    is_familiar = evidence.ood_score <= policy.ood_threshold
+    sets_floor = policy.rivals_in_set(evidence) & is_near_floor & is_familiar[:, None]
+    floor_of_rival = evidence.subgroup[:, None] * policy.floors.shape[1] + evidence.rivals
+    rows_at_floor = torch.bincount(floor_of_rival[sets_floor], minlength=policy.floors.numel())
+    is_alone = rows_at_floor[floor_of_rival] == 1
+    return evidence._replace(rival_probs=evidence.rival_probs.masked_fill(sets_floor & is_alone, NO_RIVAL))

@@ -1,10 +1,12 @@
 """The base class of the post-hoc steps."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from pyro_vbc.inference.sized import SizedByData
+from pyro_vbc.predictor.labelled import LabelledPrediction
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.settings.config import Config
 from pyro_vbc.tasks.base import Task
@@ -31,15 +33,11 @@ class Step(SizedByData):
         """Takes over what the folds' copies of this step have observed. Each member has one, in order."""
         raise NotImplementedError
 
-    def fit(self, validation: list[Prediction], config: Config) -> dict[str, Any] | None:
+    def fit(self, validation: Sequence[Prediction], config: Config) -> dict[str, Any] | None:
         """Learns or chooses on validation rows. It may return fields for the run's training record."""
 
-    def scores_to_keep(self, conformal: Prediction) -> dict[str, Tensor]:
+    def scores_to_keep(self, conformal: LabelledPrediction) -> dict[str, Tensor]:
         """Per-row scores for a batch of conformal rows. Each ends up in the buffer of its name."""
-        return {}
-
-    def subgroups_to_keep(self, conformal: Prediction, subgroups: Tensor) -> dict[str, Tensor]:
-        """Like `scores_to_keep`, for a step that must know the subgroup of each score. `subgroups` is [B]."""
         return {}
 
     def take_scores(self, scores: dict[str, Tensor]) -> None:
@@ -50,6 +48,6 @@ class Step(SizedByData):
     def conformalize(self, task: Task, config: Config) -> None:
         """Sets the step's thresholds from the stored conformal scores. Its guarantee rests on these."""
 
-    def with_copies(self, folds: list[Prediction]) -> set[Any]:
+    def with_copies(self, folds: Sequence[Prediction]) -> set[Any]:
         """This step and the folds' copies of it, which must all learn what `fit` has chosen."""
         return {self, *(fold.steps[self.name] for fold in folds)}

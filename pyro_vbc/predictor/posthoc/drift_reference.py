@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from pyro_vbc.predictor.labelled import LabelledPrediction
 from pyro_vbc.predictor.posthoc.base import Step
-from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.settings.config import Config
 from pyro_vbc.tasks.base import Task
 
@@ -24,9 +24,9 @@ class DriftReference(Step):
         self.register_buffer("expected_errors", torch.zeros(0))
         self.register_buffer("errors", torch.zeros(0))
 
-    def scores_to_keep(self, conformal: Prediction) -> dict[str, Tensor]:
+    def scores_to_keep(self, conformal: LabelledPrediction) -> dict[str, Tensor]:
         task, decisions = conformal.task, conformal.decisions
-        rows = slice(None) if conformal.is_representative is None else conformal.is_representative
+        rows = conformal.is_representative
         return {
             "counts": task.indicators(decisions).float().sum(0, keepdim=True),
             "expected_errors": conformal.expected_error[rows],

@@ -14,6 +14,7 @@ one threshold then serves all classes.
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -85,7 +86,7 @@ class Detector(Step):
         self.input_distance = copy.deepcopy(folds[0].input_distance)
         self.nearest_cluster = copy.deepcopy(folds[0].nearest_cluster)
 
-    def fit(self, validation: list[Prediction], config: Config) -> None:
+    def fit(self, validation: Sequence[Prediction], config: Config) -> None:
         undated = [fold.undated for fold in validation]
         # Each fold's rows are measured from the training rows of that fold.
         detectors: list[Any] = [fold.steps[self.name] for fold in validation]

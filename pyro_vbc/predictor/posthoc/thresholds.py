@@ -1,6 +1,6 @@
 """From label probabilities to decisions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -70,7 +70,7 @@ class Thresholds(Step):
             self.slope.copy_(torch.as_tensor(ridge.coef_))
             self.intercept.fill_(float(ridge.intercept_))
 
-    def fit(self, validation: list[Prediction], config: Config) -> dict[str, Any]:
+    def fit(self, validation: Sequence[Prediction], config: Config) -> dict[str, Any]:
         """Chooses the rule with the best F1 on the validation rows."""
         probs = torch.cat([fold.probs for fold in validation])
         y = torch.cat([fold.labels for fold in validation])

@@ -3,15 +3,16 @@
 A network partly memorises its training rows. It then explains away what a latent should, such as label noise.
 """
 
+import numpy as np
 import pyro
 import torch
 from pyro import poutine
 from pyro.infer import Trace_ELBO
 from torch import Tensor
 
-from pyro_vbc.fit.folds import Fold, Labelled
+from pyro_vbc.calibration.held_out import HeldOut
 from pyro_vbc.inference.base import Likelihood
-from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.predictor.engine import Engine
 from pyro_vbc.utils.devices import seeded
 
 _STEPS = 300
@@ -19,32 +20,31 @@ _BATCH_ROWS = 1024
 _LEARNING_RATE = 0.1
 
 
-def refit_latents(predictor: Predictor, folds: list[Fold], data: Labelled) -> None:
+def refit_latents(engine: Engine, folds: list[HeldOut]) -> None:
     """Runs SVI on the folds' held-out rows, for the parameters of the latents' guide alone."""
-    likelihood = predictor.network.likelihood
-    held_out = [data.encoded_by(fold.engine, fold.validation) for fold in folds]
+    likelihood = engine.network.likelihood
+    held_out = [fold.predict_sample() for fold in folds]
     # The spread of z is not calibrated yet, and its noise would pass for noise in the labels.
     z = torch.cat([rows.embedding for rows in held_out])
-    y = torch.cat([rows.labels for rows in held_out])
     weights = torch.cat([rows.weights for rows in held_out])
-    answers = [rows.answers for rows in held_out if rows.answers is not None]
-    all_answers = torch.cat(answers) if answers else None
+    targets = folds[0].data.targets(np.concatenate([fold.sample for fold in folds]), engine.device)
+    y, answers = targets.y, targets.answers
     batch_share = min(1.0, _BATCH_ROWS / len(y))
     # Under label noise the temperature acts on the true class, so the two must be fitted together.
     log_temperature = z.new_zeros((), requires_grad=likelihood.has_label_noise())
 
     def model(rows: Tensor) -> None:
         with poutine.scale(scale=batch_share):
-            sampled = likelihood.sampled()
+            sampled = likelihood.sampled(likelihood.latents)
         logits = sampled.logits(z[rows]) / log_temperature.exp()
-        evidence = sampled.evidence(y[rows], None if all_answers is None else all_answers[rows])
+        evidence = sampled.evidence(y[rows], None if answers is None else answers[rows])
         pyro.factor("y", sampled.log_prob(logits, evidence) @ weights[rows])
 
     def guide(rows: Tensor) -> None:
         with poutine.scale(scale=batch_share):
             likelihood.latents_guide()
 
-    with torch.enable_grad(), seeded(predictor.config.seed, predictor.device), pyro.validation_enabled(False):
+    with torch.enable_grad(), seeded(engine.config.seed, engine.device), pyro.validation_enabled(False):
         parameters = _guide_parameters(likelihood)
         if likelihood.has_label_noise():
             parameters.append(log_temperature)

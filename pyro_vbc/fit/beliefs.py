@@ -1,33 +1,15 @@
 """The E step for unlabelled rows: q(y) from a network, the rows' neighbours and the classes' shares."""
 
 import numpy as np
-import torch
 from scipy import sparse
-from torch import Tensor
 
-NEIGHBOURS = 15
 _SMOOTHING_ROUNDS = 8
 _NEIGHBOUR_WEIGHT = 0.7
-_CHUNK_SIMILARITIES = 1 << 24
 _SCALING_ROUNDS = 10
 _LUCK_FACTOR = 2
 """The members share most labels, so they differ less than two label sets would. Chosen on validation rows."""
 _FEW_CLASSES = 5
 """Up to this many classes, the pool's own estimate of the shares is kept whole. Chosen on validation rows."""
-
-
-def neighbour_graph(view: Tensor) -> sparse.csr_array:
-    """[N, N] weights that average over each row's nearest rows, and over the rows that it is nearest to."""
-    num_rows = len(view)
-    count = min(NEIGHBOURS + 1, num_rows)  # a row is its own nearest
-    chunks = view.split(max(1, _CHUNK_SIMILARITIES // num_rows))
-    nearest = torch.cat([(chunk @ view.T).topk(count, sorted=False).indices for chunk in chunks])
-    starts = np.arange(num_rows + 1) * count
-    links = sparse.csr_array(
-        (np.ones(nearest.numel(), np.float32), nearest.flatten().numpy(), starts), (num_rows,) * 2
-    )
-    links = links + links.T
-    return sparse.csr_array(sparse.diags_array(1 / links.sum(1)) @ links)
 
 
 def smoothed(

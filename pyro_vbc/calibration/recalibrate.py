@@ -8,22 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_vbc.calibration.calibrate import calibrate
+from pyro_vbc.calibration.fresh_rows import conformal_set, fresh_rows
+from pyro_vbc.calibration.held_out import roles_in_recalibration
+from pyro_vbc.calibration.temperature import PRIOR_SPREADS, most_probable, validation_nll
 from pyro_vbc.data.examples import Examples
-from pyro_vbc.data.groups import group_representatives
-from pyro_vbc.data.rows import subsample_evenly
 from pyro_vbc.data.tables.schema import with_subgroups
 from pyro_vbc.errors import listing, warn
-from pyro_vbc.fit.calibrate import FEW_ROWS, fit_steps
-from pyro_vbc.fit.conformalize import OutsideRows, conformalize, score_outside
-from pyro_vbc.fit.fresh_rows import fresh_rows
-from pyro_vbc.fit.temperature import PRIOR_SPREADS, fit_temperature, most_probable, validation_nll
-from pyro_vbc.predictor.prediction import Prediction
+from pyro_vbc.predictor.engine import Engine
+from pyro_vbc.predictor.labelled import LabelledPrediction
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.predictor.record import Recalibration
-from pyro_vbc.settings.config import checked_config
+from pyro_vbc.settings.config import Config, checked_config
 from pyro_vbc.stats.conformal import rows_needed
 
-_FITTED_ROWS = 20_000
 _OFFSET_SPREAD = 1.5
 """The standard deviation of a normal prior on the change in each class's log odds."""
 
@@ -37,52 +35,43 @@ def recalibrate(
     The examples serve both as validation rows and as conformal rows. A setting that is None stays as it was.
     """
     examples = fresh_rows([old], examples)
-    new = copy.deepcopy(old)
-    if false_alarm_rate is not None:
-        checked = checked_config({"false_alarm_rate": false_alarm_rate})
-        new.config = replace(new.config, false_alarm_rate=checked.false_alarm_rate)
-    if subgroups is not None:
-        new.config = replace(new.config, subgroups=checked_config({"subgroups": subgroups}).subgroups)
-    new.schema = with_subgroups(new.schema, examples.inputs, new.config.subgroups)
-    rows = new.schema.encode(examples.inputs)
-    y = new.task.encode(examples)
-    if len(y) < FEW_ROWS:
-        warn(f"only {len(y)} rows: too few to calibrate well, so use the probabilities with care")
+    engine = copy.deepcopy(old)
+    engine.config = _config(old.config, false_alarm_rate=false_alarm_rate, subgroups=subgroups)
+    task, summary = engine.task, engine.summary
+    summary.schema = with_subgroups(old.schema, examples.inputs, engine.config.subgroups)
+    data = conformal_set(examples, summary.schema, task, old.record.grouped)
+    summary.describe_columns(data, data.split.conformal, task.strata(data.y))
+    held_out = roles_in_recalibration(engine, data)
 
-    likelihood = new.network.likelihood
-    weights = new.config.class_weight
-    likelihood.class_weight = None if weights is None else new.task.class_weights(weights, y).to(new.device)
-    chosen = subsample_evenly(np.arange(len(y)), _FITTED_ROWS)
-    validation = replace(new.encoded(rows.subset(chosen), y[chosen]), labels_are_true=True)
-    likelihood.offset += _base_rate_offsets(validation)
-    fit_temperature([validation]).apply_to(new.network)
-    fit_steps(new, [], [validation])
-    if new.profile.names:
-        new.profile.fit(new.schema.averaged(rows.take(chosen)))
-    if not new.cell_limits.is_fitted:
-        new.cell_limits.fit(rows)
-    elif not new.cell_limits.magnitudes.is_fitted:
-        new.cell_limits.magnitudes.fit(rows)
-    if not new.background.is_fitted:
-        new.background.fit(new.schema.averaged(rows.take(chosen[:2000])), new.task.strata(y[chosen[:2000]]))
+    likelihood = engine.network.likelihood
+    weights = engine.config.class_weight
+    likelihood.class_weight = None if weights is None else task.class_weights(weights, data.y).to(old.device)
+    likelihood.offset += _base_rate_offsets(held_out.validation[0].predict_sample())
+    calibration = calibrate(engine, held_out, summary)
+    _keep_absent_classes(calibration.engine, old.record.rows.train)
 
-    outside = OutsideRows(rows, y, group_representatives(examples, new.record.grouped))
-    conformalize(new, score_outside(new, outside))
-    new.record = replace(new.record, recalibrated=Recalibration(len(y), new.schema.digest(rows, y)))
-    _keep_absent_classes(new)
-    return new.eval()
+    recalibration = Recalibration(len(data), summary.schema.digest(data.rows, data.y))
+    record = replace(old.record, recalibrated=recalibration, **calibration.choices)
+    return Predictor(calibration.engine, summary, engine.labels, old.split, record)
 
 
-def _keep_absent_classes(predictor: Predictor) -> None:
+def _config(old: Config, **settings: Any) -> Config:
+    """The old config with those of the settings that are not None. A recalibrated run is calibrated."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    checked = checked_config(given)
+    return replace(old, calibrate=True, **{name: getattr(checked, name) for name in given})
+
+
+def _keep_absent_classes(engine: Engine, training_rows: int) -> None:
     """Warns of classes that were common in training and have no conformal row now.
 
     If even the pool of rare classes is too small to give them a threshold, they stay in every set.
     """
-    sets = predictor.steps.sets
-    task = predictor.task
+    sets = engine.steps.sets
+    task = engine.task
     min_rows = rows_needed(0.9)
     counts = torch.bincount(sets.labels.long(), minlength=len(task.classes))
-    training_counts = predictor.network.likelihood.frequencies * predictor.record.rows.train
+    training_counts = engine.network.likelihood.frequencies * training_rows
     absent = ((counts == 0) & (training_counts >= min_rows)).nonzero()[:, 0]
     if len(absent):
         warn(
@@ -94,7 +83,7 @@ def _keep_absent_classes(predictor: Predictor) -> None:
             sets.keep_in_every_set(absent)
 
 
-def _base_rate_offsets(validation: Prediction) -> Tensor:
+def _base_rate_offsets(validation: LabelledPrediction) -> Tensor:
     """[C], an offset to each class's logit, shrunk toward 0 where the evidence is weak.
 
     The temperature is fitted alongside, so that the offsets do not do its job.

@@ -1,4 +1,4 @@
-"""What rows carry beside inputs and labels: their group, time, weight and rater."""
+"""Reads the rows' groups, times, weights, raters and selection, from columns or from arguments."""
 
 import warnings
 from dataclasses import replace
@@ -7,48 +7,63 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from pyro_vbc.data.examples import TRAIN_ONLY, Table, tensors_to_numpy
+from pyro_vbc.data.examples import TRAIN_ONLY, Examples, Table, tensors_to_numpy
 from pyro_vbc.data.labels import are_yes_no, label_matrix
-from pyro_vbc.data.tables.cells import as_text, distinct_texts
+from pyro_vbc.data.metadata import Metadata
+from pyro_vbc.data.selection import AT_RANDOM, CHOSEN
+from pyro_vbc.data.tables.cells import as_text, distinct_texts, name_key
 from pyro_vbc.data.tables.numbers import parse_numbers
 from pyro_vbc.errors import InputError, warn
 
 
-def from_column(role: str, table: Table, name: str) -> np.ndarray:
-    """Reads a column as [N] values. `role` is "group", "time", "weight", "rater" or "train_only"."""
+def from_columns(table: Table, columns: dict[str, str]) -> Metadata:
+    """`columns` maps some of "group", "time", "weight", "rater" and "train_only" to a column's name."""
     readers = {
         "group": _group_ids,
         "time": _time_ranks,
         "weight": _weights,
         "rater": _raters,
-        TRAIN_ONLY: _marks,
+        TRAIN_ONLY: _selection,
     }
-    return readers[role](table, name)
+    values = {role: readers[role](table, name) for role, name in columns.items()}
+    return Metadata(selection=values.pop(TRAIN_ONLY, None), **values)
 
 
 def from_arguments(
     rows: int,
-    sample_weight: ArrayLike | None,
-    groups: ArrayLike | None,
+    sample_weight: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
     raters: ArrayLike | None = None,
     train_only: ArrayLike | None = None,
-) -> dict[str, np.ndarray]:
-    """`Examples.extras` from the arguments of `fit`."""
-    extras = {}
+) -> Metadata:
+    """The metadata of so many `rows`, from the arguments of `fit`."""
     arguments = {
         "weight": ("sample_weight", sample_weight),
         "group": ("groups", groups),
         "rater": ("raters", raters),
         TRAIN_ONLY: (TRAIN_ONLY, train_only),
     }
+    frame = pd.DataFrame(index=range(rows))
+    columns = {}
     for role, (name, argument) in arguments.items():
         if argument is None:
             continue
         values = np.asarray(tensors_to_numpy(argument))
         if values.shape != (rows,):
             raise InputError(f"{name} needs a value for each of {rows} rows, not the shape {values.shape}")
-        extras[role] = from_column(role, Table(pd.DataFrame({name: values}), "the arguments"), name)
-    return extras
+        frame[name] = values
+        columns[role] = name
+    return from_columns(Table(frame, "the arguments"), columns)
+
+
+def take_train_only_column(examples: Examples) -> Examples:
+    """The column that `suggest` adds says how the rows were selected. It is never an input."""
+    table = examples.inputs
+    if not isinstance(table, Table) or TRAIN_ONLY not in table.frame:
+        return examples
+    if examples.metadata.selection is None:
+        examples = examples.with_metadata(selection=_selection(table, TRAIN_ONLY))
+    return replace(examples, inputs=replace(table, frame=table.frame.drop(columns=TRAIN_ONLY)))
 
 
 def _refuse_invalid_cells(table: Table, name: str, is_invalid: np.ndarray, expected: str) -> None:
@@ -68,16 +83,19 @@ def _group_ids(table: Table, name: str) -> np.ndarray:
     return np.where(is_empty, unused_ids, group_ids)
 
 
-def _marks(table: Table, name: str) -> np.ndarray:
-    """[N] booleans. An empty cell is a no, unless other cells say no outright.
+def _selection(table: Table, name: str) -> np.ndarray:
+    """[N] selection probabilities, from a column that says yes for the chosen rows.
 
-    It is then a row that someone has added, which is no random draw.
+    An empty cell is a row that someone has added, which is no random draw.
+    Only in a column of the user's own that never says no does an empty cell mean no.
     """
     codes, texts = distinct_texts(table.frame[name])
     is_valid = np.array([are_yes_no([text]) for text in texts])
     _refuse_invalid_cells(table, name, ~is_valid[codes], "yes or no")
     marks = label_matrix(replace(table, frame=table.frame[[name]]))[:, 0]
-    return marks != 0 if (marks == 0).any() else marks == 1
+    empty_means_no = name_key(name) != name_key(TRAIN_ONLY) and not (marks == 0).any()
+    is_chosen = marks == 1 if empty_means_no else marks != 0
+    return np.where(is_chosen, CHOSEN, AT_RANDOM)
 
 
 def _raters(table: Table, name: str) -> np.ndarray:

@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.fit.stem_output import neighbour_view, through_any_backbone
+from pyro_vbc.features.neighbours import neighbour_view
 from pyro_vbc.predictor.predictor import Predictor
 
 NO_CANDIDATE = -1
@@ -24,7 +24,7 @@ def discover(predictor: Predictor, rows: Rows) -> np.ndarray:
     """[N], each row's candidate class or NO_CANDIDATE. The candidates are numbered from the largest."""
     from sklearn.cluster import HDBSCAN
 
-    rows = through_any_backbone(predictor, rows)
+    rows = predictor.featurizer.backbone_features(rows)
     scores, is_unusual = predictor.outputs(rows, lambda batch: [batch.ood_score, batch.ood])
     familiar_scores = predictor.steps.ood.familiar_scores.cpu().numpy()
     if len(familiar_scores):
@@ -34,7 +34,7 @@ def discover(predictor: Predictor, rows: Rows) -> np.ndarray:
         return candidates
     searched = np.argsort(-scores, kind="stable")[: max(is_unusual.sum(), round(_SEARCHED_SHARE * len(rows)))]
     searched = np.random.default_rng(0).permutation(searched)[:_MOST_ROWS]
-    whole_view = neighbour_view(predictor, rows)
+    whole_view = neighbour_view(predictor.featurizer, rows)
     view = whole_view[searched].numpy()
     clustering = HDBSCAN(LEAST_ROWS, min_samples=3, algorithm="brute", copy=True)
     clusters = clustering.fit_predict(view)

@@ -11,7 +11,7 @@ from pyro_vbc.predictor.predictor import Predictor
 
 def label_quality(predictor: Predictor) -> np.ndarray:
     """The held-out probability of each row's label, with NaN for the rows that were dropped or not scored."""
-    quality = predictor.label_quality.cpu().numpy()
+    quality = predictor.labels.quality.cpu().numpy()
     positions = _positions_in_fit(predictor)
     return (
         np.where(positions >= 0, quality[positions], np.nan)
@@ -23,7 +23,7 @@ def label_quality(predictor: Predictor) -> np.ndarray:
 def inferred_labels(predictor: Predictor) -> np.ndarray:
     """Each row's likeliest true class. If any row took no part in the fit, that row has None."""
     positions = _positions_in_fit(predictor)
-    labels = predictor.task.array[predictor.inferred_labels.cpu().numpy()[positions]]
+    labels = predictor.task.array[predictor.labels.true_classes.cpu().numpy()[positions]]
     return (
         labels if (positions >= 0).all() else np.where(positions >= 0, labels.astype(object), np.array(None))
     )
@@ -31,8 +31,8 @@ def inferred_labels(predictor: Predictor) -> np.ndarray:
 
 def _positions_in_fit(predictor: Predictor) -> np.ndarray:
     """For each row that the user gave, its position among the rows of the fit, or -1."""
-    if len(predictor.items):
-        return predictor.items.cpu().numpy()
+    if len(predictor.labels.items):
+        return predictor.labels.items.cpu().numpy()
     record, source = predictor.record, predictor.split.source
     if source is None:
         return np.arange(record.source_rows or record.rows.total)

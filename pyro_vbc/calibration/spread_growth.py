@@ -8,10 +8,18 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from pyro_vbc.calibration.held_out import HeldOut
+from pyro_vbc.calibration.perturbations import perturbed
 from pyro_vbc.data.rows import subsample_evenly
+from pyro_vbc.data.schema import Schema
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.predictor.prediction import Prediction
+from pyro_vbc.utils.devices import seeded
 
+_SHIFTED_ROWS = 3000
+"""At most this many validation rows are perturbed."""
+_SHIFTED_VALUES = 1 << 24
+"""Fewer rows are perturbed if they would hold more values than this."""
 FAMILIAR_SHARE = 0.95
 CANDIDATES = ((0.0, 1.0), *product((0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0), (2.0, 4.0, 8.0)))
 """Pairs of a power and a largest factor. Far beyond a factor of 8, noise and not the mean picks the class."""
@@ -37,7 +45,24 @@ class Growth(NamedTuple):
         network.stretch.most.fill_(self.max_factor)
 
 
-def fit_growth(validation: list[Prediction], shifted: list[Prediction]) -> Growth:
+def fit_spread_growth(train: list[Prediction], validation: list[HeldOut], schema: Schema) -> None:
+    """Fits the distance of each network behind `train` to its own rows, and gives all the same growth."""
+    for rows in train:
+        rows.network.stretch.distance.fit(rows.low_level_features, rows.task.strata(rows.labels))
+    data, engine = validation[0].data, validation[0].engine
+    max_rows = max(16, min(_SHIFTED_ROWS, _SHIFTED_VALUES // data.encoded_rows.row_values) // len(validation))
+    shifted = []
+    with seeded(engine.config.seed, engine.device):
+        for fold in validation:
+            positions = subsample_evenly(fold.sample, max_rows)
+            changed = perturbed(data.encoded_rows.subset(positions), schema)
+            shifted.append(fold.engine.encoded(changed, data.y[positions]))
+    growth = best_growth([fold.predict_sample() for fold in validation], shifted)
+    for rows in train:
+        growth.apply_to(rows.network)
+
+
+def best_growth(validation: list[Prediction], shifted: list[Prediction]) -> Growth:
     """The growth with the best Brier score. Both lists have a prediction for each fold."""
     distances = torch.cat([fold.network.stretch.distance(fold.low_level_features) for fold in validation])
     radius = float(distances.quantile(FAMILIAR_SHARE).clamp(min=1))

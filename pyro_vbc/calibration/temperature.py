@@ -16,7 +16,7 @@ from pyro_vbc.data.rows import subsample_evenly
 from pyro_vbc.inference.base import Likelihood
 from pyro_vbc.inference.distributions import diagonal_gaussian, log_mean
 from pyro_vbc.model import VariationalClassifier
-from pyro_vbc.predictor.prediction import Prediction
+from pyro_vbc.predictor.labelled import LabelledPrediction
 
 PRIOR_SPREADS = (0.7, 1.5)
 """The standard deviations of normal priors on log T and on the log of the spread. Many rows outweigh them."""
@@ -82,7 +82,7 @@ class _Logits(NamedTuple):
     """Booleans that say where the mean logits are right."""
 
 
-def fit_temperature(validation: list[Prediction], of_average: bool = False) -> Factors:
+def fit_temperature(validation: list[LabelledPrediction], of_average: bool = False) -> Factors:
     """The factors for the network that predicted these rows.
 
     With `of_average`, each prediction is one member's, and the factors are for the average of all members.
@@ -90,24 +90,24 @@ def fit_temperature(validation: list[Prediction], of_average: bool = False) -> F
     return Factors(*fit_factors(*validation_nll(validation, of_average)))
 
 
-def member_offsets(fold: Prediction, count: int) -> Tensor:
+def member_offsets(fold: LabelledPrediction, count: int, shift: int) -> Tensor:
     """[count, B, k], offsets from this member's z to that of other members, had they not seen these rows.
 
     Only one member left each row out. The others trained on the row, so their mean says nothing about new
     rows. But their differences show how far members lie apart. Each offset comes from a different pair.
+    Another `shift` starts from other pairs.
     """
-    assert fold.ensemble is not None
-    means = fold.ensemble.member_embeddings
-    others = means[torch.arange(len(means)) != fold.member_index]
+    assert fold.other_members is not None
+    others = fold.other_members.transpose(0, 1)
     pair = torch.arange(count)
     first = pair % len(others)
-    step = 1 + (pair // len(others) + fold.member_index) % max(len(others) - 1, 1)
+    step = 1 + (pair // len(others) + shift) % max(len(others) - 1, 1)
     second = (first + step) % len(others)
     # In the average of M members, a member is paired with itself once, and that difference is 0.
-    return (others[first] - others[second]) * math.sqrt(1 - 1 / len(means))
+    return (others[first] - others[second]) * math.sqrt(1 - 1 / (len(others) + 1))
 
 
-def validation_nll(validation: list[Prediction], of_average: bool = False) -> ValidationNLL:
+def validation_nll(validation: list[LabelledPrediction], of_average: bool = False) -> ValidationNLL:
     """The rows' NLL as a function of the factors. `validation` has one prediction for each fold.
 
     `of_average` estimates the loss of all members' average from folds of single members.
@@ -118,8 +118,8 @@ def validation_nll(validation: list[Prediction], of_average: bool = False) -> Va
     scores_confidence = of_average and task.is_multiclass and len(task.classes) > 2
     scores_confidence &= not likelihood.has_label_noise()  # whether a row is right is then unknown
     chunks = _regrouped(
-        _split_logits(likelihood, chunk, noise, fits_spread, of_average)
-        for chunk, noise in _chunks_with_noise(validation, _count_draws(validation, of_average))
+        _split_logits(chunk, noise, fits_spread, index if of_average else None)
+        for index, chunk, noise in _chunks_with_noise(validation, _count_draws(validation, of_average))
     )
 
     def total_nll(factors: Tensor, offset: Tensor | None = None) -> Tensor:
@@ -140,14 +140,14 @@ def validation_nll(validation: list[Prediction], of_average: bool = False) -> Va
     )
 
 
-def _can_scale_spread(fold: Prediction) -> bool:
+def _can_scale_spread(fold: LabelledPrediction) -> bool:
     """Whether the guide is a diagonal Gaussian that lets calibration change its spread."""
     keeps_spread = any(getattr(module, "keeps_spread", False) for module in fold.network.q.modules())
     # A slice is asked, so that the fold itself does not cache a q from before calibration.
     return diagonal_gaussian(fold[:1].q) is not None and not keeps_spread
 
 
-def _count_draws(validation: list[Prediction], of_average: bool) -> int:
+def _count_draws(validation: list[LabelledPrediction], of_average: bool) -> int:
     classes = len(validation[0].task.classes)
     draws = max(8, _KEPT_LOGITS // (sum(map(len, validation)) * classes))
     if of_average and classes <= _MOST_CLASSES_FOR_MORE_DRAWS:
@@ -155,8 +155,10 @@ def _count_draws(validation: list[Prediction], of_average: bool) -> int:
     return draws
 
 
-def _chunks_with_noise(validation: list[Prediction], draws: int) -> Iterator[tuple[Prediction, Tensor]]:
-    """Chunks of as many rows as fit in memory, each with the noise for its draws of z."""
+def _chunks_with_noise(
+    validation: list[LabelledPrediction], draws: int
+) -> Iterator[tuple[int, LabelledPrediction, Tensor]]:
+    """Chunks of as many rows as fit in memory, each with its fold's index and the noise for its z."""
     classes = len(validation[0].task.classes)
     most_logits = _MOST_LOGITS if validation[0].task.is_multiclass else _MOST_LABEL_LOGITS
     # Every member takes whole pairs of draws.
@@ -167,18 +169,18 @@ def _chunks_with_noise(validation: list[Prediction], draws: int) -> Iterator[tup
         noise = fold.noise.roll(draws // 2 * 2 * index, 0)[:rounded_draws]
         max_rows = max(1, most_logits // (len(noise) * classes * len(validation)))
         for chunk in fold[subsample_evenly(np.arange(len(fold)), max_rows)].chunks(len(noise)):
-            yield chunk, noise
+            yield index, chunk, noise
 
 
-def _split_logits(
-    likelihood: Likelihood, chunk: Prediction, noise: Tensor, fits_spread: bool, of_average: bool
-) -> _Logits:
+def _split_logits(chunk: LabelledPrediction, noise: Tensor, fits_spread: bool, fold: int | None) -> _Logits:
+    """With the index of the chunk's `fold`, the logits are those of all members' average."""
+    likelihood = chunk.network.likelihood
     z = chunk.draws(noise)
     logits = likelihood.logits(z, chunk.labels).unflatten(0, (chunk.network.members, -1))
     centre = likelihood.logits(chunk.q.mean, chunk.labels)[:, None] if fits_spread else logits
     deviation = logits - centre
-    if of_average:
-        centre = likelihood.logits(z + member_offsets(chunk, len(z)), chunk.labels) - deviation
+    if fold is not None:
+        centre = likelihood.logits(z + member_offsets(chunk, len(z), fold), chunk.labels) - deviation
     mean_logits = logits.mean((0, 1))
     hits = chunk.task.hits(mean_logits, chunk.labels)
     return _Logits(centre, deviation, chunk.evidence, chunk.weights, mean_logits.argmax(-1), hits)

@@ -24,7 +24,11 @@ FEW_LABELS = 50
 _MOST_COLUMNS = 8
 
 
-def with_backbone(config: Config, inputs: Inputs) -> Config:
+def with_default_backbones(config: Config, inputs: Inputs, labels_per_class: float) -> Config:
+    return _with_sentence_model(_with_photo_backbone(config, inputs), inputs, labels_per_class)
+
+
+def _with_photo_backbone(config: Config, inputs: Inputs) -> Config:
     """The config with the frozen default backbone in place of `auto`, if that suits the data and settings.
 
     If the backbone cannot be downloaded, this warns and returns the config as it is.
@@ -43,7 +47,7 @@ def with_backbone(config: Config, inputs: Inputs) -> Config:
     return replace(config, encoder=BACKBONE, freeze=True)
 
 
-def with_sentence_model(config: Config, inputs: Inputs, labels_per_class: float) -> Config:
+def _with_sentence_model(config: Config, inputs: Inputs, labels_per_class: float) -> Config:
     """The config with a default `text_encoder`, for text alone with few labels.
 
     If the model cannot be downloaded, this warns and returns the config as it is.

@@ -1,0 +1,1 @@
+"""Fits what comes after the weights, on rows that the network did not train on."""

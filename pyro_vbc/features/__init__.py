@@ -1,0 +1,1 @@
+"""Turns inputs into what the trainable network reads. None of it needs labels."""

@@ -1,0 +1,90 @@
+"""The fixed first half of a classifier: the schema of its inputs, and the stem of its encoder."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from pyro_vbc.data.rows import Rows, subsample_evenly
+from pyro_vbc.data.schema import Schema
+from pyro_vbc.encoders.tables.sentences import SentenceStem
+from pyro_vbc.features.cache import BackboneCache
+from pyro_vbc.inference.encoder import Encoder
+from pyro_vbc.utils.devices import concat_chunks, to_device
+
+_SCALING_ROWS = 20_000
+
+
+@dataclass(frozen=True)
+class Featurizer:
+    """The schema encodes inputs as rows, and the stem turns rows into features. Neither ever trains."""
+
+    schema: Schema
+    stem: nn.Module
+    """The preprocessing, and any frozen backbone."""
+    device: torch.device
+    backbone_settings: dict[str, Any] | None = None
+    """Those of a backbone that has a name. The user's own module has none."""
+
+    @property
+    def has_backbone(self) -> bool:
+        return hasattr(self.stem, "backbone")
+
+    def backbone_features(self, rows: Rows) -> Rows:
+        """`features` for rows that are read several times, if a backbone makes that costly."""
+        return self.features(rows) if self.has_backbone and not rows.prepared else rows
+
+    @torch.no_grad()
+    def features(self, rows: Rows, progress: bool = False, fit_scaling_to: np.ndarray | None = None) -> Rows:
+        """The stem's output for all encoded rows. Only a backbone is slow enough to show `progress`.
+
+        A backbone's features are standardised. The rows at `fit_scaling_to` set that scale first.
+        """
+        row_shape = rows.take(slice(0, 1)).shape[1:]
+        batch_rows = Encoder(self.stem, nn.Identity()).chunk_rows(row_shape, self.device)
+        batches = tqdm(
+            rows.batches(batch_rows),
+            "frozen features",
+            math.ceil(len(rows) / batch_rows),
+            disable=not (progress and self.has_backbone),
+            mininterval=2,
+        )
+        with self._unscaled_stem() as stem:
+            outputs = ([stem(to_device(batch, self.device))] for batch in batches)
+            (values,) = concat_chunks(outputs, len(rows))
+        scaling = getattr(self.stem, "scaling", None)
+        if scaling is not None:
+            scaling.cpu()
+            if fit_scaling_to is not None:
+                scaling.fit(values[subsample_evenly(fit_scaling_to, _SCALING_ROWS)])
+            for chunk in values.split(4096):
+                chunk.copy_(scaling(chunk))
+            scaling.to(self.device)
+        return replace(Rows.of(values.numpy(), prepared=True), source=rows)
+
+    @contextmanager
+    def _unscaled_stem(self) -> Iterator[Callable[[Tensor], Tensor]]:
+        """The stem without its last step, the scaling. A backbone that has a name goes through the cache."""
+        stem: Any = self.stem
+        if not self.has_backbone:
+            yield stem
+            return
+        unscaled = nn.Sequential(stem.preprocessing, stem.backbone)
+        if self.backbone_settings is None:  # the user's code may change while its weights do not
+            yield unscaled
+            return
+        steps = (getattr(stem.preprocessing, "resize", None), self.backbone_settings)
+        with closing(BackboneCache(stem.backbone, steps)) as cache:
+            if isinstance(stem, SentenceStem):
+                backbone: Any = stem.backbone
+                embed = partial(cache.through, backbone.embed_by_length)
+                yield lambda batch: backbone(stem.preprocessing(batch), embed)
+            else:
+                yield partial(cache.through, unscaled)

@@ -1,0 +1,146 @@
+"""Chooses the rows to label next."""
+
+import warnings
+from numbers import Integral, Real
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyro_vbc.data.examples import Examples, Inputs, count
+from pyro_vbc.data.rows import Rows, subsample_evenly
+from pyro_vbc.data.schema import Missing
+from pyro_vbc.data.tables.overrides import apply_column_overrides
+from pyro_vbc.errors import DataWarning, InputError, warn
+from pyro_vbc.features.backbones import with_default_backbones
+from pyro_vbc.features.choose import fit_inputs
+from pyro_vbc.features.featurizer import Featurizer
+from pyro_vbc.features.neighbours import neighbour_view
+from pyro_vbc.labelling.reserve import Labelled, drawn_from, open_rows
+from pyro_vbc.predictor.prediction import Prediction
+from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.settings.config import Config
+from pyro_vbc.utils.devices import pick_device, seeded
+
+_CANDIDATES_PER_ROW = 20
+"""After a fit, each chosen row stands for this many of the most uncertain rows."""
+_MOST_CLUSTERED = 20_000
+_SCHEMA_ROWS = 2000
+
+
+class Suggestion(NamedTuple):
+    positions: np.ndarray
+    train_only: np.ndarray
+    """Marks the rows that were chosen. The others were drawn at random."""
+
+
+def featurizer_for(inputs: Inputs, config: Config) -> Featurizer:
+    """The featurizer that a fit with few labels would have."""
+    sample = inputs[subsample_evenly(np.arange(count(inputs)), _SCHEMA_ROWS)]
+    examples = apply_column_overrides(Examples(sample), config)
+    config = with_default_backbones(config, examples.inputs, labels_per_class=0)
+    with seeded(config.seed, pick_device(config.device)), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DataWarning)
+        fitted = fit_inputs(examples, config, np.arange(len(examples)))
+        fitted.for_training(progress=False)
+    return fitted.featurizer
+
+
+def labelled_in_fit(predictor: Predictor) -> Labelled:
+    summary = predictor.summary
+    remembered, repeated, chosen = (
+        hashes.cpu().numpy() for hashes in (summary.hashes, summary.repeated_hashes, summary.chosen_hashes)
+    )
+    single = np.setdiff1d(remembered, np.append(repeated, chosen))
+    return Labelled(np.append(single, repeated), chosen)
+
+
+def suggest(
+    model: Predictor | Featurizer,
+    inputs: Inputs,
+    size: int,
+    audit: float,
+    seed: int,
+    labelled: Labelled | None = None,
+) -> Suggestion:
+    """`size` different rows, of which the share `audit` is drawn at random.
+
+    The `labelled` rows are left out. By default, those are the rows that the model was fitted on.
+    """
+    if not isinstance(size, Integral) or size < 1:
+        raise InputError(f"count must be a whole number from 1, not {size!r}")
+    if not isinstance(audit, Real) or not 0 <= audit <= 1:
+        raise InputError(f"audit must be a share from 0 to 1, not {audit!r}")
+    if labelled is None:
+        no_rows = np.zeros(0, np.int64)
+        labelled = labelled_in_fit(model) if isinstance(model, Predictor) else Labelled(no_rows, no_rows)
+    rows = model.schema.encode(inputs, Missing())
+    hashes = rows.hashes()
+    reserved, others = open_rows(inputs, hashes, labelled)
+    num_open = len(reserved) + len(others)
+    if size > num_open:
+        raise InputError(f"count is {size:,}, and only {num_open:,} of the rows have no label yet")
+
+    # A copy of a labelled row would teach nothing, and neither would a second copy of a chosen one.
+    is_new = ~np.isin(hashes[others], np.concatenate(labelled)) & ~pd.Series(hashes[others]).duplicated()
+    candidates = others[is_new.to_numpy()]
+    num_chosen = min(size - round(audit * size), len(candidates))
+    # Each round of labelling leaves other rows open, and so draws other rows.
+    rng = np.random.default_rng([seed, num_open])
+    drawn = drawn_from(reserved, hashes, size - num_chosen, rng)
+    beyond_reserve = drawn_from(others, hashes, size - num_chosen - len(drawn), rng)
+    candidates = rng.permutation(np.setdiff1d(candidates, beyond_reserve))
+    chosen = candidates[_choose(model, rows.subset(candidates), min(num_chosen, len(candidates)), seed)]
+    missing = size - len(drawn) - len(beyond_reserve) - len(chosen)
+    chosen = np.append(chosen, np.setdiff1d(others, np.append(chosen, beyond_reserve))[:missing])
+    if len(beyond_reserve) and len(labelled.chosen):
+        warn(
+            f"only {len(drawn):,} more rows can be drawn from the pool as it was before any were chosen, "
+            "so the others are marked train_only"
+        )
+        chosen = np.append(chosen, beyond_reserve)
+    positions = np.unique(np.concatenate([drawn, beyond_reserve, chosen]))
+    return Suggestion(positions, np.isin(positions, chosen))
+
+
+def _choose(model: Predictor | Featurizer, rows: Rows, size: int, seed: int) -> np.ndarray:
+    """Positions of shuffled rows that cover them all or, after a fit, cover their most uncertain part."""
+    if not size:
+        return np.zeros(0, int)
+    if isinstance(model, Featurizer):
+        rows = model.backbone_features(rows.subset(np.arange(min(len(rows), max(_MOST_CLUSTERED, 2 * size)))))
+        return _cluster_representatives(neighbour_view(model, rows), size, seed)
+    rows = model.featurizer.backbone_features(rows)
+    (margins,) = model.outputs(rows, lambda batch: [_margin(batch)], ood=False)
+    most = max(min(_CANDIDATES_PER_ROW * size, len(rows) // 4, _MOST_CLUSTERED), 2 * size)
+    uncertain = margins.argsort(kind="stable")[:most]
+    view = neighbour_view(model.featurizer, rows.subset(uncertain))
+    return uncertain[_cluster_representatives(view, size, seed)]
+
+
+@torch.no_grad()
+def _margin(batch: Prediction) -> Tensor:
+    """[B], how far the answer is from changing. It is taken at each member's mean of z, which is quick."""
+    if not batch.task.is_multiclass:
+        return (2 * batch.probs - 1).abs().amin(1)
+    likelihood = batch.network.likelihood
+    probs = (likelihood.logits(batch.member_embeddings) / likelihood.temperature).softmax(-1).mean(0)
+    first, second = probs.topk(2).values.T
+    return first - second
+
+
+def _cluster_representatives(view: Tensor, size: int, seed: int) -> np.ndarray:
+    """The row nearest to each of `size` k-means centres."""
+    from sklearn.cluster import KMeans
+    from sklearn.exceptions import ConvergenceWarning
+
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        clusters = KMeans(size, n_init=1, max_iter=20, random_state=seed).fit(view.numpy())
+    distances = np.linalg.norm(view.numpy() - clusters.cluster_centers_[clusters.labels_], axis=1)
+    nearest_first = distances.argsort(kind="stable")
+    chosen = nearest_first[np.unique(clusters.labels_[nearest_first], return_index=True)[1]]
+    # Repeated rows can leave clusters empty. The rows that the centres fit worst then make up the number.
+    spare = nearest_first[::-1][~np.isin(nearest_first[::-1], chosen)]
+    return np.concatenate([chosen, spare[: size - len(chosen)]])
