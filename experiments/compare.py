@@ -1,4 +1,4 @@
-"""Our methods beside the baselines, on one encoder, budget and split. docs/experiments.md has examples."""
+"""Our methods beside the baselines, on one encoder, budget and split. docs/results.md has examples."""
 
 import sys
 

@@ -62,12 +62,7 @@ def table(found: Found, methods: Iterable[str], columns: dict[str, str], spread:
     return markdown(["Method", *columns], rows(found, methods, columns, spread))
 
 
-def best_score(figures: dict[str, Any], data: str) -> str:
-    name = max((n for n in figures["mean"] if n.startswith(f"{data} ")), key=figures["mean"].get)
-    return f"{cell(figures, name, spread=False)} (`{name.split()[1]}`)"
-
-
-def label_sets(data: str) -> str:
+def label_set_rows(data: str) -> list[Row]:
     runs: dict[str, list[list[float]]] = {}
     for key, one in read("multilabel").items():
         if key.startswith(f"{data}/"):
@@ -77,8 +72,20 @@ def label_sets(data: str) -> str:
     def mean(values: tuple[float, ...]) -> str:
         return f"{np.mean(values):.2f}" + (f" ± {np.std(values, ddof=1):.2f}" if len(values) > 1 else "")
 
-    body = [[f"`{m}`", str(len(seeds)), *map(mean, zip(*seeds, strict=True))] for m, seeds in runs.items()]
-    return markdown([data.capitalize(), "Seeds", "P@1", "P@5", "micro-F1", "macro-F1", "Joint NLL"], body)
+    return [[f"`{method}`", *map(mean, zip(*seeds, strict=True))] for method, seeds in runs.items()]
+
+
+def label_sets() -> dict[str, str]:
+    columns = ["P@1", "P@5", "micro-F1", "macro-F1", "Joint NLL"]
+    smaller = [
+        [f"{data.capitalize()}, {method}", p_at_1, micro_f1, joint_nll]
+        for data in ("bibtex", "yeast", "emotions", "flags")
+        for method, p_at_1, _, micro_f1, _, joint_nll in label_set_rows(data)
+    ]
+    return {
+        "delicious": markdown(["Delicious", *columns], label_set_rows("delicious")),
+        "label-sets": markdown(["", *columns[::2]], smaller),
+    }
 
 
 def table_scores() -> str:
@@ -357,31 +364,6 @@ def full_schedule() -> str:
     return markdown(["Method", "Top-1", "Paper's top-1", "NLL", "Raw NLL", "ECE", "Raw ECE"], body)
 
 
-def pixels_as_columns() -> str:
-    found, methods = read("columns"), ("pyro-vbc", "logistic regression", "MLPClassifier")
-    titles = {"digits": "Digits, 5 folds", "breast_cancer": "Breast cancer, 5 folds"}
-    titles["fashion-mnist"] = "Fashion-MNIST as 784 columns"
-    body = [
-        [title, *(f"{100 * found[f'{name}/{method}']['accuracy']:.2f}" for method in methods)]
-        for name, title in titles.items()
-    ]
-    return markdown(["", "pyro-vbc", "Logistic regression", "`MLPClassifier`"], body)
-
-
-def digits_ood() -> str:
-    (found,) = read("digits-ood").values()
-    return markdown(list(found), [[f"{auroc:.3f}" for auroc in found.values()]])
-
-
-def frozen_backbone() -> str:
-    (found,) = read("frozen-backbone").values()
-    body = [
-        [title, f"{100 * found[f'{prefix}accuracy']:.2f}", f"{found[f'{prefix}ece']:.3f}"]
-        for prefix, title in (("", "pyro-vbc"), ("linear_", "Logistic regression"))
-    ]
-    return markdown(["", "Top-1", "ECE"], body)
-
-
 def many_classes() -> str:
     body = [
         [f"`{key.split('/')[1]}`", f"{100 * one['accuracy']:.2f}", f"{one['nll']:.3f}"]
@@ -454,15 +436,6 @@ def tables() -> dict[str, str]:
     clean = {"Top-1": "accuracy", "NLL": "nll", "ECE": "ece"}
     shifted = {"Shifted top-1": "shift accuracy", "Shifted ECE": "shift ece"}
     main = {"Shifted top-1": "shift main_accuracy", "Shifted ECE": "shift main_ece"}
-    every = {"Top-1": "accuracy", "Top-5": "top5_accuracy"} | clean | {"Raw ECE": "raw_ece"} | shifted
-    beside_paper = [
-        [*row, f"{PAPER[m]:.2f}" if m in PAPER else ""]
-        for m, row in zip(fashion, rows(fashion, fashion, every), strict=True)
-    ]
-    detection = [
-        [f"`{m}`", cell(one, "mnist entropy"), cell(one, "mnist default"), best_score(one, "mnist")]
-        for m, one in fashion.items()
-    ]
     unseen = {"By entropy": "held-out entropy", "By our score": "held-out default"}
     unseen["By `input_distance` alone"] = "held-out input_distance"
     far = {
@@ -475,25 +448,19 @@ def tables() -> dict[str, str]:
         "shift": shift(clean | main | by),
         "small-images": small_images(),
         "full-schedule": full_schedule(),
-        "fashion": markdown(["Method", *every, "Paper's top-1 on CIFAR-10"], beside_paper),
-        "detection": markdown(["Method", "By entropy", "By our score", "By its best score"], detection),
+        "fashion": table(fashion, ("ce", "lvvc", "fvvc", "lvvc-literal", "mc-dropout"), clean | shifted),
         "held-out": table(held_out, held_out, unseen),
         "cifar10": table(cifar, cifar, clean | {"Raw ECE": "raw_ece"} | main | far),
-        **{data: label_sets(data) for data in ("delicious", "bibtex", "yeast", "emotions", "flags")},
-        "digits": table(read_study("digits"), read_study("digits"), clean | {"Raw NLL": "raw_nll"}),
+        **label_sets(),
         "table-scores": table_scores(),
         "each-table": each_table(),
         "photos-and-text": photos_and_text(),
         "angles": angles(),
-        "columns": pixels_as_columns(),
-        "digits-ood": digits_ood(),
-        "frozen-backbone": frozen_backbone(),
         "many-classes": many_classes(),
         **speed(),
         "scaling": scaling(),
         **safety(),
         **label_tables(),
-        "promises": promises(),
         "promise-cases": promise_cases(),
         "subgroups": subgroups(),
         "explanations": explanations(),
@@ -508,7 +475,7 @@ def filled(page: str, made: dict[str, str]) -> str:
 
 def main() -> None:
     made, cifar = tables(), read_study("cifar10")
-    for page in (ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "speed.md"):
+    for page in (ROOT / "README.md", ROOT / "docs" / "results.md"):
         page.write_text(filled(page.read_text("utf-8"), made), "utf-8")
     pictures = {
         "few-labels": accuracy_against_labels(),

@@ -284,4 +284,4 @@ def official(monkeypatch, write_folder, write_idx):
 @pytest.fixture
 def short_rounds(monkeypatch):
     """Fewer steps on unlabelled rows."""
-    monkeypatch.setattr("pyro_vbc.fit.unlabelled._STEPS", 20)
+    monkeypatch.setattr("pyro_vbc.fit.pool._STEPS", 20)

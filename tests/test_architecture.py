@@ -22,22 +22,12 @@ from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.store.onnx import to_onnx
 
 ROOT = Path(__file__).parents[1]
-PAGE = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+PAGE = (ROOT / "docs" / "contributing.md").read_text("utf-8")
 ORDER = [
-    *(
-        "errors",
-        "utils",
-        "settings",
-        "stats",
-        "data",
-        "inference",
-        "priors",
-        "likelihoods",
-        "guides",
-        "encoders",
-    ),
-    *("model", "plugins", "tasks", "predictor", "training", "fit", "store", "evaluation", "report"),
-    *("estimator", "comparison", "plot", "serving", "cli"),
+    *("errors", "utils", "settings", "stats", "data"),
+    *("inference", "priors", "likelihoods", "guides", "encoders", "features", "model"),
+    *("plugins", "tasks", "predictor", "calibration", "training", "fit"),
+    *("labelling", "store", "evaluation", "report", "estimator", "comparison", "plot", "serving", "cli"),
 ]
 """Each imports only from those before it."""
 
@@ -141,7 +131,7 @@ def test_each_recipe_is_one_file_and_one_line(blobs, tmp_path, monkeypatch, fitt
         [registry.run_file(Path("pyro_vbc/data/tables/columns/interval.py")).Interval, *columns.KINDS],
     )
     monkeypatch.setattr(
-        "pyro_vbc.predictor.predictor.STEPS",
+        "pyro_vbc.predictor.engine.STEPS",
         [*posthoc.STEPS, registry.run_file(Path("pyro_vbc/predictor/posthoc/doubt.py")).Doubt],
     )
 

@@ -181,7 +181,7 @@ def test_sparse_features_stay_sparse_until_the_batch(monkeypatch):
     x = sparse.hstack([sparse.random(6000, 299, 0.01, random_state=0), y[:, None]], format="csr")
     dense, sizes = sparse.csr_array.toarray, []
     monkeypatch.setattr(sparse.csr_array, "toarray", lambda part: sizes.append(part.shape[0]) or dense(part))
-    monkeypatch.setattr("pyro_vbc.fit.prepare._SAMPLE_VALUES", 30_000)
+    monkeypatch.setattr("pyro_vbc.data.rows._SAMPLE_VALUES", 30_000)
     assert VBClassifier(epochs=2).fit(x, y).score(x, y) > 0.95
     assert max(sizes) <= 2048 and len(sizes) > 70
 

@@ -10,6 +10,8 @@ from torch.distributions import Categorical, Independent, MixtureSameFamily, Nor
 
 from pyro_vbc.inference.distributions import DiagonalNormal
 from pyro_vbc.inference.elbo import make_elbo
+from pyro_vbc import VBClassifier
+from pyro_vbc.data.targets import Targets
 from pyro_vbc.training.svi import OneOptimizer, SVIStep
 
 
@@ -69,11 +71,19 @@ def test_two_models_in_one_process_both_train_and_encode_once_a_step(network):
     y, nets, calls = x[:, :3].argmax(1), [network(kl_weight=0.1), network("fvvc", kl_weight=0.1)], []
     nets[0].encoder.body.register_forward_hook(lambda *_: calls.append(1))
     steps = [SVIStep(n, make_elbo("elbo", 10, 1), torch.optim.Adam(n.parameters(), 0.05)) for n in nets]
-    losses = torch.tensor([[step.step(x, y, 64) for step in steps] for _ in range(60)])
+    losses = torch.tensor([[step.step(x, Targets(y), 64) for step in steps] for _ in range(60)])
     assert (losses[-1] < losses[0] / 2).all()
     assert len(calls) == 60
     assert not pyro.get_param_store().keys()
-    assert isinstance(steps[0].svi, SVI)
+
+
+def test_a_fit_takes_its_steps_by_svi_with_trace_elbo(blobs, monkeypatch):
+    calls = []
+    for kind, method in ((SVI, "step"), (Trace_ELBO, "differentiable_loss")):
+        original = getattr(kind, method)
+        monkeypatch.setattr(kind, method, lambda self, *a, run=original: calls.append(type(self)) or run(self, *a))
+    VBClassifier(epochs=2, batch_size=25, members=1, val_size=0, conformal_size=0).fit(blobs.x[:100], blobs.y[:100])
+    assert calls == [SVI, Trace_ELBO] * 8
 
 
 @pytest.mark.parametrize("layers", [None, [[0, 2], [1]]])

@@ -43,7 +43,7 @@ class Comparison(Options):
     target: str | None = None
     """A table's label column."""
     methods: tuple[str, ...] = ("ce", "lvvc", "fvvc")
-    """docs/experiments.md lists them."""
+    """docs/results.md lists them."""
     seeds: int = 3
     """Runs of each method."""
     encoder: str = "auto"

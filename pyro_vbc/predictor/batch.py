@@ -13,7 +13,7 @@ from pyro_vbc.data.malformed import encode_despite_faults
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Missing, warn_of_missing_cells
 from pyro_vbc.errors import listing, warn
-from pyro_vbc.predictor.drift_check import DriftCheck
+from pyro_vbc.predictor.drift_check import LEAST_ROWS_TO_WARN, DriftCheck
 from pyro_vbc.predictor.policy import ACCEPTED, REASONS, Evidence, Gate, Policy
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.settings.validation import checked_max_error
@@ -83,7 +83,8 @@ class Batch:
             with without_tf32(predictor.device):
                 outputs = [prediction.probs, prediction.decisions, prediction.ood_score]
             probs, decisions, scores = (values.cpu().numpy() for values in outputs)
-            self.drift_check.add(rows, decisions, scores, None if groups is None else groups[where])
+            if self.drift_check.rows + len(all_rows) >= LEAST_ROWS_TO_WARN:
+                self.drift_check.add(rows, decisions, scores, None if groups is None else groups[where])
             yield where, rows, judge(predictor, self.policy, rows, probs, decisions, scores, self.costs)
 
     def finish(self) -> None:

@@ -17,7 +17,7 @@ UNFAMILIAR_EFFECT = 0.1
 """The same limit for the share of rows with a high OOD score. This h is 5% to 7.4%, or 1% to 2.2%."""
 SCORE_TAILS = (0.2, 0.05, 0.01)
 """An OOD score is high if it lies in one of these upper tails of the familiar rows' scores."""
-_LEAST_ROWS_TO_WARN = 10
+LEAST_ROWS_TO_WARN = 10
 """In a smaller batch, a single odd row would count as drift. The gates already stop such a row."""
 _CHANCE = 0.01
 """How often each of the three checks may raise an alarm by chance."""
@@ -65,7 +65,7 @@ class DriftCheck:
         return reasons
 
     def warn_if_drifted(self) -> None:
-        if self.rows >= _LEAST_ROWS_TO_WARN and (reasons := self.reasons()):
+        if self.rows >= LEAST_ROWS_TO_WARN and (reasons := self.reasons()):
             warn(
                 f"these {self.rows:,} rows have drifted, so the error bound and the sets may not hold for "
                 f"them: {'; '.join(reasons)}"

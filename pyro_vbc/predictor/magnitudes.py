@@ -15,7 +15,6 @@ from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.inference.sized import SizedByData
 
-_SAMPLE_VALUES = 4_000_000
 _TAIL_ROWS = 10
 """This many of a column's smallest magnitudes show whether still smaller ones are to be expected."""
 _ROOM_BELOW = 5
@@ -58,9 +57,7 @@ class Magnitudes(SizedByData):
         """Learns from encoded training rows."""
         if not len(self.offsets):
             return
-        sample = rows.take(
-            subsample_evenly(np.arange(len(rows)), max(_TAIL_ROWS, _SAMPLE_VALUES // rows.row_values))
-        )
+        sample = rows.take(subsample_evenly(np.arange(len(rows)), rows.sample_size))
         sample = sample.to(self.offsets.device)
         numbers = self._numbers(sample).cpu().numpy()
         magnitudes = np.ma.masked_equal(np.abs(np.nan_to_num(numbers), dtype=float), 0)

@@ -60,7 +60,7 @@ class Predictor(Engine):
         self.labels = labels.to(self.device)
         self.split = split
         self.record = record
-        self._levels: dict[tuple[float, float], Tensor] = {}
+        self._policies: dict[tuple[float, float], Policy] = {}
         self.eval()
 
     @property
@@ -80,10 +80,12 @@ class Predictor(Engine):
 
     def policy(self, coverage: float, max_error: float | None = None) -> Policy:
         """The gates at this coverage and error bound, on the CPU. Without `max_error`, there is no bound."""
-        unbounded = Policy(self.steps.ood.threshold.cpu(), self.floors(coverage))
+        floors = self.floors(coverage)
         if max_error is None:
-            return unbounded
+            return Policy(self.steps.ood.threshold.cpu(), floors)
         bound = checked_max_error(max_error)
-        if (bound, coverage) not in self._levels:
-            self._levels[bound, coverage] = self.steps.accept.levels(unbounded, self.task, bound)
-        return Policy(unbounded.ood_threshold, unbounded.floors, self._levels[bound, coverage])
+        if (bound, coverage) not in self._policies:
+            unbounded = Policy(self.steps.ood.threshold.cpu(), floors)
+            levels = self.steps.accept.levels(unbounded, self.task, bound)
+            self._policies[bound, coverage] = Policy(unbounded.ood_threshold, floors, levels)
+        return self._policies[bound, coverage]

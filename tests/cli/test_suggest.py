@@ -1,4 +1,4 @@
-"""The loop of docs/few-labels.md."""
+"""The loop of docs/labels.md."""
 
 import re
 import shlex
@@ -20,7 +20,7 @@ from pyro_vbc.settings.config import Config
 
 pytestmark = pytest.mark.usefixtures("short_rounds")
 
-PAGE = (Path(__file__).parents[2] / "docs" / "few-labels.md").read_text("utf-8")
+PAGE = (Path(__file__).parents[2] / "docs" / "labels.md").read_text("utf-8").split("## Ordered classes")[0]
 
 
 def fill_in(path, label_of):
@@ -37,7 +37,7 @@ def test_the_commands_of_the_page_run(cli):
     rows[600:].to_csv("new.csv", index=False)
     batches = []
     for line in "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)).splitlines():
-        program, *words = shlex.split(line)
+        program, *words = shlex.split(line, comments=True)
         if program == "mkdir":
             Path(words[0]).mkdir()
             continue
@@ -101,7 +101,7 @@ def read_rounds(second):
 def test_a_round_that_was_saved_another_way_joins_the_first(second):
     examples = read_rounds(second)
     assert examples.labels.tolist() == ["a", "b", "a", "b"]
-    assert examples.extras["train_only"].tolist() == [True, False, False, True]
+    assert examples.metadata.selection.tolist() == [0, 1, 1, 0]
     sizes = TableSchema.fit(examples.inputs).encode(examples.inputs).take(slice(None))
     assert sizes.flatten().tolist() == [1.5, 2.5, 3.5, 4.5]
 

@@ -216,7 +216,7 @@ def test_arff_as_weka_reads_it():
     np.testing.assert_allclose(x, [[1.5, 1.7], [2.5, 2], [3.5, 3], [4.5, 0]], 1e-6)
     assert list(examples.inputs.frame) == ["it's wide", "seeds"]
     assert examples.labels.tolist() == ["ripe", "not yet"] * 2
-    assert examples.extras["weight"].tolist() == [1, 1, 5, 0.5]
+    assert examples.metadata.weight.tolist() == [1, 1, 5, 0.5]
 
 
 def test_the_xml_beats_a_stale_count_of_labels():

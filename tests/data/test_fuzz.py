@@ -13,6 +13,7 @@ from pyro_vbc import InputError
 from pyro_vbc.data.examples import ReadOptions
 from pyro_vbc.data.readers.sources import read_for_training, stream_for_prediction
 from pyro_vbc.fit.prepare import prepare
+from pyro_vbc.predictor.predictor import Predictor, TrainingLabels
 from pyro_vbc.fit.screen import screen
 from pyro_vbc.settings.config import Config
 from pyro_vbc.store.provenance import read_options_for
@@ -91,7 +92,8 @@ def read(folder: Path, rng: random.Random) -> None:
     path.write_bytes(rng.choice([damaged(text, rng), text.encode()]))
     names_its_labels = name in ("t.svm", "t.ft") or "-C" in text
     examples, _ = read_for_training(str(path), ReadOptions(() if names_its_labels else ("y",)))
-    predictor, _, _ = prepare(screen(examples, Config()), Config(members=1, device="cpu"))
+    fit = prepare(screen(examples, Config()), Config(members=1, device="cpu"))
+    predictor = Predictor(fit.engine, fit.summary, TrainingLabels(), fit.data.split, fit.record)
     path.write_bytes(damaged(text, rng))
     for piece in stream_for_prediction(str(path), read_options_for(predictor, ReadOptions())):
         predictor.schema.encode(piece.inputs)

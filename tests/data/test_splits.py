@@ -11,7 +11,7 @@ from pyro_vbc import DataWarning, InputError, VBClassifier
 from pyro_vbc.data.examples import Table
 from pyro_vbc.data.groups import group_duplicates
 from pyro_vbc.data.readers.memory import as_examples
-from pyro_vbc.data.readers.metadata import from_column
+from pyro_vbc.data.readers.metadata import from_columns
 from pyro_vbc.data.splits import split_rows
 from pyro_vbc.fit.screen import screen
 from pyro_vbc.settings.config import Config
@@ -34,16 +34,18 @@ def straddles(groups, parts):
 def test_no_split_cuts_a_group_or_trains_on_the_future(seed):
     rng = np.random.default_rng(seed)
     rows, timed = int(rng.integers(100, 900)), seed % 4 > 1
-    extras = {"group": rng.geometric(0.02, rows)} | ({"time": rng.integers(500, size=rows)} if timed else {})
+    groups = rng.geometric(0.02, rows)
+    times = rng.integers(500, size=rows) if timed else None
     y = rng.geometric(0.5, rows)
-    units = group_duplicates(replace(as_examples(rng.normal(size=(rows, 3)), y), extras=extras)).extras
+    examples = as_examples(rng.normal(size=(rows, 3)), y).with_metadata(group=groups, time=times)
+    units = group_duplicates(examples).metadata
     split = split_rows(y, None, 0.2, bool(seed % 2), seed, units)
     assert sorted([*split.train, *split.validation, *split.conformal]) == list(range(rows))
-    assert not straddles(extras["group"], parts_of(split, rows)) and 0.03 < len(split.conformal) / rows < 0.5
-    assert sorted(extras["group"][split.representatives]) == sorted(set(extras["group"]))
+    assert not straddles(groups, parts_of(split, rows)) and 0.03 < len(split.conformal) / rows < 0.5
+    assert sorted(groups[split.representatives]) == sorted(set(groups))
     if timed:
         assert (
-            extras["time"][split.train].max() < units["time"][np.r_[split.validation, split.conformal]].min()
+            times[split.train].max() < units.time[np.r_[split.validation, split.conformal]].min()
         )
 
 
@@ -66,14 +68,14 @@ def test_copies_are_one_unit_and_are_counted(form):
         x = {"array": np.array, "sparse": sparse.csr_array}.get(form, pd.DataFrame)(x[:, 0] / 7)
         x = x.assign(id=np.arange(120)) if "ID" in form else x.add_prefix("x") if form == "frame" else x
     with pytest.warns(DataWarning, match="80 of the 120 rows .* are identical"):
-        units = group_duplicates(as_examples(x, which % 2)).extras["unit"]
+        units = group_duplicates(as_examples(x, which % 2)).metadata.unit
     assert (pd.factorize(units)[0] == pd.factorize(which)[0]).all()
 
 
 def test_rows_that_recur_by_chance_are_not_copies():
     """Holding out a whole pattern of a few yes/no columns would make parity unlearnable."""
     x = np.random.default_rng(0).integers(2, size=(800, 5))
-    assert len(set(group_duplicates(as_examples(x, x.sum(1) % 2)).extras["unit"])) == 800
+    assert len(set(group_duplicates(as_examples(x, x.sum(1) % 2)).metadata.unit)) == 800
 
 
 def test_repeated_rows_do_not_fool_the_promises():
@@ -128,7 +130,7 @@ def test_the_flags_govern_the_test_split_too(cli, harvest, no_report, flag):
     ],
 )
 def test_times_are_ordered_as_times(cells):
-    assert from_column("time", Table(pd.DataFrame({"t": cells})), "t").tolist() == [2, 1, 3]
+    assert from_columns(Table(pd.DataFrame({"t": cells})), {"time": "t"}).time.tolist() == [2, 1, 3]
 
 
 @pytest.mark.parametrize(
@@ -143,7 +145,7 @@ def test_times_are_ordered_as_times(cells):
 )
 def test_bad_times_and_weights_are_named(role, cells, message):
     with pytest.raises(InputError, match=message):
-        from_column(role, Table(pd.DataFrame({"t": cells})), "t")
+        from_columns(Table(pd.DataFrame({"t": cells})), {role: "t"})
 
 
 def test_calibration_data_is_only_the_conformal_rows(cli, refused, harvest, no_report):

@@ -44,7 +44,7 @@ def test_a_repeated_text_is_a_copy_and_an_empty_one_is_not(notes):
     texts = notes.note.drop_duplicates().tolist()[:100]
     frame = pd.DataFrame({"note": [*texts, *texts[:5], "", "", ""]})
     with pytest.warns(DataWarning, match="5 stay with their duplicates in every split, and 2 are so common"):
-        units = group_duplicates(as_examples(frame, np.arange(108) % 2)).extras["unit"]
+        units = group_duplicates(as_examples(frame, np.arange(108) % 2)).metadata.unit
     assert units[100:105].tolist() == units[:5].tolist() and len(set(units)) == 103
 
 

@@ -22,6 +22,7 @@ from pyro_vbc.likelihoods.chain import LabelChain
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.plugins import registry
 from pyro_vbc.store.onnx import to_onnx
+from pyro_vbc.model import Features
 from pyro_vbc.training.svi import SVIStep
 
 QUICK = {"members": 3, "epochs": 6, "device": "cpu"}
@@ -98,7 +99,7 @@ def test_the_loss_is_the_sum_of_the_members_own(
     def watched(*arguments):
         drawn.append(poutine.trace(step.guide).get_trace(*arguments).nodes["z"]["value"])
 
-    loss = elbo.differentiable_loss(step.model, watched, net.encoder.body(x), y)
+    loss = elbo.differentiable_loss(step.model, watched, Features(net.encoder.body(x)), y)
     z = drawn[0].reshape(draws, members, rows, k)
 
     expected = 0
@@ -128,7 +129,7 @@ def test_training_and_prediction_run_the_same_program(members, multilabel):
     net, x = build(members, "lvvc", "orthogonal", 4, 2, multilabel), torch.randn(7, 5)
     step = SVIStep(net, make_elbo("elbo", 1, net.max_plate_nesting), torch.optim.SGD(net.parameters()))
     y = torch.ones(7, 2) if multilabel else torch.ones(7, dtype=torch.long)
-    batch = net.encoder(x), y if members == 1 else y.expand(members, *y.shape)
+    batch = Features(net.encoder(x)), y if members == 1 else y.expand(members, *y.shape)
     for trained, predicting in ((step.model, net.model), (step.guide, net.guide)):
         in_training = sites_and_plates(trained, *batch)
         for plates in in_training.values() if members > 1 else ():

@@ -6,6 +6,7 @@ import pytest
 import torch
 from pyro.infer import TraceEnum_ELBO
 
+from pyro_vbc.data.targets import Answers
 from pyro_vbc import DataWarning, InputError, VBClassifier
 from pyro_vbc.likelihoods.noisy import NoisyLikelihood
 
@@ -42,7 +43,7 @@ def test_summing_out_the_true_class_equals_pyros_enumeration():
             )
 
     expected = -TraceEnum_ELBO(max_plate_nesting=0).loss(model, lambda: None)
-    found = part.log_prob(part.logits(z), part.evidence(torch.tensor([2]), given))
+    found = part.log_prob(part.logits(z), part.evidence(torch.tensor([2]), Answers(torch.tensor([0, 2]), *given[0, :2].T)))
     assert found.item() == pytest.approx(expected, abs=1e-5)
 
 
@@ -66,7 +67,7 @@ def test_each_rater_gets_a_matrix_and_an_item_is_one_row(answers):
         assert confusion["<b>random"].to_numpy() == pytest.approx(1 / 3, abs=0.13)
         assert confusion["biased"].loc["jazz", "pop"] > 0.85
         assert np.mean(fitted.inferred_labels_ == answers.truth) > 0.96
-    with pytest.raises(InputError, match="cannot be swapped"):
+    with pytest.raises(InputError, match="pass raters="):
         model.swap(answers[list(X)], answers.genre, guide="fvvc")
 
 
@@ -89,3 +90,56 @@ def test_the_command_names_the_raters_and_finds_its_test_rows_again(cli, answers
     assert cli("evaluate", "run").out.splitlines()[:3] == trained.splitlines()[:3]
     with open("run/report.html", encoding="utf-8") as page:
         assert "<td>&lt;b&gt;random</td>" in page.read()
+
+
+def test_an_item_is_one_row_in_test_and_calibration_files(cli, answers):
+    answers = answers.drop(columns="truth")
+    answers[answers.index < 300].to_csv("t.csv", index=False)
+    new = answers[answers.index >= 300]
+    new.to_csv("new.csv", index=False)
+    words = ("--target", "genre", "--rater", "rater", "--likelihood", "noisy", "--epochs", 1, "--members", 2)
+    items = new.index.nunique()
+    assert f"{items} test rows" in cli("train", "--data", "t.csv", "--test-data", "new.csv", *words, "--out", "run").out
+    assert f"{items} test rows" in cli("evaluate", "run", "--data", "new.csv").out
+    assert f"on {items} rows" in cli("calibrate", "run", "--data", "new.csv", "--out", "new").out
+
+
+@pytest.mark.parametrize("num_raters", [4, 3000])
+def test_columns_about_an_answer_never_keep_an_items_answers_apart(num_raters):
+    rng = np.random.default_rng(0)
+    item = np.repeat(np.arange(200), 3)
+    raters = np.concatenate([rng.choice(num_raters, 3, replace=False) for _ in range(200)])
+    x = X.iloc[item].assign(seconds=rng.integers(3, 300, 600))
+    model = VBClassifier(likelihood="noisy", members=2, epochs=1)
+    with pytest.raises(InputError, match="differ in 'seconds': leave those columns out"):
+        model.fit(x, TRUTH[item], raters=raters)
+    with pytest.warns(DataWarning, match="'seconds' differ between an item's answers"):
+        model.fit(x, TRUTH[item], raters=raters, groups=item)
+    assert model._predictor.record.rows.total == 200 and len(model.predict(X)) == 500
+
+
+@pytest.mark.parametrize("num_raters", [4, 3000])
+def test_single_answers_are_not_merged_by_a_column_that_recurs(num_raters):
+    rng = np.random.default_rng(0)
+    x = X.assign(shop=rng.integers(150, size=500).astype(str))
+    model = VBClassifier(members=1, epochs=1)
+    model.fit(x, TRUTH, raters=rng.integers(num_raters, size=500), groups=np.arange(500) // 2)
+    assert model._predictor.record.rows.total == 500
+
+
+@pytest.mark.parametrize("likelihood", ["noisy", "categorical"])
+def test_a_class_that_never_wins_a_vote_is_kept(likelihood):
+    y = NAMES[np.repeat(TRUTH[:100], 3)].astype(object)
+    y[:90:3] = "folk"
+    model = VBClassifier(likelihood=likelihood, members=2, epochs=2)
+    model.fit(X[:100].to_numpy().repeat(3, 0), y, raters=["expert", "b", "c"] * 100)
+    assert model.classes_.tolist() == ["folk", *NAMES] and np.isfinite(model.ood_score(X.to_numpy())).all()
+
+
+def test_a_batch_holds_only_the_answers_that_its_rows_have():
+    counts = torch.tensor([2, 2000, 0, 3])
+    total = int(counts.sum())
+    answers = Answers(torch.cat([counts[:1] * 0, counts.cumsum(0)]), torch.arange(total), torch.ones(total))
+    batch = answers[torch.tensor([[3, 0], [2, 0]])]
+    assert batch.raters.tolist() == [2002, 2003, 2004, 0, 1, 0, 1]
+    assert batch.sum_by_row(batch.classes[:, None])[:, 0].tolist() == [3, 2, 0, 2]

@@ -241,7 +241,7 @@ def test_a_nan_gradient_is_divergence(blobs, batch_size, validated):
 
 
 def test_the_parts_in_the_docs_keep_the_contract_and_train(blobs):
-    page = (Path(__file__).parents[2] / "docs" / "swapping.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text("utf-8")
     for name, source in re.findall(r"```python\n# (\S+)\n(.*?)```", page, re.DOTALL):
         Path(name).write_text(source)
     assert [*map(check_part, ("mine.py", "flow.py", "arc.py"))] == [["HeavyTailed"], ["Planar"], ["Arc"]]

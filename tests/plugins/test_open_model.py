@@ -17,7 +17,8 @@ from torch import nn
 from pyro_vbc import Guide, InputError, Likelihood, Prior, VBClassifier, check_part
 from pyro_vbc.data.readers.memory import as_examples
 from pyro_vbc.evaluation import measure
-from pyro_vbc.fit.fit import training_step
+from pyro_vbc.training.train import training_step
+from pyro_vbc.model import Features
 from pyro_vbc.fit.prepare import prepare
 from pyro_vbc.fit.screen import screen
 from pyro_vbc.settings.config import Config
@@ -101,12 +102,12 @@ def test_global_latents_count_once_an_epoch(blobs, members):
     config = Config(
         prior=Spread, likelihood="noisy", members=members, batch_size=50, kl_weight=0.5, device="cpu"
     )
-    predictor, rows, y = prepare(screen(as_examples(blobs.x, blobs.y), config), config)
-    step, batches, _ = training_step(predictor, rows, y)
-    x, labels, batch_rows, _ = next(batches(0, 0))
-    share = batch_rows / len(predictor.split.train)
+    fit = prepare(screen(as_examples(blobs.x, blobs.y), config), config)
+    step, batches, _ = training_step(fit.engine, fit.data, fit.engine.plan)
+    x, labels, batch_rows = next(batches(0, 0))
+    share = batch_rows / len(fit.data.split.train)
     for program in (step.model, step.guide):
-        nodes = poutine.trace(program).get_trace(step.encode(x), labels).nodes
+        nodes = poutine.trace(program).get_trace(Features(step.encode(x)), labels).nodes
         assert (nodes["skill"]["scale"], nodes["length"]["scale"]) == pytest.approx((share, share / 2))
         assert nodes["skill"]["cond_indep_stack"] == ()
 

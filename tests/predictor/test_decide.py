@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import safetensors.torch
 import torch
-from pyro_vbc.predictor.decide import Evidence, Gate, decide
+from pyro_vbc.predictor.policy import Evidence, Gate
 from scipy.spatial.distance import cdist
 from sklearn.metrics import jaccard_score
 
@@ -151,6 +152,7 @@ def test_the_bound_holds_where_each_class_has_few_conformal_rows():
         renewed = model.recalibrate(x[start : start + 150], y[start : start + 150])
         accepted = renewed.accept(x[2500:], 0.03)
         assert accepted.mean() < 0.05 or (renewed.predict(x[2500:]) != y[2500:])[accepted].mean() < 0.03
+        assert renewed.accept(x[2500:], 0.2).mean() > 0.8  # the same rows can show a bound that does hold
 
 
 def test_the_csv_gives_the_answers_of_decide_and_warns_of_drift(farm, cli):
@@ -263,11 +265,11 @@ def test_rare_labels_that_cannot_be_predicted_are_not_automated():
 def test_a_label_set_without_its_likeliest_label_is_not_accepted():
     x = np.random.default_rng(0).normal(size=(200, 3))
     predictor = VBClassifier(members=2, epochs=1).fit(x, (x > 0).astype(int))._predictor
-    probs = np.array([[0.9, 0.8, 0], [0.9, 0.8, 0]], np.float32)
+    probs = torch.tensor([[0.9, 0.8, 0], [0.9, 0.8, 0]])
     chosen = probs > 0
     chosen[1, 0] = False  # as when that label has a higher threshold
-    evidence = Evidence(probs, chosen, chosen, 0.9, np.zeros(2), np.zeros(2, bool), np.full(2, NO_FAULT))
-    whole, partial = decide(predictor, evidence, 0.2).failed_gate
+    evidence = Evidence.of(predictor.task, probs, chosen, torch.full((2,), -9.0), torch.zeros(2))
+    whole, partial = predictor.policy(0.9, 0.2)(evidence._replace(rival_probs=torch.full((2, 3), -1.0)))
     assert whole != Gate.ONE_ANSWER == partial
 
 

@@ -20,8 +20,14 @@ from pyro_vbc.inference.elbo import make_elbo
 from pyro_vbc.settings.config import Config
 from pyro_vbc.training.augment import blended
 from pyro_vbc.training.augmix import augmixed, moved, tone_tables
-from pyro_vbc.training.batches import batches
+from pyro_vbc.training.batches import _blended_targets, batches
+from pyro_vbc.data.training_set import TrainingSet
+from pyro_vbc.data.splits import Split
 from pyro_vbc.training.svi import SVIStep
+
+
+def training_set(x, y):
+    return TrainingSet(Rows.of(x), y, Split(np.arange(len(y))), np.arange(len(y)))
 
 
 def test_a_blend_takes_up_to_half_of_its_own_members_previous_image():
@@ -40,7 +46,8 @@ def test_mixup_has_the_gradient_of_blended_labels_and_a_blended_prior_mean(netwo
     expected = -(net.likelihood.logits(q.rsample((50_000,))).log_softmax(-1).mean(0) * soft).sum()
     expected += 0.3 * kl_divergence(q, DiagonalNormal(soft @ net.prior.means())).sum()
     weights = [*net.encoder.parameters(), *net.q.parameters(), *net.likelihood.parameters()]
-    gradients = (torch.autograd.grad(loss, weights) for loss in (step(x, y, part), expected))
+    targets = _blended_targets(training_set(x.numpy(), y), np.arange(6), part)
+    gradients = (torch.autograd.grad(loss, weights) for loss in (step(x, targets), expected))
     torch.testing.assert_close(*gradients, atol=0.06, rtol=0.02)
 
 
@@ -78,13 +85,13 @@ def test_augmix_changes_its_share_and_keeps_the_range(shape):
 
 
 def plan_for(x, y, **settings):
-    return prepare(screen(as_examples(x, y), Config()), Config(device="cpu", **settings))[0].plan
+    return prepare(screen(as_examples(x, y), Config()), Config(device="cpu", **settings)).engine.plan
 
 
 def test_each_image_is_mirrored_in_every_second_epoch(pictures):
     plan = replace(plan_for(*pictures, encoder="fast-cnn"), augment="flip", mixup=0.0, augmix=0.0)
-    given = (Rows.of(pictures[0]), torch.arange(90), [np.arange(90)], 1, plan, nn.Identity())
-    epochs = (next(batches(*given, torch.device("cpu"), np.zeros(0), 7 * e, e)) for e in (0, 1))
+    given = (training_set(pictures[0], torch.arange(90)), 1, plan, nn.Identity())
+    epochs = (next(batches(*given, torch.device("cpu"), 7 * e, e)) for e in (0, 1))
     first, second = (x[y.argsort()] for x, y, *_ in epochs)
     assert torch.equal(first, second.flip(3))
 

@@ -9,7 +9,7 @@ from pyro import distributions as dist
 from pyro_vbc.guides.lvvc import LVVC
 
 from pyro_vbc.data.readers.memory import as_examples
-from pyro_vbc.fit.fit import train
+from pyro_vbc.fit.fit import trained
 from pyro_vbc.fit.prepare import prepare
 from pyro_vbc.fit.screen import screen
 from pyro_vbc.settings.config import Config
@@ -37,6 +37,11 @@ class Point(LVVC):
         return dist.Delta(loc + scale, event_dim=1)
 
 
+def weights(x, y, config):
+    torch.manual_seed(0)
+    return trained(prepare(screen(as_examples(x, y), Config()), config)).engine.network.state_dict()
+
+
 def parameters():
     x = np.random.default_rng(0).normal(size=(99, 4))
     # Batches of 11 rows: one rank gets six and the other five.
@@ -53,17 +58,9 @@ def parameters():
     )
     found = {}
     for name, y in (("classes", x.argmax(1)), ("label sets", x > 0)):
-        torch.manual_seed(0)
-        predictor, rows, labels = prepare(screen(as_examples(x, y), Config()), config)
-        train(predictor, rows, labels)
-        found[name] = predictor.network.state_dict()
+        found[name] = weights(x, y, config)
     # Without the KL term, the prior's parameters get no gradient.
-    torch.manual_seed(0)
-    predictor, rows, labels = prepare(
-        screen(as_examples(x, x.argmax(1)), Config()), replace(config, kl_weight=0.0)
-    )
-    train(predictor, rows, labels)
-    found["no KL term"] = predictor.network.state_dict()
+    found["no KL term"] = weights(x, x.argmax(1), replace(config, kl_weight=0.0))
     # Members, with no noise in z, so that the ranks' own random numbers play no part.
     settings |= {
         "members": 3,
@@ -72,12 +69,7 @@ def parameters():
         "input_dropout": 0.0,
         "optimizer": "sgd",
     }
-    torch.manual_seed(0)
-    predictor, rows, labels = prepare(
-        screen(as_examples(x, x.argmax(1)), Config()), Config(guide=Point, device="cpu", **settings)
-    )
-    train(predictor, rows, labels)
-    return found | {"members": predictor.network.state_dict()}
+    return found | {"members": weights(x, x.argmax(1), Config(guide=Point, device="cpu", **settings))}
 
 
 if __name__ == "__main__":

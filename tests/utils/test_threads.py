@@ -12,7 +12,7 @@ from torch import nn
 
 from pyro_vbc import InputError, VBClassifier
 from pyro_vbc.utils import threads
-from pyro_vbc.utils.threads import free_cores, thread_count, threads_for, usable_cores
+from pyro_vbc.utils.threads import free_cores, thread_count, threads_for
 
 
 @pytest.fixture
@@ -100,25 +100,18 @@ def test_a_thread_that_starts_during_a_limit_ends_with_the_users_setting():
         assert pool.submit(torch.get_num_threads).result() == 4
 
 
-@pytest.mark.parametrize(
-    ("quota", "running", "usable", "free"),
-    [("max 100000", 2, 6, 6), ("250000 100000", 2, 2, 2), ("max 100000", 7, 6, 3), ("5000 100000", 40, 1, 1)],
-)
-def test_cores_are_counted_from_the_affinity_the_quota_and_the_load(
-    tmp_path, monkeypatch, quota, running, usable, free
-):
+@pytest.mark.parametrize(("running", "free"), [(2, 6), (7, 3), (40, 1)])
+def test_cores_that_other_programs_use_are_not_free(tmp_path, monkeypatch, running, free):
     """The machine has eight cores, of which we may use six. Two of the running threads are our own."""
     monkeypatch.setattr(os, "cpu_count", lambda: 8)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 6)
     monkeypatch.setattr(threads, "_PROC", tmp_path)
-    monkeypatch.setattr(threads, "_CPU_QUOTA", tmp_path / "cpu.max")
     assert free_cores() == 6
-    (tmp_path / "cpu.max").write_text(quota)
     (tmp_path / "loadavg").write_text(f"0.2 0.2 0.2 {running}/131 7208")
     for number, state in enumerate("RSR"):
         (task := tmp_path / f"self/task/{number}").mkdir(parents=True)
         (task / "stat").write_text(f"{number} (a) R name) {state} 1 1")
-    assert (usable_cores(), free_cores()) == (usable, free)
+    assert free_cores() == free
 
 
 FORKING = """
