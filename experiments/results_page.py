@@ -461,6 +461,7 @@ def tables() -> dict[str, str]:
         "scaling": scaling(),
         **safety(),
         **label_tables(),
+        "promises": promises(),
         "promise-cases": promise_cases(),
         "subgroups": subgroups(),
         "explanations": explanations(),

@@ -48,7 +48,14 @@ def _isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, request, monkeypatch):
+    """Runs a command. Drawing a report takes longer than a tiny fit, so it needs `draws_reports`."""
+    if "draws_reports" not in request.fixturenames:
+        monkeypatch.setattr("pyro_vbc.report.sections.of_evaluation", lambda *a: {})
+        monkeypatch.setattr("pyro_vbc.report.sections.of_unfamiliar", lambda *a: None)
+        monkeypatch.setattr("pyro_vbc.report.sections.of_training", lambda *a: None)
+        monkeypatch.setattr("pyro_vbc.report.page.extend", lambda *a, **k: None)
+
     def run(*words, status=0):
         capsys.readouterr()
         got = main([str(word) for word in words])
@@ -72,12 +79,8 @@ def refused(cli):
 
 
 @pytest.fixture
-def no_report(monkeypatch):
-    """Drawing the report takes longer than a tiny fit."""
-    monkeypatch.setattr("pyro_vbc.report.sections.of_evaluation", lambda *a: {})
-    monkeypatch.setattr("pyro_vbc.report.sections.of_unfamiliar", lambda *a: None)
-    monkeypatch.setattr("pyro_vbc.report.sections.of_training", lambda *a: None)
-    monkeypatch.setattr("pyro_vbc.report.page.extend", lambda *a, **k: None)
+def draws_reports():
+    """Makes the commands of `cli` write their reports."""
 
 
 @pytest.fixture(scope="session")

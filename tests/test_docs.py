@@ -1,5 +1,6 @@
 import re
 import runpy
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -59,6 +60,12 @@ def test_the_example_of_an_own_guide():
 def test_the_example_of_label_sets():
     p_dark = run_example("label_sets.py")["p_dark"].mean()
     assert p_dark["if not strong"] < p_dark["nothing known"] < p_dark["if strong"]
+
+
+@pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
+def test_the_example_of_the_plates_draws_the_models_picture(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["draw_plates.py", "picture.png"])
+    assert len(run_example("draw_plates.py")["pictures"]) == 3 and Path("picture.png").exists()
 
 
 def test_the_tables_are_those_of_the_result_files():

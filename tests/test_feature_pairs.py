@@ -61,7 +61,9 @@ def training_rows(features):
 
 def fitted_with(features, cli):
     rows = training_rows(features)
-    rows[[*INPUTS, "y", *(COLUMNS[name] for name in features if name in COLUMNS)]].to_csv("t.csv", index=False)
+    rows[[*INPUTS, "y", *(COLUMNS[name] for name in features if name in COLUMNS)]].to_csv(
+        "t.csv", index=False
+    )
     flags = [flag for name in features for flag in FLAGS.get(name, [])]
     quick = ["--members", 2, "--epochs", 6, "--test-size", 0, "--device", "cpu"]
     cli("train", "--data", "t.csv", "--target", "y", "--out", "run", *quick, *flags)

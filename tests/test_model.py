@@ -8,10 +8,10 @@ from pyro.distributions.testing.fakes import NonreparameterizedNormal
 from pyro.infer import SVI, Predictive, Trace_ELBO
 from torch.distributions import Categorical, Independent, MixtureSameFamily, Normal
 
-from pyro_vbc.inference.distributions import DiagonalNormal
-from pyro_vbc.inference.elbo import make_elbo
 from pyro_vbc import VBClassifier
 from pyro_vbc.data.targets import Targets
+from pyro_vbc.inference.distributions import DiagonalNormal
+from pyro_vbc.inference.elbo import make_elbo
 from pyro_vbc.training.svi import OneOptimizer, SVIStep
 
 
@@ -81,8 +81,12 @@ def test_a_fit_takes_its_steps_by_svi_with_trace_elbo(blobs, monkeypatch):
     calls = []
     for kind, method in ((SVI, "step"), (Trace_ELBO, "differentiable_loss")):
         original = getattr(kind, method)
-        monkeypatch.setattr(kind, method, lambda self, *a, run=original: calls.append(type(self)) or run(self, *a))
-    VBClassifier(epochs=2, batch_size=25, members=1, val_size=0, conformal_size=0).fit(blobs.x[:100], blobs.y[:100])
+        monkeypatch.setattr(
+            kind, method, lambda self, *a, run=original: calls.append(type(self)) or run(self, *a)
+        )
+    VBClassifier(epochs=2, batch_size=25, members=1, val_size=0, conformal_size=0).fit(
+        blobs.x[:100], blobs.y[:100]
+    )
     assert calls == [SVI, Trace_ELBO] * 8
 
 

@@ -47,7 +47,7 @@ def test_the_page_lists_exactly_the_estimators_own_methods():
     assert set(listed) == {name for name in methods if not name.startswith("set_")} - {"score"}
 
 
-def test_every_setting_is_an_argument_and_a_flag(cli, pictures, no_report, capsys):
+def test_every_setting_is_an_argument_and_a_flag(cli, pictures, capsys):
     x, y = pictures
     model = VBClassifier(**SETTINGS, verbose=True, callbacks=[print]).fit(x, y)
     assert "fvvc guide, free prior" in capsys.readouterr().err
@@ -59,7 +59,7 @@ def test_every_setting_is_an_argument_and_a_flag(cli, pictures, no_report, capsy
     assert model.temperature_ == 1 and len(model.history_) == 2 and model.transform(x).shape == (90, 6)
 
 
-def test_every_command(cli, harvest, no_report, own_guide):
+def test_every_command(cli, harvest, own_guide):
     pytest.importorskip("onnxruntime")
     harvest.to_csv("t.csv", index=False)
     harvest[:30].assign(width=harvest.width + 0.001).to_csv("test.csv", index=False)
@@ -170,7 +170,7 @@ def test_the_other_names(blobs):
     assert {warning.category for warning in seen} == {pyro_vbc.DataWarning}
 
 
-def test_the_flags_for_a_files_layout_and_columns(cli, harvest, no_report):
+def test_the_flags_for_a_files_layout_and_columns(cli, harvest):
     table = harvest.assign(grade=np.resize(["a+b", "a", "b"], 90), note="x")
     table.to_excel("t.xlsx", index=False, sheet_name="rows")
     table.to_csv("bare.csv", index=False, header=False, sep=";", decimal=",", encoding="cp850")

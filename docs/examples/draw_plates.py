@@ -33,7 +33,7 @@ beliefs = Beliefs.of(torch.full((4, 3), 1 / 3))
 pictures = {
     "Labelled rows": plates(X.argmax(1), Targets(classes)),
     "The class is latent": plates(X.argmax(1), Targets(classes + UNLABELLED, beliefs=beliefs)),
-    "Label sets, in two layers": plates(X > 0, Targets(torch.zeros(MEMBERS, 4, 3))),
+    "Label sets, in two layers": plates(X.mean(1, keepdims=True) < X, Targets(torch.zeros(MEMBERS, 4, 3))),
 }
 widths = [picture.shape[1] / picture.shape[0] for picture in pictures.values()]
 figure, axes = pyplot.subplots(1, 3, figsize=(9, 4.5), width_ratios=widths, layout="constrained")

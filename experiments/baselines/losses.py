@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any, ClassVar
 
 import torch
 from pyro import distributions as dist
@@ -13,11 +14,13 @@ from torch.nn.functional import cross_entropy, logsigmoid, normalize, one_hot
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 
 
-class _ScoredBy(dist.Categorical):
-    """Gives a class the log probability that is the negative of its loss."""
+class _ScoredBy(dist.TorchDistribution):
+    """Gives each row's class the log probability that is the negative of its loss."""
 
-    def __init__(self, loss: Callable[[Tensor], Tensor], logits: Tensor) -> None:
-        super().__init__(logits=logits)
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, loss: Callable[[Tensor], Tensor], rows: torch.Size) -> None:
+        super().__init__(rows, validate_args=False)
         self.loss = loss
 
     def log_prob(self, y: Tensor) -> Tensor:
@@ -32,7 +35,7 @@ class OtherLoss(CategoricalLikelihood):
         return cross_entropy(self.head(z), y, reduction="none")
 
     def to_observe(self, z: Tensor, logits: Tensor) -> Distribution:
-        return _ScoredBy(partial(self.loss, z), logits)
+        return _ScoredBy(partial(self.loss, z), logits.shape[:-1])
 
     def probs(self, z: Tensor) -> Tensor:
         return (self.head(z) / self.temperature).softmax(-1).mean(0)

@@ -87,6 +87,8 @@ class Targets:
     """q(y), if any row may be unlabelled."""
     weights: Tensor | None = None
     """[..., B], factors on each row's terms in the ELBO."""
+    keeps_shares: bool = False
+    """Under label noise: whether the rows' true classes are steered to the shares that the labels have."""
 
     def with_classes_drawn(self) -> Self:
         """The same targets, with a draw from q(y) as the label of each unlabelled row."""

@@ -30,6 +30,8 @@ _MOST_LOGITS = 1 << 16
 """By default, all members together give a row at most this many logits. Four members are always allowed."""
 _MIXING = {"mixup": 0.5, "augmix": 1.0}
 """The shares of images that are mixed. Chosen on validation rows, clean and under the spare corruptions."""
+BALANCING = 0.15
+"""Chosen on validation rows. For longer, it would make a rare class as common as its noisy labels are."""
 _MIXABLE: Condition = {"pixels": True, "multiclass": True, "side": (16, UNBOUNDED)}
 _PLAN_FIELDS = {field.name for field in fields(Plan)}
 
@@ -59,6 +61,7 @@ def make_plan(config: Config, spec: EncoderSpec, task: Task, stats: DatasetStats
         preprocessing=spec.backbone_settings(),
         frozen=config.freeze,
         lr_drops=config.lr_drops,
+        balancing=BALANCING,
     )
     rows_seen = plan.epochs * stats.rows
     device = pick_device(config.device)

@@ -135,6 +135,7 @@ def _plan_of_round(engine: Engine, believed: TrainingSet) -> Plan:
         # In the ELBO, more particles only lessen the noise. The paper's objective depends on their number.
         num_particles=plan.num_particles if engine.config.objective == "paper" else 1,
         lr_drops=(),
+        balancing=0.0,
         keep_best=False,
         patience=1.0,
         compile=False,

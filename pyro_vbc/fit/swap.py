@@ -32,6 +32,7 @@ _RECIPE: dict[str, Any] = {
     "learning_rate": 5e-3,
     "weight_decay": 0.01,
     "lr_drops": (),
+    "balancing": defaults.BALANCING,
     "aim_head": True,
     "augment": "none",
     "shift": 0,

@@ -376,11 +376,24 @@ class Likelihood(WithLatents):
         if targets.beliefs is not None:
             certain = nn.functional.one_hot(true_class, self.num_classes).log()
             evidence = certain.where((targets.y == UNLABELLED)[..., None], evidence)
-        return self.log_prob(logits, evidence + _SHARPENING * logits.log_softmax(-1))
+        log_probs = logits.log_softmax(-1)
+        return self.log_prob(logits, evidence + _SHARPENING * log_probs + self._balance(log_probs, targets))
 
     def posterior_given_answers(self, z: Tensor, targets: Targets) -> Tensor:
         """p(true class | z, answers) [..., C], under label noise."""
-        return (self._log_probs(z) + self._evidence_by_draw(targets)).softmax(-1)
+        log_probs = self._log_probs(z)
+        return (log_probs + self._balance(log_probs, targets) + self._evidence_by_draw(targets)).softmax(-1)
+
+    def _balance(self, log_probs: Tensor, targets: Targets) -> Tensor | float:
+        """[..., 1, C], log factors that bring a batch's predictions [..., B, C] to the labels' class shares.
+
+        Sharpening favours whichever class is ahead. Before the network can tell the classes apart, that
+        would wipe a class out, and the confusion matrices would then explain its labels as noise.
+        """
+        if not targets.keeps_shares:
+            return 0.0
+        shares = log_probs.detach().exp().mean(-2, keepdim=True)
+        return (self.frequencies / shares.clamp(min=1e-6)).log()
 
     def log_prob(self, logits: Tensor, y: Tensor) -> Tensor:
         """log p(y|z), [S, B], from logits [S, B, C]. y is the labels, or their `evidence`."""

@@ -72,6 +72,8 @@ class Plan:
     lr_drops: tuple[float, ...] = ()
     warm_up: float = 0.15
     """The share of the steps over which the learning rate rises."""
+    balancing: float = 0.0
+    """The share of the steps in which the true classes behind noisy labels keep the labels' class shares."""
     beta2: float = 0.999
     averaged: float = 0.0
     """The span of an exponential moving average of the weights, as a share of the run. The averaged

@@ -54,9 +54,14 @@ def migrate_weights(old: dict[str, Tensor], predictor: Predictor) -> dict[str, T
     tensors |= _magnitudes(old["profile.marks"], predictor)
     if "split.fold" in old and (old["split.fold"] == NO_FOLD).any():
         tensors["split.chosen"] = old["split.train"][old["split.fold"] == NO_FOLD]
+    bound_rows = len(old.get("steps.accept.losses", ()))
     # A run without subgroups now has one, whose code is 0.
-    if "steps.accept.losses" in old and not len(old.get("steps.accept.subgroups", ())):
-        tensors["steps.accept.subgroups"] = torch.zeros(len(old["steps.accept.losses"]), dtype=torch.int16)
+    if not len(old.get("steps.accept.subgroups", ())):
+        tensors["steps.accept.subgroups"] = torch.zeros(bound_rows, dtype=torch.int16)
+    # A run of format 6 has no rivals, even if a later release has saved it again.
+    if not len(old.get("steps.accept.rivals", ())):
+        tensors["steps.accept.rivals"] = torch.zeros(bound_rows, 0, dtype=torch.int16)
+        tensors["steps.accept.rival_probs"] = torch.zeros(bound_rows, 0)
     return tensors
 
 

@@ -46,7 +46,7 @@ def batches(
         return to_tensor(crops(shard, seed)) if crops else rows.take(shard)
 
     loaded = _prefetched(load, shards) if rows.on_disk or crops else map(load, shards)
-    for shard, batch in zip(shards, loaded, strict=True):
+    for step, (shard, batch) in enumerate(zip(shards, loaded, strict=True)):
         x = to_device(batch, device)
         if plan.augmix:
             x = augmixed(x, plan.augmix)
@@ -62,6 +62,8 @@ def batches(
             targets = _blended_targets(data, positions, shares)
         else:
             targets = data.targets(positions, device)
+        if epoch + step / steps < plan.balancing * plan.epochs:
+            targets = replace(targets, keeps_shares=True)
         if not rows.prepared:
             x = stem(x)
         yield x.unflatten(0, batch_shape), targets, batch_size * len(indices)

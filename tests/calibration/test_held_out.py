@@ -24,7 +24,9 @@ def test_only_folds_that_set_no_guarantee_take_fewer_draws(monkeypatch):
     assert len(many.data.split.conformal) and len(many.engine.noise) == 128
     of_folds = [fold.engine.noise for fold in held_out.validation_rows(many.engine, many.data)]
     torch.testing.assert_close(torch.cat(of_folds), many.engine.noise[:32])
-    assert all(fold.engine.noise is few.engine.noise for fold in held_out.validation_rows(few.engine, few.data))
+    assert all(
+        fold.engine.noise is few.engine.noise for fold in held_out.validation_rows(few.engine, few.data)
+    )
 
 
 def test_a_member_encodes_each_row_once_in_calibration(blobs, monkeypatch):

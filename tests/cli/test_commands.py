@@ -19,7 +19,7 @@ def rows_of(text):
 
 
 @pytest.mark.parametrize("guide", ["lvvc", "fvvc"])
-def test_the_main_job(cli, no_report, guide):
+def test_the_main_job(cli, guide):
     out = cli("train", "--guide", guide).out
     figures = json.loads(Path(f"runs/digits-{guide}/metrics.json").read_text())
     assert figures["test"]["accuracy"] >= 0.97 and figures["test"]["ece"] <= 0.03
@@ -56,7 +56,7 @@ def test_a_mistake_is_one_line(refused, words, message):
     assert message in refused(*words)
 
 
-def test_a_table_from_training_to_the_report(cli, refused, harvest, monkeypatch):
+def test_a_table_from_training_to_the_report(cli, refused, harvest, monkeypatch, draws_reports):
     names = {"007": "=1+1", "None": "<b>x</b>", "Äpfel": "$a|b$"}
     harvest.assign(grade=harvest.grade.map(names)).to_csv("t.csv", index=False)
     train = ["train", "--data", "t.csv", "--target", "Grade", "--epochs", "12", "--out", "run"]
@@ -112,7 +112,7 @@ def test_a_table_from_training_to_the_report(cli, refused, harvest, monkeypatch)
     assert "has changed since training" in refused("evaluate", "run")
 
 
-def test_photos_keep_their_classes_and_names(cli, refused, write_folder, pictures, no_report):
+def test_photos_keep_their_classes_and_names(cli, refused, write_folder, pictures):
     write_folder("set/train", rows=slice(60))
     write_folder("set/test", "ac", slice(60, None))
     cli("train", "--data", "set", "--epochs", "8", "--out", "run")
@@ -135,7 +135,7 @@ def test_photos_keep_their_classes_and_names(cli, refused, write_folder, picture
     assert "'zebra'" in refused("train", "--data", "set")
 
 
-def test_corruptions_official_and_generated(cli, pictures, monkeypatch):
+def test_corruptions_official_and_generated(cli, pictures, monkeypatch, draws_reports):
     x, y = pictures
     np.savez("set.npz", x=x, y=y)
     cli("train", "--data", "set.npz", "--epochs", "8", "--out", "run")
@@ -172,7 +172,7 @@ def test_every_corruption_changes_small_grey_images_repeatably(pictures):
         np.testing.assert_array_equal(changed, corrupted(x, kind, 5))
 
 
-def test_an_image_list_with_tags(cli, write_folder):
+def test_an_image_list_with_tags(cli, write_folder, draws_reports):
     paths = sorted(write_folder("photos").glob("*/*"))
     tags = {"a": "red|warm", "b": "green", "c": "blue|warm"}
     listed = pd.DataFrame(

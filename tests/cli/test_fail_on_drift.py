@@ -5,7 +5,7 @@ import pytest
 
 
 @pytest.mark.parametrize("has_labels", [False, True])
-def test_the_exit_status_tells_drift_from_none(cli, fitted, blobs, no_report, has_labels):
+def test_the_exit_status_tells_drift_from_none(cli, fitted, blobs, has_labels):
     fitted.save("run")
     labels = {"y": blobs.y_test[:300]} if has_labels else {}
     np.savez("same.npz", x=blobs.x_test[:300], **labels)

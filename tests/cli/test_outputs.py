@@ -9,12 +9,11 @@ import pytest
 from pyro_vbc import InputError, VBClassifier
 from pyro_vbc.cli import evaluate
 
-pytestmark = pytest.mark.usefixtures("no_report")
 QUICK = ["--epochs", 1, "--members", 1]
 
 
 @pytest.fixture
-def project(cli, harvest, no_report):
+def project(cli, harvest):
     Path("labels").mkdir()
     harvest[:30].to_csv("labels/round1.csv", index=False)
     harvest[30:60].to_csv("labels/round2.csv", index=False)

@@ -29,7 +29,7 @@ def fill_in(path, label_of):
     return batch
 
 
-def test_the_commands_of_the_page_run(cli):
+def test_the_commands_of_the_page_run(cli, draws_reports):
     rng = np.random.default_rng(0)
     kinds = rng.integers(4, size=900)
     rows = pd.DataFrame((8 * np.eye(6)[kinds] + rng.normal(size=(900, 6))).round(3)).add_prefix("c")
@@ -58,7 +58,7 @@ def test_the_python_of_the_page_runs():
     assert names["clf"].score(names["X"], names["truth"]) > 0.85
 
 
-def test_photos_are_listed_so_that_train_finds_them(cli, write_folder, no_report):
+def test_photos_are_listed_so_that_train_finds_them(cli, write_folder):
     write_folder("photos")
     Path("labels").mkdir()
     for number, run in ((1, []), (2, ["--run", "run"])):
@@ -144,7 +144,7 @@ def test_the_pools_labels_are_read_as_train_reads_them(cli, no_label):
     assert list(batch) == ["size", "label", "train_only"] and batch["size"].min() > 19.5 / 7
 
 
-def test_photos_in_a_zip_are_named_by_archive_and_member(cli, write_folder, no_report):
+def test_photos_in_a_zip_are_named_by_archive_and_member(cli, write_folder):
     shutil.make_archive("photos", "zip", write_folder("unpacked"))
     Path("labels").mkdir()
     cli("suggest", "photos.zip", "--count", 30, "--out", "labels/round1.csv")

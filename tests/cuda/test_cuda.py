@@ -13,11 +13,11 @@ from tqdm import tqdm
 
 from pyro_vbc import VBClassifier
 from pyro_vbc.data.readers.memory import as_examples
-from pyro_vbc.training.train import training_step
 from pyro_vbc.fit.prepare import prepare
 from pyro_vbc.fit.screen import screen
 from pyro_vbc.settings.config import Config
 from pyro_vbc.training.loop import run_epoch
+from pyro_vbc.training.train import training_step
 
 pytestmark = pytest.mark.usefixtures("gpu")
 QUICK = {"epochs": 2, "members": 2}
@@ -87,7 +87,7 @@ def test_a_step_waits_for_the_device_only_where_the_elbo_reads_a_site(gpu, data,
     assert len(waits) <= steps * (6 + 2 * len(fit.engine.plan.layers)), waits
 
 
-def test_the_command_line(cli, no_report):
+def test_the_command_line(cli):
     assert "on cuda:0" in cli("train", "--epochs", "2", "--out", "run").err
     on_gpu, on_cpu = (cli("evaluate", "run", "--device", device).out for device in ("cuda", "cpu"))
     assert re.search("accuracy.*", on_gpu)[0] == re.search("accuracy.*", on_cpu)[0]

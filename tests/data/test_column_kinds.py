@@ -175,7 +175,7 @@ def test_a_stored_pandas_index_is_ignored(harvest):
     assert [column.name for column in schema.used] == ["width", "weight", "region"]
 
 
-def test_flags_overrule_each_guess_and_are_saved(cli, refused, harvest, no_report):
+def test_flags_overrule_each_guess_and_are_saved(cli, refused, harvest):
     count = np.where(np.arange(90) % 30 == 0, "<5", (np.arange(90) % 7 + 5).astype(str))
     more = {"count": count, "zone": np.arange(90) % 4, "row": np.arange(90)}
     harvest.assign(**more).to_csv("t.csv", index=False)

@@ -48,7 +48,7 @@ def test_only_the_parts_that_vary_are_inputs(form, parts):
     assert TableSchema.fit(written(form)).columns[0].parts == parts
 
 
-def test_an_ambiguous_order_is_refused_and_a_flag_settles_it(cli, refused, no_report):
+def test_an_ambiguous_order_is_refused_and_a_flag_settles_it(cli, refused):
     early_days = [moment for moment in MOMENTS if moment.day <= 12]
     frame = pd.DataFrame(
         {

@@ -26,7 +26,6 @@ from pyro_vbc.data.readers.sources import read_for_training, stream_for_predicti
 from pyro_vbc.utils.files import write_whole
 
 QUICK = ("--epochs", 1, "--members", 1, "--out", "run")
-pytestmark = pytest.mark.usefixtures("no_report")
 
 
 def read(source, target="grade", **options):

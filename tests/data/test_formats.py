@@ -79,7 +79,7 @@ def test_a_hash_may_be_data_or_a_name():
 
 
 @pytest.mark.parametrize("zero_based", [True, False])
-def test_libsvm_keeps_its_columns_at_prediction(cli, no_report, zero_based):
+def test_libsvm_keeps_its_columns_at_prediction(cli, zero_based):
     x = np.random.default_rng(0).random((40, 4)).round(2) + 0.5
     x[:5, [0, 3]] = 0
     dump_svmlight_file(x, np.arange(40) % 2 * 2 - 1, "t.txt", zero_based=zero_based)
@@ -97,7 +97,7 @@ def test_libsvm_with_several_labels():
     assert read("t.svm")[0].labels.tolist() == [[1, 0, 1], [0, 1, 0]]
 
 
-def test_a_named_encoding_is_remembered(cli, harvest, no_report):
+def test_a_named_encoding_is_remembered(cli, harvest):
     harvest.assign(grade=np.resize(["да", "нет"], 90)).to_csv(
         "t.csv", index=False, encoding="cp1251", errors="replace"
     )
@@ -105,7 +105,7 @@ def test_a_named_encoding_is_remembered(cli, harvest, no_report):
     assert list(json.loads(cli("evaluate", "run", "--json").out)["classes"]) == ["да", "нет"]
 
 
-def test_a_sheet_of_notes_is_not_the_data(cli, refused, harvest, no_report):
+def test_a_sheet_of_notes_is_not_the_data(cli, refused, harvest):
     with pd.ExcelWriter("t.xlsx") as book:
         notes = pd.DataFrame({"column": list(harvest), "meaning": ["mm", "g", "origin", "the class"]})
         notes.to_excel(book, sheet_name="About", index=False)
@@ -118,7 +118,7 @@ def test_a_sheet_of_notes_is_not_the_data(cli, refused, harvest, no_report):
 
 
 @pytest.mark.parametrize("classes", [["ripe", "green"], [0, 1]])
-def test_a_file_without_a_header_loses_no_row(cli, refused, harvest, no_report, classes):
+def test_a_file_without_a_header_loses_no_row(cli, refused, harvest, classes):
     table = harvest.assign(grade=np.resize(classes, 90)).drop(columns="region")
     table.to_csv("t.csv", index=False, header=False)
     table.iloc[:, :2].to_csv("new.csv", index=False, header=False)
@@ -132,7 +132,7 @@ def test_a_file_without_a_header_loses_no_row(cli, refused, harvest, no_report, 
     assert "90 test rows" in cli("evaluate", "run", "--data", "other.csv").out
 
 
-def test_rows_without_a_header_for_a_run_on_a_matrix(cli, refused, fitted, blobs, no_report):
+def test_rows_without_a_header_for_a_run_on_a_matrix(cli, refused, fitted, blobs):
     fitted.save("run")
     x = blobs.x_test[:5].copy()
     x[0, 1] = np.nan
@@ -315,7 +315,7 @@ def write_list(name, folder, pictures, rows):
     pd.DataFrame({"id": range(i + 1), "y": pictures[1][rows]}).to_csv(name, index=False)
 
 
-def test_each_list_gets_its_own_folder(cli, pictures, no_report):
+def test_each_list_gets_its_own_folder(cli, pictures):
     write_list("train.csv", "train_images", pictures, slice(30))
     write_list("test.csv", "test_images", pictures, slice(31, 61))
     lists = ("--data", "train.csv", "--test-data", "test.csv", "--images", "train_images", "--target", "y")

@@ -13,8 +13,8 @@ from pyro_vbc import InputError
 from pyro_vbc.data.examples import ReadOptions
 from pyro_vbc.data.readers.sources import read_for_training, stream_for_prediction
 from pyro_vbc.fit.prepare import prepare
-from pyro_vbc.predictor.predictor import Predictor, TrainingLabels
 from pyro_vbc.fit.screen import screen
+from pyro_vbc.predictor.predictor import Predictor, TrainingLabels
 from pyro_vbc.settings.config import Config
 from pyro_vbc.store.provenance import read_options_for
 

@@ -39,7 +39,7 @@ def test_too_many_pixels_are_refused(monkeypatch):
         open_picture(Path("big.png"))
 
 
-def test_the_commands_state_no_pixel_limit_but_our_own(monkeypatch, cli, write_folder, no_report):
+def test_the_commands_state_no_pixel_limit_but_our_own(monkeypatch, cli, write_folder):
     root = write_folder("photos")
     with Image.open(next(root.glob("a/*.png"))) as one:
         monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", one.width * one.height - 1)

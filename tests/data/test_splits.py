@@ -1,4 +1,3 @@
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -44,9 +43,7 @@ def test_no_split_cuts_a_group_or_trains_on_the_future(seed):
     assert not straddles(groups, parts_of(split, rows)) and 0.03 < len(split.conformal) / rows < 0.5
     assert sorted(groups[split.representatives]) == sorted(set(groups))
     if timed:
-        assert (
-            times[split.train].max() < units.time[np.r_[split.validation, split.conformal]].min()
-        )
+        assert times[split.train].max() < units.time[np.r_[split.validation, split.conformal]].min()
 
 
 def test_a_rare_classs_row_is_as_likely_to_be_a_conformal_row_as_any():
@@ -100,7 +97,7 @@ def test_groups_reach_the_folds_of_a_fit(blobs):
 
 
 @pytest.mark.parametrize("flag", ["--group", "--time"])
-def test_the_flags_govern_the_test_split_too(cli, harvest, no_report, flag):
+def test_the_flags_govern_the_test_split_too(cli, harvest, flag):
     days = pd.to_datetime("2024-01-01") + pd.to_timedelta(np.arange(90) * 7 % 45, "D")
     harvest.assign(day=days.strftime("%d.%m.%Y")).to_csv("t.csv", index=False)
     cli("train", "--data", "t.csv", "--target", "grade", flag, "day", "--epochs", 1, "--out", "run")
@@ -148,7 +145,7 @@ def test_bad_times_and_weights_are_named(role, cells, message):
         from_columns(Table(pd.DataFrame({"t": cells})), {role: "t"})
 
 
-def test_calibration_data_is_only_the_conformal_rows(cli, refused, harvest, no_report):
+def test_calibration_data_is_only_the_conformal_rows(cli, refused, harvest):
     harvest[:60].to_csv("t.csv", index=False)
     harvest[60:].to_csv("c.csv", index=False)
     train = ("train", "--data", "t.csv", "--target", "grade", "--epochs", 2, "--test-size", 0)

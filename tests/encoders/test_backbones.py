@@ -132,7 +132,7 @@ def test_a_run_holds_the_backbone_under_its_published_names(photos, family, free
     )
 
 
-def test_auto_takes_a_frozen_backbone_for_photos(cli, photos, no_report, monkeypatch):
+def test_auto_takes_a_frozen_backbone_for_photos(cli, photos, monkeypatch):
     name = write_model("dinov2")
     monkeypatch.setattr("pyro_vbc.features.backbones.BACKBONE", name)
     words = ["train", "--data", "photos", "--out", "run"]
@@ -144,7 +144,7 @@ def test_auto_takes_a_frozen_backbone_for_photos(cli, photos, no_report, monkeyp
         cli("export", "run", "--onnx", "m.onnx")
 
 
-def test_a_checkpoint_leaves_out_the_frozen_backbone_and_resumes_exactly(cli, photos, no_report, monkeypatch):
+def test_a_checkpoint_leaves_out_the_frozen_backbone_and_resumes_exactly(cli, photos, monkeypatch):
     words = ["train", "--data", "photos", "--encoder", write_model("dinov2"), "--freeze", "--epochs", 3]
     save = Checkpoint.save
 

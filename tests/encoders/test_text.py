@@ -159,7 +159,7 @@ def test_another_encoder_leaves_text_out_and_says_so(notes):
     assert [column.name for column in model._predictor.schema.used] == ["size"]
 
 
-def test_the_commands_show_the_text_and_keep_it_text(cli, notes):
+def test_the_commands_show_the_text_and_keep_it_text(cli, notes, draws_reports):
     notes[["note", "topic"]].assign(note=notes.note + " <b>").to_csv("t.csv", index=False)
     said = cli("train", "--data", "t.csv", "--target", "topic", "--members", 4, "--epochs", 3, "--out", "run")
     assert "word and character n-grams: 'note'" in said.err

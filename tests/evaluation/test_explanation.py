@@ -158,7 +158,7 @@ def test_images_are_refused(pictures):
         VBClassifier.load(FIXTURES / "format-6" / "images", "cpu").explain(pictures[0])
 
 
-def test_the_report_ranks_columns_and_words_and_keeps_them_text(cli, notes):
+def test_the_report_ranks_columns_and_words_and_keeps_them_text(cli, notes, draws_reports):
     markup = "<img/src=x/onerror=alert(1)>$^$"
     table = notes.assign(note=notes.note.str.replace("refund", markup), side=np.resize(["<b>l", "r"], 400))
     table.rename(columns={"note": "<i>note"}).to_csv("t.csv", index=False)

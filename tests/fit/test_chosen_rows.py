@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from made_up import clusters
 
-from pyro_vbc import DataWarning, InputError, VBClassifier
+from pyro_vbc import DataWarning, VBClassifier
 from pyro_vbc.data.metadata import Metadata
 from pyro_vbc.data.selection import CHOSEN, random_sample
 from pyro_vbc.data.splits import split_rows
@@ -67,7 +66,7 @@ def test_no_command_calibrates_or_tests_on_chosen_rows(cli, refused):
     cli(*train, "--test-data", "round.csv", "--out", "run")
     assert json.loads(Path("run/metrics.json").read_text())["test"]["rows"] == 50
     calibrated = cli("calibrate", "run", "--data", "round.csv", "--out", "new")
-    assert "on 50 rows" in calibrated.out and "150 of the 200 rows of round.csv" in calibrated.err
+    assert "on 50 rows" in calibrated.out and "150 of the 200 rows" in calibrated.err
     assert "drawn at random" in refused("evaluate", "run", "--data", "chosen.csv")
 
 
@@ -97,7 +96,9 @@ def test_ordinary_rows_do_not_drift_from_chosen_ones(random_rows, pool_rows):
     model = VBClassifier(**QUICK).fit(rows.drop(columns="y"), rows.y)
     new = table(1000, 3).drop(columns="y")
     assert "'c2'" not in str(model.drift(new)["reasons"])
-    assert ("'c3'" in str(model.drift(new.assign(c3=new.c3 + 2))["reasons"])) == bool(random_rows or pool_rows)
+    assert ("'c3'" in str(model.drift(new.assign(c3=new.c3 + 2))["reasons"])) == bool(
+        random_rows or pool_rows
+    )
 
 
 def test_a_handful_of_random_labels_is_not_spent_on_a_test(cli):

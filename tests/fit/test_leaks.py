@@ -56,7 +56,7 @@ def test_rows_that_chance_repeats_are_not_taken_for_training_rows():
     assert model.recalibrate(x[600:], x[600:, :3].sum(1) % 2)._predictor.record.recalibrated.rows == 300
 
 
-def test_no_command_measures_or_calibrates_on_training_rows(cli, table, no_report):
+def test_no_command_measures_or_calibrates_on_training_rows(cli, table):
     table[:200].to_csv("t.csv", index=False)
     table[199::-1].to_csv("copy.csv", index=False, sep=";")
     table.to_csv("more.csv", index=False)
@@ -107,7 +107,7 @@ def test_sorted_rows_repeated_rows_and_a_rare_class_are_no_leak(table):
     assert not leak_warnings(x, np.arange(300) < 4)
 
 
-def test_the_report_opens_with_a_leak_and_shows_only_what_is_learnt(cli, table, tmp_path):
+def test_the_report_opens_with_a_leak_and_shows_only_what_is_learnt(cli, table, tmp_path, draws_reports):
     secrets = {"ssn": [f"900-66-{1000 + 7 * i}x" for i in range(300)], "doctor": "DrSecret"}
     pd.DataFrame(secrets).join(table).assign(**{"<b>code": table.grade.str[0]}).to_csv("t.csv", index=False)
     table.assign(width=table.width + 1e-4, **{"<b>code": "l"}).to_csv("other.csv", index=False)
@@ -121,7 +121,7 @@ def test_the_report_opens_with_a_leak_and_shows_only_what_is_learnt(cli, table, 
         )
 
 
-def test_a_run_without_paths_still_finds_its_test_rows(cli, refused, table, no_report, tmp_path, monkeypatch):
+def test_a_run_without_paths_still_finds_its_test_rows(cli, refused, table, tmp_path, monkeypatch):
     table.to_csv("t.csv", index=False)
     cli(*TRAIN, "--data", "t.csv", "--out", "run")
     expected = json.loads(Path("run/metrics.json").read_text())["test"]

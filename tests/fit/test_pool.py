@@ -11,8 +11,7 @@ from pyro import poutine
 from pyro.infer import RenyiELBO
 from sklearn.datasets import load_digits
 
-from pyro_vbc import DataWarning, InputError, VBClassifier
-from pyro_vbc.features.cache import BackboneCache
+from pyro_vbc import DataWarning, VBClassifier
 from pyro_vbc.data.readers.memory import as_examples
 from pyro_vbc.data.targets import Beliefs, Targets
 from pyro_vbc.features.neighbours import neighbour_graph
@@ -126,7 +125,9 @@ def test_chosen_rows_say_nothing_of_the_class_shares(monkeypatch, settings):
     place = pd.Series(truth).groupby(truth).cumcount().to_numpy()
     is_chosen = (truth == 1) & (place >= 20) & (place < 80)
     counts = []
-    monkeypatch.setattr(pool, "prior_shares", lambda of: counts.append(of.tolist()) or beliefs.prior_shares(of))
+    monkeypatch.setattr(
+        pool, "prior_shares", lambda of: counts.append(of.tolist()) or beliefs.prior_shares(of)
+    )
     y = np.where((place < 20) | is_chosen, truth, None)
     VBClassifier(epochs=1, **settings).fit(x, y, train_only=is_chosen)
     assert counts == [[20, 20]] * 3
@@ -142,5 +143,3 @@ def test_minus_one_stays_a_class_and_the_message_says_how_to_mark_a_row():
     x, y = clusters([60, 15, 15])
     with pytest.warns(DataWarning, match="give None or NaN"):
         assert -1 in VBClassifier(members=1, epochs=1).fit(x, y - 1).classes_
-
-

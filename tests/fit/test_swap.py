@@ -142,7 +142,7 @@ def test_the_head_is_the_layer_that_runs_last_and_columns_are_never_shifted(blob
         model.fit(np.where(blobs.x > 3, np.nan, blobs.x), blobs.y > 0)
 
 
-def test_a_guide_from_a_file_runs_only_when_it_is_passed_in(cli, refused, blobs, own_guide, no_report):
+def test_a_guide_from_a_file_runs_only_when_it_is_passed_in(cli, refused, blobs, own_guide):
     np.savez("data.npz", x=blobs.x[:300], y=blobs.y[:300])
     assert "Mine keeps the contract" in cli("check", own_guide).out
     train = ("train", "--data", "data.npz", "--guide", own_guide, "--epochs", 2, "--val-size", 40)
@@ -155,8 +155,7 @@ def test_a_guide_from_a_file_runs_only_when_it_is_passed_in(cli, refused, blobs,
     loaded = VBClassifier.load("runs/data-mine", guide=own_guide)
     own_guide.write_text(own_guide.read_text().replace("features, 0.5", "-features, 0.5"))
     assert "gives different outputs" in refused("predict", "runs/data-mine", "data.npz", "--guide", own_guide)
-    with pytest.warns(DataWarning, match="not the rows"):
-        swapped = loaded.swap(blobs.x[:300], blobs.y[:300], prior="free", epochs=1)
+    swapped = loaded.swap(blobs.x[:300], blobs.y[:300], prior="free", epochs=1)
     assert type(swapped.module_.q[0]) is type(loaded.module_.q[0])
     with pytest.raises(InputError, match="record any test rows"):  # it has now seen them
         provenance.test_examples(swapped._predictor, None, ReadOptions())

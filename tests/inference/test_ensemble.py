@@ -19,10 +19,9 @@ from pyro_vbc.inference.encoder import Encoder, Layers
 from pyro_vbc.inference.ensemble import MemberLinear, Members, stack_members
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.likelihoods.chain import LabelChain
-from pyro_vbc.model import VariationalClassifier
+from pyro_vbc.model import Features, VariationalClassifier
 from pyro_vbc.plugins import registry
 from pyro_vbc.store.onnx import to_onnx
-from pyro_vbc.model import Features
 from pyro_vbc.training.svi import SVIStep
 
 QUICK = {"members": 3, "epochs": 6, "device": "cpu"}

@@ -1,7 +1,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from made_up import clusters
 
 from pyro_vbc import DataWarning, InputError, VBClassifier

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 from pyro import distributions as dist
-from pyro import poutine
 
 from pyro_vbc.inference.base import Likelihood
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
@@ -22,9 +21,7 @@ def test_a_likelihood_needs_only_its_forward():
     torch.testing.assert_close(likelihood.probs(z), expected.mean(0))
     log_probs = expected[:, torch.arange(7), y].log()
     torch.testing.assert_close(likelihood.marginal_log_prob(z, y), log_probs)
-    torch.testing.assert_close(
-        poutine.trace(likelihood.sample).get_trace(z, y).log_prob_sum(), log_probs.sum()
-    )
+    torch.testing.assert_close(likelihood.to_observe(z, likelihood.logits(z)).log_prob(y), log_probs)
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.6])

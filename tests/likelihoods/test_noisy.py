@@ -6,8 +6,8 @@ import pytest
 import torch
 from pyro.infer import TraceEnum_ELBO
 
-from pyro_vbc.data.targets import Answers
 from pyro_vbc import DataWarning, InputError, VBClassifier
+from pyro_vbc.data.targets import Answers
 from pyro_vbc.likelihoods.noisy import NoisyLikelihood
 
 RNG = np.random.default_rng(0)
@@ -43,7 +43,9 @@ def test_summing_out_the_true_class_equals_pyros_enumeration():
             )
 
     expected = -TraceEnum_ELBO(max_plate_nesting=0).loss(model, lambda: None)
-    found = part.log_prob(part.logits(z), part.evidence(torch.tensor([2]), Answers(torch.tensor([0, 2]), *given[0, :2].T)))
+    found = part.log_prob(
+        part.logits(z), part.evidence(torch.tensor([2]), Answers(torch.tensor([0, 2]), *given[0, :2].T))
+    )
     assert found.item() == pytest.approx(expected, abs=1e-5)
 
 
@@ -83,7 +85,7 @@ def test_another_likelihood_gets_the_majority():
     assert len(model.label_quality_) == 120
 
 
-def test_the_command_names_the_raters_and_finds_its_test_rows_again(cli, answers):
+def test_the_command_names_the_raters_and_finds_its_test_rows_again(cli, answers, draws_reports):
     answers.drop(columns="truth").to_csv("t.csv", index=False)
     words = ("--target", "genre", "--rater", "rater", "--likelihood", "noisy", "--epochs", 3, "--members", 2)
     trained = cli("train", "--data", "t.csv", *words, "--out", "run").out
@@ -99,7 +101,10 @@ def test_an_item_is_one_row_in_test_and_calibration_files(cli, answers):
     new.to_csv("new.csv", index=False)
     words = ("--target", "genre", "--rater", "rater", "--likelihood", "noisy", "--epochs", 1, "--members", 2)
     items = new.index.nunique()
-    assert f"{items} test rows" in cli("train", "--data", "t.csv", "--test-data", "new.csv", *words, "--out", "run").out
+    assert (
+        f"{items} test rows"
+        in cli("train", "--data", "t.csv", "--test-data", "new.csv", *words, "--out", "run").out
+    )
     assert f"{items} test rows" in cli("evaluate", "run", "--data", "new.csv").out
     assert f"on {items} rows" in cli("calibrate", "run", "--data", "new.csv", "--out", "new").out
 
@@ -143,3 +148,18 @@ def test_a_batch_holds_only_the_answers_that_its_rows_have():
     batch = answers[torch.tensor([[3, 0], [2, 0]])]
     assert batch.raters.tolist() == [2002, 2003, 2004, 0, 1, 0, 1]
     assert batch.sum_by_row(batch.classes[:, None])[:, 0].tolist() == [3, 2, 0, 2]
+
+
+@pytest.mark.parametrize("seed", range(1, 5))
+def test_no_class_is_explained_away_as_noise(answers, seed):
+    model = VBClassifier(likelihood="noisy", members=2, epochs=20, random_state=seed)
+    model.fit(answers[list(X)], answers.genre, raters=answers.rater)
+    assert model.score(X, NAMES[TRUTH]) > 0.95
+
+
+def test_a_rare_class_does_not_become_as_common_as_its_noisy_labels():
+    rng = np.random.default_rng(0)
+    truth = rng.random(2000) < 0.04
+    x = 4 * truth[:, None] + rng.normal(size=(2000, 2))
+    model = VBClassifier(likelihood="noisy", members=2).fit(x, truth ^ (rng.random(2000) < 0.2))
+    assert model.predict(x).mean() == pytest.approx(0.04, abs=0.02)

@@ -50,10 +50,10 @@ def test_sets_are_intervals_in_the_stated_order_and_cover():
     assert (np.abs(np.diff(sets.astype(int), prepend=0, append=0)).sum(1) == 2).all()
     assert sets[np.arange(200), RANKS[400:]].mean() > 0.85
     gap = torch.tensor([[0.0, 0.5, 0.0, 0.0, 0.5]])  # best and none
-    assert model._predictor.steps.sets.of(gap, [0.4] * 5).all()
+    assert model._predictor.steps.sets.of(gap, torch.full((1, 5), 0.4)).all()
 
 
-def test_the_command_takes_an_order_and_reports_the_metrics(cli, refused):
+def test_the_command_takes_an_order_and_reports_the_metrics(cli, refused, draws_reports):
     pd.DataFrame({"a": X[:, 0], "y": Y}).to_csv("t.csv", index=False)
     words = ("train", "--data", "t.csv", "--target", "y", "--likelihood", "ordinal", "--out", "run")
     assert "list them from lowest to highest" in refused(*words)

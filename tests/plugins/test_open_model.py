@@ -17,11 +17,11 @@ from torch import nn
 from pyro_vbc import Guide, InputError, Likelihood, Prior, VBClassifier, check_part
 from pyro_vbc.data.readers.memory import as_examples
 from pyro_vbc.evaluation import measure
-from pyro_vbc.training.train import training_step
-from pyro_vbc.model import Features
 from pyro_vbc.fit.prepare import prepare
 from pyro_vbc.fit.screen import screen
+from pyro_vbc.model import Features
 from pyro_vbc.settings.config import Config
+from pyro_vbc.training.train import training_step
 
 PAGE = (Path(__file__).parents[2] / "docs" / "extending.md").read_text("utf-8")
 EXAMPLES = dict(re.findall(r"```python\n# (\w+\.py)\n(.*?)```", PAGE, re.DOTALL))

@@ -8,16 +8,14 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 import safetensors.torch
 import torch
-from pyro_vbc.predictor.policy import Evidence, Gate
 from scipy.spatial.distance import cdist
 from sklearn.metrics import jaccard_score
 
 from pyro_vbc import DataWarning, VBClassifier
 from pyro_vbc.inference.nearest_cluster import NearestCluster, ranked
-from pyro_vbc.predictor.cell_limits import NO_FAULT
+from pyro_vbc.predictor.policy import Evidence, Gate
 from pyro_vbc.tasks.multilabel import Multilabel
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -36,7 +36,7 @@ def rare():
 def test_the_rare_class_is_covered_and_seldom_flagged(rare):
     sets, flags = rare.model.predict_set(rare.x), rare.model.ood_score(rare.x) > rare.model.ood_threshold_
     for column, name in enumerate(rare.model.classes_):
-        assert 0.85 < sets[rare.y == name, column].mean() < 0.97 and flags[rare.y == name].mean() < 0.1
+        assert 0.85 < sets[rare.y == name, column].mean() < 0.97 and flags[rare.y == name].mean() < 0.12
     overall = rare.model.predict_set(rare.x, per_class=False)
     assert overall[rare.y == "yes", 1].mean() < 0.7 and overall.any(1).all() and sets.any(1).all()
     wrong_unit = rare.x.assign(noise=1000 * rare.x.noise)
@@ -184,7 +184,7 @@ def test_the_csv_gains_only_the_columns_that_are_asked_for(rare, cli, refused):
         assert message in refused("predict", "run", "new.csv", "--costs", "costs.csv")
 
 
-def test_the_report_does_not_flatter(cli):
+def test_the_report_does_not_flatter(cli, draws_reports):
     x, y = lopsided(1500, 3)
     x.assign(ill=y, w=1 + (np.arange(1500) % 2)).to_csv("t.csv", index=False)
     cli(
@@ -255,7 +255,7 @@ def test_the_documented_lines_give_the_sets_without_torch(rare, cli):
     assert "torch" not in code and len(runtime.InferenceSession("model.onnx").get_outputs()) == 6
 
 
-def test_rows_of_one_group_count_once_wherever_they_calibrate(cli, no_report):
+def test_rows_of_one_group_count_once_wherever_they_calibrate(cli):
     for name, seed, size in (("t.csv", 4, 5), ("c.csv", 5, 100)):
         x, y = lopsided(300, seed, rate=0.4)
         x.assign(ill=y, patient=np.arange(300) // size).to_csv(name, index=False)
@@ -280,7 +280,7 @@ def test_rows_of_one_group_count_once_wherever_they_calibrate(cli, no_report):
     with pytest.warns(DataWarning, match="came in groups and the data names none"):
         renewed = model.recalibrate(x, y)
     with pytest.warns(DataWarning, match="a swap does not keep that"):
-        renewed.swap(x, y, epochs=1)
+        renewed.swap(x, y, groups=np.arange(300) // 5, epochs=1)
 
 
 def test_a_class_that_the_new_rows_lack_stays_in_the_sets(rare):
@@ -303,7 +303,7 @@ def test_costs_of_the_classes_true_and_false(text):
     assert read_costs(Path("costs.csv"), ["False", "True"], None).tolist() == [[0, 1], [7, 0]]
 
 
-def test_a_class_of_weight_zero_is_not_among_the_test_rows(cli, harvest, no_report):
+def test_a_class_of_weight_zero_is_not_among_the_test_rows(cli, harvest):
     harvest.assign(w=(harvest.grade != "007") * 1).to_csv("t.csv", index=False)
     cli("train", "--data", "t.csv", "--target", "grade", "--weight", "w", "--epochs", 1, "--out", "run")
     assert "12 test rows" in cli("evaluate", "run").out

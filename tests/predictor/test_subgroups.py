@@ -116,7 +116,7 @@ def test_the_intervals_are_scipys(hits):
     assert (found["low"], found["high"]) == pytest.approx(tuple(binomtest(hits, 20).proportion_ci()))
 
 
-def test_the_commands_with_columns_that_are_not_learnt_from(cli, refused, no_report):
+def test_the_commands_with_columns_that_are_not_learnt_from(cli, refused):
     for name, seed in (("t.csv", 0), ("new.csv", 1)):
         x, y = people(1500, seed)
         table = x.assign(shift=np.resize(["day", "night", ""], 1500), label=y)

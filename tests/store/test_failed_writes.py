@@ -65,7 +65,7 @@ def test_two_writers_to_one_file_leave_one_whole():
     assert os.listdir() == ["out.csv"] and Path("out.csv").read_text() == "first"
 
 
-def test_a_folder_that_is_being_written_is_refused(cli, refused, pair, no_report):
+def test_a_folder_that_is_being_written_is_refused(cli, refused, pair):
     with locked(Path("run")), locked(Path("runs/digits-lvvc")), ThreadPoolExecutor(1) as other:
         for flags in ([], ["--overwrite"], ["--resume"]):
             assert "another command" in other.submit(refused, "train", "--out", "run", *flags).result()
@@ -75,7 +75,7 @@ def test_a_folder_that_is_being_written_is_refused(cli, refused, pair, no_report
     assert not Path("run").exists()
 
 
-def test_no_output_replaces_an_input_or_a_file_of_the_run(refused, pair, blobs, monkeypatch):
+def test_no_output_replaces_an_input_or_a_file_of_the_run(refused, pair, blobs, monkeypatch, draws_reports):
     monkeypatch.setenv("HOME", os.getcwd())
     pair[0].save("run")
     np.savez("in.npz", x=blobs.x, y=blobs.y)

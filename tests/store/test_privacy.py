@@ -66,7 +66,7 @@ def files_with_marker(*paths):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_no_marker_reaches_a_saved_or_exported_file(cli, no_report, own_guide, monkeypatch, seed):
+def test_no_marker_reaches_a_saved_or_exported_file(cli, own_guide, monkeypatch, seed):
     rng = np.random.default_rng(seed)
     folder = Path(marked(rng)).resolve()
     folder.mkdir()
@@ -152,7 +152,7 @@ def test_no_rows_own_number_is_saved(rows, visits, encoder):
     saved = [values.ravel() for values in tensors.values() if values.dtype.kind == "f"]
     saved = np.concatenate([*saved, *([column["offset"], column["notation"][-1]] for column in columns)])
     assert not np.isin(own.salary.to_numpy(np.float32), saved).any() and not own.isin(saved).to_numpy().any()
-    low, high = tensors["cell_limits.low"][0], tensors["cell_limits.high"][0]
+    low, high = tensors["summary.cell_limits.low"][0], tensors["summary.cell_limits.high"][0]
     assert (2 * low + high) / 3 != pytest.approx(own.salary.min(), abs=1)
 
 

@@ -67,7 +67,7 @@ def test_a_run_of_every_released_format_gives_its_old_answers(name, saved_again)
 
 @pytest.mark.parametrize("name", [name for name in SAVED if "command" in name])
 @pytest.mark.parametrize("saved_again", [False, True])
-def test_a_run_of_the_command_line_finds_its_own_test_rows(cli, no_report, name, saved_again):
+def test_a_run_of_the_command_line_finds_its_own_test_rows(cli, name, saved_again):
     config = Path(shutil.copytree(FIXTURES / name, "run"), "config.json")
     config.write_text(config.read_text().replace('"/data/', f'"{config.parent.resolve().as_posix()}/'))
     expected = json.loads(Path("run/metrics.json").read_text())["test"]
@@ -132,7 +132,7 @@ def test_an_edited_schema_is_refused(fitted):
         VBClassifier.load("run")
 
 
-def test_a_run_keeps_its_rows_whatever_the_split_rule_becomes(cli, harvest, no_report, monkeypatch):
+def test_a_run_keeps_its_rows_whatever_the_split_rule_becomes(cli, harvest, monkeypatch):
     harvest.to_csv("t.csv", index=False)
     cli(
         "train", "--data", "t.csv", "--target", "grade", "--epochs", 2, "--conformal-size", 20, "--out", "run"

@@ -13,6 +13,8 @@ from torchvision.transforms.v2 import functional as reference
 from pyro_vbc import InputError, VBClassifier
 from pyro_vbc.data.readers.memory import as_examples
 from pyro_vbc.data.rows import Rows
+from pyro_vbc.data.splits import Split
+from pyro_vbc.data.training_set import TrainingSet
 from pyro_vbc.fit.prepare import prepare
 from pyro_vbc.fit.screen import screen
 from pyro_vbc.inference.distributions import DiagonalNormal
@@ -21,8 +23,6 @@ from pyro_vbc.settings.config import Config
 from pyro_vbc.training.augment import blended
 from pyro_vbc.training.augmix import augmixed, moved, tone_tables
 from pyro_vbc.training.batches import _blended_targets, batches
-from pyro_vbc.data.training_set import TrainingSet
-from pyro_vbc.data.splits import Split
 from pyro_vbc.training.svi import SVIStep
 
 

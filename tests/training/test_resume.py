@@ -3,7 +3,6 @@ import json
 import subprocess
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,6 @@ from safetensors.torch import load, save_file
 from pyro_vbc.fit import screen
 from pyro_vbc.training.svi import SVIStep
 
-pytestmark = pytest.mark.usefixtures("no_report")
 WEIGHTS, CHECKPOINT = "weights.safetensors", Path("run/checkpoint.safetensors")
 
 
@@ -110,9 +108,8 @@ def test_a_checkpoint_that_did_not_record_its_rows_of_weight_zero_resumes(cli, b
     table.to_csv("data.csv", index=False)
     train = ["train", "--data", "data.csv", "--target", "y", "--weight", "w"]
     train += ["--epochs", "4", "--members", "2", "--device", "cpu"]
-    drop = screen._drop_zero_weight
     with monkeypatch.context() as patch:
-        patch.setattr(screen, "_drop_zero_weight", lambda rows: replace(drop(rows), weightless=None))
+        patch.setattr(screen, "_note_zero_weights", lambda rows: rows)
         after_a_checkpoint(patch, lambda: float("nan"))
         cli(*train, "--out", "run", status=1)
     assert_resumes_exactly(cli, train)
