@@ -80,7 +80,8 @@ class Table:
     stated: dict[str, str] = field(default_factory=dict)
     """The column types that the user or the file states: "numeric", "categorical", "text" or "index".
 
-    "ignored" marks a column that is not learnt from, such as one that only gives the subgroups.
+    Two more mark a column that is not learnt from.
+    A "subgroup" column only gives the subgroups, and an "answer" column describes a rater's answer.
     """
     date_order: str = ""
     """Empty, or the order that the user named: "day-first", "month-first" or "year-first"."""

@@ -52,7 +52,7 @@ def collect_training_answers(examples: Examples) -> Examples:
         of_answers = _columns_of_answers(metadata.group, cells, raters, items)
         if 0 < len(of_answers) < cells.shape[1]:
             warn(f"the columns {listing(of_answers)} differ between an item's answers, so they are no inputs")
-            table = replace(table, stated=table.stated | dict.fromkeys(of_answers, "ignored"))
+            table = replace(table, stated=table.stated | dict.fromkeys(of_answers, "answer"))
             return collect_answers(replace(examples, inputs=table), cells.columns.difference(of_answers))
     for name, codes in cells.items():
         of_answers = _columns_of_answers(codes.to_numpy(), cells, raters, items)

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_vbc.data.examples import TRAIN_ONLY, Table
-from pyro_vbc.data.tables.cells import LISTS, as_text, list_text
+from pyro_vbc.data.tables.cells import LISTS, as_text, list_text, name_key
 from pyro_vbc.utils.files import replacing
 
 _FORMULA = re.compile(r"[=+\-@\t\r]")
@@ -49,15 +49,17 @@ def _exact_text(cell: Any) -> str:
     return json.dumps(items.tolist()) if items.dtype.kind in "iuf" and items.size else list_text(cell)
 
 
-def is_round(table: Table) -> bool:
-    return TRAIN_ONLY in map(str.lower, table.column_names)
-
-
 def unescaped(table: Table) -> Table:
-    """A round without the apostrophes of `as_cell`. Any other table is returned as it is."""
-    if not is_round(table):
+    """A round without the apostrophes of `as_cell`. Any other table is returned as it is.
+
+    The column train_only gets its own spelling back, whatever case it was saved in.
+    """
+    marks = [name for name in table.column_names if name_key(name) == TRAIN_ONLY]
+    if not marks:
         return table
     frame = table.frame.rename(columns=_unescaped_cell)
+    if TRAIN_ONLY not in marks:
+        frame = frame.rename(columns={marks[0]: TRAIN_ONLY})
     for name, cells in list(frame.items()):
         if cells.dtype.kind in "OU" and any(map(_is_escaped, cells)):
             frame[name] = pd.Series(map(_unescaped_cell, cells), cells.index, object)

@@ -140,8 +140,12 @@ def test_auto_takes_a_frozen_backbone_for_photos(cli, photos, monkeypatch):
     assert json.loads(Path("run/metrics.json").read_text())["test"]["accuracy"] > 0.9
     assert "has finished already" in cli(*words, "--resume").err
     assert VBClassifier(image_size=8, epochs=1).fit(*photos)._predictor.plan.encoder == "cnn"
-    if pytest.importorskip("onnxruntime"):
-        cli("export", "run", "--onnx", "m.onnx")
+    runtime = pytest.importorskip("onnxruntime")
+    cli("export", "run", "--onnx", "m.onnx")
+    model, files = VBClassifier.load("run", "cpu"), photos[0][::7]
+    pixels = model._predictor.schema.transform(ImageFiles(files)).take(slice(None)).numpy()
+    probs = runtime.InferenceSession("m.onnx").run(None, {"input": pixels})[0]
+    np.testing.assert_allclose(probs, model.predict_proba(files), atol=1e-3)
 
 
 def test_a_checkpoint_leaves_out_the_frozen_backbone_and_resumes_exactly(cli, photos, monkeypatch):

@@ -70,6 +70,16 @@ def test_no_command_calibrates_or_tests_on_chosen_rows(cli, refused):
     assert "drawn at random" in refused("evaluate", "run", "--data", "chosen.csv")
 
 
+@pytest.mark.parametrize("header", ["TRAIN_ONLY", "Train_Only", " train_only "])
+def test_the_mark_is_found_whatever_case_a_round_was_saved_in(cli, header):
+    table(200, 0).assign(**{header: [1, 0] * 100}).to_csv("round.csv", index=False)
+    flags = ["--epochs", 1, "--members", 2, "--test-size", 0]
+    cli("train", "--data", "round.csv", "--target", "y", "--out", "run", *flags)
+    model = VBClassifier.load("run")
+    assert list(model.feature_names_in_) == ["c0", "c1", "c2", "c3"]
+    assert np.isfinite(model.label_quality_).sum() == 100
+
+
 def test_recalibrate_leaves_chosen_rows_out():
     rows, new = table(200, 0), table(200, 1).assign(train_only=np.arange(200) % 4 > 0)
     model = VBClassifier(**QUICK).fit(rows.drop(columns="y"), rows.y)

@@ -61,6 +61,8 @@ def test_each_floor_is_the_conformal_quantile_of_its_cell(aware):
         cell = np.sort(scores[(x.site == "small") & (y == label)])
         floor = cell[int((len(cell) + 1) * 0.05) - 1]
         np.testing.assert_array_equal(sets[rows, label], probs[rows, label] >= floor)
+    in_decisions = [[label in labels for label in (0, 1)] for labels in aware.decide(new, coverage=0.95).set]
+    np.testing.assert_array_equal(in_decisions, sets)
     overall = aware.predict_set(x, per_class=False)[np.arange(len(y)), y]
     assert overall[x.site == "small"].mean() == pytest.approx(0.9, abs=0.005)
 

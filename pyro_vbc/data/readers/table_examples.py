@@ -26,7 +26,7 @@ def table_examples(table: Table, options: ReadOptions, folder: Path) -> Examples
     if options.labelled and not options.target:
         options = replace(options, target=(_default_target(table),))
     targets = [find_column(table, name) for name in options.target] if options.labelled else []
-    if TRAIN_ONLY in table.frame and TRAIN_ONLY not in (*options.expected, *targets):
+    if TRAIN_ONLY in table.frame and TRAIN_ONLY not in map(name_key, (*options.expected, *targets)):
         options = replace(options, extras={TRAIN_ONLY: TRAIN_ONLY} | options.extras)
     # Rows for a trained model may come without their group, time and weight.
     extra_columns = {
@@ -43,7 +43,7 @@ def table_examples(table: Table, options: ReadOptions, folder: Path) -> Examples
     ignored = [find_column(table, name) for name in options.ignore]
     left_out = [*extra_columns.values(), *ignored]
     subgroup_keys = set(map(name_key, options.subgroups))
-    unlearnt = {name: "ignored" for name in left_out if name_key(name) in subgroup_keys}
+    unlearnt = {name: "subgroup" for name in left_out if name_key(name) in subgroup_keys}
     dropped = [*targets, *(name for name in left_out if name not in unlearnt)]
     inputs = replace(table, frame=table.frame.drop(columns=dropped), stated=table.stated | unlearnt)
     examples = image_list(inputs, options, folder) or Examples(inputs, name=table.name)

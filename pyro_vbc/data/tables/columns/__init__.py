@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pyro_vbc.data.examples import Table
-from pyro_vbc.data.tables.columns.base import ONLY_FOR_SUBGROUPS, Column, Ignored
+from pyro_vbc.data.tables.columns.base import OF_ANSWERS, ONLY_FOR_SUBGROUPS, Column, Ignored
 from pyro_vbc.data.tables.columns.category import Category
 from pyro_vbc.data.tables.columns.date import Date
 from pyro_vbc.data.tables.columns.index import is_named_id, is_row_index
@@ -35,8 +35,10 @@ def detect_column(
             return Category.stated(table, name)
         case "text":
             return Text(name, UNREAD)
-        case "ignored":
+        case "subgroup":
             return Ignored(name, ONLY_FOR_SUBGROUPS)
+        case "answer":
+            return Ignored(name, OF_ANSWERS)
     if is_row_index(table, name) or is_named_id(table, name):
         return Ignored(name, "an ID")
     for kind in KINDS:

@@ -9,6 +9,7 @@ from pyro_vbc.data.examples import Table
 from pyro_vbc.data.schema import Missing
 
 ONLY_FOR_SUBGROUPS = "it only gives the subgroups"
+OF_ANSWERS = "it describes an answer, not an item"
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Column:
     @property
     def left_out_by_guess(self) -> bool:
         """Whether the column is ignored for a reason that the user may want to overrule."""
-        return not self.learnt and self.note not in ("constant", "empty", ONLY_FOR_SUBGROUPS)
+        return not self.learnt and self.note not in ("constant", "empty", ONLY_FOR_SUBGROUPS, OF_ANSWERS)
 
     @property
     def fields(self) -> list["Column"]:
