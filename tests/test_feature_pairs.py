@@ -118,7 +118,7 @@ def graph_inputs(model, x):
     return inputs
 
 
-@pytest.mark.parametrize("features", combinations(FEATURES, 2), ids=" and ".join)
+@pytest.mark.parametrize("features", list(combinations(FEATURES, 2)), ids=" and ".join)
 def test_a_pair_of_features(features, cli):
     fit = fitted_with(features, cli)
     model = fit.model

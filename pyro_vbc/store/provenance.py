@@ -116,7 +116,8 @@ def split_off_test(
     random_rows = metadata.random_rows(len(strata))
     if share is None:
         share = min(0.2, _TEST_VALUES / (len(task.classes) * max(len(rows), 1)))
-        if share * len(random_rows) < LEAST_TEST_ROWS:
+        has_chosen_rows = len(random_rows) < len(strata)
+        if has_chosen_rows and share * len(random_rows) < LEAST_TEST_ROWS:
             share = 0
     if not share or not len(rows):
         return examples, None, rows[:0]

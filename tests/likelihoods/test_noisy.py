@@ -157,9 +157,10 @@ def test_no_class_is_explained_away_as_noise(answers, seed):
     assert model.score(X, NAMES[TRUTH]) > 0.95
 
 
-def test_a_rare_class_does_not_become_as_common_as_its_noisy_labels():
+def test_a_rare_class_is_neither_lost_nor_as_common_as_its_noisy_labels():
     rng = np.random.default_rng(0)
-    truth = rng.random(2000) < 0.04
+    truth = rng.random(2000) < 0.1
     x = 4 * truth[:, None] + rng.normal(size=(2000, 2))
-    model = VBClassifier(likelihood="noisy", members=2).fit(x, truth ^ (rng.random(2000) < 0.2))
-    assert model.predict(x).mean() == pytest.approx(0.04, abs=0.02)
+    labels = truth ^ (rng.random(2000) < 0.2)  # 26% of them name the rare class
+    model = VBClassifier(likelihood="noisy", members=2, device="cpu").fit(x, labels)
+    assert model.predict(x).mean() == pytest.approx(0.1, abs=0.02)

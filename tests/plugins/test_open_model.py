@@ -115,14 +115,14 @@ def test_global_latents_count_once_an_epoch(blobs, members):
 @pytest.mark.parametrize("parallel", [False, True])
 def test_predictive_works_as_in_pyros_tutorials(harvest, parallel):
     x, y = harvest.drop(columns="grade"), harvest.grade
-    model = VBClassifier(prior=Spread, likelihood=example("guesses.py"), **QUICK).fit(x, y)
+    model = VBClassifier(prior=Spread, likelihood=example("guesses.py"), num_draws=1024, **QUICK).fit(x, y)
     net = model.module_
     assert net.prior.loc != 0
     sites = ("y", "share", "length", "_RETURN")
-    draws = Predictive(net.model, guide=net.guide, num_samples=200, return_sites=sites, parallel=parallel)(
+    draws = Predictive(net.model, guide=net.guide, num_samples=600, return_sites=sites, parallel=parallel)(
         x[:4]
     )
-    assert draws["y"].shape == (200, 4) and draws["share"].std() > 0 and draws["length"].std() > 0
+    assert draws["y"].shape == (600, 4) and draws["share"].std() > 0 and draws["length"].std() > 0
     np.testing.assert_allclose(draws["_RETURN"].softmax(-1).mean(0), model.predict_proba(x[:4]), atol=0.06)
     assert Predictive(net.model, num_samples=5, parallel=parallel)(x[:4])["z"].shape == (5, 4, 16)
     elbo = Trace_ELBO(3, vectorize_particles=parallel)

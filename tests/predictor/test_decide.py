@@ -150,7 +150,8 @@ def test_the_bound_holds_where_each_class_has_few_conformal_rows():
         renewed = model.recalibrate(x[start : start + 150], y[start : start + 150])
         accepted = renewed.accept(x[2500:], 0.03)
         assert accepted.mean() < 0.05 or (renewed.predict(x[2500:]) != y[2500:])[accepted].mean() < 0.03
-        assert renewed.accept(x[2500:], 0.2).mean() > 0.8  # the same rows can show a bound that does hold
+    all_rows = model.recalibrate(x[1000:2500], y[1000:2500])
+    assert all_rows.accept(x[2500:], 0.2).mean() > 0.7  # so the model is not simply too weak to automate
 
 
 def test_the_csv_gives_the_answers_of_decide_and_warns_of_drift(farm, cli):

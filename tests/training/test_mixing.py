@@ -92,7 +92,7 @@ def test_each_image_is_mirrored_in_every_second_epoch(pictures):
     plan = replace(plan_for(*pictures, encoder="fast-cnn"), augment="flip", mixup=0.0, augmix=0.0)
     given = (training_set(pictures[0], torch.arange(90)), 1, plan, nn.Identity())
     epochs = (next(batches(*given, torch.device("cpu"), 7 * e, e)) for e in (0, 1))
-    first, second = (x[y.argsort()] for x, y, *_ in epochs)
+    first, second = (x[targets.y.argsort()] for x, targets, _ in epochs)
     assert torch.equal(first, second.flip(3))
 
 
