@@ -143,7 +143,7 @@ def test_auto_takes_a_frozen_backbone_for_photos(cli, photos, monkeypatch):
     runtime = pytest.importorskip("onnxruntime")
     cli("export", "run", "--onnx", "m.onnx")
     model, files = VBClassifier.load("run", "cpu"), photos[0][::7]
-    pixels = model._predictor.schema.transform(ImageFiles(files)).take(slice(None)).numpy()
+    pixels = model._rows(files).take(slice(None)).float().numpy()
     probs = runtime.InferenceSession("m.onnx").run(None, {"input": pixels})[0]
     np.testing.assert_allclose(probs, model.predict_proba(files), atol=1e-3)
 
