@@ -22,7 +22,7 @@ from pyro_vbc.tasks import task_of
 ROLES_IN_OTHER_FILES = ("group", "rater", TRAIN_ONLY)
 """The columns of training that also count in a file of test rows or calibration rows."""
 LEAST_TEST_ROWS = 10
-"""By default no test rows are held out, if there would be fewer than this."""
+"""If chosen rows leave fewer test rows than this, none are held out by default."""
 _TEST_VALUES = 1 << 24
 """Evaluation holds several arrays of test rows × classes. By default none has more values than this."""
 
