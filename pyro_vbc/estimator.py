@@ -44,6 +44,7 @@ from pyro_vbc.plugins.custom import config_from, likelihood_class
 from pyro_vbc.predictor.batch import decide_all
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.predictor.terms import Terms
 from pyro_vbc.settings.config import PARTS, Config, Options
 from pyro_vbc.settings.descriptions import options_as_numpydoc
 from pyro_vbc.settings.validation import RandomState, checked_callbacks, checked_num_samples, seed_from
@@ -602,11 +603,20 @@ class VBClassifier(
         return predictor.sets(predictor.probs(rows), subgroups, predictor.floors(coverage, per_class))
 
     @in_float32()
-    def decide(self, X: Any, max_error: float = 0.02, coverage: float = 0.9) -> pd.DataFrame:
+    def decide(
+        self,
+        X: Any,
+        max_error: float = 0.02,
+        coverage: float = 0.9,
+        costs: Any = None,
+        capacity: float | None = None,
+        check_batch: bool = True,
+    ) -> pd.DataFrame:
         """Answer each row, and say whether the answer can be used without a person looking at it.
 
         A row is accepted only if it is familiar, its cells are of kinds that training had, its set holds no
-        other class, and its confidence passes the calibrated level. A batch that has drifted gets a warning.
+        other class that needs protection, and its confidence passes the calibrated level.
+        If the batch has changed, fewer rows are accepted, and a warning says what has moved.
         A malformed row, such as one with text in a column of numbers, gets a reason and raises no error.
 
         Parameters
@@ -618,12 +628,21 @@ class VBClassifier(
             For label sets, a row's error is one minus the Jaccard index.
         coverage : float, default=0.9
             How often a set should hold the true class.
+        costs : array-like or DataFrame of shape (n_classes, n_classes), default=None
+            The cost of each answer, with a row for each true class. An array follows `classes_`, and a
+            DataFrame names the classes. Each row then gets its cheapest label.
+        capacity : float, default=None
+            The share of the batch that people can take. They get the rows with the highest expected cost.
+            It replaces `max_error`, so no error rate is promised.
+        check_batch : bool, default=True
+            Look for moved class shares and for new kinds of rows. With False, each row is judged alone.
 
         Returns
         -------
         DataFrame
             On X's index, with the columns `label`, `confidence`, `set` (a list of classes), `ood_score`,
-            `ood`, `accept` and `reason`. The reason is empty for an accepted row.
+            `ood`, `accept`, `reason` and `expected_cost`. The reason is empty for an accepted row.
+            Without costs, the expected cost is the chance of an error.
 
         Examples
         --------
@@ -633,11 +652,12 @@ class VBClassifier(
         >>> clf = VBClassifier(epochs=5, members=2).fit(X, y)
         >>> answers = clf.decide(X, max_error=0.2)
         >>> list(answers.columns)
-        ['label', 'confidence', 'set', 'ood_score', 'ood', 'accept', 'reason']
+        ['label', 'confidence', 'set', 'ood_score', 'ood', 'accept', 'reason', 'expected_cost']
         >>> for_review = answers[~answers["accept"]]
         """
         inputs = self._inputs(X)
-        return decide_all(self._predictor, inputs, _index_of(X, count_rows(inputs)), max_error, coverage)[0]
+        terms = Terms.checked(self._predictor.task, max_error, coverage, costs, capacity, check_batch)
+        return decide_all(self._predictor, inputs, _index_of(X, count_rows(inputs)), terms)[0]
 
     def accept(self, X: Any, max_error: float = 0.02) -> np.ndarray:
         """Mark the rows whose answer can be used without a person looking at it.
@@ -710,7 +730,7 @@ class VBClassifier(
         -------
         dict
             drifted : bool
-                Whether more rows are unfamiliar than usual, or a class's share or a column has moved.
+                Whether there are unfamiliar rows or new kinds, or a class's share or a column has moved.
             flagged : float
                 The share of rows that are flagged as unfamiliar.
             expected_accuracy : float
@@ -724,6 +744,8 @@ class VBClassifier(
                 What has moved, in words. The list is empty if nothing has.
             rows : int
                 The number of rows in X.
+            new_share : float
+                The estimated share of rows that are of kinds that training did not have.
 
         Examples
         --------
@@ -733,7 +755,7 @@ class VBClassifier(
         >>> clf = VBClassifier(epochs=5, members=2).fit(X, y)
         >>> report = clf.drift(X + 10)
         >>> list(report)
-        ['drifted', 'flagged', 'expected_accuracy', 'class_shares', 'columns', 'reasons', 'rows']
+        ['drifted', 'flagged', 'expected_accuracy', 'class_shares', 'columns', 'reasons', 'rows', 'new_share']
         >>> report["drifted"]
         True
         """

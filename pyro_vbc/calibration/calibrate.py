@@ -14,7 +14,7 @@ from pyro_vbc.calibration.held_out import HeldOut, Roles
 from pyro_vbc.calibration.latents import refit_latents
 from pyro_vbc.calibration.spread_growth import fit_spread_growth
 from pyro_vbc.calibration.temperature import fit_temperature
-from pyro_vbc.data.rows import subsample_evenly
+from pyro_vbc.data.rows import Rows, subsample_evenly
 from pyro_vbc.data.training_set import TrainingSet
 from pyro_vbc.errors import warn
 from pyro_vbc.inference.base import Guide
@@ -22,6 +22,7 @@ from pyro_vbc.inference.ensemble import Members
 from pyro_vbc.inference.stretch import Stretch
 from pyro_vbc.predictor.engine import Engine
 from pyro_vbc.predictor.labelled import LabelledPrediction
+from pyro_vbc.predictor.posthoc.density import LEAST_SOURCE_ROWS, reads_learnt_features
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.row_summary import RowSummary
 
@@ -64,6 +65,7 @@ def calibrate(engine: Engine, held_out: Roles, summary: RowSummary) -> Calibrati
     # Without validation rows, training rows must stand in.
     choices = _fit_steps(engine, train, [rows.predict_sample() for rows in validation] or train)
     label_quality = conformalize(engine, held_out, summary.cell_limits)
+    _describe_source(engine, held_out, train)
     return Calibration(engine, label_quality, choices)
 
 
@@ -146,3 +148,29 @@ def _fit_steps(engine: Engine, train: list[Prediction], validation: Sequence[Pre
             step.observe(train[-1], config)
         choices |= step.fit(validation, config) or {}
     return choices
+
+
+def _describe_source(engine: Engine, held_out: Roles, train: list[Prediction]) -> None:
+    source = _source_prediction(engine, held_out, train)
+    if source is None or len(source) < LEAST_SOURCE_ROWS:
+        engine.steps.density.forget()
+    else:
+        engine.steps.density.describe(source)
+
+
+def _source_prediction(engine: Engine, held_out: Roles, train: list[Prediction]) -> Prediction | None:
+    """A prediction for a random sample of the source, which later batches are compared with."""
+    data = held_out.validation[0].data
+    rows: Rows | None
+    if not train or reads_learnt_features(engine.plan.members):
+        roles = dict.fromkeys([*held_out.validation, *held_out.conformal])
+        # Rows from outside a fit are encoded in another form than its own rows.
+        parts = [role.data.rows.subset(role.positions) for role in roles if role.data is data]
+        rows = Rows.joined(parts)
+    elif data.split.chosen is None:
+        return train[-1][:]  # without outputs from before the calibration
+    else:
+        rows, _ = data.source_sample(data.split.train)
+    if not rows:
+        return None
+    return engine.encoded(rows.subset(subsample_evenly(np.arange(len(rows)), _REFERENCE_ROWS)))

@@ -11,6 +11,7 @@ from torch import Tensor
 from pyro_vbc.calibration.calibrate import calibrate
 from pyro_vbc.calibration.fresh_rows import conformal_set, fresh_rows
 from pyro_vbc.calibration.held_out import roles_in_recalibration
+from pyro_vbc.calibration.selected_rows import warn_if_selected
 from pyro_vbc.calibration.temperature import PRIOR_SPREADS, most_probable, validation_nll
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.tables.schema import with_subgroups
@@ -42,6 +43,9 @@ def recalibrate(
     data = conformal_set(examples, summary.schema, task, old.record.grouped)
     summary.describe_columns(data, data.split.conformal, task.strata(data.y))
     held_out = roles_in_recalibration(engine, data)
+
+    expected_errors = held_out.validation[0].predict_sample().expected_error.cpu().numpy()
+    warn_if_selected(expected_errors, old.steps.drift.expected_errors.cpu().numpy(), examples.name)
 
     likelihood = engine.network.likelihood
     weights = engine.config.class_weight

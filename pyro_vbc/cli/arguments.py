@@ -150,6 +150,10 @@ class Predict(_RunOnData):
     """Mark the rows to automate, with at most this error rate among them, and give the others a reason."""
     costs: Path | None = None
     """Choose the cheapest label, by a table with a row for each true class and a column for each answer."""
+    capacity: float | None = None
+    """In place of --max-error: send people this share of the rows, those with the highest expected cost."""
+    check_batch: bool = True
+    """Look for drift and for new kinds of rows, and accept fewer rows if the batch has changed."""
     keep: Columns = ()
     """Columns of the input, such as an ID, to copy to the end of each row."""
     unusual_columns: bool = False
@@ -178,6 +182,8 @@ class Evaluate(_RunOnData):
     """A table's label columns, if they are not the ones in training."""
     subgroups: Columns = ()
     """Measure each combination of these columns' values on its own. By default the run's own subgroups."""
+    costs: Path | None = None
+    """Measure the mean cost, and what is automated, with these costs. The run's report stays as it is."""
     fail_on_drift: bool = False
     """Check the rows for drift even if they have labels, and exit with status 3 if they have drifted."""
     json: bool = False
@@ -232,6 +238,8 @@ class Export(_SavedRun):
     """The coverage of the prediction sets. By default 0.9. For ONNX, this flag adds the output `set`."""
     max_error: float | None = None
     """The error rate among accepted rows. By default 0.02. For ONNX, this flag adds the output `accept`."""
+    costs: Path | None = None
+    """Answer with the cheapest label, by a table of costs as `predict` takes it."""
 
 
 @dataclass

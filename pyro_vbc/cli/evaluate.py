@@ -13,7 +13,7 @@ import torch
 from pyro_vbc.calibration.fresh_rows import fresh_rows
 from pyro_vbc.cli.arguments import Evaluate, flat
 from pyro_vbc.cli.outputs import check_output_file
-from pyro_vbc.cli.reading import read_options_from
+from pyro_vbc.cli.reading import costs_from, read_options_from
 from pyro_vbc.data.examples import Examples, Table
 from pyro_vbc.data.labels import lacks_label
 from pyro_vbc.data.rows import subsample_evenly
@@ -39,6 +39,7 @@ def run(args: Evaluate) -> None:
         raise InputError(f"--corruption-rows must be 1 or more, not {args.corruption_rows}")
     read_options = read_options_for(predictor, read_options_from(args, flat(args.target)))
     origin = Origin.of(predictor)
+    costs = costs_from(args.costs, predictor.task, args.decimal)
     if args.netcdf:
         check_output_file(args.netcdf, args, predictor)
 
@@ -60,7 +61,7 @@ def run(args: Evaluate) -> None:
     data_name = args.data or (origin.data if origin else "data")
     findings = results.Findings(shown_name(data_name))
     findings.add_unfamiliar(predictor, list(flat(args.ood)), read_options)
-    evaluation = measure.evaluate(predictor, examples)
+    evaluation = measure.evaluate(predictor, examples, costs=costs)
     findings.evaluation = evaluation
     if args.corruptions_dir:
         findings.shift = shift.official(predictor, args.corruptions_dir, args.corruption_rows)
@@ -78,7 +79,8 @@ def run(args: Evaluate) -> None:
         print(results.table(predictor, figures), flush=True)
         if drift_figures:
             print(f"\n{results.drift_text(drift_figures)}", flush=True)
-    _extend_report(predictor, identity, args.run, findings, is_test_split)
+    if costs is None:  # the run's own report and metrics are without costs
+        _extend_report(predictor, identity, args.run, findings, is_test_split)
     if drift_figures:
         _fail_if_drifted(drift_figures)
 
@@ -111,8 +113,9 @@ def _check_drift(predictor: Predictor, identity: object, examples: Examples, arg
     """What the command does for rows without labels."""
     if args.ood or args.corruptions or args.corruptions_dir or args.netcdf:
         raise InputError(f"{examples.name} has no labels, which --ood, --corruptions and --netcdf need")
-    if args.subgroups:
-        raise InputError(f"{examples.name} has no labels, which --subgroups needs")
+    if args.subgroups or args.costs:
+        flag = "--subgroups" if args.subgroups else "--costs"
+        raise InputError(f"{examples.name} has no labels, which {flag} needs")
     notice = f"Found no labels in {examples.name}, so this is a drift check."
     if isinstance(examples.inputs, Table):
         notice += " If a column holds them, name it with --target."

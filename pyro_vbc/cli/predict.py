@@ -16,20 +16,22 @@ import torch
 
 from pyro_vbc.cli.arguments import Predict, flat
 from pyro_vbc.cli.outputs import check_output_file
-from pyro_vbc.cli.reading import read_options_from
-from pyro_vbc.data.examples import Inputs, ReadOptions
+from pyro_vbc.cli.reading import costs_from, read_options_from
+from pyro_vbc.cli.windows import window_rows, windows
+from pyro_vbc.data.examples import Examples, Inputs, ReadOptions
 from pyro_vbc.data.readers import sources
-from pyro_vbc.data.readers.costs import read_costs
 from pyro_vbc.data.rounds import as_cell
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.tables.cells import as_text
 from pyro_vbc.errors import InputError, MalformedRows, listing
 from pyro_vbc.evaluation.explanation import main_reasons
-from pyro_vbc.predictor.batch import Batch, Verdicts, probability_columns
+from pyro_vbc.predictor.batch import Batch, probability_columns
 from pyro_vbc.predictor.column_profile import MAX_FIELDS
 from pyro_vbc.predictor.explain import explainable_schema
 from pyro_vbc.predictor.policy import Gate
 from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.predictor.terms import Terms
+from pyro_vbc.predictor.verdicts import Verdicts
 from pyro_vbc.store import folder as store
 from pyro_vbc.store.provenance import Origin, read_options_for, with_run_columns
 from pyro_vbc.tasks.base import Task
@@ -60,8 +62,8 @@ class _Totals:
 def run(args: Predict) -> None:
     predictor = store.load(args.run, args.device, **args.own_parts)
     _check_flags(predictor, args)
-    costs = read_costs(args.costs, predictor.task.names, args.decimal) if args.costs else None
-    batch = Batch(predictor, args.max_error, args.coverage, costs)
+    costs = costs_from(args.costs, predictor.task, args.decimal)
+    batch = Batch(predictor, Terms(args.max_error, args.coverage, costs, args.capacity, args.check_batch))
     try:
         with _open_output(args.out) as file:
             totals = _write_csv(batch, args, file)
@@ -69,14 +71,14 @@ def run(args: Predict) -> None:
         raise InputError(
             f"{error}. With --max-error, such a row gets a reason and the others get answers"
         ) from error
-    print(_summary(totals, args), file=sys.stderr)
+    print(_summary(totals, batch, args), file=sys.stderr)
 
 
 def _check_flags(predictor: Predictor, args: Predict) -> None:
     if args.out:
         check_output_file(args.out, args, predictor)
-    if args.costs and predictor.plan.layers:
-        raise InputError("--costs needs a model of one class a row, and this one predicts label sets")
+    if args.capacity is not None and args.max_error is not None:
+        raise InputError("--capacity replaces the error bound: give it or --max-error, and not both")
     if args.explain is not None:
         if args.explain < 1:
             raise InputError(f"--explain must be 1 or more, not {args.explain}")
@@ -100,15 +102,17 @@ def _open_output(path: Path | None) -> Iterator[TextIO]:
             yield file
 
 
-def _summary(totals: _Totals, args: Predict) -> str:
+def _summary(totals: _Totals, batch: Batch, args: Predict) -> str:
     lines = []
     if args.out:
         lines.append(f"Wrote {totals.rows:,} rows to {args.out}")
-    if args.max_error is not None:
-        lines.append(
-            f"Accepted {totals.accepted:,} rows ({percent(totals.accepted / totals.rows)}) "
-            f"at an error rate of at most {args.max_error:g}"
-        )
+    accepted = f"Accepted {totals.accepted:,} rows ({percent(totals.accepted / totals.rows)})"
+    if args.capacity is not None:
+        lines.append(f"{accepted}, and no error rate is promised for them")
+    elif args.max_error is not None and batch.drifted_rows:
+        lines.append(f"{accepted}. The batch has changed, so no error rate is promised for them")
+    elif args.max_error is not None:
+        lines.append(f"{accepted} at an error rate of at most {args.max_error:g}")
     flagged_share = percent(totals.flagged / totals.rows)
     flagged = f"Flagged {totals.flagged:,} of {totals.rows:,} rows ({flagged_share}) as unfamiliar"
     if totals.unusual_columns:
@@ -117,44 +121,58 @@ def _summary(totals: _Totals, args: Predict) -> str:
     return "\n".join([*lines, flagged])
 
 
-def _read_options(predictor: Predictor, args: Predict) -> ReadOptions:
+def _read_options(predictor: Predictor, terms: Terms, args: Predict) -> ReadOptions:
     """How to read the input, by the flags and by what the run knows of its training file."""
     options = read_options_for(predictor, read_options_from(args))
     options = replace(options, keep=tuple(dict.fromkeys(flat(args.keep))))
     # A list of images is read whole, so it has no way to mark a line.
-    options = replace(options, keeps_malformed=args.max_error is not None and not options.images)
+    options = replace(options, keeps_malformed=terms.accepts_rows and not options.images)
     options = with_run_columns(predictor, options, "group")
     origin = Origin.of(predictor)
     return origin.again(args.input, options) if origin else options
 
 
 def _write_csv(batch: Batch, args: Predict, file: TextIO) -> _Totals:
-    """Reads, predicts and writes a piece at a time."""
+    """Reads, decides and writes a window at a time."""
     predictor = batch.predictor
     writer = csv.writer(file, lineterminator="\n")
     totals = _Totals()
-    read_options = _read_options(predictor, args)
-    for examples in sources.stream_for_prediction(args.input, read_options):
-        if read_options.keep and examples.kept is None:
+    pieces = sources.stream_for_prediction(args.input, _read_options(predictor, batch.terms, args))
+    for window in windows(pieces, window_rows(predictor)):
+        if args.keep and window[0].kept is None:
             raise InputError(f"--keep names columns, and {args.input} is no table")
-        for positions, rows, verdicts in batch.decide(examples.inputs, examples.metadata.group):
+        for examples, rows, verdicts in _decided(batch, window):
             is_sound = verdicts.failed_gate != Gate.WELL_FORMED
             unusual = _unusual_in_flagged(predictor, rows, verdicts.ood & is_sound)
-            kept = None if examples.kept is None else examples.kept.iloc[positions]
-
-            columns = _standard_columns(predictor.task, examples.ids[positions], verdicts)
-            _add_requested_columns(columns, verdicts, unusual, kept, args)
+            columns = _standard_columns(predictor.task, examples.ids, verdicts)
+            _add_requested_columns(columns, verdicts, unusual, examples.kept, batch.terms, args)
             if args.explain is not None:
                 header = "label_explanation" if "explanation" in columns else "explanation"
-                columns[header] = _explanations(
-                    predictor, examples.inputs[positions], rows, verdicts, args.explain
-                )
+                columns[header] = _explanations(predictor, examples.inputs, rows, verdicts, args.explain)
+            if batch.terms.accepts_rows or args.costs:
+                header = "label_expected_cost" if "expected_cost" in columns else "expected_cost"
+                columns[header] = _number_cells(verdicts.expected_cost)
             if totals.rows == 0:
                 writer.writerow(columns.keys())
             writer.writerows(zip(*columns.values(), strict=True))
             totals.add(verdicts, unusual)
     batch.finish()
     return totals
+
+
+def _decided(batch: Batch, window: list[Examples]) -> Iterator[tuple[Examples, Rows, Verdicts]]:
+    """Decides the window as a whole, and hands it out a few rows at a time, since their text is bulky."""
+    groups = [piece.metadata.group for piece in window if piece.metadata.group is not None]
+    rows, verdicts = batch.decide(
+        [piece.inputs for piece in window], np.concatenate(groups) if groups else None
+    )
+    size = batch.predictor.batch_rows(rows)
+    first_row = 0
+    for piece in window:
+        for start in range(0, len(piece), size):
+            positions = np.arange(start, min(start + size, len(piece)))
+            yield piece[positions], rows.subset(first_row + positions), verdicts[first_row + positions]
+        first_row += len(piece)
 
 
 def _explanations(
@@ -197,10 +215,15 @@ def _standard_columns(task: Task, ids: Iterable[object], verdicts: Verdicts) -> 
 
 
 def _add_requested_columns(
-    columns: _Columns, verdicts: Verdicts, unusual: list[list[str]], kept: pd.DataFrame | None, args: Predict
+    columns: _Columns,
+    verdicts: Verdicts,
+    unusual: list[list[str]],
+    kept: pd.DataFrame | None,
+    terms: Terms,
+    args: Predict,
 ) -> None:
     """Appends the columns that the flags ask for. A name that is already taken gets a prefix."""
-    if args.max_error is not None:
+    if terms.accepts_rows:
         columns["accept"] = verdicts.accept.astype(int).tolist()
     if args.unusual_columns:
         columns["unusual_columns"] = [as_cell("|".join(names)) for names in unusual]
@@ -208,7 +231,7 @@ def _add_requested_columns(
         for name, cells in kept.items():
             header = as_cell(f"input_{name}" if name in columns else name)
             columns[header] = [as_cell(as_text(cell)) for cell in cells]
-    if args.max_error is not None:
+    if terms.accepts_rows:
         header = "accept_reason" if "reason" in columns else "reason"
         columns[header] = map(as_cell, verdicts.reason)
 

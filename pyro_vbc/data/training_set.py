@@ -52,6 +52,24 @@ class TrainingSet:
         codes = self.encoded_rows.subgroups
         return np.zeros(len(self), np.int16) if codes is None else codes
 
+    def source_sample(self, positions: np.ndarray) -> tuple[Rows | None, np.ndarray]:
+        """The random rows among `positions` and any pool, in the form of `rows`, and the unit of each.
+
+        Chosen rows are unlike ordinary batches. So where a fit has some, these rows describe the source.
+        """
+        random_rows = self.split.at_random(positions)
+        parts = [self.rows.subset(random_rows)] if len(random_rows) else []
+        units = self.units[random_rows]
+        if self.pool is not None:
+            parts.append(self.pool)
+            units = np.append(units, len(self) + np.arange(len(self.pool)))
+        return Rows.joined(parts) if parts else None, units
+
+    def as_encoded(self) -> "TrainingSet":
+        """With the rows and the pool as the schema encodes them."""
+        pool = None if self.pool is None else self.pool.source or self.pool
+        return replace(self, rows=self.encoded_rows, pool=pool)
+
     def epoch_rows(self, members: int) -> list[np.ndarray]:
         """The positions of the rows that each member trains on in an epoch."""
         return self.rows_by_member or [self.split.of_member(index).train for index in range(members)]

@@ -3,11 +3,13 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.errors import warn
 from pyro_vbc.predictor.drift_check import DriftCheck
 from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.predictor.verdicts import Outcomes
 
 SHOWN_COLUMNS = 5
 
@@ -17,24 +19,23 @@ def drift(predictor: Predictor, rows: Rows, groups: np.ndarray | None = None) ->
 
     Rows that share a value of `groups` [N] count as one observation.
     """
-    decisions, scores, flags, expected_error = predictor.outputs(
-        rows,
-        lambda batch: [batch.decisions, batch.ood_score, batch.ood, batch.expected_error],
-        predictive=True,
-    )
-    check = DriftCheck(predictor)
-    check.add(rows.source or rows, decisions, scores, groups)
+    task = predictor.task
+    outcomes = Outcomes.predicted(predictor, rows)
+    finding = DriftCheck(predictor, rows.source or rows, outcomes, groups).run()
     if not predictor.steps.drift.counts.numel():
         warn("this run holds no reference rows, so only its OOD score is checked: recalibrate it")
-    reasons = check.reasons()
+    probs, decisions = torch.from_numpy(outcomes.probs), torch.from_numpy(outcomes.likeliest)
+    expected_error = task.expected_error(probs, decisions).mean(1).numpy()
+    class_shares = task.indicators(decisions).numpy().mean(0)
     return {
-        "drifted": bool(reasons),
-        "flagged": float(flags.mean()),
+        "drifted": bool(finding.reasons),
+        "flagged": float((outcomes.ood_score > float(predictor.steps.ood.threshold)).mean()),
         "expected_accuracy": 1 - _expected_error(predictor, expected_error),
-        "class_shares": dict(zip(predictor.task.classes, check.class_shares.tolist(), strict=True)),
-        "columns": dict(list(check.column_effects()[0].items())[:SHOWN_COLUMNS]),
-        "reasons": reasons,
+        "class_shares": dict(zip(task.classes, class_shares.tolist(), strict=True)),
+        "columns": dict(list(finding.column_effects.items())[:SHOWN_COLUMNS]),
+        "reasons": finding.reasons,
         "rows": len(rows),
+        "new_share": finding.new_share,
     }
 
 

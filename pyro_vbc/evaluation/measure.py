@@ -14,10 +14,12 @@ from pyro_vbc.data.rows import Rows
 from pyro_vbc.errors import DataWarning, warn
 from pyro_vbc.evaluation.per_class import class_figures
 from pyro_vbc.evaluation.subgroups import rows_by_subgroup, subgroup_figures
-from pyro_vbc.predictor.batch import Verdicts, judge
+from pyro_vbc.predictor.batch_gates import within_bound
+from pyro_vbc.predictor.drift_check import LEAST_ROWS, DriftCheck, Finding
 from pyro_vbc.predictor.posthoc.ood import PARTS
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.predictor.verdicts import Outcomes, Verdicts, judge
 from pyro_vbc.stats import calibration, metrics
 from pyro_vbc.utils.devices import without_tf32
 
@@ -51,6 +53,8 @@ class Outputs:
     """[N, 5], the parts of the OOD score, in the order of `PARTS`."""
     expected_error: np.ndarray
     """[N], the share of a row's labels that the decisions are expected to have wrong."""
+    places: np.ndarray
+    """[N, D], where the check of a batch takes each row to lie."""
     scores: dict[str, np.ndarray]
     """Every OOD score [N] by name. "default" is `ood_score`."""
     prior_density: np.ndarray | None = None
@@ -81,6 +85,8 @@ class Evaluation:
     """Each class's metrics and curves."""
     verdicts: dict[float, Verdicts]
     """For each of MAX_ERRORS. A run without an error bound has none."""
+    drift: list[str]
+    """What has moved in these rows. If anything has, no bound is promised for them."""
     subgroups: dict[str, dict[str, Any]]
     """Each subgroup's metrics. It is empty if neither the run nor the examples' kept columns give any."""
 
@@ -112,6 +118,7 @@ def _outputs_of(batch: Prediction) -> Outputs:
         ood=_array(batch.ood),
         ood_parts=_array(batch.ood_parts),
         expected_error=_array(batch.expected_error),
+        places=_array(batch.steps.density(batch)),
         scores={},
         # For label sets, p(z) would be a sum over every possible set.
         prior_density=_array(batch.prior_density) if batch.task.is_multiclass else None,
@@ -140,10 +147,13 @@ def _ood_scores(outputs: Outputs, members: int) -> dict[str, np.ndarray]:
     return scores
 
 
-def evaluate(predictor: Predictor, examples: Examples, rows: Rows | None = None) -> Evaluation:
+def evaluate(
+    predictor: Predictor, examples: Examples, rows: Rows | None = None, costs: np.ndarray | None = None
+) -> Evaluation:
     """Measures the predictor on the labelled examples.
 
     `rows` are the examples already encoded. If they are given, all examples must have labels.
+    `costs` [true class, answer] bear on what is automated, and add the mean cost to the figures.
     """
     task = predictor.task
     examples = drop_unlabelled(examples)
@@ -171,7 +181,11 @@ def evaluate(predictor: Predictor, examples: Examples, rows: Rows | None = None)
         figures[f"set_size_{level}"] = float(sets.sum(1).mean())
 
     bounded_loss = task.bounded_loss(decisions, labels).numpy()
-    verdicts = _verdicts(predictor, rows, outputs)
+    if costs is not None:
+        cheapest = predictor.quiet_policy(costs=costs).answers(torch.from_numpy(outputs.probs), decisions)
+        figures["cost"] = float(costs[y, cheapest.numpy()].mean())
+        figures["cost_of_likeliest"] = float(costs[y, outputs.decisions].mean())
+    verdicts, finding = _verdicts(predictor, rows, outputs, examples.metadata.group, costs)
     for bound, verdict in verdicts.items():
         accepted = verdict.accept
         suffix = f"at_{100 * bound:.0f}pct"
@@ -187,7 +201,9 @@ def evaluate(predictor: Predictor, examples: Examples, rows: Rows | None = None)
         name: subgroup_figures(is_member, task.names, truth, masks["coverage_90"], bounded_loss, accepted_at)
         for name, is_member in rows_by_subgroup(predictor, examples, rows).items()
     }
-    return Evaluation(examples, rows, y, outputs, confidence, loss, figures, classes, verdicts, subgroups)
+    return Evaluation(
+        examples, rows, y, outputs, confidence, loss, figures, classes, verdicts, finding.reasons, subgroups
+    )
 
 
 def _overall_figures(predictor: Predictor, outputs: Outputs, y: np.ndarray, aurc: float) -> dict[str, float]:
@@ -221,16 +237,22 @@ def _prediction_sets(predictor: Predictor, rows: Rows, outputs: Outputs, coverag
         return predictor.sets(outputs.probs, predictor.schema.subgroups_of(rows), predictor.floors(coverage))
 
 
-def _verdicts(predictor: Predictor, rows: Rows, outputs: Outputs) -> dict[float, Verdicts]:
-    """What `decide` answers at each of MAX_ERRORS, and at its default coverage."""
+def _verdicts(
+    predictor: Predictor, rows: Rows, outputs: Outputs, groups: np.ndarray | None, costs: np.ndarray | None
+) -> tuple[dict[float, Verdicts], Finding]:
+    """What `decide` answers at each of MAX_ERRORS and at its default coverage, and what its check finds."""
     if not len(predictor.steps.accept.losses):
-        return {}
-    with warnings.catch_warnings(action="ignore", category=DataWarning):
-        policies = {bound: predictor.policy(0.9, bound) for bound in MAX_ERRORS}
-    return {
-        bound: judge(predictor, policy, rows, outputs.probs, outputs.decisions, outputs.ood_score)
-        for bound, policy in policies.items()
-    }
+        return {}, Finding()
+    outcomes = Outcomes.of(
+        predictor, rows, outputs.probs, outputs.decisions, outputs.ood_score, outputs.places
+    )
+    finding = DriftCheck(predictor, rows, outcomes, groups).run() if len(rows) >= LEAST_ROWS else Finding()
+    verdicts = {}
+    for bound in MAX_ERRORS:
+        policy = predictor.quiet_policy(bound, costs)
+        by_own_gates = judge(predictor, policy, outcomes, predictor.schema.subgroups_of(rows))
+        verdicts[bound] = within_bound(predictor, policy, bound, by_own_gates, finding)
+    return verdicts, finding
 
 
 def detection_figures(familiar: Outputs, unfamiliar: Outputs) -> dict[str, Any]:

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from pyro_vbc.calibration.calibrate import calibrate
+from pyro_vbc.calibration.calibrate import Calibration, calibrate
 from pyro_vbc.calibration.fresh_rows import conformal_set, fresh_rows, without_test_rows
-from pyro_vbc.calibration.held_out import roles_in_fit
+from pyro_vbc.calibration.held_out import Roles, roles_in_fit
+from pyro_vbc.calibration.selected_rows import warn_if_block_selected, warn_if_selected
 from pyro_vbc.calibration.true_classes import infer_true_classes
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.rows import Rows
@@ -24,6 +25,7 @@ from pyro_vbc.fit.pool import learn_from_pool, with_pool
 from pyro_vbc.fit.prepare import ChooseSplit, Prepared, prepare, split_examples
 from pyro_vbc.fit.screen import screen
 from pyro_vbc.predictor.predictor import Predictor, TrainingLabels
+from pyro_vbc.predictor.shortfall import lacking_at_usual_bounds, shortfall_note
 from pyro_vbc.settings.config import Config
 from pyro_vbc.tasks.base import Task
 from pyro_vbc.training import loop
@@ -79,7 +81,10 @@ def fit(
         prepared = replace(prepared, record=replace(prepared.record, rows=counts))
     prepared = with_pool(prepared, examples.pools, held_out, monitor.shows_progress)
     with fitting(config):
-        return calibrated(trained(prepared, monitor), outside)
+        predictor = calibrated(trained(prepared, monitor), outside)
+    if monitor.log and (note := shortfall_note(lacking_at_usual_bounds(predictor))):
+        monitor.log(note)
+    return predictor
 
 
 @contextmanager
@@ -116,6 +121,7 @@ def calibrated(prepared: Prepared, outside: TrainingSet | None = None) -> Predic
     held_out = roles_in_fit(engine, data, outside)
     with threads_for_fitting(work_per_step(engine, data)):
         calibration = calibrate(engine, held_out, prepared.summary)
+    _check_random_sample(calibration, held_out, has_outside_rows=outside is not None)
     labels = TrainingLabels(
         weights=data.weights,
         quality=calibration.label_quality,
@@ -124,6 +130,18 @@ def calibrated(prepared: Prepared, outside: TrainingSet | None = None) -> Predic
     )
     record = replace(prepared.record, **calibration.choices)
     return Predictor(calibration.engine, prepared.summary, labels, data.split, record)
+
+
+def _check_random_sample(calibration: Calibration, held_out: Roles, has_outside_rows: bool) -> None:
+    """Warns if the rows that the promises rest on look selected by a model."""
+    engine, data = calibration.engine, held_out.validation[0].data
+    if not has_outside_rows:
+        warn_if_block_selected(calibration.label_quality.cpu().numpy(), engine.task.strata(data.y).numpy())
+        return
+    usual = [rows.predict_sample().expected_error for rows in held_out.validation if len(rows.sample)]
+    if usual:
+        outside_errors = engine.steps.drift.expected_errors.cpu().numpy()
+        warn_if_selected(outside_errors, torch.cat(usual).cpu().numpy(), "the calibration data")
 
 
 def _split_without_conformal_rows(examples: Examples, task: Task, config: Config, members: int) -> Split:

@@ -21,7 +21,9 @@ from pyro_vbc.features.neighbours import neighbour_view
 from pyro_vbc.labelling.reserve import Labelled, drawn_from, open_rows
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.predictor.shortfall import USUAL_BOUNDS, lacking_at_usual_bounds, shortfall_note
 from pyro_vbc.settings.config import Config
+from pyro_vbc.stats.risk_control import rows_without_mistake
 from pyro_vbc.utils.devices import pick_device, seeded
 
 _CANDIDATES_PER_ROW = 20
@@ -102,7 +104,18 @@ def suggest(
         )
         chosen = np.append(chosen, beyond_reserve)
     positions = np.unique(np.concatenate([drawn, beyond_reserve, chosen]))
+    _warn_of_few_random_rows(model, labelled, len(positions) - len(chosen))
     return Suggestion(positions, np.isin(positions, chosen))
+
+
+def _warn_of_few_random_rows(model: Predictor | Featurizer, labelled: Labelled, num_drawn: int) -> None:
+    if isinstance(model, Predictor):
+        lacking = lacking_at_usual_bounds(model)
+    else:
+        lacking = {bound: rows_without_mistake(bound) - len(labelled.at_random) for bound in USUAL_BOUNDS}
+    note = shortfall_note({bound: count - num_drawn for bound, count in lacking.items()})
+    if note:
+        warn(f"even with this round, {note}; a higher audit draws more")
 
 
 def _choose(model: Predictor | Featurizer, rows: Rows, size: int, seed: int) -> np.ndarray:

@@ -1,120 +1,217 @@
-"""Whether a batch of unlabelled rows has moved from the rows that the classifier knows."""
+"""Whether a batch of unlabelled rows has moved from the rows that the classifier knows, and how.
 
-from collections import Counter
+A batch is taken to be a mixture of the known classes, in unknown shares, and of new kinds of rows.
+Quick tests come first. Only a batch that they make suspicious is searched for new kinds.
+"""
+
+import math
+from dataclasses import dataclass, field
 from statistics import NormalDist
-from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.errors import listing, warn
+from pyro_vbc.errors import listing
+from pyro_vbc.predictor.crowding import CROWDED, crowding_scores, has_core, sparsity_allowance
+from pyro_vbc.predictor.posthoc.density import surprise
 from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.predictor.top_classes import TopClasses
+from pyro_vbc.predictor.verdicts import Outcomes
+from pyro_vbc.stats.shares import CHANCE, class_growth, has_grown
+from pyro_vbc.utils.formatting import percent
 
 EFFECT = 0.25
 """A share has moved if Cohen's h exceeds this by more than chance. This h is 50% to 62%, or 2% to 7%."""
-UNFAMILIAR_EFFECT = 0.1
-"""The same limit for the share of rows with a high OOD score. This h is 5% to 7.4%, or 1% to 2.2%."""
+UNFAMILIAR_EFFECT = 0.05
+"""The same limit for the share of rows with a high OOD score. This h is 5% to 6.1%, or 20% to 22%."""
 SCORE_TAILS = (0.2, 0.05, 0.01)
 """An OOD score is high if it lies in one of these upper tails of the familiar rows' scores."""
-LEAST_ROWS_TO_WARN = 10
+LEAST_ROWS = 10
 """In a smaller batch, a single odd row would count as drift. The gates already stop such a row."""
-_CHANCE = 0.01
-"""How often each of the three checks may raise an alarm by chance."""
+_SUSPICIOUS = 0.75
+"""An excess of high OOD scores by this many standard errors proves nothing, but is worth a search."""
+_LEAST_ROWS_TO_CROWD = 30
+_MOST_COUNTED_ROWS = 5000
+"""The columns and the regions of a larger batch are judged on a sample."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What the check has found in N rows."""
+
+    reasons: list[str] = field(default_factory=list)
+    """What has moved, in words. The list is empty if nothing has."""
+    column_effects: dict[str, float] = field(default_factory=dict)
+    """Each column's effect size, largest first. Dates are left out."""
+    is_crowded: np.ndarray | None = None
+    """[N] booleans that mark the rows that may be of a new kind, if any are."""
+    new_share: float = 0.0
+    """The estimated share of rows of new kinds."""
+    shares_moved: bool = False
+    growth: np.ndarray | None = None
+    """[C], each true class's share over its usual share, if the shares moved and can be estimated."""
 
 
 class DriftCheck:
-    """Counts what a batch holds, a piece at a time, and compares the counts with the familiar rows'."""
-
-    def __init__(self, predictor: Predictor) -> None:
-        self.predictor = predictor
-        self.rows = 0
-        self.group_sizes = Counter[Any]()
-        self.scores: list[np.ndarray] = []
-        self.class_counts = np.zeros(len(predictor.task.classes))
-        self.column_counts = np.zeros(predictor.summary.profile.shares.shape)
-
-    def add(
-        self, rows: Rows, decisions: np.ndarray, scores: np.ndarray, groups: np.ndarray | None = None
+    def __init__(
+        self, predictor: Predictor, rows: Rows, outcomes: Outcomes, groups: np.ndarray | None = None
     ) -> None:
-        """Takes in encoded rows, with their predicted labels and OOD scores."""
-        self.rows += len(rows)
-        self.scores.append(scores)
-        self.class_counts += self.predictor.task.indicators(torch.from_numpy(decisions)).numpy().sum(0)
-        if self.column_counts.size:
-            self.column_counts += self.predictor.summary.profile.counts_in(rows)
+        """Rows that share a value of `groups` [N] count as one observation."""
+        self.predictor = predictor
+        self.steps = predictor.steps
+        self.rows = rows
+        self.outcomes = outcomes
+        self.familiar_scores = self.steps.ood.familiar_scores.cpu().numpy()
+        # The rows of a group may be all alike, so only one of them is taken to be independent.
+        training_groups = len(self.steps.drift.errors) if predictor.record.grouped else 0
+        self.usual_independence = training_groups / len(self.familiar_scores) if training_groups else 1.0
+        # If training had groups and the batch names none, it is taken to have groups of the same size.
+        self.independence = self.usual_independence
         if groups is not None:
-            self.group_sizes.update(groups.tolist())
+            sizes = pd.Series(groups).value_counts(dropna=False).to_numpy(float)
+            self.independence = len(rows) / (sizes**2).sum()
 
-    @property
-    def class_shares(self) -> np.ndarray:
-        return self.class_counts / self.rows
+    def run(self) -> Finding:
+        outcomes = self.outcomes
+        top = TopClasses.of(outcomes.probs) if self.steps.accept.knows_classes else None
+        is_familiar = outcomes.has_usual_cells & (outcomes.ood_score <= float(self.steps.ood.threshold))
+        classes, growth = self._moved_classes(top, is_familiar)
+        column_effects, columns = self._column_effects()
+        unfamiliar_excess = self._unfamiliar_excess()
+        has_more_unfamiliar = unfamiliar_excess > _deviations(len(SCORE_TAILS))
 
-    def reasons(self) -> list[str]:
-        """What has moved, in words. The list is empty if nothing has."""
-        reasons = []
-        if self._has_more_unfamiliar_rows():
-            reasons.append("more rows are unfamiliar than usual")
-        classes = self._moved_classes()
+        scores = None
+        if unfamiliar_excess > _SUSPICIOUS or classes or columns or self._has_crowded_region():
+            scores = self._crowding_scores(top, growth)
+        is_crowded = None if scores is None else scores > CROWDED
+        if is_crowded is not None:
+            # A new kind is mostly taken for one known class, which then seems to have grown.
+            classes, growth = self._moved_classes(top, is_familiar & ~is_crowded)
+        new_share = self._new_share(scores) if has_more_unfamiliar or scores is not None else 0.0
+
+        reasons = ["more rows are unfamiliar than usual"] if has_more_unfamiliar else []
+        if is_crowded is not None:
+            reasons.append(f"some rows crowd where training had few, and about {percent(new_share)} are new")
         if classes:
             noun = self.predictor.task.noun
             reasons.append(f"the predicted {noun} have other shares than usual: {listing(classes, 5)}")
-        _, columns = self.column_effects()
         if columns:
             reasons.append(f"the values have moved in {listing(columns, 5)}")
-        return reasons
+        return Finding(reasons, column_effects, is_crowded, new_share, bool(classes), growth)
 
-    def warn_if_drifted(self) -> None:
-        if self.rows >= LEAST_ROWS_TO_WARN and (reasons := self.reasons()):
-            warn(
-                f"these {self.rows:,} rows have drifted, so the error bound and the sets may not hold for "
-                f"them: {'; '.join(reasons)}"
-            )
+    def _moved_classes(self, top: TopClasses | None, rows: np.ndarray) -> tuple[list[str], np.ndarray | None]:
+        """The names of the classes whose shares have moved among the marked `rows`, and `Finding.growth`."""
+        names = np.array(self.predictor.task.names)
+        if top is None:
+            return names[self._has_other_predicted_share(rows)].tolist(), None
+        accept = self.steps.accept
+        is_familiar = (accept.ood_scores <= self.steps.ood.threshold).cpu().numpy()
+        if not rows.any() or not is_familiar.any():
+            return [], None
+        usual = accept.top_classes(len(names)).subset(is_familiar)
+        num_rows, num_usual = rows.sum() * self.independence, len(usual.probs)
+        moments, usual_moments = np.array(top.subset(rows).moments()), np.array(usual.moments())
+        mean, mean_square = (num_rows * moments + num_usual * usual_moments) / (num_rows + num_usual)
+        dispersion = (mean_square / np.maximum(mean, 1e-12) - mean).clip(0.05, 1)
+        grown = has_grown(moments[0], num_rows, usual_moments[0], num_usual, dispersion)
+        if not grown.any():
+            return [], None
+        confusion = usual.confusion(accept.labels.long().cpu().numpy()[is_familiar])
+        return names[grown].tolist(), class_growth(confusion, moments[0], num_rows)
 
-    def column_effects(self) -> tuple[dict[str, float], list[str]]:
-        """Each column's effect size, largest first, and the columns that have moved. Dates are left out."""
+    def _has_other_predicted_share(self, rows: np.ndarray) -> np.ndarray:
+        """[C] booleans. This serves label sets, and runs that did not save their conformal rows' classes."""
+        task, counts = self.predictor.task, self.steps.drift.counts
+        if not counts.numel() or not rows.any():
+            return np.zeros(len(task.classes), bool)
+        usual_shares = counts[0].cpu().numpy() / len(self.familiar_scores)
+        shares = task.indicators(torch.from_numpy(self.outcomes.likeliest[rows])).numpy().mean(0)
+        margin = _deviations(len(shares)) * self._standard_error(rows.sum(), len(self.familiar_scores))
+        return np.abs(_cohens_h(shares, usual_shares)) > EFFECT + margin
+
+    def _column_effects(self) -> tuple[dict[str, float], list[str]]:
+        """`Finding.column_effects`, and the columns that have moved."""
         profile = self.predictor.summary.profile
-        if not self.column_counts.size:
+        if not profile.shares.numel():
             return {}, []
-        reference = profile.shares.cpu().numpy()
-        effects = np.abs(_cohens_h(self.column_counts / self.rows, reference)).max(1)
-        limit = EFFECT + self._chance_margin(int(profile.rows), reference.size)
+        sample = self.rows.subset(_sample(len(self.rows)))
+        usual_shares = profile.shares.cpu().numpy()
+        effects = np.abs(_cohens_h(profile.counts_in(sample) / len(sample), usual_shares)).max(1)
+        limit = EFFECT + _deviations(usual_shares.size) * self._standard_error(
+            len(self.rows), int(profile.rows)
+        )
         order = [j for j in np.argsort(-effects, kind="stable") if not profile.is_calendar[j]]
         by_name = {profile.names[j]: float(effects[j]) for j in order}
         return by_name, [name for name, effect in by_name.items() if effect > limit]
 
-    def _has_more_unfamiliar_rows(self) -> bool:
-        familiar = self.predictor.steps.ood.familiar_scores.cpu().numpy()
-        if not len(familiar):
+    def _unfamiliar_excess(self) -> float:
+        """By how many standard errors the share of high OOD scores exceeds what is tolerated."""
+        if not len(self.familiar_scores):
+            return 0.0
+        # A row that is repeated very often would cross a threshold with all its copies, so it counts once.
+        familiar, scores = np.unique(self.familiar_scores), np.unique(self.outcomes.ood_score)
+        tails = np.array(SCORE_TAILS)
+        observed = 1 - scores.searchsorted(np.quantile(familiar, 1 - tails), "right") / len(scores)
+        excess = _cohens_h(observed, tails).max() - UNFAMILIAR_EFFECT
+        return float(excess / self._standard_error(len(scores), len(familiar)))
+
+    def _has_crowded_region(self) -> bool:
+        density = self.steps.density
+        places = self.outcomes.places[self.outcomes.has_usual_cells]
+        if not density.is_fitted or len(places) < _LEAST_ROWS_TO_CROWD:
             return False
-        thresholds = np.quantile(familiar, 1 - np.array(SCORE_TAILS))
-        observed = (np.concatenate(self.scores)[:, None] > thresholds).mean(0)
-        limit = UNFAMILIAR_EFFECT + self._chance_margin(len(familiar), len(SCORE_TAILS))
-        return bool((_cohens_h(observed, np.array(SCORE_TAILS)) > limit).any())
+        sample = torch.from_numpy(places[_sample(len(places))]).to(self.predictor.device)
+        grown = has_grown(
+            density.shares_of_regions(sample).cpu().numpy(),
+            min(len(sample), len(places) * self.independence),
+            density.region_shares.cpu().numpy(),
+            int(density.rows) * self.usual_independence,
+        )
+        return bool(grown.any())
 
-    def _moved_classes(self) -> list[str]:
-        steps = self.predictor.steps
-        if not steps.drift.counts.numel():
-            return []
-        familiar_rows = len(steps.ood.familiar_scores)
-        reference = steps.drift.counts[0].cpu().numpy() / familiar_rows
-        limit = EFFECT + self._chance_margin(familiar_rows, len(reference))
-        moved = np.abs(_cohens_h(self.class_shares, reference)) > limit
-        return np.array(self.predictor.task.names)[moved].tolist()
+    def _crowding_scores(self, top: TopClasses | None, growth: np.ndarray | None) -> np.ndarray | None:
+        """[N], or None if no new kind is found. A row with a faulty cell has no place, and is not crowded."""
+        rows = self.outcomes.has_usual_cells
+        if not self.steps.density.is_fitted or rows.sum() < _LEAST_ROWS_TO_CROWD:
+            return None
+        explained = np.ones(len(rows)) if top is None or growth is None else top.mean_of(growth.clip(1))
+        scores = np.zeros(len(rows))
+        scores[rows] = crowding_scores(
+            self.steps.density,
+            self.outcomes.places[rows],
+            surprise(self.outcomes.ood_score[rows], self.familiar_scores),
+            explained[rows],
+            rows.sum() * self.independence,
+        )
+        scores -= sparsity_allowance(int(rows.sum()), len(self.predictor.task.classes))
+        return scores if has_core(scores[rows]) else None
 
-    def _chance_margin(self, reference_rows: int, comparisons: int) -> float:
-        """The largest Cohen's h that chance plausibly gives in any of so many `comparisons`."""
-        steps = self.predictor.steps
-        # The rows of a group may be all alike, so only one of them is taken to be independent.
-        groups = len(steps.drift.errors)
-        familiar_rows = len(steps.ood.familiar_scores)
-        independent_share = groups / familiar_rows if groups and self.predictor.record.grouped else 1.0
-        if self.group_sizes:
-            variance = sum(size**2 for size in self.group_sizes.values()) / self.rows**2
-        else:  # if training had groups, these rows are taken to have groups of the same size
-            variance = 1 / max(self.rows * independent_share, 1)
-        variance += 1 / max(reference_rows * independent_share, 1)
-        return float(NormalDist().inv_cdf(1 - _CHANCE / comparisons) * np.sqrt(variance))
+    def _new_share(self, scores: np.ndarray | None) -> float:
+        """The flagged rows and the excess among the crowded rows, less the usual false alarms."""
+        threshold = float(self.steps.ood.threshold)
+        chances = (self.outcomes.ood_score > threshold).astype(float)
+        if scores is not None:
+            chances = np.maximum(chances, np.where(scores > CROWDED, 1 - np.exp(-scores), 0))
+        false_alarms = (self.familiar_scores > threshold).sum() / max(len(self.familiar_scores), 1)
+        return max(0.0, float((chances.mean() - false_alarms) / (1 - false_alarms)))
+
+    def _standard_error(self, rows: float, usual_rows: int) -> float:
+        """Of Cohen's h between so many rows of the batch and of the source."""
+        independent_rows = max(min(rows * self.independence, _MOST_COUNTED_ROWS), 1)
+        return math.sqrt(1 / independent_rows + 1 / max(usual_rows * self.usual_independence, 1))
+
+
+def _deviations(comparisons: int) -> float:
+    """The most standard errors that chance plausibly gives in any of so many comparisons."""
+    return NormalDist().inv_cdf(1 - CHANCE / comparisons)
+
+
+def _sample(rows: int) -> np.ndarray:
+    if rows <= _MOST_COUNTED_ROWS:
+        return np.arange(rows)
+    return np.sort(np.random.default_rng(0).choice(rows, _MOST_COUNTED_ROWS, replace=False))
 
 
 def _cohens_h(observed: np.ndarray, reference: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 `decide` runs them on new rows, an ONNX export traces them, and the error bound is calibrated on the
 conformal rows that pass them. The bound holds only because all three use the same gates.
+The last three gates depend on the row's batch. They can only take an acceptance away.
 """
 
 from enum import IntEnum
@@ -26,6 +27,9 @@ class Gate(IntEnum):
     HAS_BOUND = 5
     CONFIDENT = 6
     CHEAPEST = 7
+    UNCROWDED = 8
+    BOUND_IN_BATCH = 9
+    OUTSIDE_CAPACITY = 10
 
 
 ACCEPTED = -1
@@ -38,6 +42,9 @@ REASONS = {
     Gate.HAS_BOUND: "the calibration rows cannot show so low an error rate",
     Gate.CONFIDENT: "its confidence is too low for this error rate",
     Gate.CHEAPEST: "the cheapest label is not the likeliest",
+    Gate.UNCROWDED: "crowded: the batch has many such rows and training had few, so they may be a new kind",
+    Gate.BOUND_IN_BATCH: "the batch has changed, and the error rate cannot be kept with this row",
+    Gate.OUTSIDE_CAPACITY: "its expected cost is among the highest of the batch",
 }
 NO_RIVAL = -1.0
 """In place of a rival's probability, for a class that was chosen or that must not count."""
@@ -76,7 +83,7 @@ class Evidence(NamedTuple):
 
 
 class Policy(nn.Module):
-    """A calibration's thresholds at one coverage and one error bound.
+    """A calibration's thresholds at one coverage, one error bound and one table of costs.
 
     Each table has a row for each subgroup, and a last row for a subgroup that was never seen.
     """
@@ -84,17 +91,41 @@ class Policy(nn.Module):
     ood_threshold: Tensor
     floors: Tensor
     """[subgroups + 1, C], the least probability that puts each class in a row's set."""
+    rival_floors: Tensor
+    """[subgroups + 1, C], the least probability with which each class stops a row with another answer."""
     levels: Tensor
     """[subgroups + 1], the expected loss below which a row is accepted. With -inf, none is."""
+    costs: Tensor | None
+    """[true class, answer]."""
 
-    def __init__(self, ood_threshold: Tensor, floors: Tensor, levels: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        ood_threshold: Tensor,
+        floors: Tensor,
+        rival_floors: Tensor,
+        costs: Tensor | None = None,
+        levels: Tensor | None = None,
+    ) -> None:
         """Without `levels`, every row passes the gates of the error bound."""
         super().__init__()
         self.register_buffer("ood_threshold", ood_threshold)
         self.register_buffer("floors", floors)
+        self.register_buffer("rival_floors", rival_floors)
+        self.register_buffer("costs", costs)
         self.register_buffer(
             "levels", floors.new_full((len(floors),), torch.inf) if levels is None else levels
         )
+
+    def with_levels(self, levels: Tensor | None) -> "Policy":
+        return Policy(self.ood_threshold, self.floors, self.rival_floors, self.costs, levels)
+
+    def answers(self, probs: Tensor, likeliest: Tensor) -> Tensor:
+        """[B], each row's cheapest class. Without costs, the `likeliest` decisions as they are."""
+        return likeliest if self.costs is None else (probs.double() @ self.costs).argmin(1)
+
+    def is_cheapest(self, probs: Tensor, likeliest: Tensor) -> Tensor | None:
+        """The field of `Evidence`."""
+        return None if self.costs is None else self.answers(probs, likeliest) == likeliest
 
     def forward(self, evidence: Evidence) -> Tensor:
         """[B], the first `Gate` that each row fails, or ACCEPTED."""
@@ -115,8 +146,7 @@ class Policy(nn.Module):
             Gate.CHEAPEST: evidence.is_cheapest,
         }
         failed_gate = torch.full_like(evidence.subgroup, ACCEPTED)
-        for gate in reversed(Gate):  # the first gate that a row fails is written last
-            has_passed = passes[gate]
+        for gate, has_passed in reversed(passes.items()):  # the first gate that a row fails is written last
             if has_passed is not None:
                 failed_gate = failed_gate.where(has_passed, int(gate))
         return failed_gate
@@ -126,4 +156,4 @@ class Policy(nn.Module):
         return evidence.rival_probs >= self.floors_of_rivals(evidence)
 
     def floors_of_rivals(self, evidence: Evidence) -> Tensor:
-        return self.floors[evidence.subgroup[:, None], evidence.rivals]
+        return self.rival_floors[evidence.subgroup[:, None], evidence.rivals]

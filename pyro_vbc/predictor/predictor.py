@@ -1,18 +1,24 @@
 """The fitted model, with all that a run saves."""
 
+import warnings
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from pyro_vbc.data.splits import Split
-from pyro_vbc.errors import warn
+from pyro_vbc.errors import DataWarning, warn
 from pyro_vbc.features.featurizer import Featurizer
 from pyro_vbc.inference.sized import SizedByData
 from pyro_vbc.predictor.engine import Engine
 from pyro_vbc.predictor.policy import Policy
+from pyro_vbc.predictor.protection import rival_floors
 from pyro_vbc.predictor.record import TrainingRecord
 from pyro_vbc.predictor.row_summary import RowSummary
 from pyro_vbc.settings.validation import checked_max_error
+
+_MOST_POLICIES = 64
+"""A server that is asked for ever new bounds keeps no more policies than this."""
 
 
 class TrainingLabels(SizedByData):
@@ -60,7 +66,7 @@ class Predictor(Engine):
         self.labels = labels.to(self.device)
         self.split = split
         self.record = record
-        self._policies: dict[tuple[float, float], Policy] = {}
+        self._policies: dict[tuple[float, float | None, bytes | None], Policy] = {}
         self.eval()
 
     @property
@@ -78,14 +84,27 @@ class Predictor(Engine):
         """[N, C] booleans, the conformal sets for `probs` [N, C]. `subgroups` are the rows' codes [N]."""
         return self.steps.sets.of(torch.from_numpy(probs), floors[torch.from_numpy(subgroups).long()]).numpy()
 
-    def policy(self, coverage: float, max_error: float | None = None) -> Policy:
-        """The gates at this coverage and error bound, on the CPU. Without `max_error`, there is no bound."""
+    def policy(
+        self, coverage: float, max_error: float | None = None, costs: np.ndarray | None = None
+    ) -> Policy:
+        """The gates on the CPU, for `costs` [true class, answer]. Without `max_error`, there is no bound."""
         floors = self.floors(coverage)
-        if max_error is None:
-            return Policy(self.steps.ood.threshold.cpu(), floors)
-        bound = checked_max_error(max_error)
-        if (bound, coverage) not in self._policies:
-            unbounded = Policy(self.steps.ood.threshold.cpu(), floors)
-            levels = self.steps.accept.levels(unbounded, self.task, bound)
-            self._policies[bound, coverage] = Policy(unbounded.ood_threshold, floors, levels)
-        return self._policies[bound, coverage]
+        bound = None if max_error is None else checked_max_error(max_error)
+        key = (coverage, bound, None if costs is None else costs.tobytes())
+        policy = self._policies.get(key)
+        if policy is None:
+            accept = self.steps.accept
+            protecting = rival_floors(floors, self.network.likelihood.frequencies, accept, coverage)
+            table = None if costs is None else torch.tensor(costs, dtype=torch.float64)
+            policy = Policy(self.steps.ood.threshold.cpu(), floors, protecting, table)
+            if bound is not None:
+                policy = policy.with_levels(accept.levels(policy, self.task, bound))
+            if len(self._policies) >= _MOST_POLICIES:
+                self._policies = {}
+            self._policies[key] = policy
+        return policy
+
+    def quiet_policy(self, max_error: float | None = None, costs: np.ndarray | None = None) -> Policy:
+        """The policy at the default coverage. Nobody asked for its sets, so it does not warn of them."""
+        with warnings.catch_warnings(action="ignore", category=DataWarning):
+            return self.policy(0.9, max_error, costs)

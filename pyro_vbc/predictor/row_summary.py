@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from pyro_vbc.data.metadata import Metadata
-from pyro_vbc.data.rows import Rows, subsample_evenly
+from pyro_vbc.data.rows import subsample_evenly
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.data.training_set import TrainingSet
@@ -73,16 +73,10 @@ class RowSummary(SizedByData):
         """Chosen rows are unlike ordinary batches. So it is the random rows and the pool that count."""
         if data.split.chosen is None or not self.profile.names:
             return
-        random_rows = data.split.at_random(data.split.train)
-        parts = [data.encoded_rows.subset(random_rows)] if len(random_rows) else []
-        units = data.units[random_rows]
-        if data.pool is not None:
-            parts.append(data.pool.source or data.pool)
-            units = np.append(units, len(data) + np.arange(len(data.pool)))
-        if not parts:
+        source, units = data.as_encoded().source_sample(data.split.train)
+        if source is None:
             # The profile can still name a row's unusual columns. With no rows behind it, it finds no drift.
             self.profile.rows.zero_()
             return
-        source = Rows.joined(parts)
         sampled = subsample_evenly(np.arange(len(source)), source.sample_size)
         self.profile.fit(self.schema.averaged(source.take(sampled), units[sampled]))

@@ -53,6 +53,8 @@ class Findings:
         figures = {"test": self.evaluation.figures, "classes": self.evaluation.classes, "ood": ood}
         if self.evaluation.subgroups:
             figures["subgroups"] = self.evaluation.subgroups
+        if self.evaluation.drift:
+            figures["drift_reasons"] = self.evaluation.drift
         if self.shift:
             figures["shift"] = self.shift
         return figures
@@ -111,7 +113,15 @@ def table(predictor: Predictor, figures: dict[str, Any]) -> str:
         name = min(present, key=lambda name: classes[name]["recall"])
         worst = classes[name]
         lines.append(_line("lowest recall", worst["recall"], f"of {worst['rows']:,} rows of {name!r}"))
-    if "accepted_at_2pct" in test:
+    if "cost" in test:
+        lines.append(
+            _line("mean cost", test["cost"], f"({test['cost_of_likeliest']:.4g} by the likeliest class)")
+        )
+    if "drift_reasons" in figures:
+        errors = percent(test["accepted_error_at_2pct"])
+        remark = f"of the rows, with {errors} errors; they have drifted, so 2% is not promised"
+        lines.append(_line("automated", test["accepted_at_2pct"], remark))
+    elif "accepted_at_2pct" in test:
         lines.append(_line("automated at 2% errors", test["accepted_at_2pct"], "of the rows"))
     for name, ood in figures["ood"].items():
         lines.append(_line(f"OOD {name}", ood["auroc"], f"AUROC, {percent(ood['flagged'])} flagged"))
@@ -131,6 +141,7 @@ def drift_text(drift: dict[str, Any]) -> str:
     lines = [
         f"These {drift['rows']:,} rows {verdict}.",
         _line("flagged as unfamiliar", drift["flagged"]),
+        _line("of new kinds", drift["new_share"], "as estimated"),
         _line(
             "expected accuracy", drift["expected_accuracy"], "if inputs still mean the labels that they did"
         ),

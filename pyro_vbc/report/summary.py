@@ -54,20 +54,19 @@ def _automation(predictor: Predictor, evaluation: Evaluation, wording: ModuleTyp
         return [text("This run can promise no error rate until it is recalibrated on new rows.")]
     rows = [_automation_row(evaluation, bound) for bound in MAX_ERRORS]
     header = [
-        f"promised {wording.ERROR}",
+        f"{'asked' if evaluation.drift else 'promised'} {wording.ERROR}",
         "test rows automated",
         f"their {wording.ERROR}",
         "missed with no person looking, at worst",
     ]
-    return [
-        table(header, rows, "What can be automated"),
-        text(
-            f"Each promise was set on {len(predictor.steps.accept.losses):,} other rows,",
-            "with 90% confidence.",
-            f"It is a mean over the automated rows, so a rare {wording.CLASS} can fare far worse.",
-        ),
-        _refusals(evaluation),
-    ]
+    promise = text(
+        f"Each promise was set on {len(predictor.steps.accept.losses):,} other rows,",
+        "with 90% confidence.",
+        f"It is a mean over the automated rows, so a rare {wording.CLASS} can fare far worse.",
+    )
+    if evaluation.drift:
+        promise = text(f"These rows have drifted, so no rate is promised: {'; '.join(evaluation.drift)}.")
+    return [table(header, rows, "What can be automated"), promise, _refusals(evaluation)]
 
 
 def _automation_row(evaluation: Evaluation, bound: float) -> list[str]:

@@ -7,12 +7,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import pyro_vbc.guides
 from pyro_vbc.data.images.schema import ImageSchema
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import InputError, import_extra
-from pyro_vbc.predictor.batch import probability_columns, warn_if_nothing_can_be_accepted
+from pyro_vbc.predictor.batch import probability_columns
 from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.predictor.shortfall import warn_if_nothing_can_be_accepted
 from pyro_vbc.serving import pyfunc
 from pyro_vbc.store import folder as store
 from pyro_vbc.utils.files import scratch_folder
@@ -26,19 +29,26 @@ def check_destination(path: Path) -> None:
 
 
 def to_mlflow(
-    predictor: Predictor, path: Path, max_error: float, coverage: float, own_parts: dict[str, Path]
+    predictor: Predictor,
+    path: Path,
+    max_error: float,
+    coverage: float,
+    own_parts: dict[str, Path],
+    costs: np.ndarray | None = None,
 ) -> None:
     """`own_parts` has the file of each part that is the user's own, by the name that `load` gives it."""
     mlflow_pyfunc = import_extra("mlflow.pyfunc", "mlflow", "export --mlflow")
     check_destination(path)
-    signature = _signature(predictor, {"max_error": max_error, "coverage": coverage})
-    warn_if_nothing_can_be_accepted(predictor, predictor.policy(coverage, max_error), max_error)
+    signature = _signature(predictor, {"max_error": max_error, "coverage": coverage, "check_batch": True})
+    warn_if_nothing_can_be_accepted(predictor, predictor.policy(coverage, max_error, costs), max_error)
     destination = path.resolve()
     # The model is built beside its place, so that it appears whole or not at all.
     with scratch_folder(destination) as scratch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*input example was not provided")  # a run holds no rows
         data = scratch / "classifier"
         store.save(predictor, data / pyfunc.RUN)
+        if costs is not None:
+            np.save(data / pyfunc.COSTS, costs, allow_pickle=False)
         for kind, file in own_parts.items():
             shutil.copyfile(file, data / f"{kind}.py")
         mlflow_pyfunc.save_model(
@@ -78,12 +88,13 @@ def _signature(predictor: Predictor, defaults: dict[str, float]) -> Any:
         "ood": DataType.boolean,
         "accept": DataType.boolean,
         "reason": DataType.string,
+        "expected_cost": DataType.float,
     }
     outputs |= dict.fromkeys(probability_columns(task), DataType.float)
     return ModelSignature(
         Schema([ColSpec(AnyType(), name) for name in _input_columns(predictor)]),
         Schema([ColSpec(column_type, name) for name, column_type in outputs.items()]),
-        ParamSchema([ParamSpec(name, DataType.double, value) for name, value in defaults.items()]),
+        ParamSchema([ParamSpec(name, types[type(value)], value) for name, value in defaults.items()]),
     )
 
 

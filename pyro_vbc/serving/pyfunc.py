@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from pyro_vbc.data.examples import ImageFiles, Inputs
@@ -15,10 +16,12 @@ from pyro_vbc.data.readers.memory import as_inputs
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.predictor.batch import decide_all, probability_columns
 from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.predictor.terms import Terms
 from pyro_vbc.store import folder as store
 from pyro_vbc.utils.devices import in_float32
 
 RUN = "run"
+COSTS = "costs.npy"
 IMAGE_COLUMN = "image"
 _SPARK_ZONE = "spark.sql.session.timeZone"
 
@@ -26,8 +29,9 @@ _SPARK_ZONE = "spark.sql.session.timeZone"
 class Decider:
     """Answers with the columns of `decide`, and then each class's probability."""
 
-    def __init__(self, predictor: Predictor) -> None:
+    def __init__(self, predictor: Predictor, costs: np.ndarray | None) -> None:
         self.predictor = predictor
+        self.costs = costs
 
     @in_float32()
     def predict(self, model_input: pd.DataFrame, params: dict[str, Any]) -> pd.DataFrame:
@@ -43,7 +47,8 @@ class Decider:
                 )
             else:
                 inputs = as_inputs(_with_spark_zone(rows, schema))
-            answers, probs = decide_all(self.predictor, inputs, rows.index, **params)
+            terms = Terms.checked(self.predictor.task, costs=self.costs, **params)
+            answers, probs = decide_all(self.predictor, inputs, rows.index, terms)
         except InputError as error:  # MLflow's server then answers with the status 400
             raise MlflowException.invalid_parameter_value(str(error)) from error
         probabilities = pd.DataFrame(probs, rows.index, probability_columns(self.predictor.task))
@@ -93,4 +98,5 @@ def _load_pyfunc(data_path: str) -> Decider:
     """MLflow calls this with the model's data folder."""
     folder = Path(data_path)
     own_parts: dict[str, Any] = {file.stem: file for file in folder.glob("*.py")}
-    return Decider(store.load(folder / RUN, **own_parts))
+    costs = np.load(folder / COSTS) if (folder / COSTS).exists() else None
+    return Decider(store.load(folder / RUN, **own_parts), costs)

@@ -1,7 +1,6 @@
 """A bound on the error among accepted rows, after "Learn then Test: Calibrating Predictive Algorithms to
 Achieve Risk Control"."""
 
-import itertools
 import math
 
 import numpy as np
@@ -10,71 +9,84 @@ import scipy
 from pyro_vbc.stats import rounding
 
 CONFIDENCE = 0.9
-_LEVELS = 100
+_MOST_LEVELS = 500
+_SURPRISES = 0.1
+"""Even rows that a model is sure of are expected to use up this share of the bound."""
+_POWER_SLACK = 0.01
+"""Testing starts at the first level whose chance to pass is within this share of the best chance."""
 
 
-def p_value(total_loss: float, rows: int, max_error: float, binary: bool) -> float:
+def p_value(total_loss: np.ndarray, rows: np.ndarray, max_error: float, binary: bool) -> np.ndarray:
     """The chance of so little loss if the true mean were `max_error` or more.
 
     It is exact for `binary` losses of 0 or 1. For losses between those it is the Hoeffding–Bentkus bound.
     """
-    if not rows or total_loss >= rows * max_error:
-        return 1.0
-    binomial_tail = float(scipy.special.bdtr(math.ceil(total_loss - 1e-6), rows, max_error))
-    if binary:
-        return binomial_tail
-    mean = total_loss / rows
-    divergence = scipy.special.rel_entr(mean, max_error) + scipy.special.rel_entr(1 - mean, 1 - max_error)
-    return min(math.e * binomial_tail, math.exp(-rows * divergence))
+    mean = np.minimum(total_loss / np.maximum(rows, 1e-9), max_error)
+    mistakes = total_loss if binary else np.ceil(total_loss - 1e-6)
+    # This is the binomial distribution function, which the beta function extends to weighted counts.
+    tail = scipy.special.betainc(np.maximum(rows - mistakes, 1e-9), mistakes + 1, 1 - max_error)
+    if not binary:
+        divergence = scipy.special.rel_entr(mean, max_error) + scipy.special.rel_entr(1 - mean, 1 - max_error)
+        tail = np.minimum(math.e * tail, np.exp(-rows * divergence))
+    return np.where(total_loss < rows * max_error, tail, 1.0)
 
 
-def highest_level(expected_error: np.ndarray, loss: np.ndarray, max_error: float, binary: bool) -> float:
-    """The highest level such that the rows with a lower expected error have a mean loss within `max_error`.
+def highest_level(
+    expected_loss: np.ndarray,
+    loss: np.ndarray,
+    max_error: float,
+    binary: bool,
+    weights: np.ndarray | None = None,
+) -> float:
+    """The highest level such that the rows with a lower expected loss have a mean loss within `max_error`.
 
     The result is inf if all rows can be accepted, and -inf if no level passes its test.
 
-    This is fixed-sequence testing from several starts. Levels are tested in rising order. The 10% chance
-    of being wrong (alpha) is divided among a few starting levels, so that one early mistake does not end
-    all testing. A level that passes hands its alpha on to the next. After a failure, testing resumes at
-    the next starting level.
+    This is fixed-sequence testing. Levels are tested in rising order, and the first failure ends the tests.
+    They start where the expected losses make a pass likeliest. No true loss has a say in that choice.
+
+    With `weights` from 0 to 1, each row counts as that part of a row. The test is then approximate.
     """
-    order = expected_error.argsort()
-    expected_error = expected_error[order]
-    total_loss = np.append(0, loss[order].cumsum(dtype=float))
-    starts = starting_counts(len(expected_error), max_error)
-    counts = np.union1d(starts, np.linspace(0, len(expected_error), _LEVELS + 1).astype(int))
-    # Rows whose expected errors differ only by rounding are accepted together.
-    margins = rounding.of_loss(expected_error)
-    levels = np.append(expected_error - margins, math.inf)
-    cuts = np.flatnonzero(levels > np.append(-math.inf, expected_error + margins))
-    level = -math.inf
-    alpha = 0.0
-    for count in counts.astype(int).tolist():
-        if count in starts:
-            alpha += (1 - CONFIDENCE) / len(starts)
-        rows = int(cuts[cuts.searchsorted(count)])
-        if alpha and p_value(total_loss[rows], rows, max_error, binary) <= alpha:
-            level = float(levels[rows])
-        else:
-            alpha = 0.0
-    return level
+    order = expected_loss.argsort()
+    expected_loss, loss = expected_loss[order], loss[order]
+    weights = np.ones(len(loss)) if weights is None else weights[order]
+    levels, counts = _candidate_levels(expected_loss)
+    rows, total_expected, total_loss = (
+        np.append(0, (weights * values).cumsum(dtype=float))[counts] for values in (1, expected_loss, loss)
+    )
+    start = _likeliest_to_pass(total_expected, rows, max_error, binary)
+    passes = p_value(total_loss[start:], rows[start:], max_error, binary) <= 1 - CONFIDENCE
+    num_passed = int(passes.cumprod().sum())
+    return float(levels[start + num_passed - 1]) if num_passed else -math.inf
 
 
-def starting_counts(rows: int, max_error: float) -> list[int]:
-    """How many of the most confident rows each starting level takes.
-
-    The first start takes the fewest rows that can pass a test, and they pass only without a mistake. Each
-    later start takes twice as many rows. There are as many starts as fit into `rows`.
-    """
-    counts: list[int] = []
-    for num_starts in itertools.count(1):
-        fewest = rows_without_mistake(max_error, (1 - CONFIDENCE) / num_starts)
-        if fewest * 2 ** (num_starts - 1) > rows:
-            break
-        counts = [fewest * 2**step for step in range(num_starts)]
-    return counts
+def _candidate_levels(expected_loss: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rising levels, and how many of the sorted expected losses lie below each."""
+    # Rows whose expected losses differ only by rounding are accepted together.
+    margins = rounding.of_loss(expected_loss)
+    levels = np.append(expected_loss - margins, math.inf)
+    cuts = np.flatnonzero(levels > np.append(-math.inf, expected_loss + margins))
+    counts = np.unique(cuts[cuts.searchsorted(np.linspace(0, len(expected_loss), _MOST_LEVELS + 1))])
+    return levels[counts], counts
 
 
-def rows_without_mistake(max_error: float, chance: float = 1 - CONFIDENCE) -> int:
-    """The fewest rows that would all be right with at most this `chance`, at the error rate `max_error`."""
-    return math.ceil(math.log(chance) / math.log1p(-max_error))
+def _likeliest_to_pass(total_expected: np.ndarray, rows: np.ndarray, max_error: float, binary: bool) -> int:
+    """The position of the level that is likeliest to pass, if mistakes are as common as the model expects."""
+    # A bisection for the most mistakes with which each level would pass, or -1.
+    allowed = np.full(len(rows), -1.0)
+    too_many = np.ceil(rows * max_error)
+    while (too_many - allowed > 1).any():
+        middle = np.ceil((allowed + too_many) / 2)
+        passes = p_value(middle, rows, max_error, binary) <= 1 - CONFIDENCE
+        allowed = np.where(passes, middle, allowed)
+        too_many = np.where(passes, too_many, middle)
+    if allowed.max() < 0:
+        return 0
+    mistakes = np.maximum(total_expected, 0) + _SURPRISES * max_error * rows
+    chances = np.where(allowed < 0, -1, scipy.special.pdtr(allowed.clip(0), mistakes))
+    return int((chances >= (1 - _POWER_SLACK) * chances.max()).argmax())
+
+
+def rows_without_mistake(max_error: float) -> int:
+    """The fewest rows that can pass a test of `max_error`. They pass only if all are right."""
+    return math.ceil(math.log(1 - CONFIDENCE) / math.log1p(-max_error))

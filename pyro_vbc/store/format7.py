@@ -62,7 +62,30 @@ def migrate_weights(old: dict[str, Tensor], predictor: Predictor) -> dict[str, T
     if not len(old.get("steps.accept.rivals", ())):
         tensors["steps.accept.rivals"] = torch.zeros(bound_rows, 0, dtype=torch.int16)
         tensors["steps.accept.rival_probs"] = torch.zeros(bound_rows, 0)
+    elif predictor.task.is_multiclass:
+        tensors |= _classes_of_bound_rows(tensors, len(predictor.task.classes))
     return tensors
+
+
+def _classes_of_bound_rows(tensors: dict[str, Tensor], num_classes: int) -> dict[str, Tensor]:
+    """Each row's answer and true class, if the saved rivals show the answer, as they do for few classes.
+
+    The sets saved the true classes of all conformal rows. The OOD scores say which rows the bound counted.
+    """
+    rivals = tensors["steps.accept.rivals"].long()[:, : num_classes - 1]
+    all_labels, all_scores = tensors["steps.sets.labels"].tolist(), tensors["steps.ood.familiar_scores"]
+    if rivals.shape[1] < num_classes - 1 or len(all_labels) < len(all_scores):
+        return {}
+    answers = sum(range(num_classes)) - rivals.sum(1)
+    counted = (tensors["steps.accept.ood_scores"], answers, tensors["steps.accept.losses"] > 0)
+    remaining = zip(all_scores.tolist(), all_labels, strict=False)
+    labels = []
+    for score, answer, is_wrong in zip(*(values.tolist() for values in counted), strict=True):
+        matches = (label for other, label in remaining if other == score and (label != answer) == is_wrong)
+        labels.append(next(matches, None))
+    if None in labels:
+        return {}
+    return {"steps.accept.answers": answers.short(), "steps.accept.labels": torch.tensor(labels).short()}
 
 
 def starting_tensors(predictor: Predictor) -> dict[str, Tensor]:

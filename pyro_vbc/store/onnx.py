@@ -22,11 +22,11 @@ from pyro_vbc.data.tables.columns.category import NEW_CATEGORY
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import InputError, import_extra, listing, warn
 from pyro_vbc.inference.distributions import diagonal_gaussian
-from pyro_vbc.predictor.batch import warn_if_nothing_can_be_accepted
 from pyro_vbc.predictor.fast.batchnorm import folded
 from pyro_vbc.predictor.policy import ACCEPTED, Evidence, Policy
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.predictor import Predictor
+from pyro_vbc.predictor.shortfall import warn_if_nothing_can_be_accepted
 from pyro_vbc.stats.conformal import rows_needed
 from pyro_vbc.utils.devices import PYRO_LOCK
 from pyro_vbc.utils.files import write_whole
@@ -35,8 +35,7 @@ TOLERANCE = 1e-4
 MAX_BYTES = 2_000_000_000
 """Protocol Buffers holds 2 GiB, and the graph itself needs some of that."""
 _COVERAGES = (0.8, 0.9, 0.95, 0.99)
-OUTPUTS = {"probabilities": "probs", "ood_score": "ood_score", "ood": "ood", "label": "decisions"}
-"""The graph's outputs, and the attribute of `Prediction` behind each."""
+OUTPUTS = ("probabilities", "ood_score", "ood", "label")
 LEFT_TO_CALLER = (
     "The output accept has every gate of decide but the one on malformed rows, since the graph takes "
     "numbers: send a row that you cannot parse to a person. The graph does not check a batch for drift."
@@ -46,7 +45,9 @@ LEFT_TO_CALLER = (
 class _Graph(nn.Module):
     """The module that is traced. It also does the arithmetic that the schema does before the encoder."""
 
-    def __init__(self, predictor: Predictor, coverage: float | None, max_error: float | None) -> None:
+    def __init__(
+        self, predictor: Predictor, coverage: float | None, max_error: float | None, costs: np.ndarray | None
+    ) -> None:
         super().__init__()
         self.outputs = list(OUTPUTS)
         if coverage is not None:
@@ -55,9 +56,11 @@ class _Graph(nn.Module):
             self.outputs.append("accept")
         self.inputs = ["input"]
         if len(self.outputs) > len(OUTPUTS):
-            self.policy = _policy(predictor, 0.9 if coverage is None else coverage, max_error)
+            self.policy = _policy(predictor, 0.9 if coverage is None else coverage, max_error, costs)
             if predictor.schema.subgroups is not None:
                 self.inputs.append("subgroup")
+        else:
+            self.policy = copy.deepcopy(predictor.quiet_policy(costs=costs))
         self.predictor = copy.deepcopy(predictor).cpu().eval()
         self.predictor.network.encoder = folded(self.predictor.network.encoder)
         self.white = (predictor.schema.white or 1.0) if isinstance(predictor.schema, ImageSchema) else None
@@ -73,7 +76,8 @@ class _Graph(nn.Module):
         if self.white is not None:
             x = x / self.white
         prediction = self.predictor(x)
-        outputs = [getattr(prediction, name) for name in OUTPUTS.values()]
+        label = self.policy.answers(prediction.probs, prediction.decisions)
+        outputs = [prediction.probs, prediction.ood_score, prediction.ood, label]
         if len(self.outputs) > len(OUTPUTS):
             outputs += self._sets_and_accept(x, prediction, subgroup)
         return tuple(outputs)
@@ -94,15 +98,18 @@ class _Graph(nn.Module):
             )._replace(
                 is_well_formed=x.flatten(1).isinf().sum(1) == 0,
                 cell_fault=limits(x) if limits.is_fitted else None,
+                is_cheapest=self.policy.is_cheapest(prediction.probs, prediction.decisions),
             )
             outputs.append(self.policy(evidence) == ACCEPTED)
         return outputs
 
 
-def _policy(predictor: Predictor, coverage: float, max_error: float | None) -> Policy:
+def _policy(
+    predictor: Predictor, coverage: float, max_error: float | None, costs: np.ndarray | None
+) -> Policy:
     if len(predictor.steps.sets.conformity) < rows_needed(coverage):
         raise InputError(f"the run has too few conformal rows for sets of the coverage {coverage:g}")
-    policy = predictor.policy(coverage, max_error)
+    policy = predictor.policy(coverage, max_error, costs)
     if max_error is not None:
         warn_if_nothing_can_be_accepted(predictor, policy, max_error)
     return copy.deepcopy(policy)
@@ -177,12 +184,16 @@ def _table_input(schema: TableSchema, generator: torch.Generator) -> tuple[dict[
 
 
 def to_onnx(
-    predictor: Predictor, path: Path, coverage: float | None = None, max_error: float | None = None
+    predictor: Predictor,
+    path: Path,
+    coverage: float | None = None,
+    max_error: float | None = None,
+    costs: np.ndarray | None = None,
 ) -> None:
     """The file is written only if onnxruntime gives the same probabilities as the classifier.
 
     The sets are an output only with a `coverage`, and `accept` only with a `max_error`, because programs
-    unpack the four others by position.
+    unpack the four others by position. With `costs` [true class, answer], the label is the cheapest.
     """
     import_extra("onnxscript", "onnx", "export")
     onnx = import_extra("onnx", "onnx", "export")
@@ -194,7 +205,7 @@ def to_onnx(
             "train with a smaller backbone or fewer members"
         )
     input_description, example = _expected_input(predictor)
-    graph = _Graph(predictor, coverage, max_error).requires_grad_(False)
+    graph = _Graph(predictor, coverage, max_error, costs).requires_grad_(False)
     feed = {"input": example}
     if "subgroup" in graph.inputs:
         feed["subgroup"] = torch.zeros(len(example), dtype=torch.int64)
@@ -208,6 +219,8 @@ def to_onnx(
     metadata = _metadata(predictor, input_description)
     if max_error is not None:
         metadata["max_error"] = max_error
+    if costs is not None:
+        metadata["costs"] = costs.tolist()
     onnx.helper.set_model_props(model, {name: json.dumps(value) for name, value in metadata.items()})
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with the paths of the machine that exported it

@@ -14,7 +14,8 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics import jaccard_score
 
 from pyro_vbc import DataWarning, VBClassifier
-from pyro_vbc.inference.nearest_cluster import NearestCluster, ranked
+from pyro_vbc.inference.nearest_cluster import NearestCluster
+from pyro_vbc.inference.ranks import ranked
 from pyro_vbc.predictor.policy import Evidence, Gate
 from pyro_vbc.tasks.multilabel import Multilabel
 

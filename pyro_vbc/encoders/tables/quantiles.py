@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pyro_vbc.inference.nearest_cluster import ranked
+from pyro_vbc.inference.ranks import ranked
 
 KNOTS = 64
 """The map from a number to its rank is linear between this many quantiles."""

@@ -1,18 +1,18 @@
 """The bound on the error among automated rows. It is calibrated on the rows that pass the other gates."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pyro_vbc.predictor.labelled import LabelledPrediction
 from pyro_vbc.predictor.policy import ACCEPTED, NO_RIVAL, Evidence, Policy
 from pyro_vbc.predictor.posthoc.base import Step
+from pyro_vbc.predictor.top_classes import RIVALS, TopClasses
 from pyro_vbc.settings.config import Config
 from pyro_vbc.stats import rounding
 from pyro_vbc.stats.risk_control import highest_level
 from pyro_vbc.tasks.base import Task
 
-RIVALS = 8
-"""A conformal row keeps the probabilities of this many classes that were not chosen for it."""
 MOST_EXPECTED_LOSS = 0.5
 """However many easy rows make room for it, a row that is more likely wrong than right is not accepted."""
 
@@ -37,6 +37,9 @@ class Accept(Step):
     """
     subgroups: Tensor
     """[n], each row's subgroup."""
+    answers: Tensor
+    labels: Tensor
+    """[n] each: the likeliest class and the true class. Label sets have none, nor do some earlier runs."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -44,13 +47,15 @@ class Accept(Step):
             self.register_buffer(name, torch.zeros(0))
         self.register_buffer("rivals", torch.zeros(0, 0, dtype=torch.int16))
         self.register_buffer("rival_probs", torch.zeros(0, 0))
-        self.register_buffer("subgroups", torch.zeros(0, dtype=torch.int16))
+        for name in ("subgroups", "answers", "labels"):
+            self.register_buffer(name, torch.zeros(0, dtype=torch.int16))
 
     def scores_to_keep(self, conformal: LabelledPrediction) -> dict[str, Tensor]:
         task, probs, decisions = conformal.task, conformal.probs, conformal.decisions
         evidence = Evidence.of(task, probs, decisions, conformal.ood_score, conformal.subgroups)
         # Rows that no threshold could let through are mostly right, and would hide the others' errors.
-        without_thresholds = Policy(probs.new_tensor(torch.inf), probs.new_full((1, probs.shape[1]), 2.0))
+        unreachable = probs.new_full((1, probs.shape[1]), 2.0)
+        without_thresholds = Policy(probs.new_tensor(torch.inf), unreachable, unreachable)
         as_one_subgroup = evidence._replace(
             subgroup=torch.zeros_like(evidence.subgroup), cell_fault=conformal.cell_faults
         )
@@ -64,24 +69,58 @@ class Accept(Step):
             "rival_probs": rival_probs,
             "subgroups": conformal.subgroups,
         }
+        if task.is_multiclass:
+            kept |= {"answers": decisions.short(), "labels": conformal.labels.short()}
         return {name: values[is_counted] for name, values in kept.items()}
 
-    def levels(self, unbounded: Policy, task: Task, max_error: float) -> Tensor:
-        """The `levels` that give a policy on the CPU this error bound. Each subgroup has its own."""
+    @property
+    def knows_classes(self) -> bool:
+        return bool(len(self.labels))
+
+    def top_classes(self, num_classes: int) -> TopClasses:
+        """The rows' likeliest classes. Only for a step that `knows_classes`."""
+        rivals = slice(num_classes - 1)  # with few classes, the answer itself is listed last
+        classes = torch.cat([self.answers[:, None], self.rivals[:, rivals]], 1)
+        probs = torch.cat([1 - self.expected_losses[:, None].double(), self.rival_probs[:, rivals]], 1)
+        return TopClasses(classes.long().cpu().numpy(), probs.cpu().numpy(), num_classes)
+
+    def levels(
+        self, policy: Policy, task: Task, max_error: float, growth: np.ndarray | None = None
+    ) -> Tensor:
+        """The `levels` that bring the rows that a policy on the CPU accepts within this error bound.
+
+        Each subgroup has its own. With `growth` [C], the bound is for a batch in which each class has grown
+        by that factor, and the levels are for the expected errors in such a batch.
+        """
         ceiling = max(MOST_EXPECTED_LOSS, max_error)
-        expected_losses, losses = self.expected_losses.cpu(), self.losses.cpu()
-        may_be_accepted = self.passing_rows(unbounded) & (expected_losses < ceiling)
-        levels = torch.full_like(unbounded.levels, -torch.inf)
+        expected_losses = self.expected_losses_under(growth)
+        losses, subgroups = self.losses.cpu().numpy(), self.subgroups.cpu().numpy()
+        weights = np.ones(len(losses))
+        if growth is not None:
+            # Any row of the class that has grown most may be a mistake, so it is one whole row of evidence.
+            weights = growth[self.labels.cpu().numpy()] / growth.max()
+        may_be_accepted = self.passing_rows(policy).numpy() & (expected_losses < ceiling)
+        levels = torch.full_like(policy.levels, -torch.inf)
         for subgroup in range(len(levels) - 1):
-            rows = may_be_accepted & (self.subgroups.cpu() == subgroup)
+            rows = may_be_accepted & (subgroups == subgroup)
             level = highest_level(
-                expected_losses[rows].numpy(), losses[rows].numpy(), max_error, binary=task.is_multiclass
+                expected_losses[rows], losses[rows], max_error, task.is_multiclass, weights[rows]
             )
             levels[subgroup] = min(level, ceiling)
         return levels
 
-    def passing_rows(self, unbounded: Policy) -> Tensor:
-        """[n] booleans that mark the rows that a policy without an error bound accepts."""
+    def expected_losses_under(self, growth: np.ndarray | None) -> np.ndarray:
+        """[n], as they would be if each class had grown by its factor [C]."""
+        if growth is None:
+            return self.expected_losses.cpu().numpy()
+        return self.top_classes(len(growth)).expected_error(growth)
+
+    def passing_rows(self, policy: Policy) -> Tensor:
+        """[n] booleans that mark the rows that a policy accepts.
+
+        Where the saved figures leave that in doubt, a row counts only if it harms the bound.
+        """
+        is_wrong = self.losses.cpu() > 0
         evidence = Evidence(
             self.ood_scores.cpu(),
             self.subgroups.long().cpu(),
@@ -89,12 +128,24 @@ class Accept(Step):
             self.rivals.long().cpu(),
             self.rival_probs.cpu(),
         )
-        passes = unbounded(_as_new_rows(evidence, unbounded)) == ACCEPTED
-        if 0 < evidence.rivals.shape[1] < unbounded.floors.shape[1]:
-            # A class that was not kept may be in the set. Such a row counts only if it harms the bound.
-            is_unsure = evidence.rival_probs[:, -1] > unbounded.floors.amin(1)[evidence.subgroup]
-            passes &= ~is_unsure | (self.losses.cpu() > 0)
+        if policy.costs is not None:
+            least, most = self._savings(policy.costs.numpy())
+            evidence = evidence._replace(is_cheapest=(least > 0) | ((most >= 0) & is_wrong))
+        passes = policy(_as_new_rows(evidence, policy)) == ACCEPTED
+        if 0 < evidence.rivals.shape[1] < policy.floors.shape[1]:
+            # A class that was not kept may be in the set.
+            is_unsure = evidence.rival_probs[:, -1] > policy.rival_floors.amin(1)[evidence.subgroup]
+            passes &= ~is_unsure | is_wrong
         return passes
+
+    def _savings(self, costs: np.ndarray) -> tuple[Tensor, Tensor]:
+        """[n] each, as `TopClasses.savings`. If the answers are unknown, each may be any class."""
+        if self.knows_classes:
+            least, most = self.top_classes(len(costs)).savings(costs)
+            return torch.from_numpy(least), torch.from_numpy(most)
+        regrets = (costs - costs.diagonal()[:, None])[~np.eye(len(costs), dtype=bool)]
+        errors = self.expected_losses.cpu().double()
+        return (1 - errors) * regrets.min() - errors * np.ptp(costs), torch.full_like(errors, torch.inf)
 
 
 def _as_new_rows(evidence: Evidence, policy: Policy) -> Evidence:

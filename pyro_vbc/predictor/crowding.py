@@ -1,0 +1,91 @@
+"""Finds the rows of a batch that crowd where the source had few.
+
+A row's crowding is the log of the batch's density around it, over the source's density there.
+To this is added how much more surprising its OOD score is than those of the source's rows there.
+The sum is averaged over the row's neighbours in the batch. The rows of a new kind are each other's
+neighbours, so the average also finds those of them that look ordinary.
+
+The settings were chosen on other classes of `segment`, the digits and CLINC150 than those reported.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_vbc.predictor.posthoc.density import Density
+
+CROWDED = 0.8
+"""A row with a higher score is refused. It is then about twice as likely to be new as to be familiar."""
+_CORE_SCORE = 1.5
+_CORE_SHARE = 0.01
+_LEAST_CORE_ROWS = 3
+"""Chance gives a few rows a high score. A new kind also has a core of rows with a far higher one."""
+_MOST_ANCHORS = 3000
+"""In a larger batch, this many random rows are scored. The others take their neighbours' scores."""
+_COUNTED_NEIGHBOURS = 10
+_AVERAGED_NEIGHBOURS = 5
+_NEAREST_CLUSTERS = 3
+_MOST_BIAS = math.log(2)
+"""Clusters are smoother than rows, so even familiar rows seem a little crowded. This much is taken off."""
+_CHUNK_ROWS = 2048
+
+
+def crowding_scores(
+    density: Density, places: np.ndarray, surprises: np.ndarray, growth: np.ndarray, independent_rows: float
+) -> np.ndarray:
+    """[N], for rows at `places` [N, D]. `growth` [N] is the crowding that the classes' shares explain.
+
+    Rows of one group crowd by nature, so no more rows are compared than there are independent ones.
+    """
+    points = torch.from_numpy(places)
+    size = min(_MOST_ANCHORS, len(points), max(round(independent_rows), 2 * _COUNTED_NEIGHBOURS))
+    sample = np.random.default_rng(0).permutation(len(points))[:size]
+    # Copies of a row all count toward the density. As neighbours they would only repeat each other.
+    _, firsts, copies = np.unique(_fingerprints(places[sample]), return_index=True, return_counts=True)
+    sample = sample[firsts]
+    anchors = points[sample]
+    among_anchors = _squared_distances(anchors, anchors)
+    # The expected squared distance from a row of each cluster.
+    from_clusters = _squared_distances(anchors, density.centres.cpu()) + density.variances.cpu()
+    nearest = from_clusters.topk(_NEAREST_CLUSTERS, largest=False)
+
+    # The ball around each anchor holds some other anchors, and at least two clusters.
+    counted = min(_COUNTED_NEIGHBOURS, max(3, len(anchors) // 20), len(anchors) - 1)
+    radius = among_anchors.topk(counted + 1, largest=False).values[:, -1].maximum(nearest.values[:, 1])
+    radius = radius[:, None] * 1.0001 + 1e-6
+    found = (among_anchors <= radius).float() @ torch.from_numpy(copies / growth[sample]).float()
+    expected = size * (from_clusters <= radius).float() @ density.shares.cpu()
+    crowding = ((found + 1) / (expected + 1)).log().clamp(min=-1)
+
+    excess_surprise = torch.from_numpy(surprises[sample]) - density.surprises.cpu()[nearest.indices].mean(1)
+    parts = torch.stack([crowding, excess_surprise.float()], 1)
+    parts = _averaged(parts, among_anchors)
+    chunks = (_averaged(parts, _squared_distances(chunk, anchors)) for chunk in points.split(_CHUNK_ROWS))
+    crowding, excess_surprise = torch.cat(list(chunks)).T
+    return (crowding - crowding.median().clamp(0, _MOST_BIAS) + excess_surprise).numpy()
+
+
+def sparsity_allowance(rows: int, classes: int) -> float:
+    """What is taken off the scores if the classes have so few rows that neighbours are seldom of one kind."""
+    return CROWDED * max(0.0, 1 - rows / (classes * _AVERAGED_NEIGHBOURS))
+
+
+def has_core(scores: np.ndarray) -> bool:
+    return bool((scores > _CORE_SCORE).sum() >= max(_LEAST_CORE_ROWS, _CORE_SHARE * len(scores)))
+
+
+def _fingerprints(places: np.ndarray) -> np.ndarray:
+    """[N] numbers that are equal for rows whose places are equal up to rounding."""
+    return places.round(3).astype(float) @ np.random.default_rng(0).normal(size=places.shape[1])
+
+
+def _squared_distances(points: Tensor, others: Tensor) -> Tensor:
+    return torch.cdist(points, others).square_()
+
+
+def _averaged(values: Tensor, distances: Tensor) -> Tensor:
+    """The mean of the anchors' `values` [A, 2] over each row's nearest anchors, given `distances` [B, A]."""
+    count = min(_AVERAGED_NEIGHBOURS + 1, len(values))  # an anchor is its own nearest
+    return values[distances.topk(count, largest=False).indices].mean(1)

@@ -1,0 +1,134 @@
+"""Where the source's rows lie, as small clusters. It shows where a batch crowds and training had few rows.
+
+A new class that lies among the known ones looks ordinary row by row. Only its crowding gives it away.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_vbc.data.privacy import LEAST_ROWS
+from pyro_vbc.inference.k_means import distinct_points, k_means, nearest_centre
+from pyro_vbc.inference.ranks import column_quantiles, ranked
+from pyro_vbc.predictor.posthoc.base import Step
+from pyro_vbc.predictor.prediction import Prediction
+from pyro_vbc.settings.config import Config
+
+LEAST_SOURCE_ROWS = 50
+_MOST_DIMENSIONS = 128
+_ROWS_PER_CLUSTER = 5
+_ROWS_PER_REGION = 25
+_MOST_REGIONS = 256
+_RAREST = 0.01
+"""A smaller p-value counts as this one, so that one wild row does not taint its neighbours."""
+
+
+class Density(Step):
+    """Its buffers are empty if the run has too few random rows, or was saved without them."""
+
+    name = "density"
+
+    knots: Tensor
+    ranks: Tensor
+    """[E, knots] each: the quantiles of each feature, and their ranks."""
+    axes: Tensor
+    """[E, D], the principal axes of the ranks. It is empty if there are few features."""
+    centres: Tensor
+    """[clusters, D]."""
+    shares: Tensor
+    variances: Tensor
+    surprises: Tensor
+    """[clusters] each, of a cluster's rows: their share, squared distance from the centre and surprise."""
+    regions: Tensor
+    region_shares: Tensor
+    """[regions, D] and [regions]: larger clusters, which hold enough rows for a test."""
+    rows: Tensor
+    """How many rows the shares rest on."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        for name in ("knots", "ranks", "axes", "centres", "regions"):
+            self.register_buffer(name, torch.zeros(0, 0))
+        for name in ("shares", "variances", "surprises", "region_shares"):
+            self.register_buffer(name, torch.zeros(0))
+        self.register_buffer("rows", torch.tensor(0))
+
+    @property
+    def is_fitted(self) -> bool:
+        return bool(len(self.centres))
+
+    def describe(self, source: Prediction) -> None:
+        """Summarises a random sample of the source. With too few different rows, nothing is kept."""
+        generator = torch.Generator().manual_seed(0)
+        order = torch.randperm(len(source), generator=generator)
+        features = _features(source)[order]
+        self.knots, self.ranks = column_quantiles(features)
+        self.axes = _principal_axes(ranked(features, self.knots, self.ranks))
+        points = self._placed(features)
+        distinct, counts = distinct_points(points, generator)
+        self.centres = k_means(distinct, counts, len(distinct) // _ROWS_PER_CLUSTER)
+        num_regions = max(2, min(_MOST_REGIONS, len(distinct) // _ROWS_PER_REGION))
+        self.regions = k_means(distinct, counts, num_regions)
+        if len(self.centres) < LEAST_ROWS or not len(self.regions):
+            self.forget()
+            return
+
+        cluster = nearest_centre(points, self.centres)
+        sizes = torch.bincount(cluster, minlength=len(self.centres))
+        squares = (points - self.centres[cluster]).square().sum(1)
+        scores = source.ood_score[order].cpu().numpy()
+        row_surprises = points.new_tensor(surprise(scores, scores))
+        self.shares = sizes / len(points)
+        self.variances = torch.zeros_like(self.shares).index_add_(0, cluster, squares) / sizes.clamp(min=1)
+        # One more row with the mean surprise, which is 1, steadies the smallest clusters.
+        self.surprises = torch.ones_like(self.shares).index_add_(0, cluster, row_surprises) / (sizes + 1)
+        self.region_shares = self.shares_of_regions(points)
+        self.rows.fill_(len(points))
+
+    def forget(self) -> None:
+        for name, buffer in self.named_buffers():
+            self.register_buffer(name, buffer.new_zeros((0,) * buffer.ndim))
+
+    def forward(self, prediction: Prediction) -> Tensor:
+        """[B, D], each row's place among the clusters. D is 0 if the step is not fitted."""
+        if not self.is_fitted:
+            return prediction.features.new_zeros(len(prediction), 0)
+        return self._placed(_features(prediction))
+
+    def shares_of_regions(self, places: Tensor) -> Tensor:
+        return torch.bincount(nearest_centre(places, self.regions), minlength=len(self.regions)) / len(places)
+
+    def _placed(self, features: Tensor) -> Tensor:
+        points = ranked(features, self.knots, self.ranks)
+        return points @ self.axes if len(self.axes) else points.contiguous()
+
+
+def reads_learnt_features(members: int) -> bool:
+    """Whether rows are compared by their embeddings, which only held-out rows can describe.
+
+    A single network has rows that were set aside. An ensemble has none, and compares low-level features.
+    """
+    return members == 1
+
+
+def surprise(scores: np.ndarray, familiar_scores: np.ndarray) -> np.ndarray:
+    """-log of each OOD score's p-value among the familiar scores. Scores within 0.01 count as ties."""
+    lower = np.sort(familiar_scores).searchsorted(scores - 0.01)
+    return -np.log(np.maximum(1 - lower / (len(familiar_scores) + 1), _RAREST))
+
+
+def _features(prediction: Prediction) -> Tensor:
+    if reads_learnt_features(len(prediction.features)):
+        return prediction.undated.features[0]
+    return prediction.low_level_features
+
+
+def _principal_axes(points: Tensor) -> Tensor:
+    if points.shape[1] <= _MOST_DIMENSIONS:
+        return points.new_zeros(0, 0)
+    from sklearn.utils.extmath import randomized_svd  # slow to import, and `predict` never needs it
+
+    # With as many axes as rows, the axes would span the rows themselves.
+    count = min(_MOST_DIMENSIONS, len(points) // _ROWS_PER_CLUSTER)
+    axes = randomized_svd((points - points.mean(0)).cpu().numpy(), count, n_iter=2, random_state=0)[2]
+    return points.new_tensor(axes.T.copy())
