@@ -15,6 +15,7 @@ from pyro_vbc.calibration.latents import refit_latents
 from pyro_vbc.calibration.spread_growth import fit_spread_growth
 from pyro_vbc.calibration.temperature import fit_temperature
 from pyro_vbc.data.rows import Rows, subsample_evenly
+from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.training_set import TrainingSet
 from pyro_vbc.errors import warn
 from pyro_vbc.inference.base import Guide
@@ -65,7 +66,7 @@ def calibrate(engine: Engine, held_out: Roles, summary: RowSummary) -> Calibrati
     # Without validation rows, training rows must stand in.
     choices = _fit_steps(engine, train, [rows.predict_sample() for rows in validation] or train)
     label_quality = conformalize(engine, held_out, summary.cell_limits)
-    _describe_source(engine, held_out, train)
+    _describe_source(engine, held_out, train, summary.schema)
     return Calibration(engine, label_quality, choices)
 
 
@@ -150,19 +151,19 @@ def _fit_steps(engine: Engine, train: list[Prediction], validation: Sequence[Pre
     return choices
 
 
-def _describe_source(engine: Engine, held_out: Roles, train: list[Prediction]) -> None:
+def _describe_source(engine: Engine, held_out: Roles, train: list[Prediction], schema: Schema) -> None:
     source = _source_prediction(engine, held_out, train)
     if source is None or len(source) < LEAST_SOURCE_ROWS:
         engine.steps.density.forget()
     else:
-        engine.steps.density.describe(source)
+        engine.steps.density.describe(source, engine.plan, schema)
 
 
 def _source_prediction(engine: Engine, held_out: Roles, train: list[Prediction]) -> Prediction | None:
     """A prediction for a random sample of the source, which later batches are compared with."""
     data = held_out.validation[0].data
     rows: Rows | None
-    if not train or reads_learnt_features(engine.plan.members):
+    if not train or reads_learnt_features(engine.plan):
         roles = dict.fromkeys([*held_out.validation, *held_out.conformal])
         # Rows from outside a fit are encoded in another form than its own rows.
         parts = [role.data.rows.subset(role.positions) for role in roles if role.data is data]

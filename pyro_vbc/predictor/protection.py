@@ -55,7 +55,8 @@ def _highest_plausible(
 ) -> np.ndarray:
     """[C], an upper confidence limit for the floor that covers each class. With too few rows it is inf."""
     counts = np.bincount(labels, minlength=classes)
-    below = np.nan_to_num(scipy.stats.binom.ppf(1 - chance, counts, 1 - coverage)).astype(int)
+    # The binomial quantile: at most so many of a class's rows plausibly lie below its true floor.
+    below = np.ceil(np.nan_to_num(scipy.special.bdtrik(1 - chance, counts, 1 - coverage))).astype(int)
     by_class = scores[np.lexsort((scores, labels))]
     has_limit = below < counts
     limits = np.full(classes, np.inf)

@@ -12,8 +12,12 @@ CONFIDENCE = 0.9
 _MOST_LEVELS = 500
 _SURPRISES = 0.1
 """Even rows that a model is sure of are expected to use up this share of the bound."""
-_POWER_SLACK = 0.01
-"""Testing starts at the first level whose chance to pass is within this share of the best chance."""
+_HEDGE = 0.02
+"""The part of alpha that a further start gets, in case the model misjudges its errors."""
+_UNLIKELY = 0.4
+"""A start is worth having if it fails with a lower chance than this."""
+_LATER = 8
+"""A later start has this many times the rows of the main one."""
 
 
 def p_value(total_loss: np.ndarray, rows: np.ndarray, max_error: float, binary: bool) -> np.ndarray:
@@ -42,8 +46,9 @@ def highest_level(
 
     The result is inf if all rows can be accepted, and -inf if no level passes its test.
 
-    This is fixed-sequence testing. Levels are tested in rising order, and the first failure ends the tests.
-    They start where the expected losses make a pass likeliest. No true loss has a say in that choice.
+    This is fixed-sequence testing. The 10% chance of being wrong (alpha) is given to starting levels, which
+    are chosen from the expected losses alone. Levels are tested in rising order. One that passes hands its
+    alpha on to the next. After a failure, testing resumes at the next start.
 
     With `weights` from 0 to 1, each row counts as that part of a row. The test is then approximate.
     """
@@ -54,10 +59,18 @@ def highest_level(
     rows, total_expected, total_loss = (
         np.append(0, (weights * values).cumsum(dtype=float))[counts] for values in (1, expected_loss, loss)
     )
-    start = _likeliest_to_pass(total_expected, rows, max_error, binary)
-    passes = p_value(total_loss[start:], rows[start:], max_error, binary) <= 1 - CONFIDENCE
-    num_passed = int(passes.cumprod().sum())
-    return float(levels[start + num_passed - 1]) if num_passed else -math.inf
+    p_values = p_value(total_loss, rows, max_error, binary)
+    highest = -math.inf
+    alpha = 0.0
+    for level, p, added in zip(
+        levels, p_values, _starts(total_expected, rows, max_error, binary), strict=True
+    ):
+        alpha += added
+        if alpha and p <= alpha:
+            highest = float(level)
+        else:
+            alpha = 0.0
+    return highest
 
 
 def _candidate_levels(expected_loss: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -70,21 +83,36 @@ def _candidate_levels(expected_loss: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return levels[counts], counts
 
 
-def _likeliest_to_pass(total_expected: np.ndarray, rows: np.ndarray, max_error: float, binary: bool) -> int:
-    """The position of the level that is likeliest to pass, if mistakes are as common as the model expects."""
-    # A bisection for the most mistakes with which each level would pass, or -1.
+def _starts(total_expected: np.ndarray, rows: np.ndarray, max_error: float, binary: bool) -> np.ndarray:
+    """The alpha that each level starts with. Most goes to the level that is likeliest to pass."""
+    mistakes = np.maximum(total_expected, 0) + _SURPRISES * max_error * rows
+
+    def chances_to_fail(alpha: float) -> np.ndarray:
+        allowed = _allowed_mistakes(rows, max_error, binary, alpha)
+        return np.where(allowed < 0, np.inf, scipy.special.pdtrc(allowed.clip(0), mistakes))
+
+    chances = chances_to_fail(1 - CONFIDENCE)
+    main = chances.argmin()
+    alphas = np.zeros(len(rows))
+    # An earlier start, for a model that is too sure. If it passes, it hands its alpha on and costs nothing.
+    alphas[np.flatnonzero(chances_to_fail(_HEDGE)[:main] < _UNLIKELY)[:1]] = _HEDGE
+    if chances[main] > _UNLIKELY:  # a later start, for a model that is too unsure
+        alphas[np.flatnonzero(rows > _LATER * rows[main])[:1]] = _HEDGE
+    alpha = 1 - CONFIDENCE - alphas.sum()
+    alphas[chances_to_fail(alpha).argmin()] += alpha
+    return alphas
+
+
+def _allowed_mistakes(rows: np.ndarray, max_error: float, binary: bool, alpha: float) -> np.ndarray:
+    """The most mistakes with which so many rows pass a test, or -1. They are found by bisection."""
     allowed = np.full(len(rows), -1.0)
     too_many = np.ceil(rows * max_error)
     while (too_many - allowed > 1).any():
         middle = np.ceil((allowed + too_many) / 2)
-        passes = p_value(middle, rows, max_error, binary) <= 1 - CONFIDENCE
+        passes = p_value(middle, rows, max_error, binary) <= alpha
         allowed = np.where(passes, middle, allowed)
         too_many = np.where(passes, too_many, middle)
-    if allowed.max() < 0:
-        return 0
-    mistakes = np.maximum(total_expected, 0) + _SURPRISES * max_error * rows
-    chances = np.where(allowed < 0, -1, scipy.special.pdtr(allowed.clip(0), mistakes))
-    return int((chances >= (1 - _POWER_SLACK) * chances.max()).argmax())
+    return allowed
 
 
 def rows_without_mistake(max_error: float) -> int:

@@ -30,7 +30,12 @@ def test_a_repeated_row_is_decided_alike_alone_and_in_any_batch(seed):
     for max_error, coverage in ((0.02, 0.9), (0.1, 0.8), (0.2, 0.6)):
         alone = pd.concat([model.decide(kinds[i : i + 1], max_error, coverage) for i in kinds.index])
         for size in (7, 300, 2500):
-            answers = model.decide(kinds.iloc[rng.integers(len(kinds), size=size)], max_error, coverage)
+            batch = kinds.iloc[rng.integers(len(kinds), size=size)]
+            answers = model.decide(batch, max_error, coverage, check_batch=False)
+            # These kinds come in other shares than in training. That can only take acceptances away.
+            checked = model.decide(batch, max_error, coverage)
+            pd.testing.assert_frame_equal(checked[DECIDED[:3]], answers[DECIDED[:3]])
+            assert not (checked.accept & ~answers.accept).any()
             pd.testing.assert_frame_equal(answers[DECIDED], alone.loc[answers.index, DECIDED])
             np.testing.assert_allclose(answers.confidence, alone.confidence[answers.index], atol=1e-5)
 
@@ -41,7 +46,7 @@ def test_onnx_decides_repeated_rows_alike(seed, tmp_path):
     model, kinds = repeated_rows(seed)
     to_onnx(model._predictor, tmp_path / "model.onnx", coverage=0.8, max_error=0.1)
     session = runtime.InferenceSession(tmp_path / "model.onnx")
-    expected = model.decide(kinds, 0.1, 0.8)
+    expected = model.decide(kinds, 0.1, 0.8, check_batch=False)
     assert 0 < expected.accept.mean() < 1
     encoded = model._rows(kinds).take(slice(None)).numpy()
     for rows in (*np.arange(len(kinds))[:, None], np.tile(kinds.index, 40)):

@@ -50,7 +50,16 @@ def without_flag(model):
 def test_decide_agrees_with_each_other_output(farm):
     model, x = farm.model, farm.x[:300].set_axis([f"r{i}" for i in range(300)])
     answers = model.decide(x, max_error=0.01, coverage=0.99)
-    assert list(answers) == ["label", "confidence", "set", "ood_score", "ood", "accept", "reason"]
+    assert list(answers) == [
+        "label",
+        "confidence",
+        "set",
+        "ood_score",
+        "ood",
+        "accept",
+        "reason",
+        "expected_cost",
+    ]
     assert answers.index.equals(x.index) and answers.label.tolist() == model.predict(x).tolist()
     np.testing.assert_allclose(answers.confidence, model.predict_proba(x).max(1), atol=1e-6)
     np.testing.assert_array_equal(answers.ood, model.ood_score(x) > model.ood_threshold_)
@@ -88,7 +97,9 @@ def test_a_cell_of_a_new_kind_is_refused_by_name(farm, change, reason):
 
 
 def test_an_empty_cell_is_usual_where_training_had_some(farm):
-    assert farm.model.accept(farm.x[:200].assign(rain=np.nan, soil=None)).mean() > 0.8
+    assert (
+        farm.model.decide(farm.x[:200].assign(rain=np.nan, soil=None), check_batch=False).accept.mean() > 0.8
+    )
 
 
 def test_a_rare_word_that_comes_thrice_is_not_far_outside():
@@ -153,6 +164,8 @@ def test_the_bound_holds_where_each_class_has_few_conformal_rows():
         assert accepted.mean() < 0.05 or (renewed.predict(x[2500:]) != y[2500:])[accepted].mean() < 0.03
     all_rows = model.recalibrate(x[1000:2500], y[1000:2500])
     assert all_rows.accept(x[2500:], 0.2).mean() > 0.7  # so the model is not simply too weak to automate
+    # With many classes that are equally common, the sets refuse nothing that the bound allows.
+    assert renewed.accept(x[2500:], 0.2).mean() > 0.7
 
 
 def test_the_csv_gives_the_answers_of_decide_and_warns_of_drift(farm, cli):
@@ -167,7 +180,7 @@ def test_the_csv_gives_the_answers_of_decide_and_warns_of_drift(farm, cli):
     )
     assert "drifted" not in said.err
     kept = cli("predict", "run", "new.csv", "--max-error", 0.02, "--keep", "reason").out
-    assert kept.splitlines()[0].endswith(",accept,reason,accept_reason")
+    assert kept.splitlines()[0].endswith(",accept,reason,accept_reason,expected_cost")
     x.assign(noise=x.noise / 5).to_csv("new.csv", index=False)
     assert "have drifted" in cli("predict", "run", "new.csv").err
     with pytest.warns(DataWarning, match="have drifted.*'noise'"):
@@ -177,7 +190,8 @@ def test_the_csv_gives_the_answers_of_decide_and_warns_of_drift(farm, cli):
 def test_drift_notices_a_tenth_of_new_rows(farm):
     x, y = orchard(800, 2, grades=4)
     mixed = pd.concat([farm.x[:900], x[y == "odd"][:100]])
-    assert farm.model.drift(mixed)["reasons"] == ["more rows are unfamiliar than usual"]
+    drift = farm.model.drift(mixed)
+    assert drift["reasons"][0] == "more rows are unfamiliar than usual" and 0.07 < drift["new_share"] < 0.14
     assert not farm.model.drift(farm.x[:1000])["drifted"]
 
 

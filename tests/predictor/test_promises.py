@@ -160,7 +160,7 @@ def test_the_csv_gains_only_the_columns_that_are_asked_for(rare, cli, refused):
     flags = ("--keep", "id", "note", "--max-error", 0.01, "--unusual-columns")
     plain, done = cli("predict", "run", "new.csv"), cli("predict", "run", "new.csv", *flags)
     first, table = (pd.read_csv(io.StringIO(one.out), dtype={"input_id": str}) for one in (plain, done))
-    assert list(table) == [*first, "accept", "unusual_columns", "input_id", "note", "reason"]
+    assert list(table) == [*first, "accept", "unusual_columns", "input_id", "note", "reason", "expected_cost"]
     assert table.input_id.tolist() == x.id.tolist() and set(table.note) == {"'=1+1"}
     assert (
         table.accept.tolist() == rare.model.accept(x, 0.01).tolist() and table.unusual_columns[7] == "noise"

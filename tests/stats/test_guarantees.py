@@ -106,3 +106,25 @@ def test_no_rounding_makes_all_or_none():
     shares = (0, 1e-5, 0.995, 0.9996, 1, math.nan)
     assert [percent(share) for share in shares] == ["0.0%", "0.001%", "99.5%", "99.96%", "100.0%", "–"]
     assert (fraction(0.99996), fraction(1.0), fraction(2.5)) == ("0.9999", "1.0000", "2.5000")
+
+
+def test_one_early_mistake_does_not_end_the_tests():
+    expected_error = np.linspace(0.0001, 0.01, 400)
+    assert risk_control.highest_level(expected_error, np.arange(400) == 3, 0.02, True) == math.inf
+
+
+def test_a_model_that_is_too_sure_keeps_its_safe_rows():
+    level = risk_control.highest_level(np.linspace(0, 1e-2, 3000), np.arange(3000) >= 1500, 0.05, True)
+    assert 4.9e-3 <= level < 5.3e-3
+
+
+def test_weighted_rows_keep_the_weighted_bound():
+    """A tenth of the rows weigh ten times as much, and make all the errors, at a weighted rate of 5.3%."""
+    rng, passes = np.random.default_rng(0), []
+    for _ in range(300):
+        is_heavy = rng.random(2000) < 0.1
+        wrong, weights = is_heavy & (rng.random(2000) < 0.1), np.where(is_heavy, 1, 0.1)
+        passes.append(
+            risk_control.highest_level(rng.random(2000) / 50, wrong, 0.05, True, weights) > -math.inf
+        )
+    assert np.mean(passes) <= 0.1

@@ -44,7 +44,7 @@ def test_accept_passes_the_gates_of_decide_within_subgroups(cli, notes):
     values = about["subgroups"]["values"]
     subgroup = np.array([values.index([site]) if [site] in values else -1 for site in new.site])
     *_, sets, accept = session.run(None, {"input": encoded, "subgroup": subgroup})
-    answers = model.decide(new, 0.2, 0.85)
+    answers = model.decide(new, 0.2, 0.85, check_batch=False)
     np.testing.assert_array_equal(accept, answers.accept)
     np.testing.assert_array_equal(sets[:900], model.predict_set(new[:900], 0.85))
     reasons = " ".join(answers.reason.unique())

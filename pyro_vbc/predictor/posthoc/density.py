@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from pyro_vbc.data.privacy import LEAST_ROWS
+from pyro_vbc.data.schema import Schema
 from pyro_vbc.inference.k_means import distinct_points, k_means, nearest_centre
 from pyro_vbc.inference.ranks import column_quantiles, ranked
 from pyro_vbc.predictor.posthoc.base import Step
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.settings.config import Config
+from pyro_vbc.settings.plan import Plan
 
 LEAST_SOURCE_ROWS = 50
 _MOST_DIMENSIONS = 128
@@ -24,7 +26,7 @@ _RAREST = 0.01
 
 
 class Density(Step):
-    """Its buffers are empty if the run has too few random rows, or was saved without them."""
+    """Its buffers are empty for too few random rows, for n-grams alone, and in runs of earlier formats."""
 
     name = "density"
 
@@ -44,6 +46,10 @@ class Density(Step):
     """[regions, D] and [regions]: larger clusters, which hold enough rows for a test."""
     rows: Tensor
     """How many rows the shares rest on."""
+    is_of_output: Tensor
+    """As `reads_learnt_features`."""
+    skipped: Tensor
+    """How many of the first low-level features are left out."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -52,16 +58,24 @@ class Density(Step):
         for name in ("shares", "variances", "surprises", "region_shares"):
             self.register_buffer(name, torch.zeros(0))
         self.register_buffer("rows", torch.tensor(0))
+        self.register_buffer("skipped", torch.tensor(0))
+        self.register_buffer("is_of_output", torch.tensor(False))
 
     @property
     def is_fitted(self) -> bool:
         return bool(len(self.centres))
 
-    def describe(self, source: Prediction) -> None:
+    def describe(self, source: Prediction, plan: Plan, schema: Schema) -> None:
         """Summarises a random sample of the source. With too few different rows, nothing is kept."""
+        self.is_of_output.fill_(reads_learnt_features(plan))
+        # These say how many of a text's n-grams are known, which is always more for a training text.
+        self.skipped.fill_(len(getattr(schema, "texts", ())) if plan.encoder == "text" else 0)
         generator = torch.Generator().manual_seed(0)
         order = torch.randperm(len(source), generator=generator)
-        features = _features(source)[order]
+        features = self._features(source)[order]
+        if not features.shape[1]:
+            self.forget()
+            return
         self.knots, self.ranks = column_quantiles(features)
         self.axes = _principal_axes(ranked(features, self.knots, self.ranks))
         points = self._placed(features)
@@ -93,34 +107,35 @@ class Density(Step):
         """[B, D], each row's place among the clusters. D is 0 if the step is not fitted."""
         if not self.is_fitted:
             return prediction.features.new_zeros(len(prediction), 0)
-        return self._placed(_features(prediction))
+        return self._placed(self._features(prediction))
 
     def shares_of_regions(self, places: Tensor) -> Tensor:
         return torch.bincount(nearest_centre(places, self.regions), minlength=len(self.regions)) / len(places)
+
+    def _features(self, prediction: Prediction) -> Tensor:
+        if self.is_of_output:
+            return prediction.undated.features[0]
+        return prediction.low_level_features[:, int(self.skipped) :]
 
     def _placed(self, features: Tensor) -> Tensor:
         points = ranked(features, self.knots, self.ranks)
         return points @ self.axes if len(self.axes) else points.contiguous()
 
 
-def reads_learnt_features(members: int) -> bool:
-    """Whether rows are compared by their embeddings, which only held-out rows can describe.
+def reads_learnt_features(plan: Plan) -> bool:
+    """Whether rows are compared by the encoder's output, and not by its low-level features.
 
-    A single network has rows that were set aside. An ensemble has none, and compares low-level features.
+    Those say little of pixels and of n-grams. But the output of a training row is unlike that of a new row,
+    so only rows that were set aside can describe it, and an ensemble has none.
     """
-    return members == 1
+    has_fixed_features = plan.frozen or plan.encoder.startswith(("tabular", "text:"))
+    return plan.members == 1 and not has_fixed_features
 
 
 def surprise(scores: np.ndarray, familiar_scores: np.ndarray) -> np.ndarray:
     """-log of each OOD score's p-value among the familiar scores. Scores within 0.01 count as ties."""
     lower = np.sort(familiar_scores).searchsorted(scores - 0.01)
     return -np.log(np.maximum(1 - lower / (len(familiar_scores) + 1), _RAREST))
-
-
-def _features(prediction: Prediction) -> Tensor:
-    if reads_learnt_features(len(prediction.features)):
-        return prediction.undated.features[0]
-    return prediction.low_level_features
 
 
 def _principal_axes(points: Tensor) -> Tensor:
