@@ -130,7 +130,7 @@ def _fit_temperatures(engine: Engine, validation: list[HeldOut]) -> None:
 
 def _with_other_members(engine: Engine, fold: HeldOut) -> LabelledPrediction:
     assert fold.member is not None
-    means = engine.encoded(fold.data.rows.subset(fold.sample)).member_embeddings
+    means = engine.encoded(fold.rows.subset(fold.sample)).member_embeddings
     others = means[torch.arange(len(means)) != fold.member]
     return replace(fold.predict_sample(), other_members=others.transpose(0, 1))
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_vbc.data.rows import subsample_evenly
+from pyro_vbc.data.rows import Rows, subsample_evenly
 from pyro_vbc.data.training_set import TrainingSet
 from pyro_vbc.predictor.engine import Engine
 from pyro_vbc.predictor.labelled import LabelledPrediction
@@ -43,6 +43,11 @@ class HeldOut:
     """For a fold, the index of the member that the engine is."""
     labels_are_true: bool = False
 
+    @property
+    def rows(self) -> Rows:
+        """All rows of `data`. A fold's rows had a part in fitting the encoding, which must not show."""
+        return self.data.rows if self.member is None else self.data.rows_as_new or self.data.rows
+
     def predict_sample(self) -> LabelledPrediction:
         """A prediction for the sample, by the engine as it is now. Ask for it only after training."""
         engine = self.engine
@@ -50,11 +55,11 @@ class HeldOut:
 
     @cached_property
     def _encoded_sample(self) -> LabelledPrediction:
-        return self._labelled(self.engine.encoded(self.data.rows.subset(self.sample)), self.sample)
+        return self._labelled(self.engine.encoded(self.rows.subset(self.sample)), self.sample)
 
     def predict_all(self) -> Iterator[tuple[np.ndarray, LabelledPrediction]]:
         """The positions of all rows, and their predictions, a batch at a time."""
-        rows = self.data.rows.subset(self.positions)
+        rows = self.rows.subset(self.positions)
         if len(self.positions) > len(self.sample):
             for where, batch in self.engine.predictions(rows):
                 yield self.positions[where], self._labelled(batch, self.positions[where])

@@ -30,6 +30,8 @@ class TrainingSet:
     weights: Tensor | None = None
     """[N] with a mean of 1, unless all rows count alike."""
     answers: Answers | None = None
+    rows_as_new: Rows | None = None
+    """If the encoding of `rows` was fitted to them, the rows as they would be had each been left out."""
     pool: Rows | None = None
     """The unlabelled rows, in the same form as `rows`."""
     pool_size: int = 0

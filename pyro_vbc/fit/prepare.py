@@ -11,7 +11,9 @@ from pyro_vbc.data.examples import Examples, holds_images
 from pyro_vbc.data.labels import warn_of_doubtful_classes
 from pyro_vbc.data.raters import items_of_rows
 from pyro_vbc.data.rows import Rows
+from pyro_vbc.data.schema import Schema
 from pyro_vbc.data.splits import Split, split_rows
+from pyro_vbc.data.tables.columns.ngrams import Ngrams
 from pyro_vbc.data.training_set import TrainingSet
 from pyro_vbc.encoders.spec import DatasetStats, resolve_defaults
 from pyro_vbc.features.backbones import with_default_backbones
@@ -93,6 +95,7 @@ def prepare(
 
     network = build_network(config, plan, task, inputs.spec, featurizer.stem, inputs.backbone.module)
     data = training_set(examples, inputs.for_training(progress), task, plan, split)
+    data = replace(data, rows_as_new=_as_if_new(schema, data.rows))
     engine = started(config, plan, task, network, data)
 
     summary = RowSummary(schema)
@@ -102,6 +105,21 @@ def prepare(
         first_record(engine, examples, data, summary), leaks=warn_of_leaks(schema, data, inputs.sampled)
     )
     return Prepared(engine, featurizer, data, summary, record, items_of_rows(examples))
+
+
+def _as_if_new(schema: Schema, rows: Rows) -> Rows | None:
+    """`TrainingSet.rows_as_new`. Only a vocabulary of n-grams is fitted so closely that this matters."""
+    texts = [text for text in getattr(schema, "texts", ()) if isinstance(text, Ngrams)]
+    if not texts:
+        return None
+    # The texts' slots come last, before the stem and after it.
+    starts = -np.cumsum([text.slots for text in texts][::-1])[::-1]
+
+    def fetch(positions: np.ndarray | slice) -> np.ndarray:
+        table, *slots = np.split(rows.fetch(positions), starts, 1)
+        return np.hstack([table, *map(Ngrams.as_if_new, texts, slots)])
+
+    return replace(rows, fetch=fetch)
 
 
 def _likely_members(examples: Examples, config: Config) -> int:

@@ -38,7 +38,7 @@ REASONS = {
     Gate.FAMILIAR: "unfamiliar: the row is unlike the training rows",
     Gate.USUAL_CELLS: "a cell holds what its column never did in training",
     Gate.KNOWN_SUBGROUP: "its subgroup was never seen, so nothing is promised for it",
-    Gate.ONE_ANSWER: "ambiguous: its set holds another answer",
+    Gate.ONE_ANSWER: "ambiguous: another answer cannot be ruled out",
     Gate.HAS_BOUND: "the calibration rows cannot show so low an error rate",
     Gate.CONFIDENT: "its confidence is too low for this error rate",
     Gate.CHEAPEST: "the cheapest label is not the likeliest",

@@ -1,7 +1,7 @@
-"""Which classes of a row's set keep it from being accepted with another answer.
+"""Which classes keep a row from being accepted with another answer.
 
-The error bound is a mean, so all errors could fall on one rare class. A class in the set therefore stops a
-row. Where that would refuse far more rows than the bound does, two rules relax it.
+The error bound is a mean, so all errors could fall on one rare class. A class that cannot be ruled out
+therefore stops a row. The floors for that start from those of the sets.
 """
 
 import numpy as np
@@ -34,8 +34,18 @@ def rival_floors(set_floors: Tensor, frequencies: Tensor, accept: Accept, covera
         subgroups = accept.subgroups.cpu().numpy()
         for subgroup in np.unique(subgroups[subgroups >= 0]):
             rows = subgroups == subgroup
-            floors[subgroup] = _raised(floors[subgroup], top.subset(rows), labels[rows], coverage)
+            lowered = _with_margin(floors[subgroup], top.subset(rows), labels[rows])
+            floors[subgroup] = _raised(lowered, top.subset(rows), labels[rows], coverage)
     return torch.from_numpy(floors)
+
+
+def _with_margin(floors: np.ndarray, top: TopClasses, labels: np.ndarray) -> np.ndarray:
+    """A set covers its class only on average. So each floor goes down to cover one more of its rows."""
+    scores = top.probability_of(labels)
+    is_missed = (scores < floors[labels]) & (floors[labels] < _UNPROTECTED)
+    next_scores = np.zeros(len(floors))
+    np.maximum.at(next_scores, labels[is_missed], scores[is_missed])
+    return np.where(next_scores > 0, next_scores * (1 - rounding.PROBABILITY), floors)
 
 
 def _raised(floors: np.ndarray, top: TopClasses, labels: np.ndarray, coverage: float) -> np.ndarray:

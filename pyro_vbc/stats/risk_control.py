@@ -2,6 +2,8 @@
 Achieve Risk Control"."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import scipy
@@ -35,12 +37,24 @@ def p_value(total_loss: np.ndarray, rows: np.ndarray, max_error: float, binary: 
     return np.where(total_loss < rows * max_error, tail, 1.0)
 
 
+def randomised_p_value(mistakes: np.ndarray, rows: np.ndarray, max_error: float, lot: float) -> np.ndarray:
+    """The p-value of the randomised binomial test, for a `lot` that is drawn evenly from 0 to 1.
+
+    Mistakes come in whole numbers, so the plain test is wrong far less often than its alpha allows.
+    This one uses all of its alpha. Too few rows to pass the plain test never pass.
+    """
+    plain = p_value(mistakes, rows, max_error, binary=True)
+    with_one_less = np.where(mistakes >= 1, p_value((mistakes - 1).clip(0), rows, max_error, binary=True), 0)
+    return np.where(rows >= rows_without_mistake(max_error), lot * plain + (1 - lot) * with_one_less, 1.0)
+
+
 def highest_level(
     expected_loss: np.ndarray,
     loss: np.ndarray,
     max_error: float,
     binary: bool,
     weights: np.ndarray | None = None,
+    lot: float = 1.0,
 ) -> float:
     """The highest level such that the rows with a lower expected loss have a mean loss within `max_error`.
 
@@ -51,7 +65,9 @@ def highest_level(
     alpha on to the next. After a failure, testing resumes at the next start.
 
     With `weights` from 0 to 1, each row counts as that part of a row. The test is then approximate.
+    Binary losses without weights get the randomised test. With the `lot` 1, that is the plain test.
     """
+    is_randomised = binary and weights is None and lot < 1
     order = expected_loss.argsort()
     expected_loss, loss = expected_loss[order], loss[order]
     weights = np.ones(len(loss)) if weights is None else weights[order]
@@ -59,12 +75,16 @@ def highest_level(
     rows, total_expected, total_loss = (
         np.append(0, (weights * values).cumsum(dtype=float))[counts] for values in (1, expected_loss, loss)
     )
-    p_values = p_value(total_loss, rows, max_error, binary)
+    if is_randomised:
+        p_values = randomised_p_value(total_loss, rows, max_error, lot)
+    else:
+        p_values = p_value(total_loss, rows, max_error, binary)
+    mistakes = np.maximum(total_expected, 0) + _SURPRISES * max_error * rows
+    # The starts must not depend on the lot, or they would seek out the levels that it favours.
+    starts = _starts(partial(_chances_to_fail, mistakes, rows, max_error, binary, is_randomised), rows)
     highest = -math.inf
     alpha = 0.0
-    for level, p, added in zip(
-        levels, p_values, _starts(total_expected, rows, max_error, binary), strict=True
-    ):
+    for level, p, added in zip(levels, p_values, starts, strict=True):
         alpha += added
         if alpha and p <= alpha:
             highest = float(level)
@@ -83,14 +103,8 @@ def _candidate_levels(expected_loss: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return levels[counts], counts
 
 
-def _starts(total_expected: np.ndarray, rows: np.ndarray, max_error: float, binary: bool) -> np.ndarray:
+def _starts(chances_to_fail: Callable[[float], np.ndarray], rows: np.ndarray) -> np.ndarray:
     """The alpha that each level starts with. Most goes to the level that is likeliest to pass."""
-    mistakes = np.maximum(total_expected, 0) + _SURPRISES * max_error * rows
-
-    def chances_to_fail(alpha: float) -> np.ndarray:
-        allowed = _allowed_mistakes(rows, max_error, binary, alpha)
-        return np.where(allowed < 0, np.inf, scipy.special.pdtrc(allowed.clip(0), mistakes))
-
     chances = chances_to_fail(1 - CONFIDENCE)
     main = chances.argmin()
     alphas = np.zeros(len(rows))
@@ -103,8 +117,11 @@ def _starts(total_expected: np.ndarray, rows: np.ndarray, max_error: float, bina
     return alphas
 
 
-def _allowed_mistakes(rows: np.ndarray, max_error: float, binary: bool, alpha: float) -> np.ndarray:
-    """The most mistakes with which so many rows pass a test, or -1. They are found by bisection."""
+def _chances_to_fail(
+    mistakes: np.ndarray, rows: np.ndarray, max_error: float, binary: bool, is_randomised: bool, alpha: float
+) -> np.ndarray:
+    """For tests of so many `rows` with so many expected `mistakes`. It is inf where none can pass."""
+    # A bisection for the most mistakes that pass, or -1.
     allowed = np.full(len(rows), -1.0)
     too_many = np.ceil(rows * max_error)
     while (too_many - allowed > 1).any():
@@ -112,7 +129,13 @@ def _allowed_mistakes(rows: np.ndarray, max_error: float, binary: bool, alpha: f
         passes = p_value(middle, rows, max_error, binary) <= alpha
         allowed = np.where(passes, middle, allowed)
         too_many = np.where(passes, too_many, middle)
-    return allowed
+    counts = allowed.clip(0) + np.array([[0], [1]])
+    chances, with_one_more = scipy.special.pdtrc(counts, mistakes)
+    if is_randomised:
+        passing, failing = p_value(counts, rows, max_error, binary)
+        lucky_lots = ((alpha - passing) / np.maximum(failing - passing, 1e-12)).clip(0, 1)
+        chances += lucky_lots * (with_one_more - chances)
+    return np.where(allowed < 0, np.inf, chances)
 
 
 def rows_without_mistake(max_error: float) -> int:

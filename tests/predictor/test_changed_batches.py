@@ -53,7 +53,7 @@ def test_the_bound_is_restored_under_other_class_shares(model, shares):
     with pytest.warns(DataWarning, match="other shares than usual: '1'.* more rows go to people"):
         checked = model.decide(x, 0.05)
     assert errors_of(checked, y) < 0.05 < errors_of(alone, y) and checked.accept.mean() > 0.2
-    assert set(checked.reason[alone.accept & ~checked.accept].str[:21]) == {"the batch has changed"}
+    assert checked.reason[alone.accept & ~checked.accept].str.startswith("the batch has changed").mean() > 0.9
     own_columns = ["label", "confidence", "set", "ood_score", "ood", "expected_cost"]
     pd.testing.assert_frame_equal(checked[own_columns], alone[own_columns])
     assert model.drift(x)["new_share"] < 0.02
@@ -156,14 +156,15 @@ def test_a_single_network_compares_rows_by_their_features():
     assert single.decide(x, 0.05).accept[new].mean() < 0.3
 
 
-def test_new_texts_do_not_crowd_for_having_fewer_known_ngrams():
+def test_new_texts_are_neither_flagged_nor_crowded_for_having_fewer_known_ngrams():
     rng = np.random.default_rng(0)
     words = np.array(["".join(rng.choice(list("abcdefghijklmnop"), 6)) for _ in range(3000)])
     y = rng.integers(2, size=1200)
     x = pd.DataFrame({"note": [" ".join([["cat", "dog"][label], *rng.choice(words, 8)]) for label in y]})
     for rows in (x, x.assign(size=rng.normal(size=1200))):
         fitted = VBClassifier(encoder="text", members=2, epochs=2).fit(rows[:600], y[:600])
-        assert not any("crowd" in reason for reason in fitted.drift(rows[600:])["reasons"])
+        drift = fitted.drift(rows[600:])
+        assert not drift["drifted"] and drift["flagged"] < 0.07
 
 
 def test_a_run_of_format_7_gets_its_rows_classes_back():

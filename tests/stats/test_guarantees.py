@@ -61,7 +61,7 @@ def test_the_bound_breaks_in_at_most_a_tenth_of_calibrations_and_is_not_idle(bin
 def test_rows_that_all_err_too_often_are_accepted_in_at_most_a_tenth_of_calibrations(rows):
     rng = np.random.default_rng(0)
     found = [
-        risk_control.highest_level(rng.random(rows), rng.random(rows) < 0.051, 0.05, True)
+        risk_control.highest_level(rng.random(rows), rng.random(rows) < 0.051, 0.05, True, lot=rng.random())
         for _ in range(2000)
     ]
     assert np.mean(np.array(found) > -math.inf) <= 0.11
@@ -128,3 +128,12 @@ def test_weighted_rows_keep_the_weighted_bound():
             risk_control.highest_level(rng.random(2000) / 50, wrong, 0.05, True, weights) > -math.inf
         )
     assert np.mean(passes) <= 0.1
+
+
+@pytest.mark.parametrize("rows", [45, 120, 700])
+def test_the_randomised_test_is_wrong_exactly_as_often_as_its_alpha(rows):
+    mistakes = np.arange(rows + 1.0)
+    passes = [
+        risk_control.randomised_p_value(mistakes, rows, 0.05, lot) <= 0.1 for lot in np.linspace(0, 1, 401)
+    ]
+    assert np.mean(passes, 0) @ stats.binom.pmf(mistakes, rows, 0.05) == pytest.approx(0.1, abs=1e-3)

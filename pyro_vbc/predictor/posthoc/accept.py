@@ -1,5 +1,7 @@
 """The bound on the error among automated rows. It is calibrated on the rows that pass the other gates."""
 
+import zlib
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -95,7 +97,7 @@ class Accept(Step):
         ceiling = max(MOST_EXPECTED_LOSS, max_error)
         expected_losses = self.expected_losses_under(growth)
         losses, subgroups = self.losses.cpu().numpy(), self.subgroups.cpu().numpy()
-        weights = np.ones(len(losses))
+        weights = None
         if growth is not None:
             # Any row of the class that has grown most may be a mistake, so it is one whole row of evidence.
             weights = growth[self.labels.cpu().numpy()] / growth.max()
@@ -103,11 +105,16 @@ class Accept(Step):
         levels = torch.full_like(policy.levels, -torch.inf)
         for subgroup in range(len(levels) - 1):
             rows = may_be_accepted & (subgroups == subgroup)
+            row_weights = None if weights is None else weights[rows]
             level = highest_level(
-                expected_losses[rows], losses[rows], max_error, task.is_multiclass, weights[rows]
+                expected_losses[rows], losses[rows], max_error, task.is_multiclass, row_weights, self._lot()
             )
             levels[subgroup] = min(level, ceiling)
         return levels
+
+    def _lot(self) -> float:
+        """A random number from 0 to 1 that stays with the calibration, and that no label has a say in."""
+        return zlib.crc32(self.expected_losses[:1000].cpu().numpy().tobytes()) / 2**32
 
     def expected_losses_under(self, growth: np.ndarray | None) -> np.ndarray:
         """[n], as they would be if each class had grown by its factor [C]."""

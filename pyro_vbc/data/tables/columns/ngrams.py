@@ -95,6 +95,16 @@ class Ngrams(Text):
         slots = np.concatenate([ranks, ranks + self.length])
         return sparse.csr_array((values, (rows, slots)), (len(texts), self.slots))
 
+    def as_if_new(self, slots: np.ndarray) -> np.ndarray:
+        """The slots [B, 2 × length] of fitted texts, as they would be had each been left out of the fit.
+
+        The rarest n-grams are in the vocabulary only because that very text has them.
+        """
+        _, document_frequency = self._decoded_vocabulary
+        is_kept = np.append(False, document_frequency > document_frequency.min())
+        codes, weights = np.split(slots, 2, 1)
+        return np.hstack([codes, weights * is_kept[codes.astype(int)]])
+
     def _tf_idf(self, counts: sparse.coo_array, document_frequency: np.ndarray) -> np.ndarray:
         """The weight of each entry of `counts`. A text's word and character n-grams get equal norms.
 
