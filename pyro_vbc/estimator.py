@@ -614,8 +614,8 @@ class VBClassifier(
     ) -> pd.DataFrame:
         """Answer each row, and say whether the answer can be used without a person looking at it.
 
-        A row is accepted only if it is familiar, its cells are of kinds that training had, its set holds no
-        other class that needs protection, and its confidence passes the calibrated level.
+        A row is accepted only if it is familiar, its cells are of kinds that training had, no other class
+        that needs protection is possible, and its confidence passes the calibrated level.
         If the batch has changed, fewer rows are accepted, and a warning says what has moved.
         A malformed row, such as one with text in a column of numbers, gets a reason and raises no error.
 

@@ -46,10 +46,10 @@ def test_the_digits_example_draws_the_readmes_picture(monkeypatch):
     # Four members in place of the default 16 keep the test short.
     monkeypatch.setattr("pyro_vbc.VBClassifier", partial(VBClassifier, members=4))
     monkeypatch.setattr("sys.argv", ["automate_digits.py", "picture.png"])
-    shares = run_example("automate_digits.py")["counts"] / 450
-    assert shares.loc["New digits", "Automated, right"] > 0.8
-    assert shares.loc["New digits", "Automated, wrong"] <= 0.02
-    assert shares.loc[["Blank images", "Pixels 16 times too large"], "Sent to a person"].min() == 1
+    shares = run_example("automate_digits.py")["shares"]
+    known, beside_new, new, new_alone, too_large = shares["Sent to a person"]
+    assert max(known, beside_new) < 0.2 and shares["Automated, wrong"].iloc[:2].max() <= 0.02
+    assert new_alone < 0.9 < new and too_large == 1
     assert Path("picture.png").exists()
 
 
