@@ -33,7 +33,12 @@ _CHUNK_ROWS = 2048
 
 
 def crowding_scores(
-    density: Density, places: np.ndarray, surprises: np.ndarray, growth: np.ndarray, independent_rows: float
+    density: Density,
+    places: np.ndarray,
+    surprises: np.ndarray,
+    growth: np.ndarray,
+    independent_rows: float,
+    num_classes: int,
 ) -> np.ndarray:
     """[N], for rows at `places` [N, D]. `growth` [N] is the crowding that the classes' shares explain.
 
@@ -64,16 +69,14 @@ def crowding_scores(
     parts = _averaged(parts, among_anchors)
     chunks = (_averaged(parts, _squared_distances(chunk, anchors)) for chunk in points.split(_CHUNK_ROWS))
     crowding, excess_surprise = torch.cat(list(chunks)).T
-    return (crowding - crowding.median().clamp(0, _MOST_BIAS) + excess_surprise).numpy()
+    bias = float(crowding.median().clamp(0, _MOST_BIAS))
+    # If the classes have very few rows each, neighbours are seldom of one kind, and the scores are noisy.
+    allowance = CROWDED * max(0.0, 1 - len(points) / (num_classes * _AVERAGED_NEIGHBOURS))
+    return (crowding - bias + excess_surprise - allowance).numpy()
 
 
-def sparsity_allowance(rows: int, classes: int) -> float:
-    """What is taken off the scores if the classes have so few rows that neighbours are seldom of one kind."""
-    return CROWDED * max(0.0, 1 - rows / (classes * _AVERAGED_NEIGHBOURS))
-
-
-def has_core(scores: np.ndarray) -> bool:
-    return bool((scores > _CORE_SCORE).sum() >= max(_LEAST_CORE_ROWS, _CORE_SHARE * len(scores)))
+def has_core(scores: np.ndarray, least_score: float = _CORE_SCORE) -> bool:
+    return bool((scores > least_score).sum() >= max(_LEAST_CORE_ROWS, _CORE_SHARE * len(scores)))
 
 
 def _fingerprints(places: np.ndarray) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Whether a batch of unlabelled rows has moved from the rows that the classifier knows, and how.
 
 A batch is taken to be a mixture of the known classes, in unknown shares, and of new kinds of rows.
-Quick tests come first. Only a batch that they make suspicious is searched for new kinds.
 """
 
 import math
@@ -14,7 +13,7 @@ import torch
 
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.errors import listing
-from pyro_vbc.predictor.crowding import CROWDED, crowding_scores, has_core, sparsity_allowance
+from pyro_vbc.predictor.crowding import CROWDED, crowding_scores, has_core
 from pyro_vbc.predictor.posthoc.density import surprise
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.predictor.top_classes import TopClasses
@@ -30,11 +29,14 @@ SCORE_TAILS = (0.2, 0.05, 0.01)
 """An OOD score is high if it lies in one of these upper tails of the familiar rows' scores."""
 LEAST_ROWS = 10
 """In a smaller batch, a single odd row would count as drift. The gates already stop such a row."""
-_SUSPICIOUS = 0.75
-"""An excess of high OOD scores by this many standard errors proves nothing, but is worth a search."""
 _LEAST_ROWS_TO_CROWD = 30
 _MOST_COUNTED_ROWS = 5000
-"""The columns and the regions of a larger batch are judged on a sample."""
+"""The columns of a larger batch are judged on a sample."""
+_SUSPICIOUS = 1.2
+"""A core of rows with this score in a sample is worth a search of the whole batch."""
+_LEAST_SCREENED_ROWS = 250
+_SCREENED_SHARE = 0.1
+"""The search is slow, so it is first tried on this share of a batch, or on at least so many rows."""
 
 
 @dataclass(frozen=True)
@@ -79,12 +81,8 @@ class DriftCheck:
         is_familiar = outcomes.has_usual_cells & (outcomes.ood_score <= float(self.steps.ood.threshold))
         classes, growth = self._moved_classes(top, is_familiar)
         column_effects, columns = self._column_effects()
-        unfamiliar_excess = self._unfamiliar_excess()
-        has_more_unfamiliar = unfamiliar_excess > _deviations(len(SCORE_TAILS))
-
-        scores = None
-        if unfamiliar_excess > _SUSPICIOUS or classes or columns or self._has_crowded_region():
-            scores = self._crowding_scores(top, growth)
+        has_more_unfamiliar = self._has_more_unfamiliar_rows()
+        scores = self._crowding_scores(top, growth, has_moved=bool(has_more_unfamiliar or classes or columns))
         is_crowded = None if scores is None else scores > CROWDED
         if is_crowded is not None:
             # A new kind is mostly taken for one known class, which then seems to have grown.
@@ -128,7 +126,7 @@ class DriftCheck:
             return np.zeros(len(task.classes), bool)
         usual_shares = counts[0].cpu().numpy() / len(self.familiar_scores)
         shares = task.indicators(torch.from_numpy(self.outcomes.likeliest[rows])).numpy().mean(0)
-        margin = _deviations(len(shares)) * self._standard_error(rows.sum(), len(self.familiar_scores))
+        margin = self._chance_margin(rows.sum(), len(self.familiar_scores), len(shares))
         return np.abs(_cohens_h(shares, usual_shares)) > EFFECT + margin
 
     def _column_effects(self) -> tuple[dict[str, float], list[str]]:
@@ -136,57 +134,53 @@ class DriftCheck:
         profile = self.predictor.summary.profile
         if not profile.shares.numel():
             return {}, []
-        sample = self.rows.subset(_sample(len(self.rows)))
+        sample = self.rows.subset(_sample(len(self.rows), _MOST_COUNTED_ROWS))
         usual_shares = profile.shares.cpu().numpy()
         effects = np.abs(_cohens_h(profile.counts_in(sample) / len(sample), usual_shares)).max(1)
-        limit = EFFECT + _deviations(usual_shares.size) * self._standard_error(
-            len(self.rows), int(profile.rows)
-        )
+        limit = EFFECT + self._chance_margin(len(self.rows), int(profile.rows), usual_shares.size)
         order = [j for j in np.argsort(-effects, kind="stable") if not profile.is_calendar[j]]
         by_name = {profile.names[j]: float(effects[j]) for j in order}
         return by_name, [name for name, effect in by_name.items() if effect > limit]
 
-    def _unfamiliar_excess(self) -> float:
-        """By how many standard errors the share of high OOD scores exceeds what is tolerated."""
+    def _has_more_unfamiliar_rows(self) -> bool:
         if not len(self.familiar_scores):
-            return 0.0
+            return False
         # A row that is repeated very often would cross a threshold with all its copies, so it counts once.
         familiar, scores = np.unique(self.familiar_scores), np.unique(self.outcomes.ood_score)
         tails = np.array(SCORE_TAILS)
         observed = 1 - scores.searchsorted(np.quantile(familiar, 1 - tails), "right") / len(scores)
-        excess = _cohens_h(observed, tails).max() - UNFAMILIAR_EFFECT
-        return float(excess / self._standard_error(len(scores), len(familiar)))
+        margin = self._chance_margin(len(scores), len(familiar), len(tails))
+        return bool((_cohens_h(observed, tails) > UNFAMILIAR_EFFECT + margin).any())
 
-    def _has_crowded_region(self) -> bool:
-        density = self.steps.density
-        places = self.outcomes.places[self.outcomes.has_usual_cells]
-        if not density.is_fitted or len(places) < _LEAST_ROWS_TO_CROWD:
-            return False
-        sample = torch.from_numpy(places[_sample(len(places))]).to(self.predictor.device)
-        grown = has_grown(
-            density.shares_of_regions(sample).cpu().numpy(),
-            min(len(sample), len(places) * self.independence),
-            density.region_shares.cpu().numpy(),
-            int(density.rows) * self.usual_independence,
-        )
-        return bool(grown.any())
-
-    def _crowding_scores(self, top: TopClasses | None, growth: np.ndarray | None) -> np.ndarray | None:
-        """[N], or None if no new kind is found. A row with a faulty cell has no place, and is not crowded."""
-        rows = self.outcomes.has_usual_cells
-        if not self.steps.density.is_fitted or rows.sum() < _LEAST_ROWS_TO_CROWD:
+    def _crowding_scores(
+        self, top: TopClasses | None, growth: np.ndarray | None, has_moved: bool
+    ) -> np.ndarray | None:
+        """[N], or None if no new kind is found. A row with a faulty cell has no place, and gets 0."""
+        outcomes = self.outcomes
+        usable = np.flatnonzero(outcomes.has_usual_cells)
+        if not self.steps.density.is_fitted or len(usable) < _LEAST_ROWS_TO_CROWD:
             return None
-        explained = np.ones(len(rows)) if top is None or growth is None else top.mean_of(growth.clip(1))
-        scores = np.zeros(len(rows))
-        scores[rows] = crowding_scores(
-            self.steps.density,
-            self.outcomes.places[rows],
-            surprise(self.outcomes.ood_score[rows], self.familiar_scores),
-            explained[rows],
-            rows.sum() * self.independence,
-        )
-        scores -= sparsity_allowance(int(rows.sum()), len(self.predictor.task.classes))
-        return scores if has_core(scores[rows]) else None
+        explained = np.ones(len(self.rows)) if top is None or growth is None else top.mean_of(growth.clip(1))
+
+        def scores_of(rows: np.ndarray) -> np.ndarray:
+            surprises = surprise(outcomes.ood_score[rows], self.familiar_scores)
+            independent_rows, num_classes = len(usable) * self.independence, outcomes.probs.shape[1]
+            return crowding_scores(
+                self.steps.density,
+                outcomes.places[rows],
+                surprises,
+                explained[rows],
+                independent_rows,
+                num_classes,
+            )
+
+        size = max(_LEAST_SCREENED_ROWS, min(round(_SCREENED_SHARE * len(usable)), _MOST_COUNTED_ROWS))
+        is_screened = not has_moved and size < len(usable)
+        if is_screened and not has_core(scores_of(usable[_sample(len(usable), size)]), _SUSPICIOUS):
+            return None
+        scores = np.zeros(len(self.rows))
+        scores[usable] = scores_of(usable)
+        return scores if has_core(scores[usable]) else None
 
     def _new_share(self, scores: np.ndarray | None) -> float:
         """The flagged rows and the excess among the crowded rows, less the usual false alarms."""
@@ -197,21 +191,18 @@ class DriftCheck:
         false_alarms = (self.familiar_scores > threshold).sum() / max(len(self.familiar_scores), 1)
         return max(0.0, float((chances.mean() - false_alarms) / (1 - false_alarms)))
 
-    def _standard_error(self, rows: float, usual_rows: int) -> float:
-        """Of Cohen's h between so many rows of the batch and of the source."""
+    def _chance_margin(self, rows: float, usual_rows: int, comparisons: int) -> float:
+        """The largest Cohen's h that chance plausibly gives in any of so many `comparisons`."""
         independent_rows = max(min(rows * self.independence, _MOST_COUNTED_ROWS), 1)
-        return math.sqrt(1 / independent_rows + 1 / max(usual_rows * self.usual_independence, 1))
+        variance = 1 / independent_rows + 1 / max(usual_rows * self.usual_independence, 1)
+        return NormalDist().inv_cdf(1 - CHANCE / comparisons) * math.sqrt(variance)
 
 
-def _deviations(comparisons: int) -> float:
-    """The most standard errors that chance plausibly gives in any of so many comparisons."""
-    return NormalDist().inv_cdf(1 - CHANCE / comparisons)
-
-
-def _sample(rows: int) -> np.ndarray:
-    if rows <= _MOST_COUNTED_ROWS:
+def _sample(rows: int, size: int) -> np.ndarray:
+    """The positions of at most `size` of so many rows, drawn at random."""
+    if rows <= size:
         return np.arange(rows)
-    return np.sort(np.random.default_rng(0).choice(rows, _MOST_COUNTED_ROWS, replace=False))
+    return np.sort(np.random.default_rng(0).choice(rows, size, replace=False))
 
 
 def _cohens_h(observed: np.ndarray, reference: np.ndarray) -> np.ndarray:

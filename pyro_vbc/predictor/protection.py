@@ -20,6 +20,8 @@ RARE = 0.5
 """A class is rare if it has less than this part of the classes' mean share."""
 MOST_REFUSED = 0.2
 """Floors that refuse more of the rows than this are raised, as far as their classes' rows allow."""
+VERY_RARE = 0.05
+"""A usual error bound could be spent on all rows of a class with a smaller share than this."""
 _UNPROTECTED = 2.0
 """A floor that no probability reaches."""
 
@@ -34,41 +36,44 @@ def rival_floors(set_floors: Tensor, frequencies: Tensor, accept: Accept, covera
         subgroups = accept.subgroups.cpu().numpy()
         for subgroup in np.unique(subgroups[subgroups >= 0]):
             rows = subgroups == subgroup
-            lowered = _with_margin(floors[subgroup], top.subset(rows), labels[rows])
-            floors[subgroup] = _raised(lowered, top.subset(rows), labels[rows], coverage)
+            is_very_rare = (frequencies < VERY_RARE).cpu().numpy()
+            floors[subgroup] = _adjusted(
+                floors[subgroup], top.subset(rows), labels[rows], is_very_rare, coverage
+            )
     return torch.from_numpy(floors)
 
 
-def _with_margin(floors: np.ndarray, top: TopClasses, labels: np.ndarray) -> np.ndarray:
-    """A set covers its class only on average. So each floor goes down to cover one more of its rows."""
-    scores = top.probability_of(labels)
-    is_missed = (scores < floors[labels]) & (floors[labels] < _UNPROTECTED)
-    next_scores = np.zeros(len(floors))
-    np.maximum.at(next_scores, labels[is_missed], scores[is_missed])
-    return np.where(next_scores > 0, next_scores * (1 - rounding.PROBABILITY), floors)
+def _adjusted(
+    floors: np.ndarray, top: TopClasses, labels: np.ndarray, is_very_rare: np.ndarray, coverage: float
+) -> np.ndarray:
+    """[C]. A set covers its class only on average, and with few rows of the class its floor is noisy.
 
+    So a very rare class takes the lowest floor that its rows make plausible. But one odd row can then stop
+    most rows of all classes, and such floors go up again, to at most the highest that is plausible.
+    """
+    scores, is_protected = top.probability_of(labels), floors < _UNPROTECTED
+    counts = np.bincount(labels, minlength=len(floors))
 
-def _raised(floors: np.ndarray, top: TopClasses, labels: np.ndarray, coverage: float) -> np.ndarray:
-    """With few rows of a class, one odd row sets its floor, which can then stop most rows of all classes."""
+    def rows_below(chance: float) -> np.ndarray:
+        """[C], the binomial quantile of how many of each class's rows lie below its true floor."""
+        return np.ceil(np.nan_to_num(scipy.special.bdtrik(chance, counts, 1 - coverage))).astype(int)
+
+    lowest = _floors_at(scores, labels, counts, (rows_below(1 - CONFIDENCE) - 1).clip(0))
+    floors = np.where(is_very_rare & is_protected & (lowest > 0), np.minimum(floors, lowest), floors)
+
     rivals, probs = top.classes[:, 1:], top.probs[:, 1:]
     strongest_rival = np.where(probs >= floors[rivals], probs, 0).max(1, initial=0)
     needed = np.quantile(strongest_rival, 1 - MOST_REFUSED, method="higher") * (1 + rounding.PROBABILITY)
-    if needed <= floors.min():
-        return floors
-    chance = (1 - CONFIDENCE) / (floors < _UNPROTECTED).sum()
-    limits = _highest_plausible(top.probability_of(labels), labels, len(floors), coverage, chance)
-    return np.maximum(floors, np.minimum(needed, limits))
+    highest = _floors_at(
+        scores, labels, counts, rows_below(1 - (1 - CONFIDENCE) / max(is_protected.sum(), 1))
+    )
+    return np.maximum(floors, np.minimum(needed, highest))
 
 
-def _highest_plausible(
-    scores: np.ndarray, labels: np.ndarray, classes: int, coverage: float, chance: float
-) -> np.ndarray:
-    """[C], an upper confidence limit for the floor that covers each class. With too few rows it is inf."""
-    counts = np.bincount(labels, minlength=classes)
-    # The binomial quantile: at most so many of a class's rows plausibly lie below its true floor.
-    below = np.ceil(np.nan_to_num(scipy.special.bdtrik(1 - chance, counts, 1 - coverage))).astype(int)
+def _floors_at(scores: np.ndarray, labels: np.ndarray, counts: np.ndarray, missed: np.ndarray) -> np.ndarray:
+    """[C], the floors that miss so many of each class's `counts` rows. A floor that misses all is inf."""
     by_class = scores[np.lexsort((scores, labels))]
-    has_limit = below < counts
-    limits = np.full(classes, np.inf)
-    limits[has_limit] = by_class[(counts.cumsum() - counts + below)[has_limit]] * (1 - rounding.PROBABILITY)
-    return limits
+    has_row = missed < counts
+    floors = np.full(len(counts), np.inf)
+    floors[has_row] = by_class[(counts.cumsum() - counts + missed)[has_row]] * (1 - rounding.PROBABILITY)
+    return floors

@@ -1,4 +1,4 @@
-"""Compares how two samples divide among classes or clusters, and estimates the shares of true classes."""
+"""Compares how two samples divide among classes, and estimates the shares of true classes."""
 
 import numpy as np
 import scipy

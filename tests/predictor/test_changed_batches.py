@@ -150,7 +150,7 @@ def test_the_summary_of_the_source_holds_no_row(model):
 def test_a_single_network_compares_rows_by_their_features():
     single = VBClassifier(encoder="mlp", members=1, epochs=2, val_size=700, conformal_size=700, device="cpu")
     single.fit(*patients(2500, 0))
-    assert single._predictor.steps.density.rows == 1400
+    assert 150 < len(single._predictor.steps.density.centres) <= 1400 // 5
     assert not single.drift(patients(1500, 1)[0])["drifted"]
     x, new = with_new_kind(1500, 4)
     assert single.decide(x, 0.05).accept[new].mean() < 0.3

@@ -19,8 +19,6 @@ from pyro_vbc.settings.plan import Plan
 LEAST_SOURCE_ROWS = 50
 _MOST_DIMENSIONS = 128
 _ROWS_PER_CLUSTER = 5
-_ROWS_PER_REGION = 25
-_MOST_REGIONS = 256
 _RAREST = 0.01
 """A smaller p-value counts as this one, so that one wild row does not taint its neighbours."""
 
@@ -41,11 +39,6 @@ class Density(Step):
     variances: Tensor
     surprises: Tensor
     """[clusters] each, of a cluster's rows: their share, squared distance from the centre and surprise."""
-    regions: Tensor
-    region_shares: Tensor
-    """[regions, D] and [regions]: larger clusters, which hold enough rows for a test."""
-    rows: Tensor
-    """How many rows the shares rest on."""
     is_of_output: Tensor
     """As `reads_learnt_features`."""
     skipped: Tensor
@@ -53,11 +46,10 @@ class Density(Step):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        for name in ("knots", "ranks", "axes", "centres", "regions"):
+        for name in ("knots", "ranks", "axes", "centres"):
             self.register_buffer(name, torch.zeros(0, 0))
-        for name in ("shares", "variances", "surprises", "region_shares"):
+        for name in ("shares", "variances", "surprises"):
             self.register_buffer(name, torch.zeros(0))
-        self.register_buffer("rows", torch.tensor(0))
         self.register_buffer("skipped", torch.tensor(0))
         self.register_buffer("is_of_output", torch.tensor(False))
 
@@ -81,9 +73,7 @@ class Density(Step):
         points = self._placed(features)
         distinct, counts = distinct_points(points, generator)
         self.centres = k_means(distinct, counts, len(distinct) // _ROWS_PER_CLUSTER)
-        num_regions = max(2, min(_MOST_REGIONS, len(distinct) // _ROWS_PER_REGION))
-        self.regions = k_means(distinct, counts, num_regions)
-        if len(self.centres) < LEAST_ROWS or not len(self.regions):
+        if len(self.centres) < LEAST_ROWS:
             self.forget()
             return
 
@@ -96,8 +86,6 @@ class Density(Step):
         self.variances = torch.zeros_like(self.shares).index_add_(0, cluster, squares) / sizes.clamp(min=1)
         # One more row with the mean surprise, which is 1, steadies the smallest clusters.
         self.surprises = torch.ones_like(self.shares).index_add_(0, cluster, row_surprises) / (sizes + 1)
-        self.region_shares = self.shares_of_regions(points)
-        self.rows.fill_(len(points))
 
     def forget(self) -> None:
         for name, buffer in self.named_buffers():
@@ -108,9 +96,6 @@ class Density(Step):
         if not self.is_fitted:
             return prediction.features.new_zeros(len(prediction), 0)
         return self._placed(self._features(prediction))
-
-    def shares_of_regions(self, places: Tensor) -> Tensor:
-        return torch.bincount(nearest_centre(places, self.regions), minlength=len(self.regions)) / len(places)
 
     def _features(self, prediction: Prediction) -> Tensor:
         if self.is_of_output:
