@@ -11,6 +11,7 @@ import pandas as pd
 from baselines import comparison
 from baselines.comparison import markdown_table as markdown
 from baselines.figures import Found, figure2, figure3, figure4
+from batch_results import batch_tables
 from benchmarks.speed import ONE_ROW_CALLS
 from label_results import accuracy_against_labels, label_tables
 from runner import means
@@ -147,7 +148,7 @@ def safety() -> dict[str, str]:
         "The same as text, with `text_encoder`": ("clinc", "text"),
     }
     unseen = [
-        [title, *percents(one["caught"]), *flagged(one), *percents(*one[["unseen_accepted", "accepted"]])]
+        [title, *percents(one["caught"]), *flagged(one)]
         for title, key in cases.items()
         for one in [each.loc[key]]
     ]
@@ -155,8 +156,6 @@ def safety() -> dict[str, str]:
         [
             f"`{name}`",
             *flagged(one),
-            *percents(*one[["accepted", "accepted_error"]]),
-            f"{5 * one['kept']:.0f}",
             *percents(one["other_unit"]),
         ]
         for name, one in each.loc["table"].iterrows()
@@ -167,9 +166,7 @@ def safety() -> dict[str, str]:
     ]
     alarms = ["False alarms", "In the worst class"]
     return {
-        "safety-unseen": markdown(
-            ["Case", "Unseen rows flagged", *alarms, "Unseen rows accepted", "Familiar rows accepted"], unseen
-        ),
+        "safety-unseen": markdown(["Case", "Unseen rows flagged", *alarms], unseen),
         "safety-broken": markdown(
             ["Accepted", "Blank rows", "One number column emptied", "Shuffled columns"],
             broken,
@@ -178,9 +175,6 @@ def safety() -> dict[str, str]:
             [
                 "Table",
                 *alarms,
-                "Accepted",
-                "Their errors",
-                "Splits of 5 within the bound",
                 "Accepted in another unit",
             ],
             tables,
@@ -461,6 +455,7 @@ def tables() -> dict[str, str]:
         "scaling": scaling(),
         **safety(),
         **label_tables(),
+        **batch_tables(),
         "promises": promises(),
         "promise-cases": promise_cases(),
         "subgroups": subgroups(),
