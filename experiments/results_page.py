@@ -319,8 +319,8 @@ def photos_and_text() -> str:
     runs = read("photos-and-text")
     titles = {
         "trashnet/auto": "TrashNet",
-        "clinc/n-grams": "CLINC150",
-        "clinc/minilm": "CLINC150 with MiniLM",
+        "clinc/n-grams": "CLINC150 with `encoder=\"text\"`",
+        "clinc/minilm": "CLINC150",
     }
     shares = {"Accuracy": "accuracy", "Linear model's": "linear_accuracy", "NLL": "nll", "ECE": "ece"}
     shares |= {"OOD AUROC": "auroc", "Linear model's AUROC": "linear_auroc"}

@@ -33,11 +33,12 @@ from pyro_vbc.errors import listing, warn
 from pyro_vbc.evaluation import draws, measure
 from pyro_vbc.evaluation.drift import drift
 from pyro_vbc.evaluation.explanation import explanation
+from pyro_vbc.features.unlabelled import featurizer_for
 from pyro_vbc.fit import defaults, swap
 from pyro_vbc.fit.fit import Monitor, fit
 from pyro_vbc.fit.kept_encoder import FeatureCache
 from pyro_vbc.labelling.discover import discover
-from pyro_vbc.labelling.suggest import featurizer_for, suggest
+from pyro_vbc.labelling.suggest import suggest
 from pyro_vbc.labelling.training_labels import inferred_labels, label_quality, rater_confusion
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.plugins.custom import config_from, likelihood_class
@@ -74,12 +75,15 @@ class VBClassifier(
         The approximate posterior q(z|x): 'lvvc', 'fvvc', 'distance', 'lowrank', or your own `Guide`,
         which may be given as a .py file.
     prior : str, path, or Prior class or instance, default='orthogonal'
-        The class-conditional prior p(z|y): 'orthogonal', 'free', 'simplex', 'mixture', or your own
-        `Prior`, which may be given as a .py file.
+        The class-conditional prior p(z|y): 'orthogonal', 'free', 'simplex', 'mixture', 'described',
+        or your own `Prior`, which may be given as a .py file.
     encoder : str or torch.nn.Module, default='auto'
         The network from inputs to features: 'auto', 'tabular', 'text', 'mlp', 'cnn', 'fast-cnn',
         'fast-cnn-wide', 'resnet20', 'resnet56', 'resnet110', 'resnet34', a pretrained 'timm:NAME' or
         'hf:NAME', or your own module. Your module is copied, and never changed.
+    classes : list, dict or None, default=None
+        All classes, with or without rows. A dict gives each class a description, or an attribute vector.
+        For text and photos, the names and descriptions teach the model, so `fit` then needs no labels.
     likelihood : str, path, or Likelihood class or instance, default='categorical'
         p(y|x,z), for one class a row: 'categorical', 'ordinal' for ordered classes, 'noisy' for labels
         that may be wrong, or your own `Likelihood`, which may be given as a .py file.
@@ -164,6 +168,7 @@ class VBClassifier(
     prior: Any = "orthogonal"
     encoder: Any = "auto"
     _: KW_ONLY
+    classes: Any = None
     likelihood: Any = "categorical"
     order: Any = ()
     objective: Any = "elbo"
@@ -199,7 +204,7 @@ class VBClassifier(
         y : array-like of shape (n_samples,) or (n_samples, n_classes), default=None
             The class of each row. A row with None or NaN is unlabelled, and is learnt from too.
             A 2-D array of 0 and 1 is multi-label, with NaN for an unknown label.
-            A Dataset of (input, label) pairs needs no y.
+            A Dataset of (input, label) pairs needs no y. With `classes` and no y, every row is unlabelled.
         sample_weight : array-like of shape (n_samples,), default=None
             How much each row counts in training.
         groups : array-like of shape (n_samples,), default=None
@@ -227,7 +232,7 @@ class VBClassifier(
         ['setosa', 'versicolor', 'virginica']
         """
         config = self._config(y)
-        examples = as_examples(X, y)
+        examples = as_examples(X, y, may_lack_labels=bool(config.classes))
         metadata = from_arguments(len(examples), sample_weight, groups, raters, train_only)
         log = partial(tqdm.write, file=sys.stderr) if self.verbose else None
         monitor = Monitor(log, checked_callbacks(self.callbacks))
@@ -885,6 +890,7 @@ class VBClassifier(
         """Measure the classifier on labelled rows, and make the report that the command line writes.
 
         Without labels, the report shows examples of the candidate classes that `discover` finds.
+        If the fit had no random label, it shows each class's typical rows instead.
 
         Parameters
         ----------

@@ -20,7 +20,7 @@ from pyro_vbc import VBClassifier
 from pyro_vbc.data.readers.memory import as_inputs
 from pyro_vbc.features.backbones import SENTENCE_MODELS
 from pyro_vbc.features.neighbours import neighbour_view
-from pyro_vbc.labelling.suggest import featurizer_for
+from pyro_vbc.features.unlabelled import featurizer_for
 from pyro_vbc.settings.config import Config
 
 RESULTS = RESULTS_FOLDER / "few-labels.json"
@@ -40,7 +40,7 @@ def take(part: Part, rows: np.ndarray) -> Part:
     return [part[0][row] for row in rows], part[1][rows]
 
 
-def five_a_class(case: str, source: Path, seed: int) -> tuple[Part, Part, Part]:
+def few_a_class(case: str, source: Path, seed: int, count: int = 5) -> tuple[Part, Part, Part]:
     """The training, validation and test rows. An unlabelled training row has the class None."""
     rng = np.random.default_rng(seed)
     if case == "trashnet":
@@ -54,7 +54,7 @@ def five_a_class(case: str, source: Path, seed: int) -> tuple[Part, Part, Part]:
         train, validation, test = (clinc(source, part) for part in ("train", "val", "test"))
     inputs, classes = take(train, rng.permutation(len(train[1])))
     rank = pd.Series(classes).groupby(classes).cumcount().to_numpy()
-    labels = np.where(rank < 5, classes, np.array(None))
+    labels = np.where(rank < count, classes, np.array(None))
     if case != "skewed":
         return (inputs, labels), validation, test
     sizes = dict(zip(np.unique(classes), rng.permutation(np.geomspace(17, 100, 150).round()), strict=True))
@@ -73,14 +73,14 @@ def scores(model: VBClassifier, test: Part) -> dict[str, float]:
 
 
 def ours(case: str, source: Path, with_pool: bool, seed: int) -> dict[str, float]:
-    train, _, test = five_a_class(case, source, seed)
+    train, _, test = few_a_class(case, source, seed)
     train = train if with_pool else take(train, np.flatnonzero(pd.notna(train[1])))
     return scores(VBClassifier(random_state=seed, device="cpu").fit(*train), test)
 
 
 def peers(case: str, source: Path, seed: int) -> dict[str, float]:
     """The accuracy of each peer, at its best setting on validation rows that ours never sees."""
-    parts = five_a_class(case, source, seed)
+    parts = few_a_class(case, source, seed)
     inputs = [as_inputs(part[0]) for part in parts]
     reader = featurizer_for(inputs[0], Config(device="cpu"))
     view = neighbour_view(reader, *(reader.features(reader.schema.encode(part)) for part in inputs)).numpy()
@@ -164,7 +164,7 @@ def new_classes(data: Path, seed: int) -> dict[str, float]:
 
 def one_round(data: Path, copies: int) -> dict[str, float]:
     """A fit and a `suggest`, with cached features. The larger pool repeats the smaller one."""
-    texts, labels = five_a_class("even", data, 0)[0]
+    texts, labels = few_a_class("even", data, 0)[0]
     unlabelled = [text for text, label in zip(texts, labels, strict=True) if label is None]
     extra = (unlabelled * 2 * copies)[: (copies - 1) * len(texts)]
     VBClassifier(epochs=1, members=1, device="cpu").fit(texts[:300], np.arange(300) % 10)  # for the imports

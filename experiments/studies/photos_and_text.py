@@ -54,7 +54,8 @@ def clinc(folder: Path, text_encoder: str | None, seed: int) -> Figures:
     train, test, unfamiliar = (
         pd.read_csv(folder / f"clinc150_{p}.csv") for p in ("train", "test", "oos_test")
     )
-    model = VBClassifier(text_encoder=text_encoder, random_state=seed, device="cpu")
+    encoder = "auto" if text_encoder else "text"
+    model = VBClassifier(encoder=encoder, text_encoder=text_encoder, random_state=seed, device="cpu")
     return _measured(model, train[["text"]], train.target, test[["text"]], test.target, unfamiliar[["text"]])
 
 

@@ -51,6 +51,9 @@ class _TrainInput:
     By default 0.2, or less of a huge set with many classes. 0 trains on all rows and measures nothing."""
     target: Columns = ()
     """A table's label column, or several yes/no columns."""
+    classes: Annotated[Path | None, conf.arg(metavar="FILE")] = None
+    """All classes: a name on each line, or a table with the columns class and description.
+    For text and photos, --data then needs no labels."""
     tags: str | None = None
     """The separator, if each cell of the target lists several tags. The separator | needs no flag."""
     ignore: Columns = ()
@@ -95,7 +98,7 @@ class Train(Options, FileFlags, _TrainInput):
     guide: str = "lvvc"
     """q(z|x): lvvc, fvvc, distance, lowrank, or a .py file of your own."""
     prior: str = "orthogonal"
-    """p(z|y): orthogonal, free, simplex, mixture, or a .py file of your own."""
+    """p(z|y): orthogonal, free, simplex, mixture, described, or a .py file of your own."""
     likelihood: str = "categorical"
     """p(y|x,z): categorical, ordinal, noisy, or a .py file of your own."""
     order: Annotated[tuple[str, ...], conf.arg(metavar="CLASS [CLASS ...]")] = ()
@@ -252,7 +255,7 @@ class Check:
 
 INPUT_FLAGS = (
     *("data", "test_data", "unlabelled", "calibration_data", "input", "pool", "images", "costs", "ood"),
-    *("corruptions_dir", "guide", "prior", "likelihood", "partition"),
+    *("corruptions_dir", "guide", "prior", "likelihood", "partition", "classes"),
 )
 """The flags of all commands that may name a file or a folder to read."""
 

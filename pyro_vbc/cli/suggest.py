@@ -20,8 +20,9 @@ from pyro_vbc.data.rounds import as_cell, write_round
 from pyro_vbc.data.schema import Missing
 from pyro_vbc.data.selection import mark_random_sample
 from pyro_vbc.errors import DataWarning, InputError
+from pyro_vbc.features.unlabelled import featurizer_for
 from pyro_vbc.labelling.reserve import Labelled
-from pyro_vbc.labelling.suggest import featurizer_for, labelled_in_fit, suggest
+from pyro_vbc.labelling.suggest import labelled_in_fit, suggest
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.settings.config import Config
 from pyro_vbc.store import folder as store

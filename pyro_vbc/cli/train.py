@@ -20,11 +20,13 @@ from pyro_vbc.data.digests import digest_of
 from pyro_vbc.data.examples import TRAIN_ONLY, Examples, ImageFiles, ReadOptions, column_names
 from pyro_vbc.data.labels import drop_unlabelled
 from pyro_vbc.data.readers import sources
+from pyro_vbc.data.readers.class_lists import read_classes
 from pyro_vbc.data.schema import Missing
 from pyro_vbc.errors import DataWarning, InputError
 from pyro_vbc.evaluation import measure
 from pyro_vbc.features.backbones import default_backbone_settings
 from pyro_vbc.fit.fit import Monitor, fit
+from pyro_vbc.fit.from_names import starts_from_names
 from pyro_vbc.fit.screen import screen
 from pyro_vbc.plugins.custom import config_from
 from pyro_vbc.predictor.predictor import Predictor
@@ -59,7 +61,7 @@ class _Data:
 def run(args: Train) -> None:
     if args.test_size is not None and not 0 <= args.test_size < 1:
         raise InputError(f"--test-size is a share from 0 to below 1, not {args.test_size}")
-    config_from(asdict(args))  # refuses a bad setting before any folder is made
+    _config(args)  # refuses a bad setting before any folder is made
     with distributed.process_group(pick_device(args.device)), ExitStack() as locks:
         folder = _claim_folder_for_all_ranks(args, locks)
         checkpoint = folder / store.CHECKPOINT
@@ -75,6 +77,10 @@ def run(args: Train) -> None:
             raise
 
 
+def _config(args: Train) -> Config:
+    return config_from(asdict(args) | {"classes": args.classes and read_classes(args.classes)})
+
+
 def _say(line: str) -> None:
     """Prints a line above the progress bar, from the first rank only."""
     if distributed.rank() == 0:
@@ -84,7 +90,7 @@ def _say(line: str) -> None:
 def _check_same_run(args: Train, folder: Path) -> None:
     """Refuses to --resume a finished run that had other settings or other data."""
     saved = private_paths.restored(store.read_json(folder, store.CONFIG))
-    config = config_from(asdict(args))
+    config = _config(args)
     used = saved.get("config", {})
     asked = config.to_json()
     if args.encoder == "auto" and args.text_encoder is None:
@@ -188,14 +194,18 @@ def _read(args: Train, config: Config) -> _Data:
         read_options_from(args, flat(args.target)),
         tags=args.tags,
         ignore=flat(args.ignore),
-        categorical=flat(args.categorical),
+        # The labels so far may be too few to pass for classes, as when all are of one class.
+        categorical=(*flat(args.categorical), *(flat(args.target) if args.classes else ())),
+        may_lack_labels=bool(args.classes) and not args.target,
         extras=_extra_columns(args),
         subgroups=flat(args.subgroups),
     )
     train, test = sources.read_for_training(args.data, train_options)
     digests = {"--data": digest_of(train) + (digest_of(test) if test else "")}
     tag_separator = args.tags or ("|" if train.tagged else None)
-    train = screen(train, config)
+    has_labels = not starts_from_names(train, config)
+    if has_labels:
+        train = screen(train, config)
     origin = Origin(
         data=absolute(args.data),
         test_data=args.test_data and absolute(args.test_data),
@@ -235,6 +245,8 @@ def _read(args: Train, config: Config) -> _Data:
 
     # A data set's own test part is of no use if it has no labels.
     if test is None or (test.labels is None and not args.test_data):
+        if not has_labels:
+            return _Data(train, None, None, calibration, origin)
         train, test, held_out = split_off_test(train, args.test_size, args.seed)
         return _Data(train, test, held_out, calibration, origin)
     return _Data(train, drop_unlabelled(test), None, calibration, origin)
@@ -277,7 +289,7 @@ def _read_other_file(train: Examples, source: str, options: ReadOptions) -> Exam
 
 def _train(args: Train, folder: Path) -> None:
     """Reads the data, fits, saves the run and reports on it."""
-    config = config_from(asdict(args))
+    config = _config(args)
     checkpoint = folder / store.CHECKPOINT
     data = _read(args, config)
     train = data.train
@@ -299,7 +311,7 @@ def _train(args: Train, folder: Path) -> None:
     # Last of all: while the checkpoint is there, --resume finishes whatever is missing.
     checkpoint.unlink(missing_ok=True)
     print(table)
-    if data.test is None and args.test_size is None:
+    if data.test is None and args.test_size is None and predictor.has_random_labels:
         print("Too few rows were drawn at random to spare any for a test: evaluate the run on other rows.")
     print(f"\nSaved in {folder}. Open {folder / store.REPORT} for the report.")
 
@@ -322,12 +334,17 @@ def _write_report(predictor: Predictor, args: Train, folder: Path, data: _Data) 
     """Measures the test rows, writes the metrics and the report, and returns a table of the figures."""
     # The report's plots are slow to import, and a refusal should not wait for them.
     from pyro_vbc.report import results
+    from pyro_vbc.report.typical import TypicalRows
 
     findings = results.Findings(short_name(args.test_data or args.data), trained_on=data.train)
+    if not predictor.has_random_labels and predictor.task.is_multiclass:
+        findings.typical = TypicalRows.of(predictor, max([data.train, *data.train.pools], key=len))
     if data.test is not None:
         test = data.test if data.held_out is not None else fresh_rows([predictor], data.test)
         findings.evaluation = measure.evaluate(predictor, test)
         if data.origin.data == "digits":
             findings.add_unfamiliar(predictor, ["photo-patches"], read_options_for(predictor, ReadOptions()))
     figures = results.record(predictor, folder, findings, is_test_split=True)
+    if findings.typical and not findings.evaluation:
+        return findings.typical.as_text()
     return results.table(predictor, figures)

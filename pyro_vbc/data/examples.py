@@ -224,6 +224,8 @@ class Examples:
     """Whether the label matrix came from lists of tags. If so, a label without a column means "no"."""
     classes_are_stated: bool = False
     """Whether classes that differ only in case are meant to differ, as those of two folders are."""
+    declared_classes: np.ndarray | None = None
+    """All classes, with or without rows, if the user has declared them."""
     metadata: Metadata = field(default_factory=Metadata)
     kept: pd.DataFrame | None = None
     """The columns that `predict` copies to its output, or by which `evaluate` breaks its figures down."""

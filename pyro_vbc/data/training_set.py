@@ -38,7 +38,7 @@ class TrainingSet:
     """How many unlabelled rows there were, before a large pool was sampled."""
     beliefs: Beliefs | None = None
     rows_by_member: list[np.ndarray] | None = None
-    """Only `with_pool_believed` sets these two: q(y) for each row, and each member's rows in an epoch."""
+    """Only the methods that add rows set these two: q(y) for each row, and each member's rows in an epoch."""
 
     def __len__(self) -> int:
         return len(self.y)
@@ -83,6 +83,20 @@ class TrainingSet:
             to_device(self.y[at], device),
             None if self.answers is None else self.answers[at].to(device),
             None if self.beliefs is None else self.beliefs[at].to(device),
+        )
+
+    def with_rows_for_all(self, rows: Rows, y: Tensor, members: int) -> "TrainingSet":
+        """These rows and then some more, which every member trains on and which have no other role."""
+        added = len(self) + np.arange(len(y))
+        return replace(
+            self,
+            rows=Rows.of(
+                np.concatenate([part.fetch(slice(None)) for part in (self.rows, rows)]), rows.prepared
+            ),
+            y=torch.cat([self.y, y]),
+            weights=None if self.weights is None else torch.cat([self.weights, torch.ones(len(y))]),
+            answers=None if self.answers is None else self.answers.followed_by_unanswered(len(y)),
+            rows_by_member=[np.append(own, added) for own in self.epoch_rows(members)],
         )
 
     def with_pool_believed(self, by_member: list[Beliefs]) -> "TrainingSet":

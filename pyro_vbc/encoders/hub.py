@@ -250,6 +250,27 @@ def _without_fetching(settings: Any) -> Any:
     }
 
 
+def whole_model(name: str) -> Any:
+    """The transformers model with its published weights."""
+    damaged = _damaged_weights(_folder_of(name))
+    if damaged:
+        raise InputError(f"{damaged[0]} is cut short or damaged: delete it, and get the model again")
+    settings = _settings_of(load_part("AutoConfig", name))
+    if settings.get("quantization_config"):
+        raise InputError(f"{name!r} is quantized, which needs code of its own: take the unquantized model")
+    with _without_hub_kernels():
+        model, loading_info = load_part(
+            "AutoModel", name, config=_config_of(settings), dtype=torch.float32, output_loading_info=True
+        )
+    random = [key for key in loading_info["missing_keys"] if not any(part in key for part in UNUSED_WEIGHTS)]
+    if random:
+        raise InputError(
+            f"{name!r} lacks the weights {listing(sorted(random), 3)} of a {type(model).__name__}, so "
+            "its features would be partly random: take a whole checkpoint, or another model"
+        )
+    return model
+
+
 class Model(nn.Module):
     """A transformers model whose state dict names the weights as the published file does.
 
@@ -265,26 +286,7 @@ class Model(nn.Module):
     @classmethod
     def pretrained(cls, name: str) -> "Model":
         """The model with its published weights. Of a model like CLIP, only the half for images is kept."""
-        damaged = _damaged_weights(_folder_of(name))
-        if damaged:
-            raise InputError(f"{damaged[0]} is cut short or damaged: delete it, and get the model again")
-        settings = _settings_of(load_part("AutoConfig", name))
-        if settings.get("quantization_config"):
-            raise InputError(
-                f"{name!r} is quantized, which needs code of its own: take the unquantized model"
-            )
-        with _without_hub_kernels():
-            model, loading_info = load_part(
-                "AutoModel", name, config=_config_of(settings), dtype=torch.float32, output_loading_info=True
-            )
-        random = [
-            key for key in loading_info["missing_keys"] if not any(part in key for part in UNUSED_WEIGHTS)
-        ]
-        if random:
-            raise InputError(
-                f"{name!r} lacks the weights {listing(sorted(random), 3)} of a {type(model).__name__}, so "
-                "its features would be partly random: take a whole checkpoint, or another model"
-            )
+        model = whole_model(name)
         return cls(getattr(model, "vision_model", model))
 
     @classmethod

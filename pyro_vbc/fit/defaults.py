@@ -17,6 +17,7 @@ from pyro_vbc.encoders.spec import (
 )
 from pyro_vbc.errors import InputError
 from pyro_vbc.plugins.custom import build_part
+from pyro_vbc.settings.classes import has_attributes
 from pyro_vbc.settings.config import PARTS, Config
 from pyro_vbc.settings.plan import Plan
 from pyro_vbc.tasks.base import Task
@@ -109,6 +110,9 @@ def objective(config: Config, task: Task, dim: int, architecture: dict[str, Any]
     usual = task.defaults | architecture.get("objective", {})
     defaults = {name: usual[name] for name in ("prior_scale", "num_particles")}
     defaults["kl_weight"] = usual["kl_share"] / dim
+    if has_attributes(config.classes or {}):
+        # Only the KL term pulls z onto its class's attributes, and not merely away from the other classes.
+        defaults["kl_weight"] = max(usual["kl_share"], 1) / dim
     return defaults | given(config, *defaults)
 
 

@@ -21,6 +21,8 @@ from pyro_vbc.data.schema import Missing
 from pyro_vbc.data.splits import Split
 from pyro_vbc.data.training_set import TrainingSet
 from pyro_vbc.errors import DataWarning, listing
+from pyro_vbc.fit.absent_classes import absent_classes_left_out
+from pyro_vbc.fit.from_names import starts_from_names, with_stand_in_labels, without_stand_ins
 from pyro_vbc.fit.pool import learn_from_pool, with_pool
 from pyro_vbc.fit.prepare import ChooseSplit, Prepared, prepare, split_examples
 from pyro_vbc.fit.screen import screen
@@ -67,6 +69,11 @@ def fit(
     `calibration` rows take the place of the conformal rows.
     `test` rows are only checked, and kept out of the pool and of the calibration rows.
     """
+    if starts_from_names(examples, config):
+        stand_ins = with_stand_in_labels(examples, config, monitor.shows_progress)
+        if monitor.log:
+            monitor.log("no labels: the rows that are most typical of each name stand in as training rows")
+        return without_stand_ins(fit(stand_ins, config, monitor, calibration, test))
     examples = screen(examples, config)
     if calibration is not None:
         choose_split = _split_without_conformal_rows
@@ -97,15 +104,19 @@ def fitting(config: Config) -> Iterator[None]:
 def trained(prepared: Prepared, monitor: Monitor = QUIET) -> Prepared:
     """Trains the network on the labelled rows and then on any pool, and records how that went."""
     engine, data = prepared.engine, prepared.data
+    if prepared.names:
+        data = data.with_rows_for_all(*prepared.names, engine.plan.members)
     log = monitor.log or (lambda line: None)
     log("\n".join(_summary(prepared)))
     checkpoint = None
     if monitor.checkpoint:
         checkpoint = Checkpoint(monitor.checkpoint, _identity(prepared), monitor.resumes)
     progress, callbacks = monitor.shows_progress, monitor.callbacks
-    with threads_for_fitting(work_per_step(engine, data)):
+    with threads_for_fitting(work_per_step(engine, data)), absent_classes_left_out(engine.network, data):
         history = train(engine, data, engine.plan, engine.config.seed, checkpoint, progress, callbacks)
-        pool = None if data.pool is None else learn_from_pool(prepared, progress, callbacks)
+        pool = (
+            None if data.pool is None else learn_from_pool(replace(prepared, data=data), progress, callbacks)
+        )
     if pool and pool.helped:
         log(pool.describe())
     kept_epoch = loop.kept_epoch(history, engine.plan)

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from scipy import sparse
+from torch import Tensor
 
 from pyro_vbc.calibration.held_out import validation_rows
 from pyro_vbc.data.examples import Examples
@@ -20,6 +21,7 @@ from pyro_vbc.data.training_set import TrainingSet
 from pyro_vbc.errors import warn
 from pyro_vbc.features.neighbours import neighbour_graph, neighbour_view
 from pyro_vbc.fit.beliefs import inferred_shares, prior_shares, smoothed, with_shares
+from pyro_vbc.fit.name_beliefs import joined_with_names, name_beliefs
 from pyro_vbc.fit.prepare import Prepared
 from pyro_vbc.predictor.engine import Engine
 from pyro_vbc.predictor.record import PoolRecord
@@ -75,9 +77,11 @@ def learn_from_pool(prepared: Prepared, progress: bool, callbacks: Sequence[Call
     held_out = validation_rows(engine, data)
     supervised = copied_state(network)
     before = validation_scores(engine, held_out)
-    graph = neighbour_graph(neighbour_view(prepared.featurizer, data.rows, data.pool))
+    view = neighbour_view(prepared.featurizer, data.rows, data.pool)
+    graph = neighbour_graph(view)
+    from_names = _said_by_names(prepared, view, graph)
     for number in range(ROUNDS):
-        beliefs, shares = _e_step(engine, data, graph)
+        beliefs, shares = _e_step(engine, data, graph, from_names)
         believed = data.with_pool_believed(beliefs)
         seed = derived_seed(engine.config.seed, number, 1)
         of_round = [_in_round(callback, number + 1) for callback in callbacks]
@@ -98,15 +102,28 @@ def learn_from_pool(prepared: Prepared, progress: bool, callbacks: Sequence[Call
     return record
 
 
-def _e_step(engine: Engine, data: TrainingSet, graph: sparse.csr_array) -> tuple[list[Beliefs], np.ndarray]:
+def _said_by_names(prepared: Prepared, view: Tensor, graph: sparse.csr_array) -> np.ndarray | None:
+    """[N, C] log-probabilities for the labelled rows, the names and the pool. None unless all have names."""
+    names, data = prepared.names, prepared.data
+    if names is None or len(names.classes) < len(prepared.task.classes):
+        return None
+    return name_beliefs(view, graph, view[len(data) - len(names.classes) : len(data)])
+
+
+def _e_step(
+    engine: Engine, data: TrainingSet, graph: sparse.csr_array, from_names: np.ndarray | None
+) -> tuple[list[Beliefs], np.ndarray]:
     """Each member's q(y) for the pool, and the pool's class shares [C]."""
     assert data.pool is not None
     all_rows = Rows.joined([data.rows, data.pool])
-    y = data.y.numpy()
-    by_member = []
-    for index, labelled in enumerate(data.epoch_rows(engine.plan.members)):
-        probs = _probs_at_mean(engine, index, all_rows)
-        by_member.append(smoothed(graph, probs, labelled, y[labelled])[len(data) :])
+    y, members = data.y.numpy(), engine.plan.members
+    by_member = [_probs_at_mean(engine, index, all_rows) for index in range(members)]
+    if from_names is not None:
+        by_member = joined_with_names(by_member, from_names, data)
+    by_member = [
+        smoothed(graph, probs, labelled, y[labelled])[len(data) :]
+        for probs, labelled in zip(by_member, data.epoch_rows(members), strict=True)
+    ]
     random_rows = data.split.at_random(data.split.train)
     prior = prior_shares(np.bincount(y[random_rows], minlength=len(engine.task.classes)))
     shares = inferred_shares(np.stack([probs.mean(0) for probs in by_member]), prior)

@@ -19,6 +19,7 @@ from pyro_vbc.encoders.spec import DatasetStats, resolve_defaults
 from pyro_vbc.features.backbones import with_default_backbones
 from pyro_vbc.features.choose import fit_inputs, likely_encoder
 from pyro_vbc.features.featurizer import Featurizer
+from pyro_vbc.features.names import NamedRows, named_rows
 from pyro_vbc.fit import defaults
 from pyro_vbc.fit.leaks import warn_of_leaks
 from pyro_vbc.fit.raters import encode_answers, raters_of
@@ -31,6 +32,7 @@ from pyro_vbc.predictor.engine import Engine
 from pyro_vbc.predictor.record import RowCounts, TrainingRecord
 from pyro_vbc.predictor.row_summary import RowSummary
 from pyro_vbc.priors._directions import spread_directions
+from pyro_vbc.settings.classes import has_attributes
 from pyro_vbc.settings.config import PARTS, Config
 from pyro_vbc.settings.plan import Plan
 from pyro_vbc.tasks import task_of
@@ -50,6 +52,7 @@ class Prepared:
     """As far as it is known before training."""
     items: np.ndarray
     """As in `TrainingLabels`."""
+    names: NamedRows | None = None
 
     @property
     def task(self) -> Task:
@@ -82,7 +85,7 @@ def prepare(
     y = task.encode(examples)
     ranks = task.ranks(config)
     raters = raters_of(examples, task, likelihood_class(config).has_label_noise())
-    config = with_default_backbones(config, examples.inputs, len(y) / len(task.classes))
+    config = _with_described_prior(with_default_backbones(config, examples.inputs))
     warn_of_doubtful_classes(task.names, examples.name)
     split = choose_split(examples, task, config, _likely_members(examples, config))
 
@@ -96,7 +99,8 @@ def prepare(
     network = build_network(config, plan, task, inputs.spec, featurizer.stem, inputs.backbone.module)
     data = training_set(examples, inputs.for_training(progress), task, plan, split)
     data = replace(data, rows_as_new=_as_if_new(schema, data.rows))
-    engine = started(config, plan, task, network, data)
+    names = named_rows(featurizer, config, task.classes)
+    engine = started(config, plan, task, network, data, names)
 
     summary = RowSummary(schema)
     summary.remember(data, examples.metadata)
@@ -104,7 +108,14 @@ def prepare(
     record = replace(
         first_record(engine, examples, data, summary), leaks=warn_of_leaks(schema, data, inputs.sampled)
     )
-    return Prepared(engine, featurizer, data, summary, record, items_of_rows(examples))
+    return Prepared(engine, featurizer, data, summary, record, items_of_rows(examples), names)
+
+
+def _with_described_prior(config: Config) -> Config:
+    """The default prior would ignore the classes' attribute vectors."""
+    if has_attributes(config.classes or {}) and config.prior == Config.prior:
+        return replace(config, prior="described")
+    return config
 
 
 def _as_if_new(schema: Schema, rows: Rows) -> Rows | None:
@@ -147,7 +158,12 @@ def training_set(examples: Examples, rows: Rows, task: Task, plan: Plan, split: 
 
 @torch.no_grad()
 def started(
-    config: Config, plan: Plan, task: Task, network: VariationalClassifier, data: TrainingSet
+    config: Config,
+    plan: Plan,
+    task: Task,
+    network: VariationalClassifier,
+    data: TrainingSet,
+    names: NamedRows | None = None,
 ) -> Engine:
     """An engine for a new network, on its device, with the likelihood started from the training labels."""
     engine = Engine.untrained(config, plan, task, network)
@@ -156,13 +172,22 @@ def started(
     weights = config.class_weight
     network.likelihood.start_from(y, None if weights is None else task.class_weights(weights, y))
     network.num_rows = len(y)
-    if plan.aim_head or has_folds:
+    prior = network.prior
+    prior.describe(task.classes, _class_vectors(config, task, names))
+    if plan.aim_head or has_folds or prior.places_classes:
         # Both terms of the loss then pull z the same way. An MLP's features start far smaller than the
         # noise, and a random head would waste its few steps.
         for weight in network.likelihood.aim(_head_directions(network.prior)):
             # A shared head that trained would learn each fold's rows from the other members.
-            weight.requires_grad_(not has_folds)
+            weight.requires_grad_(not has_folds and not prior.places_classes)
     return engine.to(pick_device(config.device))
+
+
+def _class_vectors(config: Config, task: Task, names: NamedRows | None) -> Tensor | None:
+    """[C, n], what the prior is told of the classes."""
+    if has_attributes(config.classes or {}):
+        return torch.tensor([config.classes[label] for label in task.classes])
+    return None if names is None else names.vectors(len(task.classes))
 
 
 def _head_directions(prior: Prior) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from pyro_vbc.data.declared import with_declared_classes
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.groups import group_duplicates
 from pyro_vbc.data.labels import merge_spellings, set_unlabelled_aside
@@ -23,6 +24,7 @@ def screen(examples: Examples, config: Config) -> Examples:
     """
     if examples.is_screened:
         return apply_column_overrides(examples, config)
+    examples = with_declared_classes(examples, config.classes)
     examples = _note_zero_weights(take_train_only_column(examples))
     examples = set_unlabelled_aside(examples)
     examples = examples.with_metadata(labelled_position=np.arange(len(examples)))

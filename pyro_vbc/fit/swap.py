@@ -68,7 +68,8 @@ def swap(
     `config` is the old predictor's, apart from the settings in `changed`.
     """
     rows = match_rows(old, examples, split_of)
-    if rows.task is not old.task and old.featurizer.has_backbone:
+    # New classes and the classes' names must reach the layers behind a backbone.
+    if (rows.task is not old.task or config.classes) and old.featurizer.has_backbone:
         return _fit_on_same_backbone(old, rows, config, monitor)
     _warn_of_lost_promises(old, found_rows=rows.split is not None)
     kept = KeptEncoder(old)

@@ -42,7 +42,9 @@ def match_rows(old: Predictor, examples: Examples, split_of: SplitOf) -> SwapRow
     if len(old.labels.items) and examples.metadata.rater is None:
         raise InputError("this classifier learnt from several raters: pass raters= to swap too")
     has_new_classes = _has_new_classes(old.task, examples)
-    examples = screen(replace(examples, classes_are_stated=not has_new_classes), Config())
+    examples = screen(
+        replace(examples, classes_are_stated=not has_new_classes), Config(classes=old.config.classes)
+    )
     task = task_of(examples) if has_new_classes else old.task
     num_old = old.split.num_rows or len(examples)
     ordered = _first_fit_first(old, examples, num_old)

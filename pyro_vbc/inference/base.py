@@ -4,6 +4,7 @@ Shapes: S draws, M members, B rows, k latent dimensions, C classes or labels.
 """
 
 import math
+from typing import Any
 
 import torch
 from pyro import distributions as dist
@@ -135,6 +136,8 @@ class Prior(WithLatents):
     """
 
     log_scale: Tensor
+    places_classes = False
+    """Whether the directions say how the classes are related. The head then stays on those directions."""
 
     def __init__(self, num_classes: int, dim: int, scale: float = 6.0, learn_scale: bool = False) -> None:
         super().__init__()
@@ -155,6 +158,21 @@ class Prior(WithLatents):
             One vector for each class, usually of length 1, on the device of `log_scale`.
         """
         raise NotImplementedError
+
+    def describe(self, classes: list[Any], vectors: Tensor | None) -> None:
+        """Take in what is known of the classes. This method is optional.
+
+        A fit calls it once, before training. Opening a run does not, so keep what you need in buffers or
+        parameters that `__init__` has made.
+
+        Parameters
+        ----------
+        classes : list
+            The classes, in the order of `classes_`.
+        vectors : Tensor of shape (num_classes, n_attributes), or None
+            The attribute vectors of ``classes={class: vector}``. For text and photos, otherwise the
+            embeddings of the declared classes' names, with zeros for a name that says nothing.
+        """
 
     def means(self) -> Tensor:
         """Return the mean s·u of each class.
@@ -266,7 +284,7 @@ class Likelihood(WithLatents):
 
     temperature: Tensor
     offset: Tensor
-    """[C], added to the logits before the temperature. Only a recalibration to new base rates sets it."""
+    """[C], added to the logits before the temperature. It holds new base rates, such as a recalibration's."""
     frequencies: Tensor
     """[C], the frequency of each class among the training rows, with any unlabelled rows as inferred."""
     class_weight: Tensor | None

@@ -9,45 +9,27 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_vbc.data.examples import Examples, Inputs, count
-from pyro_vbc.data.rows import Rows, subsample_evenly
+from pyro_vbc.data.examples import Inputs
+from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.schema import Missing
-from pyro_vbc.data.tables.overrides import apply_column_overrides
-from pyro_vbc.errors import DataWarning, InputError, warn
-from pyro_vbc.features.backbones import with_default_backbones
-from pyro_vbc.features.choose import fit_inputs
+from pyro_vbc.errors import InputError, warn
 from pyro_vbc.features.featurizer import Featurizer
 from pyro_vbc.features.neighbours import neighbour_view
 from pyro_vbc.labelling.reserve import Labelled, drawn_from, open_rows
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.predictor.shortfall import USUAL_BOUNDS, lacking_at_usual_bounds, shortfall_note
-from pyro_vbc.settings.config import Config
 from pyro_vbc.stats.risk_control import rows_without_mistake
-from pyro_vbc.utils.devices import pick_device, seeded
 
 _CANDIDATES_PER_ROW = 20
 """After a fit, each chosen row stands for this many of the most uncertain rows."""
 _MOST_CLUSTERED = 20_000
-_SCHEMA_ROWS = 2000
 
 
 class Suggestion(NamedTuple):
     positions: np.ndarray
     train_only: np.ndarray
     """Marks the rows that were chosen. The others were drawn at random."""
-
-
-def featurizer_for(inputs: Inputs, config: Config) -> Featurizer:
-    """The featurizer that a fit with few labels would have."""
-    sample = inputs[subsample_evenly(np.arange(count(inputs)), _SCHEMA_ROWS)]
-    examples = apply_column_overrides(Examples(sample), config)
-    config = with_default_backbones(config, examples.inputs, labels_per_class=0)
-    with seeded(config.seed, pick_device(config.device)), warnings.catch_warnings():
-        warnings.simplefilter("ignore", DataWarning)
-        fitted = fit_inputs(examples, config, np.arange(len(examples)))
-        fitted.for_training(progress=False)
-    return fitted.featurizer
 
 
 def labelled_in_fit(predictor: Predictor) -> Labelled:

@@ -73,6 +73,11 @@ class Predictor(Engine):
     def featurizer(self) -> Featurizer:
         return Featurizer(self.schema, self.network.encoder.stem, self.device, self.plan.preprocessing)
 
+    @property
+    def has_random_labels(self) -> bool:
+        """Whether any labelled row has calibrated the sets. Without one, nothing is promised or measured."""
+        return bool(len(self.steps.sets.conformity))
+
     def floors(self, coverage: float, per_class: bool = True) -> Tensor:
         """[subgroups + 1, C], the sets' floors. It warns where the coverage may not hold."""
         floors, caveat = self.steps.sets.floors(self.task, self.schema.subgroups, coverage, per_class)

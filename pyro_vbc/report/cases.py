@@ -38,7 +38,7 @@ def cases(predictor: Predictor, evaluation: Evaluation, order: np.ndarray, capti
     if evaluation.prediction.ood[chosen].all() and len(predictor.summary.profile.marks):
         unusual = predictor.summary.profile.unusual(evaluation.rows.take(chosen))
         facts["unusual columns"] = [", ".join(names) or "none on its own" for names in unusual]
-    return _shown(predictor, evaluation.examples[chosen], evaluation.rows.subset(chosen), facts, caption)
+    return shown(predictor, evaluation.examples[chosen], evaluation.rows.subset(chosen), facts, caption)
 
 
 def doubtful_labels(predictor: Predictor, examples: Examples) -> page.Section:
@@ -68,7 +68,7 @@ def doubtful_labels(predictor: Predictor, examples: Examples) -> page.Section:
         "These labels are the least probable. They may be wrong, or the rows may only be hard.",
     )
     return page.Section(
-        "Labels to check", [about, _shown(predictor, suspects, rows, facts, "Likely wrong labels")]
+        "Labels to check", [about, shown(predictor, suspects, rows, facts, "Likely wrong labels")]
     )
 
 
@@ -92,12 +92,10 @@ def candidate_classes(
         )
     ]
     for number, size in enumerate(sizes[:_CANDIDATES]):
-        shown = subsample_evenly(np.flatnonzero(candidates == number), SHOWN // 2)
-        facts = {"taken for": _labels(predictor, predictor.decisions(rows.subset(shown)))}
+        some = subsample_evenly(np.flatnonzero(candidates == number), SHOWN // 2)
+        facts = {"taken for": _labels(predictor, predictor.decisions(rows.subset(some)))}
         blocks.append(
-            _shown(
-                predictor, examples[shown], rows.subset(shown), facts, f"Candidate {number}: {size:,} rows"
-            )
+            shown(predictor, examples[some], rows.subset(some), facts, f"Candidate {number}: {size:,} rows")
         )
     return page.Section("Candidate classes", blocks)
 
@@ -106,18 +104,18 @@ def _labels(predictor: Predictor, values: np.ndarray) -> list[str]:
     """Each row's class [N] or label set [N, C] as a short text."""
     names = np.array(predictor.task.names, dtype=object)
     if values.ndim == 1:
-        return [_cut(name) for name in names[values]]
+        return [cut(name) for name in names[values]]
     return [_label_set(names[row == 1]) for row in values]
 
 
 def _label_set(names: np.ndarray) -> str:
-    text = _cut(", ".join(names[:_LABELS]), 90)
+    text = cut(", ".join(names[:_LABELS]), 90)
     if len(names) > _LABELS:
         text += f" and {len(names) - _LABELS} more"
     return text or "(none)"
 
 
-def _shown(
+def shown(
     predictor: Predictor, examples: Examples, rows: Rows, facts: dict[str, list[str]], caption: str
 ) -> page.Element:
     """A table of rows, or a gallery of images. `facts` has a text for each row under each heading."""
@@ -140,7 +138,7 @@ def _shown(
     return {"kind": "gallery", "caption": caption, "cards": cards}
 
 
-def _cut(text: str, length: int = 40) -> str:
+def cut(text: str, length: int = 40) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
@@ -152,20 +150,20 @@ def _cells(schema: TableSchema, values: np.ndarray, inputs: Inputs) -> tuple[lis
     is_sparse = values.shape[1] > _COLUMNS and np.count_nonzero(values) < 0.2 * values.size
     if is_sparse and not schema.texts:
         present = [[schema.fields[j].name for j in np.flatnonzero(row)[:_COLUMNS]] for row in values]
-        return ["first features that are not 0"], [[_cut(", ".join(names), 90)] for names in present]
+        return ["first features that are not 0"], [[cut(", ".join(names), 90)] for names in present]
     if not isinstance(inputs, Table):
         header = [column.name for column in schema.fields[:_COLUMNS]]
         return header, [[f"{value:.4g}" for value in row[:_COLUMNS]] for row in values]
     used = sorted(zip(schema.used, schema.match(inputs), strict=True), key=lambda pair: not pair[0].slots)
-    shown = used[: _COLUMNS // 2 if schema.texts else _COLUMNS]
-    cells = [[_cell(cell, bool(column.slots)) for cell in inputs.frame[name]] for column, name in shown]
-    return [_cut(column.name, 16) for column, _ in shown], [list(row) for row in zip(*cells, strict=True)]
+    first = used[: _COLUMNS // 2 if schema.texts else _COLUMNS]
+    cells = [[_cell(cell, bool(column.slots)) for cell in inputs.frame[name]] for column, name in first]
+    return [cut(column.name, 16) for column, _ in first], [list(row) for row in zip(*cells, strict=True)]
 
 
 def _cell(value: object, is_text: bool) -> str:
     if isinstance(value, float) and not np.isnan(value):
         return f"{value:.5g}"
-    return _cut(as_text(value), 200 if is_text else 40)
+    return cut(as_text(value), 200 if is_text else 40)
 
 
 def _thumbnail(inputs: Inputs, values: Tensor, row: int, schema: Schema) -> str:

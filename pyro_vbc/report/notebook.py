@@ -11,6 +11,7 @@ from pyro_vbc.fit.leaks import leak_warning
 from pyro_vbc.labelling.discover import discover
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.report import cases, page, results, sections
+from pyro_vbc.report.typical import TypicalRows
 from pyro_vbc.utils.files import write_whole
 
 
@@ -45,6 +46,12 @@ def report_on(predictor: Predictor, evaluation: Evaluation) -> Report:
 
 
 def report_on_unlabelled(predictor: Predictor, examples: Examples) -> Report:
+    if not predictor.has_random_labels and predictor.task.is_multiclass:
+        typical = TypicalRows.of(predictor, examples)
+        chapters = {"": {"typical": typical.section()}}
+        return Report(
+            page.render("VBClassifier", chapters, sections.of_training(predictor), ""), typical.as_text()
+        )
     rows = predictor.schema.encode(examples.inputs)
     section = cases.candidate_classes(predictor, examples, rows, discover(predictor, rows))
     text = page.render("VBClassifier", {"": {"candidates": section}}, sections.of_training(predictor), "")

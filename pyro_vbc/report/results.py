@@ -11,6 +11,7 @@ from pyro_vbc.evaluation import measure
 from pyro_vbc.fit.leaks import leak_warning
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.report import cases, page, sections, subgroups
+from pyro_vbc.report.typical import TypicalRows
 from pyro_vbc.store import folder as store
 from pyro_vbc.store.provenance import short_name, shown_name
 from pyro_vbc.utils.files import to_json, write_whole
@@ -29,6 +30,7 @@ class Findings:
     trained_on: Examples | None = None
     candidates: page.Section | None = None
     """The candidate classes among rows without labels."""
+    typical: TypicalRows | None = None
 
     def add_unfamiliar(
         self,
@@ -74,7 +76,9 @@ def record(predictor: Predictor, folder: Path, findings: Findings, is_test_split
             new_sections[f"ood {name}"] = sections.of_unfamiliar(
                 predictor, name, findings.evaluation.prediction, prediction, figures["ood"][name]
             )
-    if findings.trained_on:
+    if findings.typical:
+        new_sections["typical"] = findings.typical.section()
+    elif findings.trained_on:
         new_sections["labels"] = cases.doubtful_labels(predictor, findings.trained_on)
     if findings.candidates:
         new_sections["candidates"] = findings.candidates

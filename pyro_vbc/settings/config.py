@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, StrictInt, TypeAdapter, ValidationE
 from pydantic_core import PydanticCustomError
 
 from pyro_vbc.errors import InputError
+from pyro_vbc.settings.classes import declared_classes
 
 CUSTOM = "custom:"
 """Marks, in a saved config, a part that was the user's own object."""
@@ -105,7 +106,8 @@ class Options:
     text_encoder: Annotated[
         str | None, Field(pattern="^hf:."), _must_be("hf:NAME, with a model's name or folder")
     ] = None
-    """Embed free text with this frozen Hugging Face model, as hf:NAME. The default is hashed n-grams."""
+    """Embed free text with this frozen Hugging Face model, as hf:NAME.
+    The default is MiniLM for text alone, and hashed n-grams beside other columns."""
     date_order: Literal["day-first", "month-first", "year-first"] | None = None
     """How to read dates such as 03/04/2025, where the column does not show it."""
     image_size: Pixels | None = None
@@ -175,6 +177,8 @@ class Config(Options):
     encoder: Any = "auto"
     partition: Any = "learnt"
     class_weight: Any = None
+    classes: Any = None
+    """After `checked_config`, the result of `declared_classes`, or None."""
     order: Annotated[tuple[Any, ...], BeforeValidator(_plain_values)] = ()
     seed: Seed = 0
     numeric: Columns = ()
@@ -193,11 +197,13 @@ class Config(Options):
         """The settings as a run saves them, with each part given by its name."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         del values["class_weight"]  # JSON would turn the classes that it names into text
+        values["classes"] = self.classes and list(self.classes.items())
         return values | {name: self.name_of(name) for name in (*PARTS, "encoder", "objective", "partition")}
 
 
 def checked_config(settings: dict[str, Any]) -> Config:
     """A Config of plain Python values, or an error that names the first bad one. Other keys are ignored."""
+    settings = settings | {"classes": declared_classes(settings.get("classes")) or None}
     try:
         return _VALIDATOR.validate_python(settings)
     except ValidationError as error:

@@ -9,9 +9,9 @@ from pyro_vbc.tasks.multilabel import Multilabel
 
 
 def task_of(examples: Examples) -> Task:
-    """The task that fits these labelled examples, with its classes taken from them."""
-    assert examples.labels is not None
-    task_class = Multilabel if examples.labels.ndim == 2 else Multiclass
+    """The task that fits these examples, with their declared classes or else those of their labels."""
+    has_label_sets = examples.labels is not None and examples.labels.ndim == 2
+    task_class = Multilabel if has_label_sets else Multiclass
     return task_class.fit(examples)
 
 

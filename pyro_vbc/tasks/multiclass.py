@@ -34,7 +34,8 @@ class Multiclass(Task):
 
     @classmethod
     def _classes_in(cls, examples: Examples) -> np.ndarray:
-        return _distinct_classes(all_given_labels(examples), examples.name)
+        declared = examples.declared_classes
+        return _distinct_classes(all_given_labels(examples) if declared is None else declared, examples.name)
 
     def encode(self, examples: Examples) -> Tensor:
         assert examples.labels is not None

@@ -26,11 +26,11 @@ def test_ten_labelled_sentences_are_text_and_not_ten_categories(notes):
     assert len(model._predictor.schema.texts) == 1
 
 
-def test_text_with_few_labels_takes_the_sentence_model(notes, language_model, monkeypatch):
+def test_text_alone_takes_the_sentence_model_with_few_labels_or_many(notes, language_model, monkeypatch):
     name = f"hf:{language_model}"
     monkeypatch.setattr("pyro_vbc.features.backbones.SENTENCE_MODELS", (name, name))
     few = VBClassifier(members=1, epochs=1).fit(notes.note[:60].tolist(), notes.topic[:60])
     many = VBClassifier(members=1, epochs=1).fit(notes.note.tolist(), notes.topic)
-    assert (few._predictor.config.text_encoder, many._predictor.config.text_encoder) == (name, None)
+    assert (few._predictor.config.text_encoder, many._predictor.config.text_encoder) == (name, name)
     grown = few.swap(notes.note[:70].tolist(), [*notes.topic[:60], *["other"] * 10])
     assert "other" in grown.classes_ and grown._predictor.config.text_encoder == name

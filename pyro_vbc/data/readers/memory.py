@@ -180,7 +180,12 @@ def _check_distinct(names: list[str]) -> None:
 
 
 def as_examples(
-    x: Any, y: Any, name: str = "the data", classes: Collection[str] = (), text: str = ""
+    x: Any,
+    y: Any,
+    name: str = "the data",
+    classes: Collection[str] = (),
+    text: str = "",
+    may_lack_labels: bool = False,
 ) -> Examples:
     """Pairs inputs with their labels. A Dataset of (input, label) pairs needs no `y`.
 
@@ -189,6 +194,8 @@ def as_examples(
     inputs = as_inputs(x, text)
     if y is None and isinstance(x, torch.utils.data.Dataset):
         y = _dataset_labels(x)
+    if y is None and may_lack_labels:
+        return Examples(inputs, name=name)
     if y is None:
         raise InputError("VBClassifier requires y to be passed, but the target y is None")
     y = _as_pandas(tensors_to_numpy(y))

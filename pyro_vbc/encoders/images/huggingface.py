@@ -13,6 +13,8 @@ from pyro_vbc.errors import InputError
 from pyro_vbc.settings.plan import Plan
 
 _UNSUPPORTED_STEPS = ("do_flip_channel_order", "rescale_offset", "include_top")
+_WITH_TEXT_HALF = ("siglip_vision_model", "clip_vision_model")
+_CAPTION = "a photo of {}."
 
 
 class HuggingFace(Pretrained):
@@ -37,19 +39,45 @@ class HuggingFace(Pretrained):
             "extra_tokens": architecture.get(
                 "num_register_tokens", int(architecture["model_type"] == "deit")
             ),
+            "has_text_half": architecture["model_type"] in _WITH_TEXT_HALF,
         }
 
     def download(self) -> None:
         """Puts the model's settings and weights into the cache. The weights are not loaded."""
-        self.backbone_settings()
+        if self._settings["has_text_half"]:
+            hub.load_part("AutoTokenizer", self._name)
         hub.download_weights(self._name)
 
     def backbone(self, download: bool) -> nn.Module:
-        return Pooled(hub.Model.pretrained(self._name), self._settings["extra_tokens"])
+        return _pooled(hub.Model.pretrained(self._name), self._settings)
 
     def backbone_for_loading(self, plan: Plan) -> nn.Module:
         assert plan.preprocessing is not None
-        return Pooled(hub.Model.untrained(plan.preprocessing["model"]), plan.preprocessing["extra_tokens"])
+        return _pooled(hub.Model.untrained(plan.preprocessing["model"]), plan.preprocessing)
+
+    @torch.no_grad()
+    def embed_captions(self, things: list[str]) -> Tensor:
+        """[n, width]. Each row's product with a photo's features says how well the photo shows that thing."""
+        model = hub.whole_model(self._name).eval()
+        tokenizer = hub.load_part("AutoTokenizer", self._name)
+        # SigLIP reads the last position, so it needs the padding that it was trained with.
+        length = model.config.text_config.max_position_embeddings
+        captions = [_CAPTION.format(thing.rstrip(".")) for thing in things]
+        tokens = tokenizer(
+            captions, padding="max_length", max_length=length, truncation=True, return_tensors="pt"
+        )
+        chunks = tokens["input_ids"].split(64)
+        embeddings = torch.cat([model.text_model(input_ids=chunk).pooler_output for chunk in chunks])
+        if not hasattr(model, "visual_projection"):
+            return nn.functional.normalize(embeddings, dim=1)
+        # CLIP projects both halves. Taking the captions back through the photos' projection saves that layer.
+        return (
+            nn.functional.normalize(model.text_projection(embeddings), dim=1) @ model.visual_projection.weight
+        )
+
+
+def _pooled(vision: hub.Model, settings: dict[str, Any]) -> nn.Module:
+    return AsCaptioned(vision) if settings.get("has_text_half") else Pooled(vision, settings["extra_tokens"])
 
 
 def _preprocessing(processor: dict[str, Any], name: str) -> dict[str, Any]:
@@ -130,3 +158,14 @@ class Pooled(nn.Module):
         if self.has_class_token:
             return torch.cat([hidden[:, 0], hidden[:, self.first_patch :].mean(1)], 1)
         return hidden.mean(1)
+
+
+class AsCaptioned(nn.Module):
+    """Images [B, C, H, W] -> the features [B, width] that the model was trained to match with captions."""
+
+    def __init__(self, vision: hub.Model) -> None:
+        super().__init__()
+        self.vision = vision
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.vision(pixel_values=x).pooler_output
