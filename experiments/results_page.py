@@ -313,7 +313,7 @@ def photos_and_text() -> str:
     runs = read("photos-and-text")
     titles = {
         "trashnet/auto": "TrashNet",
-        "clinc/n-grams": "CLINC150 with `encoder=\"text\"`",
+        "clinc/n-grams": 'CLINC150 with `encoder="text"`',
         "clinc/minilm": "CLINC150",
     }
     shares = {"Accuracy": "accuracy", "Linear model's": "linear_accuracy", "NLL": "nll", "ECE": "ece"}

@@ -1,9 +1,9 @@
 """LVVC with a variance that grows far from the training embeddings. Plain LVVC's variance shrinks there."""
 
 import torch
+from pyro_vbc.guides.lvvc import LVVC
 from torch import Tensor
 
-from pyro_vbc.guides.lvvc import LVVC
 from pyro_vbc.inference.mahalanobis import Mahalanobis
 from pyro_vbc.inference.sized import SizedByData
 

@@ -1,10 +1,9 @@
 """LVVC with correlated dimensions."""
 
 from pyro import distributions as dist
+from pyro_vbc.guides.lvvc import LVVC
 from torch import Tensor, nn
 from torch.distributions import Distribution
-
-from pyro_vbc.guides.lvvc import LVVC
 
 RANK = 2
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyro_vbc.guides
 import pytest
 from pyro.infer import Predictive
 
 import pyro_vbc
-import pyro_vbc.guides
 import pyro_vbc.priors
 from pyro_vbc import VBClassifier, compare, encoders
 from pyro_vbc.data.readers.memory import as_examples

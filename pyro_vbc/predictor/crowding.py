@@ -24,6 +24,8 @@ _LEAST_CORE_ROWS = 3
 """Chance gives a few rows a high score. A new kind also has a core of rows with a far higher one."""
 _MOST_ANCHORS = 3000
 """In a larger batch, this many random rows are scored. The others take their neighbours' scores."""
+_MOST_COPIES = 0.02
+"""A row whose copies are more than this share of a batch counts once."""
 _COUNTED_NEIGHBOURS = 10
 _AVERAGED_NEIGHBOURS = 5
 _NEAREST_CLUSTERS = 3
@@ -47,8 +49,10 @@ def crowding_scores(
     points = torch.from_numpy(places)
     size = min(_MOST_ANCHORS, len(points), max(round(independent_rows), 2 * _COUNTED_NEIGHBOURS))
     sample = np.random.default_rng(0).permutation(len(points))[:size]
-    # Copies of a row all count toward the density. As neighbours they would only repeat each other.
+    # Copies of a row count toward the density. As neighbours they would only repeat each other.
     _, firsts, copies = np.unique(_fingerprints(places[sample]), return_index=True, return_counts=True)
+    # A cluster cannot show a row that makes up much of the source, so such a row would always seem crowded.
+    copies[copies > max(_AVERAGED_NEIGHBOURS, _MOST_COPIES * size)] = 1
     sample = sample[firsts]
     anchors = points[sample]
     among_anchors = _squared_distances(anchors, anchors)

@@ -34,9 +34,9 @@ def rival_floors(set_floors: Tensor, frequencies: Tensor, accept: Accept, covera
     if accept.knows_classes:
         top, labels = accept.top_classes(len(frequencies)), accept.labels.long().cpu().numpy()
         subgroups = accept.subgroups.cpu().numpy()
+        is_very_rare = (frequencies < VERY_RARE).cpu().numpy()
         for subgroup in np.unique(subgroups[subgroups >= 0]):
             rows = subgroups == subgroup
-            is_very_rare = (frequencies < VERY_RARE).cpu().numpy()
             floors[subgroup] = _adjusted(
                 floors[subgroup], top.subset(rows), labels[rows], is_very_rare, coverage
             )

@@ -87,6 +87,15 @@ def test_batches_from_the_source_keep_every_decision(model):
     assert sum(changed) <= 2
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_row_that_is_a_third_of_the_source_does_not_crowd(seed):
+    x, y = patients(6000, seed)
+    is_blank = np.random.default_rng(seed).random(6000) < 0.3
+    x.loc[is_blank], y[is_blank] = [-2.5] * 5 + ["n"], 0
+    fitted = VBClassifier(members=4, epochs=4, random_state=seed, device="cpu").fit(x[:1500], y[:1500])
+    assert not fitted.drift(x[1500:])["drifted"]
+
+
 def test_a_batch_of_doubtful_rows_is_held_to_the_bound(model):
     """Both classes keep their shares, and all rows lie near the border."""
     x, y = patients(30_000, 5)

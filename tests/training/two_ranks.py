@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 from pyro import distributions as dist
+from pyro_vbc.guides.lvvc import LVVC
 
 from pyro_vbc.data.readers.memory import as_examples
 from pyro_vbc.fit.fit import trained
 from pyro_vbc.fit.prepare import prepare
 from pyro_vbc.fit.screen import screen
-from pyro_vbc.guides.lvvc import LVVC
 from pyro_vbc.settings.config import Config
 from pyro_vbc.training import distributed
 
