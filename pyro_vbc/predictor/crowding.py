@@ -25,7 +25,7 @@ _LEAST_CORE_ROWS = 3
 _MOST_ANCHORS = 3000
 """In a larger batch, this many random rows are scored. The others take their neighbours' scores."""
 _MOST_COPIES = 0.02
-"""A row whose copies are more than this share of a batch counts once."""
+"""A row whose copies are more than this share of a batch takes no part."""
 _COUNTED_NEIGHBOURS = 10
 _AVERAGED_NEIGHBOURS = 5
 _NEAREST_CLUSTERS = 3
@@ -51,8 +51,6 @@ def crowding_scores(
     sample = np.random.default_rng(0).permutation(len(points))[:size]
     # Copies of a row count toward the density. As neighbours they would only repeat each other.
     _, firsts, copies = np.unique(_fingerprints(places[sample]), return_index=True, return_counts=True)
-    # A cluster cannot show a row that makes up much of the source, so such a row would always seem crowded.
-    copies[copies > max(_AVERAGED_NEIGHBOURS, _MOST_COPIES * size)] = 1
     sample = sample[firsts]
     anchors = points[sample]
     among_anchors = _squared_distances(anchors, anchors)
@@ -77,6 +75,12 @@ def crowding_scores(
     # If the classes have very few rows each, neighbours are seldom of one kind, and the scores are noisy.
     allowance = CROWDED * max(0.0, 1 - len(points) / (num_classes * _AVERAGED_NEIGHBOURS))
     return (crowding - bias + excess_surprise - allowance).numpy()
+
+
+def is_mass_repeat(places: np.ndarray) -> np.ndarray:
+    """[N] booleans. The clusters cannot show a row that makes up much of the source, so it would seem new."""
+    _, kinds, copies = np.unique(_fingerprints(places), return_inverse=True, return_counts=True)
+    return copies[kinds] > max(_AVERAGED_NEIGHBOURS, _MOST_COPIES * len(places))
 
 
 def has_core(scores: np.ndarray, least_score: float = _CORE_SCORE) -> bool:

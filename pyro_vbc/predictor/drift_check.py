@@ -13,7 +13,7 @@ import torch
 
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.errors import listing
-from pyro_vbc.predictor.crowding import CROWDED, crowding_scores, has_core
+from pyro_vbc.predictor.crowding import CROWDED, crowding_scores, has_core, is_mass_repeat
 from pyro_vbc.predictor.posthoc.density import surprise
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.predictor.top_classes import TopClasses
@@ -155,10 +155,12 @@ class DriftCheck:
     def _crowding_scores(
         self, top: TopClasses | None, growth: np.ndarray | None, has_moved: bool
     ) -> np.ndarray | None:
-        """[N], or None if no new kind is found. A row with a faulty cell has no place, and gets 0."""
+        """[N], or None if no new kind is found. A row that cannot be compared gets 0."""
         outcomes = self.outcomes
-        usable = np.flatnonzero(outcomes.has_usual_cells)
-        if not self.steps.density.is_fitted or len(usable) < _LEAST_ROWS_TO_CROWD:
+        if not self.steps.density.is_fitted:
+            return None
+        usable = np.flatnonzero(outcomes.has_usual_cells & ~is_mass_repeat(outcomes.places))
+        if len(usable) < _LEAST_ROWS_TO_CROWD:
             return None
         explained = np.ones(len(self.rows)) if top is None or growth is None else top.mean_of(growth.clip(1))
 
