@@ -135,9 +135,9 @@ def test_a_pair_of_features(features, cli):
         check_each_feature(features, model, fit.rows)
     if "export" in features:
         # Tracing takes seconds, so this runs the module that is traced. The next test traces it.
-        graph = onnx._Graph(model._predictor, 0.9, 0.3)
+        graph = onnx._Graph(model._predictor, 0.9, 0.3, None)
         accept = graph(*map(torch.from_numpy, graph_inputs(model, new[INPUTS]).values()))[-1]
-        assert accept.tolist() == answers.accept.tolist()
+        assert accept.tolist() == model.decide(new[INPUTS], 0.3, check_batch=False).accept.tolist()
 
 
 def test_all_features_at_once_in_an_onnx_file(cli):
@@ -149,4 +149,5 @@ def test_all_features_at_once_in_an_onnx_file(cli):
     cli("export", "again", "--onnx", "model.onnx", "--max-error", 0.3)
     x = patients(300, 3)[INPUTS]
     accept = runtime.InferenceSession("model.onnx").run(None, graph_inputs(fit.model, x))[-1]
-    assert accept.mean() > 0.3 and accept.tolist() == fit.model.accept(x, 0.3).tolist()
+    alone = fit.model.decide(x, 0.3, check_batch=False)
+    assert accept.mean() > 0.3 and accept.tolist() == alone.accept.tolist()

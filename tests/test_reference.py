@@ -119,7 +119,7 @@ def test_every_method_and_attribute(blobs, multilabel):
     assert clf.predict_set(X=few, per_class=False).shape == clf.predict_log_proba(X=few).shape == (7, 3)
     assert clf.accept(X=few, max_error=0.4).shape == (7,) and len(clf.unusual_columns(X=few)) == 7
     assert {"drifted", "flagged", "expected_accuracy", "class_shares", "columns"} <= set(clf.drift(X=few))
-    assert clf.decide(X=few, max_error=0.4, coverage=0.8).shape == (7, 7)
+    assert clf.decide(X=few, max_error=0.4, coverage=0.8).shape == (7, 8)
     assert clf.recalibrate(X=x + 0.01, y=y).label_quality_.shape == (200,)
     draws = clf.sample(X=few, num_samples=9, random_state=1)
     assert isinstance(draws, pyro_vbc.Draws)

@@ -31,6 +31,8 @@ _AVERAGED_NEIGHBOURS = 5
 _NEAREST_CLUSTERS = 3
 _MOST_BIAS = math.log(2)
 """Clusters are smoother than rows, so even familiar rows seem a little crowded. This much is taken off."""
+_FEW_FEATURES = 10
+"""With fewer, the OOD score only says where a row lies, and would make the source's edge seem new."""
 _CHUNK_ROWS = 2048
 
 
@@ -67,6 +69,8 @@ def crowding_scores(
     crowding = ((found + 1) / (expected + 1)).log().clamp(min=-1)
 
     excess_surprise = torch.from_numpy(surprises[sample]) - density.surprises.cpu()[nearest.indices].mean(1)
+    if (density.centres.std(0) > 1e-3).sum() < _FEW_FEATURES:
+        excess_surprise.zero_()
     parts = torch.stack([crowding, excess_surprise.float()], 1)
     parts = _averaged(parts, among_anchors)
     chunks = (_averaged(parts, _squared_distances(chunk, anchors)) for chunk in points.split(_CHUNK_ROWS))

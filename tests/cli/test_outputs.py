@@ -92,11 +92,11 @@ def test_resume_names_what_differs_from_the_finished_run(project, cli, refused, 
 def test_evaluate_writes_nothing_into_a_run_that_was_replaced_meanwhile(project, cli, monkeypatch):
     measure, replaced = evaluate.measure.evaluate, {}
 
-    def slow(*arguments):
+    def slow(*arguments, **options):
         monkeypatch.setattr(evaluate.measure, "evaluate", measure)
         cli(*project, "--overwrite", "--seed", 1)
         replaced.update(contents())
-        return measure(*arguments)
+        return measure(*arguments, **options)
 
     monkeypatch.setattr(evaluate.measure, "evaluate", slow)
     assert "was replaced meanwhile" in cli("evaluate", "run").err

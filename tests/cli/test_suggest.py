@@ -20,7 +20,8 @@ from pyro_vbc.settings.config import Config
 
 pytestmark = pytest.mark.usefixtures("short_rounds")
 
-PAGE = (Path(__file__).parents[2] / "docs" / "labels.md").read_text("utf-8").split("## Ordered classes")[0]
+PAGE = (Path(__file__).parents[2] / "docs" / "labels.md").read_text("utf-8")
+PAGE = PAGE[PAGE.index("## Few labels") : PAGE.index("## Ordered classes")]
 
 
 def fill_in(path, label_of):

@@ -161,7 +161,21 @@ def test_another_encoder_leaves_text_out_and_says_so(notes):
 
 def test_the_commands_show_the_text_and_keep_it_text(cli, notes, draws_reports):
     notes[["note", "topic"]].assign(note=notes.note + " <b>").to_csv("t.csv", index=False)
-    said = cli("train", "--data", "t.csv", "--target", "topic", "--members", 4, "--epochs", 3, "--out", "run")
+    said = cli(
+        "train",
+        "--data",
+        "t.csv",
+        "--target",
+        "topic",
+        "--encoder",
+        "text",
+        "--members",
+        4,
+        "--epochs",
+        3,
+        "--out",
+        "run",
+    )
     assert "word and character n-grams: 'note'" in said.err
     page = Path("run/report.html").read_text()
     assert sum(f"{note} &lt;b&gt;" in page for note in notes.note) >= 5

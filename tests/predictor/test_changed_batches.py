@@ -96,6 +96,15 @@ def test_a_row_that_is_a_third_of_the_source_does_not_crowd(seed):
     assert not fitted.drift(x[1500:])["drifted"]
 
 
+def test_the_edge_of_a_source_with_few_columns_does_not_crowd():
+    x, y = patients(6400, 0)
+    fitted = VBClassifier(members=2, epochs=6, device="cpu").fit(x[["a", "b"]][:400], y[:400])
+    assert (
+        sum(fitted.drift(x[["a", "b"]][start : start + 300])["drifted"] for start in range(400, 6400, 300))
+        <= 1
+    )
+
+
 def test_a_batch_of_doubtful_rows_is_held_to_the_bound(model):
     """Both classes keep their shares, and all rows lie near the border."""
     x, y = patients(30_000, 5)
