@@ -105,13 +105,13 @@ def test_the_edge_of_a_source_with_few_columns_does_not_crowd():
     )
 
 
-def test_a_batch_of_doubtful_rows_is_held_to_the_bound(model):
-    """Both classes keep their shares, and all rows lie near the border."""
+def test_a_batch_of_doubtful_rows_loses_rows_until_its_expected_errors_are_within_the_bound(model):
+    """All rows lie near the border between the classes."""
     x, y = patients(30_000, 5)
     near = x.a.between(0.3, 1.1).to_numpy()
-    assert errors_of(model.decide(x[near], 0.04, check_batch=False), y[near]) > 0.04
-    answers = model.decide(x[near], 0.04)
-    assert not answers.accept.any() or errors_of(answers, y[near]) < 0.045
+    alone, checked = (model.decide(x[near], 0.04, check_batch=check) for check in (False, True))
+    assert checked.expected_cost[checked.accept].mean() <= 0.04 < alone.expected_cost[alone.accept].mean()
+    assert errors_of(checked, y[near]) < errors_of(alone, y[near]) - 0.005
 
 
 def test_no_command_states_a_bound_that_its_check_has_put_in_doubt(model, cli, draws_reports):
