@@ -94,7 +94,7 @@ def _new_kinds() -> str:
 
 def _usual_batches() -> str:
     runs = _runs("shares")
-    by_table = runs.groupby(level=0).median()
+    times = _runs("time").groupby(level=0).mean()
     body = [
         [
             "Batches in which a decision changes, %",
@@ -102,9 +102,9 @@ def _usual_batches() -> str:
         ],
         [
             "Time over that of `check_batch=False`",
-            *(f"{runs[f'{size} time'].mean():.2f}" for size in BATCH_SIZES),
+            *(f"{times[str(size)].mean():.2f}" for size in BATCH_SIZES),
         ],
-        ["The same on the worst table", *(f"{by_table[f'{size} time'].max():.2f}" for size in BATCH_SIZES)],
+        ["The same on the worst table", *(f"{times[str(size)].max():.2f}" for size in BATCH_SIZES)],
     ]
     return markdown_table(["Rows, at most", *(f"{size:,}" for size in BATCH_SIZES)], body)
 

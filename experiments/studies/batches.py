@@ -152,23 +152,33 @@ def moved_shares(path: Path, seed: int) -> Figures:
 
 
 def on_usual_batches(model: VBClassifier, x: pd.DataFrame, rng: np.random.Generator) -> Figures:
-    """How often the check changes a decision on rows from the training source, and what it costs."""
+    """How often the check changes a decision on rows from the training source."""
     figures: Figures = {}
     for size, repeats in ((100, 10), (1000, 4), (10_000, 1)):
         changed = []
-        seconds = {True: 0.0, False: 0.0}
         for _ in range(repeats):
             batch = x.iloc[rng.permutation(len(x))[:size]]
-            accepted = {}
-            for check in seconds:
-                start = time.process_time()
-                accepted[check] = model.decide(batch, MAX_ERROR, check_batch=check).accept
-                seconds[check] += time.process_time() - start
-            changed.append(not accepted[True].equals(accepted[False]))
-        figures |= {
-            f"{size} changed": float(np.mean(changed)),
-            f"{size} time": seconds[True] / seconds[False],
-        }
+            checked, alone = (model.decide(batch, MAX_ERROR, check_batch=on).accept for on in (True, False))
+            changed.append(not checked.equals(alone))
+        figures[f"{size} changed"] = float(np.mean(changed))
+    return figures
+
+
+def time_of_check(path: Path, seed: int) -> Figures:
+    """The CPU time of `decide` over that without the check, as the median over several batches."""
+    x_train, x, y_train, _ = split(path, seed, for_trees=False)
+    model = fitted(x_train, y_train, seed)
+    rng = np.random.default_rng(seed)
+
+    def seconds(batch: pd.DataFrame, check: bool) -> float:
+        start = time.process_time()
+        model.decide(batch, MAX_ERROR, check_batch=check)
+        return time.process_time() - start
+
+    figures: Figures = {}
+    for size in BATCH_SIZES:
+        batches = (x.iloc[rng.permutation(len(x))[:size]] for _ in range(7))
+        figures[str(size)] = np.median([seconds(batch, True) / seconds(batch, False) for batch in batches])
     return figures
 
 
@@ -227,6 +237,7 @@ def main(data: Path, only: tuple[str, ...] = (), splits: int = 5, results: Path 
         "cancers/mammography": partial(cancers, tables / "mammography.csv"),
         **{f"budget/{name}": partial(budget, tables / f"{name}.csv") for name in BUDGET_TABLES},
         **{f"shares/{path.stem}": partial(moved_shares, path) for path in sorted(tables.glob("*.csv"))},
+        **{f"time/{path.stem}": partial(time_of_check, path) for path in sorted(tables.glob("*.csv"))},
         **{
             f"new/{source}-{unseen}": partial(new_kinds, data, source, unseen)
             for source, choices in UNSEEN_CLASSES.items()
