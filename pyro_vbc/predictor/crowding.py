@@ -50,10 +50,10 @@ def crowding_scores(
     """
     points = torch.from_numpy(places)
     size = min(_MOST_ANCHORS, len(points), max(round(independent_rows), 2 * _COUNTED_NEIGHBOURS))
-    sample = np.random.default_rng(0).permutation(len(points))[:size]
+    sampled, others = np.split(np.random.default_rng(0).permutation(len(points)), [size])
     # Copies of a row count toward the density. As neighbours they would only repeat each other.
-    _, firsts, copies = np.unique(_fingerprints(places[sample]), return_index=True, return_counts=True)
-    sample = sample[firsts]
+    _, firsts, anchor_of_sampled, copies = np.unique(_fingerprints(places[sampled]), return_index=True, return_inverse=True, return_counts=True)
+    sample = sampled[firsts]
     anchors = points[sample]
     among_anchors = _squared_distances(anchors, anchors)
     # The expected squared distance from a row of each cluster.
@@ -62,19 +62,26 @@ def crowding_scores(
 
     # The ball around each anchor holds some other anchors, and at least two clusters.
     counted = min(_COUNTED_NEIGHBOURS, max(3, len(anchors) // 20), len(anchors) - 1)
-    radius = among_anchors.topk(counted + 1, largest=False).values[:, -1].maximum(nearest.values[:, 1])
+    averaged = min(_AVERAGED_NEIGHBOURS + 1, len(anchors))  # an anchor is its own nearest
+    neighbours = among_anchors.topk(max(counted + 1, averaged), largest=False)
+    radius = neighbours.values[:, counted].maximum(nearest.values[:, 1])
     radius = radius[:, None] * 1.0001 + 1e-6
     found = (among_anchors <= radius).float() @ torch.from_numpy(copies / growth[sample]).float()
     expected = size * (from_clusters <= radius).float() @ density.shares.cpu()
     crowding = ((found + 1) / (expected + 1)).log().clamp(min=-1)
 
     excess_surprise = torch.from_numpy(surprises[sample]) - density.surprises.cpu()[nearest.indices].mean(1)
-    if (density.centres.std(0) > 1e-3).sum() < _FEW_FEATURES:
+    spreads = (density.centres - density.centres.mean(0)).square_().mean(0)  # `var` is far slower
+    if (spreads > 1e-6).sum() < _FEW_FEATURES:
         excess_surprise.zero_()
-    parts = torch.stack([crowding, excess_surprise.float()], 1)
-    parts = _averaged(parts, among_anchors)
-    chunks = (_averaged(parts, _squared_distances(chunk, anchors)) for chunk in points.split(_CHUNK_ROWS))
-    crowding, excess_surprise = torch.cat(list(chunks)).T
+    nearest_anchors = torch.empty(len(points), averaged, dtype=torch.long)
+    nearest_anchors[sampled] = neighbours.indices[anchor_of_sampled, :averaged]
+    for start in range(0, len(others), _CHUNK_ROWS):
+        chunk = others[start : start + _CHUNK_ROWS]
+        distances = _squared_distances(points[chunk], anchors)
+        nearest_anchors[chunk] = distances.topk(averaged, largest=False).indices
+    of_anchors = torch.stack([crowding, excess_surprise.float()], 1)[neighbours.indices[:, :averaged]].mean(1)
+    crowding, excess_surprise = of_anchors[nearest_anchors].mean(1).T
     bias = float(crowding.median().clamp(0, _MOST_BIAS))
     # If the classes have very few rows each, neighbours are seldom of one kind, and the scores are noisy.
     allowance = CROWDED * max(0.0, 1 - len(points) / (num_classes * _AVERAGED_NEIGHBOURS))
@@ -97,10 +104,6 @@ def _fingerprints(places: np.ndarray) -> np.ndarray:
 
 
 def _squared_distances(points: Tensor, others: Tensor) -> Tensor:
-    return torch.cdist(points, others).square_()
-
-
-def _averaged(values: Tensor, distances: Tensor) -> Tensor:
-    """The mean of the anchors' `values` [A, 2] over each row's nearest anchors, given `distances` [B, A]."""
-    count = min(_AVERAGED_NEIGHBOURS + 1, len(values))  # an anchor is its own nearest
-    return values[distances.topk(count, largest=False).indices].mean(1)
+    """[A, B], without the root that `torch.cdist` takes."""
+    distances = torch.addmm(others.square().sum(1), points, others.T, alpha=-2)
+    return distances.add_(points.square().sum(1, keepdim=True)).clamp_(min=0)

@@ -22,8 +22,8 @@ class TopClasses(NamedTuple):
         top = torch.from_numpy(probs).topk(min(RIVALS + 1, probs.shape[1]))
         return cls(top.indices.numpy(), top.values.double().numpy(), probs.shape[1])
 
-    def subset(self, rows: np.ndarray) -> Self:
-        return self._replace(classes=self.classes[rows], probs=self.probs[rows])
+    def subset(self, is_kept: np.ndarray) -> Self:
+        return self._replace(classes=self.classes.compress(is_kept, 0), probs=self.probs.compress(is_kept, 0))
 
     @property
     def rest(self) -> np.ndarray:

@@ -69,8 +69,9 @@ class Density(Step):
             self.forget()
             return
         self.knots, self.ranks = column_quantiles(features)
-        self.axes = _principal_axes(ranked(features, self.knots, self.ranks))
-        points = self._placed(features)
+        ranks = ranked(features, self.knots, self.ranks)
+        self.axes = _principal_axes(ranks)
+        points = self._projected(ranks)
         distinct, counts = distinct_points(points, generator)
         self.centres = k_means(distinct, counts, len(distinct) // _ROWS_PER_CLUSTER)
         if len(self.centres) < LEAST_ROWS:
@@ -95,16 +96,15 @@ class Density(Step):
         """[B, D], each row's place among the clusters. D is 0 if the step is not fitted."""
         if not self.is_fitted:
             return prediction.features.new_zeros(len(prediction), 0)
-        return self._placed(self._features(prediction))
+        return self._projected(ranked(self._features(prediction), self.knots, self.ranks))
 
     def _features(self, prediction: Prediction) -> Tensor:
         if self.is_of_output:
             return prediction.undated.features[0]
         return prediction.low_level_features[:, int(self.skipped) :]
 
-    def _placed(self, features: Tensor) -> Tensor:
-        points = ranked(features, self.knots, self.ranks)
-        return points @ self.axes if len(self.axes) else points.contiguous()
+    def _projected(self, ranks: Tensor) -> Tensor:
+        return ranks @ self.axes if len(self.axes) else ranks.contiguous()
 
 
 def reads_learnt_features(plan: Plan) -> bool:
