@@ -1,25 +1,29 @@
 """Starting from the classes' names, with no label or with few, on CLINC150 and on TrashNet.
 
 The backbones' features are cached, so only the first case pays for them. The peers get the same features.
+SetFit needs the `peers` extra.
 """
 
 import time
 from functools import cache, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from runner import RESULTS_FOLDER, means, run_missing
 from sklearn.linear_model import LogisticRegression
 
 from pyro_vbc import VBClassifier
 from pyro_vbc.data.readers.memory import as_inputs
 from pyro_vbc.features.backbones import with_default_backbones
-from pyro_vbc.features.names import named_rows
+from pyro_vbc.features.names import as_words, named_rows
 from pyro_vbc.features.unlabelled import featurizer_for
 from pyro_vbc.settings.config import checked_config
 from studies.few_labels import Part, few_a_class, scores, take
+from studies.photos_and_text import MINILM, with_empty_cache
 
 RESULTS = RESULTS_FOLDER / "names.json"
 LABELS_A_CLASS = {"even": (0, 1, 5, 10, 25, 100), "skewed": (0, 5), "trashnet": (0, 5)}
@@ -73,11 +77,49 @@ def peers(case: str, source: Path, labels: int, seed: int) -> dict[str, float]:
     found = {"cosine": np.mean(np.unique(y_test)[(x_test @ names.T).argmax(1)] == y_test)}
     if labels:
         known = pd.notna(y)
-        models = [LogisticRegression(C=c, max_iter=300).fit(x[known], y[known]) for c in (1, 10, 100, 1000)]
-        found["linear"] = max(models, key=lambda model: model.score(x_validation, y_validation)).score(
-            x_test, y_test
-        )
+        found["linear"] = best_linear((x[known], y[known]), (x_validation, y_validation), (x_test, y_test))
     return found
+
+
+def best_linear(train: Any, validation: Any, test: Any) -> float:
+    """The test accuracy of logistic regression, with the penalty that is best on the validation rows."""
+    models = [LogisticRegression(C=c, max_iter=300).fit(*train) for c in (1, 10, 100, 1000)]
+    return max(models, key=lambda model: model.score(*validation)).score(*test)
+
+
+def ours_from_nothing(data: Path, seed: int) -> dict[str, float]:
+    """For `with_empty_cache`, so that the time includes the backbone's pass over the whole pool."""
+    torch.set_num_threads(1)
+    return ours("even", data, 5, "names, pool", 2, seed)
+
+
+def setfit(data: Path, seed: int) -> dict[str, float]:
+    """Its paper's recipe: one epoch over 20 pairs of each kind for each row. The names are rows too.
+
+    Its head is then tuned like the other linear peers, which is not timed.
+    """
+    from datasets import Dataset
+    from setfit import SetFitModel, Trainer, TrainingArguments
+
+    train, validation, test = few_a_class("even", data, seed)
+    texts, y = labelled(train)
+    classes = np.unique(y)
+    texts, y = [*texts, *map(as_words, classes)], np.append(y, classes)
+    start = time.process_time()
+    model = SetFitModel.from_pretrained(MINILM.removeprefix("hf:"), device="cpu")
+    with TemporaryDirectory() as folder:
+        arguments = TrainingArguments(
+            folder,
+            num_iterations=20,
+            seed=seed,
+            save_strategy="no",
+            report_to="none",
+            show_progress_bar=False,
+        )
+        Trainer(model, arguments, Dataset.from_dict({"text": texts, "label": pd.factorize(y)[0]})).train()
+    seconds = time.process_time() - start
+    parts = [(model.encode(x), labels) for x, labels in ((texts, y), validation, test)]
+    return {"seconds": seconds, "accuracy": best_linear(*parts)}
 
 
 def main(
@@ -111,5 +153,7 @@ def main(
                     job = partial(ours, case, source, labels, how, 1 if validation else 2, seed)
                     jobs[f"{case} {labels}/{how}/{seed}"] = job
                 jobs[f"{case} {labels}/peers/{seed}"] = partial(peers, case, source, labels, seed)
+        jobs[f"timed/ours/{seed}"] = partial(with_empty_cache, partial(ours_from_nothing, data), seed)
+        jobs[f"timed/setfit/{seed}"] = partial(setfit, data, seed)
     chosen = {name: job for name, job in jobs.items() if name.startswith(only or "")}
     print(means(run_missing(chosen, results)).round(4).to_string())

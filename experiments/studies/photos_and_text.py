@@ -112,7 +112,7 @@ def _through_stem(model: VBClassifier, x: Any) -> np.ndarray:
     return torch.cat([model.module_.encoder.stem(batch) for batch in rows.batches(size)]).numpy()
 
 
-def _apart(case: Callable[[int], Figures], seed: int) -> Figures:
+def with_empty_cache(case: Callable[[int], Figures], seed: int) -> Figures:
     """Runs the case in a new process with an empty cache of features, so that the backbone's time counts."""
     with (
         TemporaryDirectory() as cache,
@@ -141,6 +141,8 @@ def main(
     if text:
         cases |= {"clinc/n-grams": partial(clinc, text, None), "clinc/minilm": partial(clinc, text, MINILM)}
     jobs = {
-        f"{name}/{seed}": partial(_apart, case, seed) for seed in range(seeds) for name, case in cases.items()
+        f"{name}/{seed}": partial(with_empty_cache, case, seed)
+        for seed in range(seeds)
+        for name, case in cases.items()
     }
     print(means(run_missing(jobs, results)).T.round(3))

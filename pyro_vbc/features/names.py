@@ -28,6 +28,8 @@ class NamedRows(NamedTuple):
     rows: Rows
     classes: Tensor
     """[n], the position of each row's class."""
+    are_captions: bool
+    """A name is a text like any other. A caption is unlike any photo, so it teaches less as a row."""
 
     def vectors(self, num_classes: int) -> Tensor:
         """[C, F], with zeros for the other classes."""
@@ -76,14 +78,15 @@ def named_rows(featurizer: Featurizer, config: Config, classes: list[Any]) -> Na
     if not positions:
         return None
     texts = [told[classes[position]] for position in positions]
+    are_captions = featurizer.has_backbone and bool((featurizer.backbone_settings or {}).get("has_text_half"))
     features = None
     if isinstance(featurizer.stem, SentenceStem):
         features = _as_texts(featurizer, texts)
-    elif featurizer.has_backbone and (featurizer.backbone_settings or {}).get("has_text_half"):
+    elif are_captions:
         features = _as_photos(featurizer, HuggingFace(config.encoder).embed_captions(texts))
     if features is None:
         return None
-    return NamedRows(Rows.of(features.cpu().numpy(), prepared=True), torch.tensor(positions))
+    return NamedRows(Rows.of(features.cpu().numpy(), prepared=True), torch.tensor(positions), are_captions)
 
 
 def _as_texts(featurizer: Featurizer, texts: list[str]) -> Tensor | None:

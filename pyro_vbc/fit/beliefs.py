@@ -3,24 +3,39 @@
 import numpy as np
 from scipy import sparse
 
-_SMOOTHING_ROUNDS = 8
-_NEIGHBOUR_WEIGHT = 0.7
+_SMOOTHING_ROUNDS = 4
+_MOST_NEIGHBOUR_WEIGHT = 0.8
 _SCALING_ROUNDS = 10
 _LUCK_FACTOR = 2
 """The members share most labels, so they differ less than two label sets would. Chosen on validation rows."""
-_FEW_CLASSES = 5
+FEW_CLASSES = 5
 """Up to this many classes, the pool's own estimate of the shares is kept whole. Chosen on validation rows."""
 
 
+def neighbour_weight(labels_a_class: float) -> float:
+    """How much a row's neighbours count beside the network. Chosen on validation rows.
+
+    The graph lifts a network that has one label a class. It blurs the borders that a better one has learnt.
+    """
+    return _MOST_NEIGHBOUR_WEIGHT * max(labels_a_class, 1) ** -0.25
+
+
 def smoothed(
-    graph: sparse.csr_array, probs: np.ndarray, known_rows: np.ndarray, labels: np.ndarray
+    graph: sparse.csr_array,
+    probs: np.ndarray,
+    weight: float,
+    known: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> np.ndarray:
-    """Spreads probabilities [N, C] over the graph, and sharpens them. `known_rows` keep their `labels`."""
+    """Spreads probabilities [N, C] over the graph, and sharpens them.
+
+    `known` holds the positions of some rows, and the labels that those rows keep.
+    """
     beliefs = probs.copy()
     for _ in range(_SMOOTHING_ROUNDS):
-        beliefs[known_rows] = 0
-        beliefs[known_rows, labels] = 1
-        beliefs = _NEIGHBOUR_WEIGHT * (graph @ beliefs) + (1 - _NEIGHBOUR_WEIGHT) * probs
+        if known:
+            beliefs[known[0]] = 0
+            beliefs[known] = 1
+        beliefs = weight * (graph @ beliefs) + (1 - weight) * probs
     beliefs = np.square(beliefs) + 1e-12
     return beliefs / beliefs.sum(1, keepdims=True)
 
@@ -51,7 +66,7 @@ def inferred_shares(by_member: np.ndarray, prior: np.ndarray) -> np.ndarray:
     luck = _LUCK_FACTOR * gaps.var(0).mean()
     spread = gaps.mean(0).var()
     real_part = 1 - luck / max(spread, 1e-9) if members > 1 else 0.5
-    real_part = np.clip(max(real_part, _FEW_CLASSES / classes), 0.2, 1)
+    real_part = np.clip(max(real_part, FEW_CLASSES / classes), 0.2, 1)
     shares = prior * np.exp(real_part * gaps)
     return shares / shares.sum(1, keepdims=True)
 

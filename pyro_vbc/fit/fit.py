@@ -105,7 +105,7 @@ def trained(prepared: Prepared, monitor: Monitor = QUIET) -> Prepared:
     """Trains the network on the labelled rows and then on any pool, and records how that went."""
     engine, data = prepared.engine, prepared.data
     if prepared.names:
-        data = data.with_rows_for_all(*prepared.names, engine.plan.members)
+        data = data.with_rows_for_all(prepared.names.rows, prepared.names.classes, engine.plan.members)
     log = monitor.log or (lambda line: None)
     log("\n".join(_summary(prepared)))
     checkpoint = None

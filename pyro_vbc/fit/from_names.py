@@ -55,13 +55,13 @@ def with_stand_in_labels(examples: Examples, config: Config, progress: bool) -> 
     sample = np.sort(np.random.default_rng(config.seed).permutation(len(examples))[:MOST_ROWS])
     rows = featurizer.features(featurizer.schema.encode(examples.inputs[sample], Missing()), progress)
     view, name_view = neighbour_view(featurizer, rows, names.rows).split([len(rows), len(names.rows)])
-    log_beliefs = name_beliefs(view, neighbour_graph(view), name_view)
-    likeliest = log_beliefs.argmax(1)
+    beliefs = name_beliefs(view, neighbour_graph(view), name_view)
+    likeliest = beliefs.argmax(1)
     labels = np.full(len(examples), None)
     for position in np.unique(likeliest):
         own = np.flatnonzero(likeliest == position)
         count = min(_MOST_STAND_INS, max(1, round(_TYPICAL_SHARE * len(own))))
-        typical = own[np.argsort(-log_beliefs[own, position], kind="stable")[:count]]
+        typical = own[np.argsort(-beliefs[own, position], kind="stable")[:count]]
         labels[sample[typical]] = task.classes[position]
     return replace(examples, labels=labels).with_metadata(
         selection=np.full(len(examples), CHOSEN), rater=None

@@ -1,7 +1,8 @@
 """What the classes' names say of each unlabelled row, and how much that counts beside the labels.
 
 A name only points toward its class. So a few rounds of EM move each class to the mean of its rows, and
-smooth the result over each row's neighbours. The settings were chosen on CLINC150's validation rows.
+smooth the result over each row's neighbours. The settings were chosen on training and validation rows of
+CLINC150 and TrashNet, with even and with skewed classes.
 """
 
 import numpy as np
@@ -9,24 +10,26 @@ from scipy import sparse, special
 from torch import Tensor, nn
 
 from pyro_vbc.data.training_set import TrainingSet
+from pyro_vbc.fit.beliefs import FEW_CLASSES, neighbour_weight, smoothed, with_shares
 
 _ROUNDS = 4
 _NAME_SPREAD = 2.3
 """The standard deviation of the names' logits. Their own scale differs between text and photos."""
-_NAME_WEIGHT = 0.3
+_NAME_WEIGHT = 0.7
 """How much those logits still count, once the classes have means of their own."""
-_SHARPNESS = 18
+_SHARPNESS = 15
 """The factor on the cosine between a row and a class's mean."""
-_HOPS = 3
-_NEIGHBOUR_WEIGHT = 0.7
-_EVENNESS = 0.95
-"""From 0 to 1, how strongly the classes are pulled toward equal shares."""
-_SCALING_ROUNDS = 8
-_POWERS = (0.0, 0.1, 0.25, 0.5)
+_LEAST_REAL_PART = 0.5
+"""A vague name draws too many rows. So of the differences in log share, only this part is believed."""
+_POWERS = (0.0, 0.1, 0.25, 0.5, 1.0, 2.0)
+_FIRST_POWER = 2.0
+"""The power with one label a class, when too few labels are held out to choose it."""
+_LEAST_BELIEF = 1e-4
+"""The names alone never rule a class out."""
 
 
 def name_beliefs(view: Tensor, graph: sparse.csr_array, name_view: Tensor) -> np.ndarray:
-    """[N, n] log-probabilities of the named classes, for rows with this `view` [N, D] and `graph` [N, N].
+    """[N, n] probabilities of the named classes, for rows with this `view` [N, D] and `graph` [N, N].
 
     `name_view` [n, D] has the names in the same space. No label has a part in the result.
     """
@@ -35,53 +38,49 @@ def name_beliefs(view: Tensor, graph: sparse.csr_array, name_view: Tensor) -> np
     name_logits *= _NAME_SPREAD / max(name_logits.std(), 1e-9)
     logits = name_logits
     for _ in range(_ROUNDS):
-        own = beliefs = _evened(logits)
-        for _ in range(_HOPS):
-            beliefs = _NEIGHBOUR_WEIGHT * (graph @ beliefs) + (1 - _NEIGHBOUR_WEIGHT) * own
-        beliefs = _evened(2 * np.log(beliefs + 1e-12))
+        beliefs = _evened(special.softmax(logits, 1) + 1e-12)
+        beliefs = _evened(smoothed(graph, beliefs, neighbour_weight(labels_a_class=0)))
         means = beliefs.T @ points
         means /= np.linalg.norm(means, axis=1, keepdims=True).clip(1e-12)
         logits = _NAME_WEIGHT * name_logits + _SHARPNESS * points @ means.T
-    return np.log(beliefs + 1e-12)
+    return beliefs
 
 
-def _evened(logits: np.ndarray) -> np.ndarray:
-    """Probabilities [N, n] in which no class is far commoner than the others, by Sinkhorn's iteration."""
-    probs = special.softmax(logits.astype(np.float32), 1) + 1e-30
-    factors = np.ones(probs.shape[1], np.float32)
-    for _ in range(_SCALING_ROUNDS):
-        shares = factors * ((1 / (probs @ factors)) @ probs) / len(probs)
-        factors = (factors / (shares * len(factors)).clip(1e-6)) ** _EVENNESS
-    probs = probs * factors
-    return probs / probs.sum(1, keepdims=True)
+def _evened(probs: np.ndarray) -> np.ndarray:
+    """Probabilities [N, n] whose classes have more equal shares."""
+    real_part = min(1, max(_LEAST_REAL_PART, FEW_CLASSES / probs.shape[1]))
+    shares = probs.mean(0) ** real_part
+    return with_shares(probs, shares / shares.sum())
 
 
 def joined_with_names(
     by_member: list[np.ndarray], from_names: np.ndarray, data: TrainingSet
 ) -> list[np.ndarray]:
-    """Each member's probabilities [N, C], times a power of the names' beliefs, which are logarithms [N, C].
-
-    The power is the one that predicts the held-out labels best, so labels take over as they come.
-    """
-    y = data.y.numpy()
-    splits = [data.split.of_member(index) for index in range(len(by_member))]
+    """Each member's probabilities [N, C], times a power of the names' beliefs [N, C]."""
     log_probs = [np.log(probs + 1e-12) for probs in by_member]
+    log_names = np.log(from_names + _LEAST_BELIEF)
+    power = _power_of_names(log_probs, log_names, data)
+    return [special.softmax(own + power * log_names, 1) for own in log_probs]
 
-    def mean_hit(power: float) -> float:
-        hits = []
-        for split, own in zip(splits, log_probs, strict=True):
-            rows = data.split.at_random(split.validation)
-            hits += list(
-                special.softmax(own[rows] + power * from_names[rows], 1)[np.arange(len(rows)), y[rows]]
-            )
-        return float(np.mean(hits)) if hits else power
 
-    power = max(_POWERS, key=mean_hit)
-    joined = []
-    for split, own in zip(splits, log_probs, strict=True):
-        # A network underrates a class of which it has seen only the name. The names alone speak for it.
-        has_no_label = np.bincount(y[split.train], minlength=own.shape[1]) == 0
-        unlabelled = np.exp(from_names) * has_no_label
-        labelled = special.softmax(np.where(has_no_label, -np.inf, own + power * from_names), 1)
-        joined.append(unlabelled + labelled * (1 - unlabelled.sum(1, keepdims=True)).clip(0))
-    return joined
+def _power_of_names(log_probs: list[np.ndarray], log_names: np.ndarray, data: TrainingSet) -> float:
+    """The power under which the held-out labels are likeliest. So labels take over as they come."""
+    y, num_classes = data.y.numpy(), log_names.shape[1]
+    held_out = []
+    for index in range(len(log_probs)):
+        own = data.split.of_member(index)
+        rows = data.split.at_random(own.validation)
+        # A member that lacks the only label of a class would make the names seem better than they are.
+        held_out.append(rows[np.isin(y[rows], y[own.train])])
+    rows = np.concatenate(held_out)
+    if len(rows) < num_classes:
+        return _FIRST_POWER * min(1, num_classes / len(data.split.train))
+    of_network = np.concatenate([own[at] for own, at in zip(log_probs, held_out, strict=True)])
+    labels = (np.arange(len(rows)), y[rows])
+
+    def log_likelihood(power: float) -> float:
+        """At the best temperature, or else the names would gain merely by making the network surer."""
+        logits = of_network + power * log_names[rows]
+        return max(special.log_softmax(logits / t, 1)[labels].sum() for t in np.geomspace(0.4, 6, 12))
+
+    return max(_POWERS, key=log_likelihood)

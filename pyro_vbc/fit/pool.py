@@ -20,7 +20,7 @@ from pyro_vbc.data.targets import Beliefs
 from pyro_vbc.data.training_set import TrainingSet
 from pyro_vbc.errors import warn
 from pyro_vbc.features.neighbours import neighbour_graph, neighbour_view
-from pyro_vbc.fit.beliefs import inferred_shares, prior_shares, smoothed, with_shares
+from pyro_vbc.fit.beliefs import inferred_shares, neighbour_weight, prior_shares, smoothed, with_shares
 from pyro_vbc.fit.name_beliefs import joined_with_names, name_beliefs
 from pyro_vbc.fit.prepare import Prepared
 from pyro_vbc.predictor.engine import Engine
@@ -103,9 +103,9 @@ def learn_from_pool(prepared: Prepared, progress: bool, callbacks: Sequence[Call
 
 
 def _said_by_names(prepared: Prepared, view: Tensor, graph: sparse.csr_array) -> np.ndarray | None:
-    """[N, C] log-probabilities for the labelled rows, the names and the pool. None unless all have names."""
+    """[N, C] probabilities for the labelled rows, the names and the pool. None unless all have captions."""
     names, data = prepared.names, prepared.data
-    if names is None or len(names.classes) < len(prepared.task.classes):
+    if names is None or not names.are_captions or len(names.classes) < len(prepared.task.classes):
         return None
     return name_beliefs(view, graph, view[len(data) - len(names.classes) : len(data)])
 
@@ -120,8 +120,9 @@ def _e_step(
     by_member = [_probs_at_mean(engine, index, all_rows) for index in range(members)]
     if from_names is not None:
         by_member = joined_with_names(by_member, from_names, data)
+    weight = neighbour_weight(len(data) / len(engine.task.classes))
     by_member = [
-        smoothed(graph, probs, labelled, y[labelled])[len(data) :]
+        smoothed(graph, probs, weight, (labelled, y[labelled]))[len(data) :]
         for probs, labelled in zip(by_member, data.epoch_rows(members), strict=True)
     ]
     random_rows = data.split.at_random(data.split.train)

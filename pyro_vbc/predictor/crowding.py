@@ -52,7 +52,9 @@ def crowding_scores(
     size = min(_MOST_ANCHORS, len(points), max(round(independent_rows), 2 * _COUNTED_NEIGHBOURS))
     sampled, others = np.split(np.random.default_rng(0).permutation(len(points)), [size])
     # Copies of a row count toward the density. As neighbours they would only repeat each other.
-    _, firsts, anchor_of_sampled, copies = np.unique(_fingerprints(places[sampled]), return_index=True, return_inverse=True, return_counts=True)
+    _, firsts, anchor_of_sampled, copies = np.unique(
+        _fingerprints(places[sampled]), return_index=True, return_inverse=True, return_counts=True
+    )
     sample = sampled[firsts]
     anchors = points[sample]
     among_anchors = _squared_distances(anchors, anchors)

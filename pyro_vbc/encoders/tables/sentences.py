@@ -39,7 +39,7 @@ class Sentences(TextTable):
         # Beside other columns, the embedding's projection learns slowly and decays strongly, as the n-grams'
         # vectors do. Otherwise the network would memorise the texts before it learns those columns.
         ({}, {"text_width": 64, "text_dropout": 0.3, "rates": {Role.TEXT_VECTORS: (0.1, 300)} | RATES}),
-        ({"columns": (0, 1)}, {"text_width": 0, "learning_rate": 0.008}),
+        ({"columns": (0, 1)}, {"text_width": 0, "text_dropout": 0.5, "learning_rate": 0.008}),
     )
 
     @property
