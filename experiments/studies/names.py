@@ -96,7 +96,7 @@ def ours_from_nothing(data: Path, seed: int) -> dict[str, float]:
 def setfit(data: Path, seed: int) -> dict[str, float]:
     """Its paper's recipe: one epoch over 20 pairs of each kind for each row. The names are rows too.
 
-    Its head is then tuned like the other linear peers, which is not timed.
+    It trains in bfloat16, which is faster. Its head is then tuned like the other linear peers, which is not timed.
     """
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
@@ -107,7 +107,7 @@ def setfit(data: Path, seed: int) -> dict[str, float]:
     texts, y = [*texts, *map(as_words, classes)], np.append(y, classes)
     start = time.process_time()
     model = SetFitModel.from_pretrained(MINILM.removeprefix("hf:"), device="cpu")
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder, torch.autocast("cpu", cache_enabled=False):
         arguments = TrainingArguments(
             folder,
             num_iterations=20,

@@ -17,7 +17,7 @@ def neighbour_weight(labels_a_class: float) -> float:
 
     The graph lifts a network that has one label a class. It blurs the borders that a better one has learnt.
     """
-    return _MOST_NEIGHBOUR_WEIGHT * max(labels_a_class, 1) ** -0.25
+    return _MOST_NEIGHBOUR_WEIGHT * (max(labels_a_class, 2) / 2) ** -0.25
 
 
 def smoothed(

@@ -36,6 +36,9 @@ from pyro_vbc.utils.tensor_files import copied_state
 MOST_ROWS = 50_000
 """A larger pool is sampled, since the time to find neighbours grows with the square of the rows."""
 ROUNDS = 3
+_MORE_ROUNDS = 2
+_VERY_FEW_LABELS = 3
+"""With fewer labels a class, the network still gains from more rounds."""
 _STEPS = 100
 """The fewest SVI steps in a round."""
 _BATCH_ROWS = 128
@@ -80,8 +83,11 @@ def learn_from_pool(prepared: Prepared, progress: bool, callbacks: Sequence[Call
     view = neighbour_view(prepared.featurizer, data.rows, data.pool)
     graph = neighbour_graph(view)
     from_names = _said_by_names(prepared, view, graph)
-    for number in range(ROUNDS):
-        beliefs, shares = _e_step(engine, data, graph, from_names)
+    labels_a_class = len(data) / len(engine.task.classes)
+    for number in range(ROUNDS + _MORE_ROUNDS * (labels_a_class < _VERY_FEW_LABELS)):
+        # A round improves the network about as much as twice the labels would.
+        weight = neighbour_weight(labels_a_class * 2**number)
+        beliefs, shares = _e_step(engine, data, graph, weight, from_names)
         believed = data.with_pool_believed(beliefs)
         seed = derived_seed(engine.config.seed, number, 1)
         of_round = [_in_round(callback, number + 1) for callback in callbacks]
@@ -111,7 +117,7 @@ def _said_by_names(prepared: Prepared, view: Tensor, graph: sparse.csr_array) ->
 
 
 def _e_step(
-    engine: Engine, data: TrainingSet, graph: sparse.csr_array, from_names: np.ndarray | None
+    engine: Engine, data: TrainingSet, graph: sparse.csr_array, weight: float, from_names: np.ndarray | None
 ) -> tuple[list[Beliefs], np.ndarray]:
     """Each member's q(y) for the pool, and the pool's class shares [C]."""
     assert data.pool is not None
@@ -120,7 +126,6 @@ def _e_step(
     by_member = [_probs_at_mean(engine, index, all_rows) for index in range(members)]
     if from_names is not None:
         by_member = joined_with_names(by_member, from_names, data)
-    weight = neighbour_weight(len(data) / len(engine.task.classes))
     by_member = [
         smoothed(graph, probs, weight, (labelled, y[labelled]))[len(data) :]
         for probs, labelled in zip(by_member, data.epoch_rows(members), strict=True)
