@@ -1,8 +1,9 @@
 """The Variational Bayes Classifier in Pyro.
 
-Start with `VBClassifier`, a scikit-learn estimator for tables, texts and images. `compare` measures several
-fitted classifiers. To write your own part, subclass `Guide`, `Prior` or `Likelihood`, and test it with
-`check_part`. `plot` draws the pictures of the report.
+Start with `VBClassifier`, a scikit-learn estimator for tables, texts and images. `Triage` gets every row
+answered, by people or by the model. `compare` measures several fitted classifiers.
+To write your own part, subclass `Guide`, `Prior` or `Likelihood`, and test it with `check_part`.
+`plot` draws the pictures of the report.
 """
 
 # ruff: noqa: F401
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from pyro_vbc.evaluation.draws import Draws
     from pyro_vbc.inference.base import Guide, Likelihood, Prior
     from pyro_vbc.plugins.checks import check_part
+    from pyro_vbc.triage.work import Triage
 
 __version__ = "0.1.0"
 
@@ -28,6 +30,7 @@ if not (_here / "guides").is_dir() and (_here.parent / "guides").is_dir():
 # Resolved on first use, so that `pyro-vbc --help` does not import torch.
 _MODULE_OF = {
     "VBClassifier": "estimator",
+    "Triage": "triage.work",
     "compare": "comparison",
     "check_part": "plugins.checks",
     "Guide": "inference.base",

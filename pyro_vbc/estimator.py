@@ -1030,10 +1030,13 @@ class VBClassifier(
         """
         parts = {"guide": guide, "prior": prior, "likelihood": likelihood}
         predictor = folder.load(Path(path).expanduser(), device, encoder=encoder, **parts)
+        return cls._of(predictor, parts)
+
+    @classmethod
+    def _of(cls, predictor: Predictor, own_parts: dict[str, Any]) -> Self:
         settings = dict(vars(predictor.config))
         settings["random_state"] = settings.pop("seed")
-        # The config holds a class where the user passed a file, and `get_params` should give the file.
-        settings |= {kind: part for kind, part in parts.items() if part is not None}
+        settings |= {kind: part for kind, part in own_parts.items() if part is not None}
         return cls(**settings)._adopt(predictor)
 
     @property

@@ -288,3 +288,35 @@ def official(monkeypatch, write_folder, write_idx):
 def short_rounds(monkeypatch):
     """Fewer steps on unlabelled rows."""
     monkeypatch.setattr("pyro_vbc.fit.pool._STEPS", 20)
+
+
+WORDS = [
+    "[PAD]",
+    "[UNK]",
+    "[CLS]",
+    "[SEP]",
+    "[MASK]",
+    *FILLERS,
+    *(word for words in TOPICS.values() for word in words),
+]
+
+
+def save_tokenizer(folder):
+    import transformers
+
+    transformers.BertTokenizer({word: i for i, word in enumerate(WORDS)}).save_pretrained(folder)
+
+
+@pytest.fixture
+def reader():
+    """A random BERT that is wide enough for a text's embedding to show its words."""
+    import transformers
+
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    model = transformers.BertModel(
+        transformers.BertConfig(vocab_size=len(WORDS), max_position_embeddings=18, **sizes)
+    )
+    model.embeddings.position_embeddings.weight.data.zero_()
+    model.save_pretrained("reader")
+    save_tokenizer("reader")
+    return "hf:reader"

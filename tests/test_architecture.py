@@ -27,7 +27,8 @@ ORDER = [
     *("errors", "utils", "settings", "stats", "data"),
     *("inference", "priors", "likelihoods", "guides", "encoders", "features", "model"),
     *("plugins", "tasks", "predictor", "calibration", "training", "fit"),
-    *("labelling", "store", "evaluation", "report", "estimator", "comparison", "plot", "serving", "cli"),
+    *("labelling", "store", "evaluation", "report", "estimator", "comparison"),
+    *("triage", "plot", "serving", "cli"),
 ]
 """Each imports only from those before it."""
 

@@ -96,7 +96,7 @@ def ours_from_nothing(data: Path, seed: int) -> dict[str, float]:
 def setfit(data: Path, seed: int) -> dict[str, float]:
     """Its paper's recipe: one epoch over 20 pairs of each kind for each row. The names are rows too.
 
-    It trains in bfloat16, which is faster. Its head is then tuned like the other linear peers, which is not timed.
+    It trains in bfloat16, which is faster. Its head is then tuned like the other linear peers, untimed.
     """
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
@@ -144,9 +144,7 @@ def main(
     for seed in range(seeds):
         for case, source in sources.items():
             for labels in LABELS_A_CLASS[case]:
-                hows = {0: ["names, pool"], 100: ["labels alone", "names"]}.get(
-                    labels, ["names", "names, pool"]
-                )
+                hows = {0: ["names, pool"], 100: ["labels alone"]}.get(labels, ["names", "names, pool"])
                 if (case, labels) == ("even", 5):
                     hows += ["pool", "codes, pool"]
                 for how in hows:

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from pyro_vbc import __version__
-from pyro_vbc.cli.arguments import COMMANDS
+from pyro_vbc.cli.arguments import COMMANDS, ModelFlags
 from pyro_vbc.data.readers.compression import with_archive_names
 from pyro_vbc.errors import DataWarning, DriftFound, InputError, TrainingDiverged, is_out_of_memory
 
@@ -26,6 +26,8 @@ _COLOURS_AND_FRAMES = re.compile(r"\x1b\[[\d;]*m|[\u2500-\u257f]")
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command line. Returns 0, or 1 for a failure, 2 for a mistake, 3 for drift, 130 after Ctrl-C."""
     words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["triage"]:  # its commands have two words
+        words = [" ".join(words[:2]), *words[2:]] if words[1:2] not in ([], ["-h"], ["--help"]) else []
     if not words or words[0] in ("-h", "--help", "--version"):
         print(f"pyro-vbc {__version__}" if words == ["--version"] else _usage())
         return 0
@@ -41,7 +43,7 @@ def _run(command: str, words: list[str]) -> None:
     for name, value in vars(arguments).items():
         if isinstance(value, Path):  # the shell leaves a quoted ~ alone
             setattr(arguments, name, Path(os.path.expanduser(value)))
-    _import_without_gc(f"pyro_vbc.cli.{command}").run(arguments)
+    _import_without_gc(f"pyro_vbc.cli.{command.split()[0]}").run(arguments)
 
 
 def _import_without_gc(module: str) -> ModuleType:
@@ -107,7 +109,7 @@ def _with_notes(message: str, error: BaseException) -> str:
 
 
 def _usage() -> str:
-    lines = [f"  {command:<11}{flags.__doc__}" for command, flags in COMMANDS.items()]
+    lines = [f"  {command:<16}{flags.__doc__}" for command, flags in COMMANDS.items()]
     return "\n".join(["usage: pyro-vbc COMMAND [--help]", "", *lines])
 
 
@@ -117,8 +119,8 @@ def _parse(command: str, words: list[str]) -> Any:
 
     if command not in COMMANDS:
         raise InputError(f"there is no command {command!r}: choose from {', '.join(COMMANDS)}")
-    # Only `train` has switches that are on by default, and so need a --no- form.
-    markers = () if command == "train" else (tyro.conf.FlagCreatePairsOff,)
+    # Only the model's switches may be on by default, and so need a --no- form.
+    markers = () if issubclass(COMMANDS[command], ModelFlags) else (tyro.conf.FlagCreatePairsOff,)
     tyro_error = io.StringIO()
     try:
         with contextlib.redirect_stderr(tyro_error):

@@ -41,6 +41,21 @@ class FileFlags:
 
 
 @dataclass(kw_only=True)
+class _ClassesAndColumns:
+    classes: Annotated[Path | None, conf.arg(metavar="FILE")] = None
+    """All classes: a name on each line, or a table with the columns class and description.
+    For text and photos, --data then needs no labels."""
+    ignore: Columns = ()
+    """Columns to leave out."""
+    numeric: Columns = ()
+    """Columns of numbers, whatever they look like. Other text in them counts as empty."""
+    categorical: Columns = ()
+    """Columns of categories, whatever they look like. For the target: each cell is one class."""
+    text: Columns = ()
+    """Columns of free text."""
+
+
+@dataclass(kw_only=True)
 class _TrainInput:
     data: str = "digits"
     """A name (digits, mnist, fashion-mnist, cifar10, cifar100, svhn, imagenet), a folder or a file."""
@@ -51,19 +66,8 @@ class _TrainInput:
     By default 0.2, or less of a huge set with many classes. 0 trains on all rows and measures nothing."""
     target: Columns = ()
     """A table's label column, or several yes/no columns."""
-    classes: Annotated[Path | None, conf.arg(metavar="FILE")] = None
-    """All classes: a name on each line, or a table with the columns class and description.
-    For text and photos, --data then needs no labels."""
     tags: str | None = None
     """The separator, if each cell of the target lists several tags. The separator | needs no flag."""
-    ignore: Columns = ()
-    """Columns to leave out."""
-    numeric: Columns = ()
-    """Columns of numbers, whatever they look like. Other text in them counts as empty."""
-    categorical: Columns = ()
-    """Columns of categories, whatever they look like. For the target: each cell is one class."""
-    text: Columns = ()
-    """Columns of free text."""
     subgroups: Columns = ()
     """The sets and the error bound hold within each combination of these columns' values.
     Name a column under --ignore too if it must not be learnt from."""
@@ -92,9 +96,7 @@ class _TrainInput:
 
 
 @dataclass(kw_only=True)
-class Train(Options, FileFlags, _TrainInput):
-    """Train a classifier, measure it, and save it with a report."""
-
+class ModelFlags(Options, _ClassesAndColumns):
     guide: str = "lvvc"
     """q(z|x): lvvc, fvvc, distance, lowrank, or a .py file of your own."""
     prior: str = "orthogonal"
@@ -111,6 +113,11 @@ class Train(Options, FileFlags, _TrainInput):
     """Multi-label: learnt, random, or a text file with one label a line and a blank line between layers."""
     seed: int = 0
     """Seeds the split, the initial weights and the noise."""
+
+
+@dataclass(kw_only=True)
+class Train(ModelFlags, FileFlags, _TrainInput):
+    """Train a classifier, measure it, and save it with a report."""
 
 
 @dataclass(kw_only=True)
@@ -253,6 +260,57 @@ class Check:
     """A .py file, or a name."""
 
 
+@dataclass
+class _Work:
+    work: conf.Positional[Path]
+    """The work folder."""
+
+
+@dataclass
+class TriageAdd(ModelFlags, FileFlags, _Work):
+    """Add rows that need an answer. The first call makes the folder, and settles the model's flags."""
+
+    data: conf.Positional[str]
+    """A table, or a folder of images or texts."""
+    target: Annotated[str | None, conf.arg(metavar="COLUMN")] = None
+    """The column of the labels that some rows have already. For class folders, give the word folder."""
+    max_error: float | None = None
+    """The largest share of the model's answers that may be wrong. By default 0.05."""
+    run: Path | None = None
+    """A run to start from, in place of the model's flags."""
+
+
+@dataclass
+class TriageAsk(_OwnParts, _Work):
+    """Write the rows that people should label next."""
+
+    out: Path
+    """A new .csv file, or a new .json file of tasks for Label Studio."""
+    count: int = 200
+    """The most rows to write."""
+
+
+@dataclass
+class TriageTell(_Work):
+    """Read people's labels."""
+
+    file: conf.Positional[Path]
+    """A table from ask or answers with its labels filled in, or Label Studio's export."""
+
+
+@dataclass
+class TriageStatus(_Work):
+    """Say where the work stands, and write its report."""
+
+
+@dataclass
+class TriageAnswers(_Work):
+    """Write every row with its label, and with who gave that label."""
+
+    out: Path
+    """A new .csv file."""
+
+
 INPUT_FLAGS = (
     *("data", "test_data", "unlabelled", "calibration_data", "input", "pool", "images", "costs", "ood"),
     *("corruptions_dir", "guide", "prior", "likelihood", "partition", "classes"),
@@ -261,4 +319,8 @@ INPUT_FLAGS = (
 
 COMMANDS: dict[str, type] = {
     flags.__name__.lower(): flags for flags in (Train, Predict, Evaluate, Calibrate, Suggest, Export, Check)
+}
+COMMANDS |= {
+    f"triage {flags.__name__.removeprefix('Triage').lower()}": flags
+    for flags in (TriageAdd, TriageAsk, TriageTell, TriageStatus, TriageAnswers)
 }

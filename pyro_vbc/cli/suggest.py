@@ -1,6 +1,5 @@
 """pyro-vbc suggest"""
 
-import os
 import sys
 import warnings
 from dataclasses import replace
@@ -15,8 +14,7 @@ from pyro_vbc.cli.reading import read_options_from
 from pyro_vbc.data.examples import TRAIN_ONLY, Examples, ImageFiles, ReadOptions, Table
 from pyro_vbc.data.labels import lacks_label
 from pyro_vbc.data.readers import sources
-from pyro_vbc.data.readers.compression import with_archive_names
-from pyro_vbc.data.rounds import as_cell, write_round
+from pyro_vbc.data.rounds import path_from, write_round
 from pyro_vbc.data.schema import Missing
 from pyro_vbc.data.selection import mark_random_sample
 from pyro_vbc.errors import DataWarning, InputError
@@ -98,13 +96,4 @@ def _columns(chosen: Examples, folder: Path) -> dict[str, list[Any]]:
     if isinstance(chosen.inputs, Table):
         return {name: cells.tolist() for name, cells in chosen.inputs.frame.items()}
     assert isinstance(chosen.inputs, ImageFiles)
-    return {"image": [_path_from(folder, str(path)) for path in chosen.inputs.paths]}
-
-
-def _path_from(folder: Path, file: str) -> str:
-    """A picture in a ZIP archive is named as photos.zip/cat/1.jpg."""
-    path = Path(os.path.abspath(with_archive_names(file)))
-    if path.drive != folder.drive:  # on Windows, no relative path leads to another drive
-        return path.as_posix()
-    relative = Path(os.path.relpath(path, folder)).as_posix()
-    return relative if as_cell(relative) == relative else f"./{relative}"
+    return {"image": [path_from(folder, str(path)) for path in chosen.inputs.paths]}

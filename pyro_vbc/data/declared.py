@@ -40,15 +40,20 @@ def with_declared_classes(examples: Examples, classes: Collection[Any] | None) -
     return replace(examples, labels=spellings[codes])
 
 
+def nearest_name(label: str, names: list[str], likeness: float = 0) -> str | None:
+    """The name that is spelt most like the label, if their `likeness` from 0 to 1 is at least so large."""
+    by_key = {name_key(name): name for name in names}
+    nearest = difflib.get_close_matches(name_key(label), by_key, n=1, cutoff=likeness)
+    return by_key[nearest[0]] if nearest else None
+
+
 def _repeated(names: list[str]) -> list[str]:
     return [name for name in dict.fromkeys(names) if names.count(name) > 1]
 
 
 def _undeclared(label: str, rows: int, names: list[str], source: str) -> str:
-    by_key = {name_key(name): name for name in names}
-    (nearest,) = difflib.get_close_matches(name_key(label), by_key, n=1, cutoff=0)
     counted = "1 row" if rows == 1 else f"{rows:,} rows"
     return (
         f"{source} has {counted} with the label {label!r}, which is not among the declared classes; "
-        f"the nearest is {by_key[nearest]!r}: correct the label, or declare it"
+        f"the nearest is {nearest_name(label, names)!r}: correct the label, or declare it"
     )

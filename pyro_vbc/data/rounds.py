@@ -6,6 +6,7 @@ taken off again when the round is read. The column train_only shows that a table
 
 import csv
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -17,6 +18,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_vbc.data.examples import TRAIN_ONLY, Table
+from pyro_vbc.data.readers.compression import with_archive_names
 from pyro_vbc.data.tables.cells import LISTS, as_text, list_text, name_key
 from pyro_vbc.utils.files import replacing
 
@@ -57,12 +59,12 @@ def unescaped(table: Table) -> Table:
     marks = [name for name in table.column_names if name_key(name) == TRAIN_ONLY]
     if not marks:
         return table
-    frame = table.frame.rename(columns=_unescaped_cell)
+    frame = table.frame.rename(columns=unescaped_cell)
     if TRAIN_ONLY not in marks:
         frame = frame.rename(columns={marks[0]: TRAIN_ONLY})
     for name, cells in list(frame.items()):
         if cells.dtype.kind in "OU" and any(map(_is_escaped, cells)):
-            frame[name] = pd.Series(map(_unescaped_cell, cells), cells.index, object)
+            frame[name] = pd.Series(map(unescaped_cell, cells), cells.index, object)
     return replace(table, frame=frame)
 
 
@@ -70,5 +72,14 @@ def _is_escaped(cell: object) -> bool:
     return isinstance(cell, str) and bool(_ESCAPED.match(cell))
 
 
-def _unescaped_cell(cell: Any) -> Any:
+def unescaped_cell(cell: Any) -> Any:
     return cell[1:] if _is_escaped(cell) else cell
+
+
+def path_from(folder: Path, file: str) -> str:
+    """A picture in a ZIP archive is named as photos.zip/cat/1.jpg."""
+    path = Path(os.path.abspath(with_archive_names(file)))
+    if path.drive != folder.drive:  # on Windows, no relative path leads to another drive
+        return path.as_posix()
+    relative = Path(os.path.relpath(path, folder)).as_posix()
+    return relative if as_cell(relative) == relative else f"./{relative}"

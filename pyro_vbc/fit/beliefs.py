@@ -8,8 +8,9 @@ _MOST_NEIGHBOUR_WEIGHT = 0.8
 _SCALING_ROUNDS = 10
 _LUCK_FACTOR = 2
 """The members share most labels, so they differ less than two label sets would. Chosen on validation rows."""
-FEW_CLASSES = 5
+_FEW_CLASSES = 5
 """Up to this many classes, the pool's own estimate of the shares is kept whole. Chosen on validation rows."""
+_LEAST_REAL_PART = 0.5
 
 
 def neighbour_weight(labels_a_class: float) -> float:
@@ -25,8 +26,9 @@ def smoothed(
     probs: np.ndarray,
     weight: float,
     known: tuple[np.ndarray, np.ndarray] | None = None,
+    power: float = 2,
 ) -> np.ndarray:
-    """Spreads probabilities [N, C] over the graph, and sharpens them.
+    """Spreads probabilities [N, C] over the graph, and sharpens them by this `power`.
 
     `known` holds the positions of some rows, and the labels that those rows keep.
     """
@@ -36,7 +38,7 @@ def smoothed(
             beliefs[known[0]] = 0
             beliefs[known] = 1
         beliefs = weight * (graph @ beliefs) + (1 - weight) * probs
-    beliefs = np.square(beliefs) + 1e-12
+    beliefs = beliefs**power + 1e-12
     return beliefs / beliefs.sum(1, keepdims=True)
 
 
@@ -66,9 +68,19 @@ def inferred_shares(by_member: np.ndarray, prior: np.ndarray) -> np.ndarray:
     luck = _LUCK_FACTOR * gaps.var(0).mean()
     spread = gaps.mean(0).var()
     real_part = 1 - luck / max(spread, 1e-9) if members > 1 else 0.5
-    real_part = np.clip(max(real_part, FEW_CLASSES / classes), 0.2, 1)
+    real_part = np.clip(max(real_part, _FEW_CLASSES / classes), 0.2, 1)
     shares = prior * np.exp(real_part * gaps)
     return shares / shares.sum(1, keepdims=True)
+
+
+def evened(probs: np.ndarray) -> np.ndarray:
+    """Probabilities [N, C] whose classes have more equal shares, where no folds can measure the luck.
+
+    A vague name or a class with many labels draws too many rows. So only a part of each difference is kept.
+    """
+    real_part = min(1, max(_LEAST_REAL_PART, _FEW_CLASSES / probs.shape[1]))
+    shares = probs.mean(0) ** real_part
+    return with_shares(probs, shares / shares.sum())
 
 
 def with_shares(beliefs: np.ndarray, shares: np.ndarray) -> np.ndarray:

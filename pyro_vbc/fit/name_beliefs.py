@@ -10,7 +10,7 @@ from scipy import sparse, special
 from torch import Tensor, nn
 
 from pyro_vbc.data.training_set import TrainingSet
-from pyro_vbc.fit.beliefs import FEW_CLASSES, neighbour_weight, smoothed, with_shares
+from pyro_vbc.fit.beliefs import evened, neighbour_weight, smoothed
 
 _ROUNDS = 4
 _NAME_SPREAD = 2.3
@@ -19,8 +19,6 @@ _NAME_WEIGHT = 0.7
 """How much those logits still count, once the classes have means of their own."""
 _SHARPNESS = 15
 """The factor on the cosine between a row and a class's mean."""
-_LEAST_REAL_PART = 0.5
-"""A vague name draws too many rows. So of the differences in log share, only this part is believed."""
 _POWERS = (0.0, 0.1, 0.25, 0.5, 1.0, 2.0)
 _FIRST_POWER = 2.0
 """The power with one label a class, when too few labels are held out to choose it."""
@@ -38,19 +36,12 @@ def name_beliefs(view: Tensor, graph: sparse.csr_array, name_view: Tensor) -> np
     name_logits *= _NAME_SPREAD / max(name_logits.std(), 1e-9)
     logits = name_logits
     for _ in range(_ROUNDS):
-        beliefs = _evened(special.softmax(logits, 1) + 1e-12)
-        beliefs = _evened(smoothed(graph, beliefs, neighbour_weight(labels_a_class=0)))
+        beliefs = evened(special.softmax(logits, 1) + 1e-12)
+        beliefs = evened(smoothed(graph, beliefs, neighbour_weight(labels_a_class=0)))
         means = beliefs.T @ points
         means /= np.linalg.norm(means, axis=1, keepdims=True).clip(1e-12)
         logits = _NAME_WEIGHT * name_logits + _SHARPNESS * points @ means.T
     return beliefs
-
-
-def _evened(probs: np.ndarray) -> np.ndarray:
-    """Probabilities [N, n] whose classes have more equal shares."""
-    real_part = min(1, max(_LEAST_REAL_PART, FEW_CLASSES / probs.shape[1]))
-    shares = probs.mean(0) ** real_part
-    return with_shares(probs, shares / shares.sum())
 
 
 def joined_with_names(

@@ -87,11 +87,11 @@ def learn_from_pool(prepared: Prepared, progress: bool, callbacks: Sequence[Call
     for number in range(ROUNDS + _MORE_ROUNDS * (labels_a_class < _VERY_FEW_LABELS)):
         # A round improves the network about as much as twice the labels would.
         weight = neighbour_weight(labels_a_class * 2**number)
-        beliefs, shares = _e_step(engine, data, graph, weight, from_names)
-        believed = data.with_pool_believed(beliefs)
         seed = derived_seed(engine.config.seed, number, 1)
         of_round = [_in_round(callback, number + 1) for callback in callbacks]
-        train(engine, believed, _plan_of_round(engine, believed), seed, progress=progress, callbacks=of_round)
+        beliefs, shares = _e_step(engine, data, graph, weight, from_names)
+        believed = data.with_pool_believed(beliefs)
+        train(engine, believed, plan_of_round(engine, believed), seed, progress=progress, callbacks=of_round)
     # The network's base rates are now those of all rows that it has trained on.
     frequencies = network.likelihood.frequencies
     frequencies.lerp_(frequencies.new_tensor(shares), len(data.pool) / (len(data) + len(data.pool)))
@@ -117,7 +117,11 @@ def _said_by_names(prepared: Prepared, view: Tensor, graph: sparse.csr_array) ->
 
 
 def _e_step(
-    engine: Engine, data: TrainingSet, graph: sparse.csr_array, weight: float, from_names: np.ndarray | None
+    engine: Engine,
+    data: TrainingSet,
+    graph: sparse.csr_array,
+    weight: float,
+    from_names: np.ndarray | None = None,
 ) -> tuple[list[Beliefs], np.ndarray]:
     """Each member's q(y) for the pool, and the pool's class shares [C]."""
     assert data.pool is not None
@@ -141,11 +145,10 @@ def _e_step(
 def _probs_at_mean(engine: Engine, index: int, rows: Rows) -> np.ndarray:
     """[N, C], one member's probabilities at the mean of z, which take a single draw's time."""
     member = engine.member(index) if engine.plan.members > 1 else engine
-    likelihood = engine.network.likelihood
-    return member.outputs(rows, lambda batch: [likelihood.logits(batch.embedding).softmax(-1)], ood=False)[0]
+    return member.outputs(rows, lambda batch: [batch.probs_at_means], ood=False)[0]
 
 
-def _plan_of_round(engine: Engine, believed: TrainingSet) -> Plan:
+def plan_of_round(engine: Engine, believed: TrainingSet) -> Plan:
     """The fit's plan, cut down to about `_STEPS` steps or one epoch."""
     plan = engine.plan
     epoch_rows = min(map(len, believed.epoch_rows(plan.members)))

@@ -1,6 +1,5 @@
 """Chooses the rows to label next."""
 
-import warnings
 from numbers import Integral, Real
 from typing import NamedTuple
 
@@ -15,15 +14,12 @@ from pyro_vbc.data.schema import Missing
 from pyro_vbc.errors import InputError, warn
 from pyro_vbc.features.featurizer import Featurizer
 from pyro_vbc.features.neighbours import neighbour_view
+from pyro_vbc.labelling.choosing import covering, covering_least_sure
 from pyro_vbc.labelling.reserve import Labelled, drawn_from, open_rows
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.predictor.shortfall import USUAL_BOUNDS, lacking_at_usual_bounds, shortfall_note
 from pyro_vbc.stats.risk_control import rows_without_mistake
-
-_CANDIDATES_PER_ROW = 20
-"""After a fit, each chosen row stands for this many of the most uncertain rows."""
-_MOST_CLUSTERED = 20_000
 
 
 class Suggestion(NamedTuple):
@@ -104,38 +100,23 @@ def _choose(model: Predictor | Featurizer, rows: Rows, size: int, seed: int) -> 
     """Positions of shuffled rows that cover them all or, after a fit, cover their most uncertain part."""
     if not size:
         return np.zeros(0, int)
+    featurizer = model if isinstance(model, Featurizer) else model.featurizer
+    if isinstance(model, Predictor):
+        rows = featurizer.backbone_features(rows)
+
+    def view(positions: np.ndarray) -> Tensor:
+        return neighbour_view(featurizer, featurizer.backbone_features(rows.subset(positions)))
+
     if isinstance(model, Featurizer):
-        rows = model.backbone_features(rows.subset(np.arange(min(len(rows), max(_MOST_CLUSTERED, 2 * size)))))
-        return _cluster_representatives(neighbour_view(model, rows), size, seed)
-    rows = model.featurizer.backbone_features(rows)
+        return covering(view, np.arange(len(rows)), size, seed)
     (margins,) = model.outputs(rows, lambda batch: [_margin(batch)], ood=False)
-    most = max(min(_CANDIDATES_PER_ROW * size, len(rows) // 4, _MOST_CLUSTERED), 2 * size)
-    uncertain = margins.argsort(kind="stable")[:most]
-    view = neighbour_view(model.featurizer, rows.subset(uncertain))
-    return uncertain[_cluster_representatives(view, size, seed)]
+    return covering_least_sure(view, margins.argsort(kind="stable"), size, seed)
 
 
 @torch.no_grad()
 def _margin(batch: Prediction) -> Tensor:
-    """[B], how far the answer is from changing. It is taken at each member's mean of z, which is quick."""
+    """[B], how far the answer is from changing."""
     if not batch.task.is_multiclass:
         return (2 * batch.probs - 1).abs().amin(1)
-    likelihood = batch.network.likelihood
-    probs = (likelihood.logits(batch.member_embeddings) / likelihood.temperature).softmax(-1).mean(0)
-    first, second = probs.topk(2).values.T
+    first, second = batch.probs_at_means.topk(2).values.T
     return first - second
-
-
-def _cluster_representatives(view: Tensor, size: int, seed: int) -> np.ndarray:
-    """The row nearest to each of `size` k-means centres."""
-    from sklearn.cluster import KMeans
-    from sklearn.exceptions import ConvergenceWarning
-
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        clusters = KMeans(size, n_init=1, max_iter=20, random_state=seed).fit(view.numpy())
-    distances = np.linalg.norm(view.numpy() - clusters.cluster_centers_[clusters.labels_], axis=1)
-    nearest_first = distances.argsort(kind="stable")
-    chosen = nearest_first[np.unique(clusters.labels_[nearest_first], return_index=True)[1]]
-    # Repeated rows can leave clusters empty. The rows that the centres fit worst then make up the number.
-    spare = nearest_first[::-1][~np.isin(nearest_first[::-1], chosen)]
-    return np.concatenate([chosen, spare[: size - len(chosen)]])

@@ -163,6 +163,12 @@ class Prediction:
             return self._gaussian_probs(likelihood, *gaussian, noise)
         return self._concat_chunks(likelihood.probs(chunk.draws()) for chunk in self.chunks())
 
+    @_lazy
+    def probs_at_means(self) -> Tensor:
+        """[B, C] for one class a row, at each member's mean of z. This takes a single draw's time."""
+        likelihood = self.network.likelihood
+        return (likelihood.logits(self.member_embeddings) / likelihood.temperature).softmax(-1).mean(0)
+
     def _gaussian_probs(
         self, likelihood: CategoricalLikelihood, loc: Tensor, scale: Tensor, noise: Tensor
     ) -> Tensor:

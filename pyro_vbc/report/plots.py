@@ -18,7 +18,7 @@ Pairs = tuple[np.ndarray, np.ndarray]
 """The confidence of each prediction, and whether it was right."""
 
 
-def _figure(columns: int = 1, width: float = 4.6, height: float = 3.6) -> tuple[Figure, list[Axes]]:
+def new_figure(columns: int = 1, width: float = 4.6, height: float = 3.6) -> tuple[Figure, list[Axes]]:
     figure = Figure((width * columns, height), layout="constrained")
     axes = list(figure.subplots(1, columns, squeeze=False)[0])
     for panel in axes:
@@ -34,7 +34,7 @@ def _short_labels(names: Sequence[str]) -> list[str]:
 
 def reliability(calibrated: Pairs, raw: Pairs) -> Figure:
     """Reliability diagrams before and after calibration, beside histograms of the confidence."""
-    figure, (curve, counts) = _figure(2)
+    figure, (curve, counts) = new_figure(2)
     draw_reliability(curve, calibrated, raw)
     for pairs, colour in ((raw, ORANGE), (calibrated, BLUE)):
         counts.hist(pairs[0], calibration.BINS, range=(0, 1), histtype="step", log=True, color=colour)
@@ -62,7 +62,7 @@ def risk_and_entropy(
     confidence: np.ndarray, loss: np.ndarray, risk_name: str, parts: dict[str, np.ndarray]
 ) -> Figure:
     """The risk–coverage curve, beside a scatter plot of the two `parts` of each row's entropy."""
-    figure, (curve, scatter) = _figure(2)
+    figure, (curve, scatter) = new_figure(2)
     coverage, risks = calibration.risk_coverage(confidence, loss)
     curve.plot(coverage, risks, color=BLUE)
     curve.set(xlabel="share automated, most confident first", ylabel=risk_name, xlim=(0, 1))
@@ -80,7 +80,7 @@ def risk_and_entropy(
 
 def class_curves(classes: dict[str, dict[str, Any]], total: int) -> Figure:
     """ROC and precision–recall curves. `total` is the number of rows, from which chance levels follow."""
-    figure, (roc, recall) = _figure(2, width=5.2)
+    figure, (roc, recall) = new_figure(2, width=5.2)
     roc.plot([0, 1], [0, 1], ":", color=GREY)
     lines = []
     for index, figures in enumerate(classes.values()):
@@ -106,7 +106,7 @@ def matrix(
 ) -> Figure:
     """A square table of `values`. Its cells are coloured by `shade`, or else by their values."""
     side = max(4.6, 2.4 + 0.3 * len(names))
-    figure, (axes,) = _figure(width=side + 0.8, height=side)
+    figure, (axes,) = new_figure(width=side + 0.8, height=side)
     draw_matrix(axes, values, names, unit, shade)
     axes.set(xlabel=x_label, ylabel=y_label)
     return figure
@@ -131,7 +131,7 @@ def draw_matrix(
 
 def embedding_map(points: np.ndarray, groups: np.ndarray, names: Sequence[str]) -> Figure:
     """`groups` are positions in `names`, or -1 for the rest."""
-    figure, (axes,) = _figure(width=6.4, height=4.6)
+    figure, (axes,) = new_figure(width=6.4, height=4.6)
     draw_embeddings(axes, points, groups, names)
     return figure
 
@@ -152,7 +152,7 @@ def draw_embeddings(axes: Axes, points: np.ndarray, groups: np.ndarray, names: S
 
 def ranked_bars(names: Sequence[str], values: np.ndarray, unit: str) -> Figure:
     """A horizontal bar for each name, with the first on top."""
-    figure, (axes,) = _figure(width=5.6, height=0.9 + 0.26 * len(names))
+    figure, (axes,) = new_figure(width=5.6, height=0.9 + 0.26 * len(names))
     bars = axes.barh(range(len(names)), values, color=BLUE)
     axes.bar_label(bars, fmt="%.1f", padding=3)
     axes.set_yticks(range(len(names)), _short_labels(names))
@@ -162,7 +162,7 @@ def ranked_bars(names: Sequence[str], values: np.ndarray, unit: str) -> Figure:
 
 
 def label_quality(frequency: np.ndarray, f1: np.ndarray) -> Figure:
-    figure, (axes,) = _figure(width=6.4)
+    figure, (axes,) = new_figure(width=6.4)
     axes.scatter(frequency, f1, 14, BLUE, alpha=0.6, linewidths=0)
     scale = "log" if frequency.max() > 30 * frequency.min() else "linear"
     axes.set(xscale=scale, xlabel="test rows with the label", ylabel="F1", ylim=(-0.03, 1.03))
@@ -171,7 +171,7 @@ def label_quality(frequency: np.ndarray, f1: np.ndarray) -> Figure:
 
 def detection(familiar: dict[str, np.ndarray], unfamiliar: dict[str, np.ndarray], threshold: float) -> Figure:
     """The default score's histograms, and the confidence and entropy curves of the paper's Figure 3."""
-    figure, (scores, confidence, entropy) = _figure(3, width=3.4, height=3.2)
+    figure, (scores, confidence, entropy) = new_figure(3, width=3.4, height=3.2)
     draw_ood_scores(scores, familiar["default"], unfamiliar["default"], threshold)
     draw_ood_curves(confidence, familiar, unfamiliar, "confidence")
     draw_ood_curves(entropy, familiar, unfamiliar, "entropy")
@@ -217,7 +217,7 @@ def draw_ood_curves(
 
 def shift_boxes(by_level: dict[str, np.ndarray]) -> Figure:
     """Box plots as in the paper's Figure 2. Each value is [corruptions, levels], and gets a box per level."""
-    figure, axes = _figure(len(by_level))
+    figure, axes = new_figure(len(by_level))
     for panel, (name, values) in zip(axes, by_level.items(), strict=True):
         panel.boxplot(values, medianprops={"color": ORANGE})
         panel.set(xlabel="corruption level", ylabel=name, ylim=(0, None))
@@ -227,7 +227,7 @@ def shift_boxes(by_level: dict[str, np.ndarray]) -> Figure:
 def training_curves(history: list[dict[str, float]], kept_epoch: int) -> Figure:
     titles = {"loss": "training loss", "val_nll": "validation NLL", "val_accuracy": "validation accuracy"}
     names = [name for name in titles if name in history[0]]
-    figure, axes = _figure(len(names), width=3.4, height=2.9)
+    figure, axes = new_figure(len(names), width=3.4, height=2.9)
     for panel, name in zip(axes, names, strict=True):
         panel.plot([row["epoch"] for row in history], [row[name] for row in history], ".-", color=BLUE)
         panel.axvline(kept_epoch, color=GREY, linestyle=":")

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from conftest import FILLERS, TOPICS
+from conftest import TOPICS, WORDS, save_tokenizer
 from PIL import Image
 from sklearn.base import clone
 
@@ -19,26 +19,8 @@ from pyro_vbc.features.names import as_words, named_rows, phrases
 
 pytestmark = pytest.mark.usefixtures("short_rounds")
 
-WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *FILLERS, *itertools.chain(*TOPICS.values())]
 DESCRIBED = {topic: " ".join(words) for topic, words in TOPICS.items()}
 QUICK = {"members": 2, "epochs": 25, "device": "cpu"}
-
-
-def save_tokenizer(folder):
-    transformers.BertTokenizer({word: i for i, word in enumerate(WORDS)}).save_pretrained(folder)
-
-
-@pytest.fixture
-def reader():
-    """A random BERT that is wide enough for a text's embedding to show its words."""
-    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
-    model = transformers.BertModel(
-        transformers.BertConfig(vocab_size=len(WORDS), max_position_embeddings=18, **sizes)
-    )
-    model.embeddings.position_embeddings.weight.data.zero_()
-    model.save_pretrained("reader")
-    save_tokenizer("reader")
-    return "hf:reader"
 
 
 @pytest.mark.parametrize(
