@@ -53,6 +53,14 @@ def test_the_digits_example_draws_the_readmes_picture(monkeypatch):
     assert Path("picture.png").exists()
 
 
+def test_the_triage_example_keeps_its_bound_when_a_class_arrives(monkeypatch):
+    # One small network in place of an ensemble keeps the test short.
+    monkeypatch.setattr("pyro_vbc.VBClassifier", partial(VBClassifier, encoder="mlp", members=1, epochs=15))
+    monkeypatch.setattr("sys.argv", ["triage_digits.py", "picture.png"])
+    weeks = run_example("triage_digits.py")["weeks"]
+    assert weeks["errors"].max() < 0.05 and weeks["people"].iloc[-1] < 0.6 and Path("picture.png").exists()
+
+
 def test_the_example_of_an_own_guide():
     assert run_example("own_guide.py")["table"].loc["heavy-tailed", "accuracy"] > 0.9
 

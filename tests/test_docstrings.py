@@ -10,7 +10,7 @@ from sklearn.base import clone
 
 import pyro_vbc
 import pyro_vbc.model
-from pyro_vbc import VBClassifier, compare
+from pyro_vbc import Triage, VBClassifier, compare
 from pyro_vbc.fit.swap import SWAPPABLE
 
 DOCUMENTED = [pyro_vbc, pyro_vbc.model, *(getattr(pyro_vbc, name) for name in pyro_vbc.__all__)]
@@ -43,7 +43,9 @@ def test_examples_are_found_behind_decorators():
     assert "compare" in names
 
 
-@pytest.mark.parametrize("function", [*METHODS, compare], ids=lambda function: function.__name__)
+@pytest.mark.parametrize(
+    "function", [*METHODS, compare, Triage.add, Triage.ask], ids=lambda function: function.__name__
+)
 def test_a_docstring_describes_each_parameter_and_the_result(function):
     signature = inspect.signature(function)
     assert entries(function, "Parameters") == [name for name in signature.parameters if name != "self"]

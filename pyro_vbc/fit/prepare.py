@@ -87,7 +87,7 @@ def prepare(
     raters = raters_of(examples, task, likelihood_class(config).has_label_noise())
     config = _with_described_prior(with_default_backbones(config, examples.inputs))
     warn_of_doubtful_classes(task.names, examples.name)
-    split = choose_split(examples, task, config, _likely_members(examples, config))
+    split = choose_split(examples, task, config, likely_members(examples, config))
 
     inputs = fit_inputs(examples, config, split.train, len(task.classes))
     featurizer, schema = inputs.featurizer, inputs.featurizer.schema
@@ -133,7 +133,7 @@ def _as_if_new(schema: Schema, rows: Rows) -> Rows | None:
     return replace(rows, fetch=fetch)
 
 
-def _likely_members(examples: Examples, config: Config) -> int:
+def likely_members(examples: Examples, config: Config) -> int:
     """The split comes before the plan, and must know whether there will be an ensemble."""
     stats = DatasetStats(images=holds_images(examples.inputs), rows=len(examples))
     settings = resolve_defaults(likely_encoder(config, examples.inputs).defaults, stats)

@@ -16,7 +16,7 @@ RISK = 0.1
 """The chance that a release goes out with too many errors, over all its attempts."""
 _FIRST_PART = 0.65
 """Each attempt spends this part of the risk that is left."""
-_BETS = (0.2, 0.9)
+_BETS = (0.2, 0.8)
 _GRID = 80
 
 
@@ -51,16 +51,17 @@ class Audit:
     bets: np.ndarray
     """The share of the wealth that was staked on each row, from 0 to below 1. It is 0 for a chosen row."""
     is_wrong: np.ndarray
-    is_unknown: np.ndarray
-    """The rows that have no label, as yet or for good. They lose their bets, but are not known as errors."""
+    is_set_aside: np.ndarray
+    is_waiting: np.ndarray
+    """The rows that have no label, for good or as yet. They lose their bets, but are not known as errors."""
 
     @classmethod
     def new(cls, max_error: float, needed: float, remaining: int) -> "Audit":
-        return cls(max_error, needed, remaining, np.zeros(0), np.zeros(0, bool), np.zeros(0, bool))
+        return cls(max_error, needed, remaining, np.zeros(0), *np.zeros((3, 0), bool))
 
     @property
     def has_passed(self) -> bool:
-        log_wealth = np.log(self._factors(self.is_wrong | self.is_unknown)).cumsum()
+        log_wealth = np.log(self._factors(self.is_wrong | self.is_set_aside | self.is_waiting)).cumsum()
         return bool(log_wealth.max(initial=0) >= self.needed)
 
     def cheapest_course(self, expected_errors: np.ndarray) -> Course:
@@ -81,7 +82,7 @@ class Audit:
         growth = rate * np.log1p(bet * (tested - 1)) + (1 - rate) * np.log1p(bet * tested)
 
         # Each error that is found later makes the earlier bets look better.
-        factors = self._factors(self.is_wrong)
+        factors = self._factors(self.is_wrong | self.is_set_aside)
         gain_an_error = (self.bets / self._rows_at_each_draw() / factors).sum()
         more_errors = found + rate * audited - bound * (doubtful + audited)
         log_wealth = np.log(factors).sum() + gain_an_error * more_errors + audited * growth

@@ -16,7 +16,7 @@ from pyro_vbc.data.tables.cells import as_text, list_text
 from pyro_vbc.errors import InputError
 from pyro_vbc.triage.answers import NOBODY_KNOWS
 from pyro_vbc.triage.ledger import Ledger
-from pyro_vbc.triage.round_files import ID_IN_LABEL_STUDIO, shown_inputs, stamped
+from pyro_vbc.triage.round_files import ID_IN_LABEL_STUDIO, NEW_CLASS, shown_inputs, stamped
 from pyro_vbc.utils.files import to_json, write_whole
 
 INTERFACE = "label-studio.xml"
@@ -26,7 +26,7 @@ _FORM = """<View>
   <Choices name="label" toName="row" choice="single" showInline="true">
     {choices}
   </Choices>
-  <TextArea name="new_class" toName="row" rows="1" maxSubmissions="1" placeholder="Or a new class"/>
+  <TextArea name="{new_class}" toName="row" rows="1" maxSubmissions="1" placeholder="Or a new class"/>
 </View>
 """
 
@@ -46,7 +46,7 @@ def write_tasks(path: Path, ledger: Ledger, folder: Path, ids: np.ndarray) -> Pa
     ]
     names = [*sorted(map(as_text, ledger.classes)), NOBODY_KNOWS]
     choices = "\n    ".join(f"<Choice value={quoteattr(name)}/>" for name in names)
-    form = _FORM.format(row=f'<{tag} name="row" value="${key}"/>', choices=choices)
+    form = _FORM.format(row=f'<{tag} name="row" value="${key}"/>', choices=choices, new_class=NEW_CLASS)
     write_whole(folder / INTERFACE, form.encode())
     write_whole(path, to_json(tasks).encode())
     return folder / INTERFACE

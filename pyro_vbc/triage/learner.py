@@ -19,12 +19,13 @@ from tqdm import tqdm
 from pyro_vbc.data.examples import Examples, Inputs, count
 from pyro_vbc.data.rows import Rows, subsample_evenly
 from pyro_vbc.data.schema import Missing
-from pyro_vbc.data.selection import CHOSEN
+from pyro_vbc.data.selection import CHOSEN, random_sample
 from pyro_vbc.features.backbones import with_default_backbones
 from pyro_vbc.features.featurizer import Featurizer
 from pyro_vbc.features.neighbours import neighbour_view
 from pyro_vbc.features.unlabelled import featurizer_for
 from pyro_vbc.fit.fit import Monitor, fit
+from pyro_vbc.fit.prepare import likely_members
 from pyro_vbc.fit.train_on import pool_probs, train_on, training_rows
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.settings.config import Config
@@ -34,8 +35,10 @@ from pyro_vbc.triage.stored_inputs import array_bytes, array_from
 
 START, MODEL = "start", "model"
 """The runs in a work folder: any fitted classifier that it started from, and the model that trains on."""
-_MEMBERS = 2
-"""Behind a backbone. With no fold to hold out, more members add little but time."""
+_MOST_MEMBERS = 4
+"""People wait for each round, so its ensemble is small."""
+_LEAST_HELD_OUT_ROWS = 100
+"""Fewer would give each round's model another temperature by chance, and their doubts would not compare."""
 _MOST_POOL_ROWS = 10_000
 _MOST_STAND_INS = 3000
 _UNSURE_SHARE = 0.2
@@ -126,12 +129,14 @@ class Learner:
 
     def _new_model(self, lesson: Lesson) -> Predictor:
         config = with_default_backbones(self.config, lesson.inputs)
-        if not _has_backbone(config) and not store.is_taken(self.folder / START):
-            # Such a network's first layers are fitted to its rows, so each round makes it anew.
-            return self._fit(lesson, config)
-        lesson = lesson._replace(selection=np.full(len(lesson.labelled), CHOSEN))
-        predictor = self._fit(lesson, replace(config, members=config.members or _MEMBERS))
-        self._keep(predictor)
+        trains_on = _has_backbone(config) or store.is_taken(self.folder / START)
+        if trains_on or random_sample(lesson.selection).sum() < _LEAST_HELD_OUT_ROWS:
+            lesson = lesson._replace(selection=np.full(len(lesson.labelled), CHOSEN))
+        members = 2 if trains_on else min(_MOST_MEMBERS, likely_members(Examples(lesson.inputs), config))
+        predictor = self._fit(lesson, replace(config, members=config.members or members))
+        # Without a backbone, the first layers are fitted to the rows, so each round makes the model anew.
+        if trains_on:
+            self._keep(predictor)
         return predictor
 
     def _with_stand_ins(self, lesson: Lesson) -> Lesson:

@@ -114,7 +114,8 @@ class Ledger:
             len(self.held_by(number)),
             rows["bet"].fillna(0).to_numpy(),
             is_wrong=is_known & (rows["label"] != rows["guess"]).to_numpy(),
-            is_unknown=~is_known,
+            is_set_aside=(rows["label"] == SET_ASIDE).to_numpy(),
+            is_waiting=rows["label"].isna().to_numpy(),
         )
 
     def next_audit(self, ids: np.ndarray) -> Audit:

@@ -31,7 +31,7 @@ _KEPT_AFTER_LEARNING = 0.6
 """Of the doubtful rows, about this share is still doubtful after the model has learnt from a failed audit."""
 _FIRST_DRAWS = 0.6
 """An audit may pass sooner than expected, so a round asks for only this share of its rows."""
-_LEAST_DRAWS = 15
+_LEAST_DRAWS = 10
 _MOST_COMPARED_ROWS = 5000
 
 
@@ -82,7 +82,7 @@ def give_up_hopeless_audit(ledger: Ledger) -> None:
         return
     _, errors, going_on = outlook(ledger, held, audit)
     anew = ledger.next_audit(held).cheapest_course(errors)
-    if not going_on.audited or _KEPT_AFTER_LEARNING * anew.doubtful + anew.audited < going_on.labels:
+    if going_on.labels == len(held) or _KEPT_AFTER_LEARNING * anew.doubtful + anew.audited < going_on.labels:
         ledger.end_audit(FAILED)
 
 
@@ -126,7 +126,8 @@ class Planner:
         doubtful = ahead.course.doubtful
         unfamiliar = self._unfamiliar(ahead.ids)
         if len(unfamiliar) or doubtful > max(_LEAST_TEACHING_ROWS, ahead.course.audited / 2):
-            size = min(self.size, max(_LEAST_TEACHING_ROWS, doubtful // 2))
+            # Learning will remove some of the doubts, above all while the model has few labels.
+            size = min(self.size, max(_LEAST_TEACHING_ROWS, min(doubtful // 2, len(ledger.labelled))))
             self._teach(
                 ahead.ids[: max(size, min(doubtful, _CANDIDATES_PER_ROW * size))], unasked, size, unfamiliar
             )
@@ -140,11 +141,8 @@ class Planner:
         """The doubtful rows go first, so that the random ones are drawn from the rest."""
         course = ahead.course
         chosen = ahead.ids[: min(course.doubtful, self.size)]
-        draws = min(course.audited, max(_LEAST_DRAWS, round(_FIRST_DRAWS * course.audited)))
-        if not course.labels and not len(
-            self.ledger.waiting
-        ):  # rows that were set aside have lost their bets
-            draws, course = _LEAST_DRAWS, course._replace(bet=0.5)
+        needs_draws = course.audited or not (course.doubtful or len(self.ledger.waiting))
+        draws = max(_LEAST_DRAWS, round(_FIRST_DRAWS * course.audited)) if needs_draws else 0
         self._send(chosen, ahead.ids, min(draws, self.size - len(chosen)), course.bet)
 
     def _teach(

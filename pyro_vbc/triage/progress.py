@@ -57,6 +57,6 @@ def describe(status: dict[str, Any]) -> str:
         lines.append(f"The audits found {percent(status['audited_error'])} of the model's answers wrong.")
     if status["open"]:
         lines.append(
-            f"{status['open']:,} are open, and need up to about {status['labels_to_go']:,} more labels."
+            f"Still open: {status['open']:,}. Labels to go: about {status['labels_to_go']:,} or fewer."
         )
     return " ".join(lines)

@@ -23,6 +23,8 @@ from pyro_vbc.triage.stored_inputs import read_inputs
 ID, LABEL, SOURCE = "id", "label", "source"
 ID_IN_LABEL_STUDIO = "triage_id"
 """Label Studio has an id of its own."""
+NEW_CLASS = "new_class"
+"""The field in which its users type a class that is not offered."""
 
 
 def stamped(ledger: Ledger, ids: np.ndarray) -> list[str]:
@@ -64,6 +66,8 @@ def read_cells(path: Path) -> pd.Series:
     if ids is None or LABEL not in columns:
         raise InputError(f"{path} needs the columns id and label, and has {listing(table.frame)}")
     labels = [unescaped_cell(as_text(cell)) for cell in columns[LABEL]]
+    if ID_IN_LABEL_STUDIO in columns and NEW_CLASS in columns:
+        labels = [as_text(typed) or ticked for typed, ticked in zip(columns[NEW_CLASS], labels, strict=True)]
     return pd.Series(labels, list(map(as_text, ids)), object)
 
 

@@ -13,7 +13,13 @@ def audit_of(is_wrong, rows, bet, max_error=0.05, needed=None, is_unknown=None):
     unknown = np.zeros(len(is_wrong), bool) if is_unknown is None else is_unknown
     bets = np.broadcast_to(bet, is_wrong.shape)
     return Audit(
-        max_error, needed or wealth_needed(0), rows - len(is_wrong), bets, is_wrong & ~unknown, unknown
+        max_error,
+        needed or wealth_needed(0),
+        rows - len(is_wrong),
+        bets,
+        is_wrong & ~unknown,
+        unknown,
+        unknown,
     )
 
 
@@ -22,8 +28,8 @@ def test_all_attempts_together_spend_the_risk():
 
 
 def test_a_clean_audit_of_a_huge_release_passes_when_the_closed_form_says():
-    rows = math.ceil(wealth_needed(0) / math.log(1 + 0.9 * 0.05))
-    assert [audit_of(np.zeros(n), 10**7, 0.9).has_passed for n in (rows - 1, rows)] == [False, True]
+    rows = math.ceil(wealth_needed(0) / math.log(1 + 0.8 * 0.05))
+    assert [audit_of(np.zeros(n), 10**7, 0.8).has_passed for n in (rows - 1, rows)] == [False, True]
     assert (
         rows <= Audit.new(0.05, wealth_needed(0), 10**5).cheapest_course(np.zeros(10**5)).audited < 1.2 * rows
     )

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -111,3 +112,14 @@ def test_photos_give_their_class_away_neither_by_folder_nor_by_name(cli, write_f
     cli("triage", "answers", "work", "--out", "answers.csv")
     answers = read("answers.csv")
     assert answers.label.tolist() == [""] * 6 + list("aabbcc") and Path(answers.image[0]).name == "000.png"
+
+
+@pytest.mark.parametrize("export", ["text-export.json", "text-export.csv", "pictures-export.json"])
+def test_a_folder_of_format_1_takes_an_export_of_label_studio(cli, export):
+    """Label Studio 1.23 wrote the exports. Its people ticked, typed a class, skipped, and ticked "?"."""
+    fixtures = Path(__file__).parent / "fixtures"
+    shutil.copytree(fixtures / export.partition("-")[0], "work")
+    cli("triage", "tell", "work", fixtures / export)
+    expected = ["card arrival", "refund & return", "login"] if "text" in export else ["red", "green", "blue"]
+    assert labels() == [*expected, None, None, None]
+    assert Triage("work").ask().index.tolist() == ([3, 5] if "csv" in export else [5])

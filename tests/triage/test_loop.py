@@ -26,9 +26,9 @@ def clusters(rows, classes=3, seed=0):
     return pd.DataFrame(5 * np.eye(4)[y] + rng.normal(size=(rows, 4)), columns=list("abcd")), y
 
 
-def with_stand_in(case="an honest model"):
-    world = audits.world(case, np.random.default_rng(0))
-    work = Triage("work", VBClassifier(classes=audits.CLASSES))
+def with_stand_in(folder="work"):
+    world = audits.world("an honest model", np.random.default_rng(0))
+    work = Triage(folder, VBClassifier(classes=audits.CLASSES))
     work._learner = audits.StandIn(world, work._learner.config)
     work.add(np.arange(1000)[:, None])
     return work, world.truth
@@ -112,6 +112,16 @@ def test_rows_wait_until_they_are_labelled_or_set_aside():
     assert second in work.ask(100).index and first not in work.ask(100).index
     assert work.answers().loc[[first, second]].to_numpy().tolist() == [[None, "person"], [None, "open"]]
     assert work.answers().label[rest].tolist() == truth[rest].tolist()
+
+
+def test_people_who_answer_in_small_parts_label_hardly_more():
+    labels = []
+    for folder, part in (("whole", 200), ("parts", 25)):
+        work, truth = with_stand_in(folder=folder)
+        while len(todo := work.ask(200)[:part]):
+            work.tell(pd.Series(truth[todo.index], todo.index))
+        labels.append(work.status()["by_people"])
+    assert labels[1] < 1.3 * labels[0] < 700
 
 
 def test_a_release_is_final_but_for_people_and_a_slip_is_named():
