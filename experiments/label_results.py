@@ -6,6 +6,7 @@ import pandas as pd
 from baselines.comparison import markdown_table
 from matplotlib.figure import Figure
 from runner import RESULTS_FOLDER, means
+from studies.names import LABELS_A_CLASS
 
 _PEERS = ("linear", "spreading", "self_training")
 _POOLS = {"even": "CLINC150", "skewed": "CLINC150, skewed", "trashnet": "TrashNet"}
@@ -88,11 +89,42 @@ def _rounds(found: pd.DataFrame) -> str:
     return markdown_table(["Top-1 with this many labels", *(f"{size:,}" for size in curves)], body)
 
 
+def _names(found: pd.DataFrame) -> str:
+    def of(case: str, method: str, figure: str = "accuracy") -> str:
+        return _percent(found[figure].get((case, method), float("nan")))
+
+    body = []
+    for source, title in _POOLS.items():
+        for labels in LABELS_A_CLASS[source]:
+            case = f"{source} {labels}"
+            alone = of(case, "names") or of(case, "labels alone")
+            peers = [of(case, "peers", name) for name in ("cosine", "linear")]
+            body.append([title, str(labels), *peers, alone, of(case, "names, pool")])
+    header = ["Top-1", "Labels a class", "Nearest name", "Logistic regression", "Ours", "Ours, with the pool"]
+    return markdown_table(header, body)
+
+
+def _five_labels(found: pd.DataFrame) -> str:
+    methods = {
+        ("timed", "ours"): "Ours, with names and the pool, and no cached features",
+        ("even 5", "pool"): "Ours, with the pool and no names",
+        ("even 5", "codes, pool"): "Ours, with the pool and names such as `Q17`",
+        ("timed", "setfit"): "SetFit, with names as further rows",
+    }
+    body = [
+        [title, _percent(found["accuracy"][key]), f"{found['seconds'][key]:.0f}" if key[0] == "timed" else ""]
+        for key, title in methods.items()
+    ]
+    return markdown_table(["CLINC150, five labels a class", "Top-1", "CPU s"], body)
+
+
 def label_tables() -> dict[str, str]:
-    labels, few = _means("labels"), _means("few-labels")
+    labels, few, names = _means("labels"), _means("few-labels"), _means("names")
     return {
         "ordered": _ordered(labels),
         "noisy": _noisy(labels),
+        "names": _names(names),
+        "five-labels": _five_labels(names),
         "pools": _pools(few),
         "rounds": _rounds(few),
     }

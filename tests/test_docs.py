@@ -42,7 +42,7 @@ def test_the_tutorial_runs_and_shows_what_it_says(capsys):
     assert same_after_loading == "True"
 
 
-def test_the_digits_example_draws_the_readmes_picture(monkeypatch):
+def test_the_digits_example_draws_its_picture(monkeypatch):
     # Four members in place of the default 16 keep the test short.
     monkeypatch.setattr("pyro_vbc.VBClassifier", partial(VBClassifier, members=4))
     monkeypatch.setattr("sys.argv", ["automate_digits.py", "picture.png"])

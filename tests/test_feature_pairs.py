@@ -2,6 +2,7 @@
 
 import warnings
 from itertools import combinations
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,6 +24,7 @@ FLAGS = {
     "subgroups": ["--subgroups", "sex"],
     "weights": ["--weight", "weight"],
     "chosen": ["--train-only", "picked"],
+    "classes": ["--classes", "classes.txt"],
 }
 COLUMNS = {"raters": "rater", "groups": "patient", "time": "day", "weights": "weight", "chosen": "picked"}
 FEATURES = [*FLAGS, "swap", "recalibration", "save", "export"]
@@ -64,8 +66,11 @@ def fitted_with(features, cli):
     rows[[*INPUTS, "y", *(COLUMNS[name] for name in features if name in COLUMNS)]].to_csv(
         "t.csv", index=False
     )
+    Path("classes.txt").write_text("2\n3\n1\n0\n")
     flags = [flag for name in features for flag in FLAGS.get(name, [])]
-    quick = ["--members", 2, "--epochs", 6, "--test-size", 0, "--device", "cpu"]
+    # An empty class shifts the ordinal likelihood's start, and a few more epochs make up for that.
+    epochs = 15 if {"ordinal", "classes"} <= set(features) else 6
+    quick = ["--members", 2, "--epochs", epochs, "--test-size", 0, "--device", "cpu"]
     cli("train", "--data", "t.csv", "--target", "y", "--out", "run", *quick, *flags)
     model = VBClassifier.load("run", "cpu")
     if "swap" in features:
@@ -95,7 +100,10 @@ def check_each_feature(features, model, rows):
         assert skill["r"] < 0.8 < skill["p"]
     if "ordinal" in features:
         sets = model.predict_set(patients(200, 4)[INPUTS], 0.95)
-        assert not (sets[:, 0] & ~sets[:, 1] & sets[:, 2]).any() and predictor.plan.ranks == [0, 1, 2]
+        assert not (sets[:, 0] & ~sets[:, 1] & sets[:, 2]).any()
+        assert predictor.plan.ranks == list(range(len(model.classes_)))
+    if "classes" in features:
+        assert model.classes_.tolist() == list("0123") and "3" not in model.predict(rows[INPUTS])
     if "groups" in features:
         trained_on = used.patient.iloc[split.of_member(0).train]
         assert not set(trained_on) & set(used.patient.iloc[split.of_member(0).validation])

@@ -1,4 +1,4 @@
-"""Show what `decide` does with a batch that holds a new class. This draws the README's picture.
+"""Show what `decide` does with a batch that holds a new class. This draws a picture of the manual.
 
 Usage: python docs/examples/automate_digits.py [PICTURE.png]
 """

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_vbc.data.examples import Examples
-from pyro_vbc.data.tables.cells import category_text, distinct_texts, name_key, positions_by
+from pyro_vbc.data.tables.cells import ClassIndex, category_text, distinct_texts, name_key
 from pyro_vbc.errors import InputError, listing
 
 
@@ -28,11 +28,10 @@ def with_declared_classes(examples: Examples, classes: Collection[Any] | None) -
     if examples.labels is None:
         return examples
     codes, texts = distinct_texts(pd.Series(examples.labels))
-    caseless = positions_by(name_key, names)
-    exact = {name: position for position, name in enumerate(names)}
+    index = ClassIndex(declared)
     spellings = np.full(len(texts), None)
     for number, text in enumerate(texts):
-        position = exact.get(category_text(text), caseless.get(name_key(text)))
+        position = index.find(text)
         if position is not None:
             spellings[number] = declared[position]
         elif text:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pyro_vbc.data.examples import Examples
 from pyro_vbc.data.limits import MAX_CLASSES
-from pyro_vbc.data.tables.cells import as_text, category_text, name_key, positions_by
+from pyro_vbc.data.tables.cells import ClassIndex, as_text
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.inference.base import Likelihood
 from pyro_vbc.settings.config import Config
@@ -71,17 +71,12 @@ class Task:
         return [as_text(label) for label in self.classes]
 
     @cached_property
-    def _positions(self) -> dict[str, int]:
-        return {category_text(label): position for position, label in enumerate(self.classes)}
-
-    @cached_property
-    def _caseless_positions(self) -> dict[str, int]:
-        return positions_by(name_key, list(self._positions))
+    def _index(self) -> ClassIndex:
+        return ClassIndex(self.classes)
 
     def find(self, label: Any) -> int | None:
         """The position of a class, given in any spelling, or None if it is no class."""
-        text = category_text(label)
-        return self._positions.get(text, self._caseless_positions.get(name_key(text)))
+        return self._index.find(label)
 
     def index(self, label: Any) -> int:
         """Like `find`, but an unknown class is an error."""

@@ -10,12 +10,12 @@ from pyro_vbc.data.labels import without_error_cells
 from pyro_vbc.data.limits import MAX_CLASSES
 from pyro_vbc.data.tables.cells import (
     LISTS,
+    ClassIndex,
     as_text,
     category_text,
     commonest_spellings,
     distinct_texts,
     name_key,
-    positions_by,
 )
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.triage.ledger import SET_ASIDE, Ledger
@@ -50,10 +50,9 @@ def as_series(labels: Any, num_rows: int) -> pd.Series:
 def known_codes(labels: pd.Series | np.ndarray, classes: list[Any]) -> np.ndarray:
     """The code of each label's class, in whatever case it is spelt. A label of no class gets NaN."""
     positions, texts = distinct_texts(pd.Series(labels, dtype=object))
-    names = list(map(category_text, classes))
-    exact = {NOBODY_KNOWS: SET_ASIDE} | {name: code for code, name in enumerate(names)}
-    caseless = positions_by(name_key, names)
-    return np.array([exact.get(text, caseless.get(name_key(text))) for text in texts], float)[positions]
+    index = ClassIndex(classes)
+    codes = [SET_ASIDE if text == NOBODY_KNOWS else index.find(text) for text in texts]
+    return np.array(codes, float)[positions]
 
 
 def codes_of(labels: pd.Series | np.ndarray, ledger: Ledger) -> np.ndarray:

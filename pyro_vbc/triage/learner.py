@@ -3,10 +3,9 @@
 It needs no calibration of its own, since its doubts are checked against the labels that come after them.
 """
 
-import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,17 +13,17 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from pyro_vbc.data.examples import Examples, Inputs, count
 from pyro_vbc.data.rows import Rows, subsample_evenly
 from pyro_vbc.data.schema import Missing
 from pyro_vbc.data.selection import CHOSEN, random_sample
+from pyro_vbc.errors import DataWarning
 from pyro_vbc.features.backbones import with_default_backbones
 from pyro_vbc.features.featurizer import Featurizer
 from pyro_vbc.features.neighbours import neighbour_view
 from pyro_vbc.features.unlabelled import featurizer_for
-from pyro_vbc.fit.fit import Monitor, fit
+from pyro_vbc.fit.fit import QUIET, Monitor, fit
 from pyro_vbc.fit.prepare import likely_members
 from pyro_vbc.fit.train_on import pool_probs, train_on, training_rows
 from pyro_vbc.predictor.predictor import Predictor
@@ -82,33 +81,33 @@ class Learner:
         """That of the saved run which `predictor` is."""
 
     def guesses(self, lesson: Lesson, ids: np.ndarray) -> Guesses | None:
-        """The answers for these rows, after learning the lesson. None if it has no label."""
+        """The answers for these rows, after learning the lesson. None if there is nothing to go on."""
         predictor = self._saved()
+        if predictor and not len(lesson.labelled):
+            return _guesses(predictor, self._rows(predictor, lesson.inputs).subset(ids))
         if not predictor and len(lesson.classes) < 2:
             return _only_class(lesson, len(ids))
         pool = lesson.pool()
-        has_labels = bool(len(lesson.labelled))
-        lesson = self._with_stand_ins(lesson) if has_labels else lesson
-        can_train_on = predictor and all(predictor.task.find(label) is not None for label in lesson.classes)
-        if not (predictor and can_train_on):
-            predictor = self._new_model(lesson)
-        self.predictor = predictor
+        lesson = self._with_stand_ins(lesson)
+        knows_classes = predictor and all(predictor.task.find(label) is not None for label in lesson.classes)
+        if not (predictor and knows_classes):
+            predictor = self.predictor = self._new_model(lesson)
         rows = self._rows(predictor, lesson.inputs)
-        if has_labels:
-            y = predictor.task.encode(Examples(lesson.labels, lesson.labels))
-            data = training_rows(predictor, rows.subset(lesson.labelled), y)
-        if has_labels and can_train_on:
+        y = predictor.task.encode(Examples(lesson.labels, lesson.labels))
+        data = training_rows(predictor, rows.subset(lesson.labelled), y)
+        if knows_classes:
             self._identity = None  # if training is interrupted, the saved weights are loaded again
             train_on(predictor, data, self.progress)
             self._keep(predictor)
-        likeliest, doubts = predictor.outputs(
-            rows.subset(ids), lambda batch: _likeliest_and_doubts(batch.probs_at_means), ood=False
-        )
-        if has_labels and predictor.featurizer.has_backbone:
+
+        guesses = _guesses(predictor, rows.subset(ids))
+        if predictor.featurizer.has_backbone:
             probs = pool_probs(predictor, replace(data, pool=rows.subset(pool)), self.progress)
             _, among_ids, in_pool = np.intersect1d(ids, pool, return_indices=True)
-            likeliest[among_ids], doubts[among_ids] = _likeliest_and_doubts(torch.from_numpy(probs[in_pool]))
-        return Guesses(np.array(predictor.task.classes, object)[likeliest], doubts)
+            likeliest, doubts = _likeliest_and_doubts(torch.from_numpy(probs[in_pool]))
+            guesses.labels[among_ids] = predictor.task.decode(likeliest.numpy())
+            guesses.doubts[among_ids] = doubts
+        return guesses
 
     def view(self, inputs: Inputs) -> Callable[[np.ndarray], Tensor]:
         """The `neighbour_view` of the rows with some ids."""
@@ -133,7 +132,9 @@ class Learner:
         if trains_on or random_sample(lesson.selection).sum() < _LEAST_HELD_OUT_ROWS:
             lesson = lesson._replace(selection=np.full(len(lesson.labelled), CHOSEN))
         members = 2 if trains_on else min(_MOST_MEMBERS, likely_members(Examples(lesson.inputs), config))
-        predictor = self._fit(lesson, replace(config, members=config.members or members))
+        # A fit's advice on labels and calibration is for those who run the loop themselves.
+        with warnings.catch_warnings(action="ignore", category=DataWarning):
+            predictor = self._fit(lesson, replace(config, members=config.members or members))
         # Without a backbone, the first layers are fitted to the rows, so each round makes the model anew.
         if trains_on:
             self._keep(predictor)
@@ -163,8 +164,8 @@ class Learner:
         examples = examples.with_metadata(selection=np.append(lesson.selection, np.full(len(pool), CHOSEN)))
         if config.classes:
             config = replace(config, classes=dict.fromkeys(lesson.classes) | config.classes)
-        log = partial(tqdm.write, file=sys.stderr) if self.progress else None
-        return fit(examples, config, Monitor(log))
+        only_a_bar = Monitor(log=lambda line: None)
+        return fit(examples, config, only_a_bar if self.progress else QUIET)
 
     def _saved(self) -> Predictor | None:
         """The model that trains on, if there is one. Another process may have trained it since."""
@@ -184,7 +185,9 @@ class Learner:
         self.predictor, self._identity = predictor, store.identity(self.folder / MODEL)
 
     def _features(self, featurizer: Featurizer, inputs: Inputs) -> Rows:
-        rows = featurizer.schema.encode(inputs, Missing())
+        # To a model of few rows, many categories are new.
+        with warnings.catch_warnings(action="ignore", category=DataWarning):
+            rows = featurizer.schema.encode(inputs, Missing())
         return featurizer.features(rows, self.progress) if featurizer.has_backbone else rows
 
     def _rows(self, predictor: Predictor, inputs: Inputs) -> Rows:
@@ -204,6 +207,13 @@ class Learner:
                     "INSERT INTO features VALUES (?, ?, ?)", (first_id, model, array_bytes(parts[-1]))
                 )
         return Rows.of(np.concatenate(parts), prepared=True)
+
+
+def _guesses(predictor: Predictor, rows: Rows) -> Guesses:
+    likeliest, doubts = predictor.outputs(
+        rows, lambda batch: _likeliest_and_doubts(batch.probs_at_means), ood=False
+    )
+    return Guesses(predictor.task.decode(likeliest).astype(object), doubts)
 
 
 def _likeliest_and_doubts(probs: Tensor) -> tuple[Tensor, Tensor]:

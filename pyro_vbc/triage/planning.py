@@ -118,7 +118,7 @@ class Planner:
         if are_too_few(ledger, unasked):
             self._send(unasked[: self.size], unasked)
             return
-        if ledger.rows["guess"].iloc[unasked].isna().all():
+        if ledger.rows["guess"].iloc[unasked].isna().any():
             size = max(_LEAST_TEACHING_ROWS, round(_FIRST_SHARE * len(unasked)))
             self._teach(self.rng.permutation(unasked), unasked, min(self.size, size))
             return

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from filelock import FileLock
 from pyro_vbc.data.digests import row_keys
 from pyro_vbc.data.examples import Examples, ImageFiles, Inputs, Table
 from pyro_vbc.data.readers.memory import as_examples
-from pyro_vbc.errors import DataWarning, InputError, warn
+from pyro_vbc.errors import InputError, warn
 from pyro_vbc.estimator import VBClassifier
 from pyro_vbc.triage import planning, progress
 from pyro_vbc.triage.answers import as_series, codes_of, describe_new_classes
@@ -66,7 +65,9 @@ class Triage:
     ) -> None:
         self.path = Path(path).expanduser().absolute()
         config, own_parts = opened(self.path, classifier, max_error)
-        shows_progress = sys.stderr.isatty() or bool(classifier and classifier.verbose)
+        shows_progress = (
+            sys.stderr.isatty() or "ipykernel" in sys.modules or bool(classifier and classifier.verbose)
+        )
         self._learner = Learner(self.path, config, own_parts, shows_progress)
         self._calibrated: tuple[int, VBClassifier] | None = None
         """The last `classifier`, and how many labels had been told by then."""
@@ -198,9 +199,7 @@ class Triage:
         return ids
 
     def _renew_guesses(self, lesson: Lesson, ids: np.ndarray, num_told: int) -> None:
-        # Training's advice on labels and calibration is for those who run the loop themselves.
-        with warnings.catch_warnings(action="ignore", category=DataWarning):
-            guesses = self._learner.guesses(lesson, ids)
+        guesses = self._learner.guesses(lesson, ids)
         if guesses is None:
             return
         with Ledger.of(self.path, writes=True) as ledger:

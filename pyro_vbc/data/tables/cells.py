@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,19 @@ def positions_by(key: Callable[[str], str], names: Sequence[str]) -> dict[str, i
     keys = [key(name) for name in names]
     counts = Counter(keys)
     return {key: position for position, key in enumerate(keys) if counts[key] == 1}
+
+
+class ClassIndex:
+    """Finds a class by any spelling. Case counts only where two classes differ in nothing else."""
+
+    def __init__(self, classes: Iterable[Any]) -> None:
+        names = list(map(category_text, classes))
+        self._exact = {name: position for position, name in enumerate(names)}
+        self._caseless = positions_by(name_key, names)
+
+    def find(self, label: Any) -> int | None:
+        text = category_text(label)
+        return self._exact.get(text, self._caseless.get(name_key(text)))
 
 
 def near_duplicate_names(names: Sequence[str]) -> list[str]:
