@@ -19,6 +19,8 @@ _ROWS_PER_UNFAMILIAR = 8
 
 def covering(view: View, shuffled: np.ndarray, size: int, seed: int) -> np.ndarray:
     """`size` of the `shuffled` rows, which together cover them all."""
+    if not size:
+        return shuffled[:0]
     sample = shuffled[: max(_MOST_CLUSTERED, 2 * size)]
     return sample[_cluster_representatives(view(sample), size, seed)]
 

@@ -4,7 +4,6 @@ It needs no calibration of its own, since its doubts are checked against the lab
 """
 
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +25,7 @@ from pyro_vbc.features.unlabelled import featurizer_for
 from pyro_vbc.fit.fit import QUIET, Monitor, fit
 from pyro_vbc.fit.prepare import likely_members
 from pyro_vbc.fit.train_on import pool_probs, train_on, training_rows
+from pyro_vbc.labelling.choosing import View
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.settings.config import Config
 from pyro_vbc.store import folder as store
@@ -109,14 +109,12 @@ class Learner:
             guesses.doubts[among_ids] = doubts
         return guesses
 
-    def view(self, inputs: Inputs) -> Callable[[np.ndarray], Tensor]:
-        """The `neighbour_view` of the rows with some ids."""
-        predictor = self.predictor or self._saved()
-        if predictor:
-            rows = self._rows(predictor, inputs)
-            return lambda ids: neighbour_view(predictor.featurizer, rows.subset(ids))
-        featurizer = featurizer_for(inputs, self.config)
-        return lambda ids: neighbour_view(featurizer, self._features(featurizer, inputs[ids]))
+    def view(self, inputs: Inputs) -> View:
+        """Gives the `neighbour_view` of the rows with some ids."""
+        predictor = self._saved() or self.predictor
+        featurizer = predictor.featurizer if predictor else featurizer_for(inputs, self.config)
+        rows = self._rows(predictor, inputs) if predictor else self._features(featurizer, inputs)
+        return lambda ids: neighbour_view(featurizer, rows.subset(ids))
 
     def calibrated(self, lesson: Lesson) -> Predictor:
         """An ordinary fit to the lesson, which holds the random rows out. It is not kept."""

@@ -5,8 +5,6 @@ many doubtful rows people must answer as things stand. Teaching rows are taken f
 teaches only where it would have been needed anyway. Once few are left, learning no longer pays.
 """
 
-from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -86,14 +84,17 @@ def give_up_hopeless_audit(ledger: Ledger) -> None:
         ledger.end_audit(FAILED)
 
 
-def are_too_few(ledger: Ledger, ids: np.ndarray) -> bool:
-    """Whether labelling these rows is cheaper than the audit of even a perfect model."""
-    return not ledger.next_audit(ids).cheapest_course(np.zeros(len(ids))).audited
+def may_teach(ledger: Ledger) -> bool:
+    """False during an audit, and if labelling all open rows is cheaper than auditing even a perfect model."""
+    if ledger.running is not None:
+        return False
+    ids = ledger.unasked
+    return bool(ledger.next_audit(ids).cheapest_course(np.zeros(len(ids))).audited)
 
 
 def is_training_due(ledger: Ledger) -> bool:
     """Whether there are rows that the model has not seen, or enough labels that it has not learnt."""
-    if ledger.running is not None or are_too_few(ledger, ledger.unasked):
+    if not may_teach(ledger):
         return False
     told_then = ledger.settings.get("trained_at", 0)
     has_new_rows = ledger.rows["guess"].iloc[ledger.unasked].isna().any()
@@ -103,10 +104,11 @@ def is_training_due(ledger: Ledger) -> bool:
 class Planner:
     """Sends one round of at most `size` rows to people."""
 
-    def __init__(self, ledger: Ledger, size: int, make_view: Callable[[], View], seed: int) -> None:
+    def __init__(self, ledger: Ledger, size: int, view: View | None, seed: int) -> None:
+        """The `view` is None unless `may_teach`."""
         self.ledger = ledger
         self.size = size
-        self.make_view = cache(make_view)
+        self.view = view
         self.seed = seed
         self.rng = np.random.default_rng([seed, ledger.rows["step"].count()])
 
@@ -115,7 +117,7 @@ class Planner:
         if ledger.running is not None:
             self._audit(outlook(ledger, ledger.held_by(ledger.running), ledger.audit(ledger.running)))
             return
-        if are_too_few(ledger, unasked):
+        if self.view is None:
             self._send(unasked[: self.size], unasked)
             return
         if ledger.rows["guess"].iloc[unasked].isna().any():
@@ -149,13 +151,14 @@ class Planner:
         self, candidates: np.ndarray, unasked: np.ndarray, size: int, first: np.ndarray | None = None
     ) -> None:
         """Rows that cover the `candidates`, after those that must come `first`."""
+        assert self.view
         first = candidates[:0] if first is None else first
         draws = round(_RANDOM_SHARE * size)
         fresh = self._without_copies(np.append(first, candidates))
         first = fresh[np.isin(fresh, first)]
         others = fresh[len(first) :]
         num_others = max(0, min(size - draws - len(first), len(others)))
-        chosen = np.append(first, covering(self.make_view(), others, num_others, self.seed))
+        chosen = np.append(first, covering(self.view, others, num_others, self.seed))
         # If only copies are doubtful, nothing is left to teach, and people just answer them.
         self._send(chosen if len(chosen) else candidates[: size - draws], unasked, draws)
 
@@ -168,9 +171,8 @@ class Planner:
             self.rng.permutation(among)[:_MOST_COMPARED_ROWS]
             for among in (self._without_copies(ids[is_new[ids]]), np.flatnonzero(~is_new))
         )
-        if not (len(new) and len(known)):
-            return ids[:0]
-        return covering_unfamiliar(self.make_view(), new, known, self.size // 4, self.seed)
+        assert self.view
+        return covering_unfamiliar(self.view, new, known, self.size // 4, self.seed)
 
     def _without_copies(self, ids: np.ndarray) -> np.ndarray:
         """A copy of a row that people have had would teach nothing, and neither would a second copy."""

@@ -110,16 +110,15 @@ class Triage:
             raise InputError(f"count must be a whole number from 1, not {count!r}")
         # Training takes long, so it does not hold the database. Labels can be told meanwhile.
         with FileLock(self.path / ".ask.lock"):
-            with Ledger.of(self.path, writes=True) as ledger:
-                inputs = read_inputs(ledger.database, self.path) if len(ledger.rows) else np.zeros(0)
-                is_round_due = _is_round_due(ledger, count)
-                if is_round_due:
+            while True:
+                with Ledger.of(self.path, writes=True) as ledger:
+                    inputs = read_inputs(ledger.database, self.path) if len(ledger.rows) else np.zeros(0)
+                    if not _is_round_due(ledger, count):
+                        break
                     planning.give_up_hopeless_audit(ledger)
-                trains = is_round_due and planning.is_training_due(ledger)
-            if trains:
-                self._renew_guesses(_lesson(ledger, inputs), ledger.unasked, ledger.num_told)
-            if is_round_due:
-                ledger = self._send_round(inputs, count, among=ledger.unasked)
+                if planning.is_training_due(ledger):
+                    self._renew_guesses(_lesson(ledger, inputs), ledger.unasked, ledger.num_told)
+                self._send_round(ledger, inputs, count)
         # The order must not show which rows were chosen and which were drawn.
         waiting = ledger.rows["round"].iloc[ledger.waiting].sort_values(kind="stable")
         return _shown(inputs, np.sort(waiting.index[:count]))
@@ -209,15 +208,15 @@ class Triage:
             keep_schema(ledger.database, self._learner.predictor)
             write_settings(ledger.database, trained_at=num_told)
 
-    def _send_round(self, inputs: Inputs, count: int, among: np.ndarray) -> Ledger:
-        """Rows that were added while the model trained are not `among` those of this round."""
+    def _send_round(self, before: Ledger, inputs: Inputs, count: int) -> None:
+        """Since `before`, another process may have added rows, or told the labels that end an audit."""
+        view = self._learner.view(inputs) if planning.may_teach(before) else None
         with Ledger.of(self.path, writes=True) as ledger:
-            unasked = np.intersect1d(among, ledger.unasked)
-            if len(unasked):
+            unasked = np.intersect1d(before.unasked, ledger.unasked)
+            if len(unasked) and ledger.running == before.running:
                 size, seed = count - len(ledger.waiting), self._learner.config.seed
-                planning.Planner(ledger, size, lambda: self._learner.view(inputs), seed).send_round(unasked)
-            write_settings(ledger.database, asked_at=ledger.num_told)
-        return ledger
+                planning.Planner(ledger, size, view, seed).send_round(unasked)
+                write_settings(ledger.database, asked_at=ledger.num_told)
 
 
 def record(ledger: Ledger, labels: pd.Series) -> str:

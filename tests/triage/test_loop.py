@@ -93,7 +93,10 @@ def test_text_goes_through_its_backbone_once_and_trains_on(notes, reader, monkey
             work.tell(notes.topic[todo.index])
         work = Triage("work")
     assert work.status()["by_model"] > 120 and release_errors(work, notes.topic.to_numpy()).max() < 0.1
-    assert len(fits) == 1 and sum(embedded) < 420
+    work.add(notes.note[:100].tolist())
+    work.tell(notes.topic[work.ask(1).index - 400].rename(lambda row: row + 400))
+    work.add(notes.note[:1].tolist(), notes.topic[:1])  # its features are first needed to choose rows
+    assert len(work.ask(1)) == 1 and len(fits) == 1 and sum(embedded) < 420
 
 
 @pytest.mark.parametrize("case", ["confidently wrong", "people skip hard rows", "random labels"])
