@@ -99,7 +99,8 @@ def _names(found: pd.DataFrame) -> str:
             case = f"{source} {labels}"
             alone = of(case, "names") or of(case, "labels alone")
             peers = [of(case, "peers", name) for name in ("cosine", "linear")]
-            body.append([title, str(labels), *peers, alone, of(case, "names, pool")])
+            if alone or of(case, "names, pool"):
+                body.append([title, str(labels), *peers, alone, of(case, "names, pool")])
     header = ["Top-1", "Labels a class", "Nearest name", "Logistic regression", "Ours", "Ours, with the pool"]
     return markdown_table(header, body)
 

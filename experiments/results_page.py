@@ -209,7 +209,7 @@ def safety_cases(runs: dict[str, Any]) -> list[Row]:
         ["The same as text", confidence.format(**each.loc["few-labels", "text"])],
         [
             "1,000 CLINC150 queries, a tenth of them out of scope",
-            drift.format(**each.loc["clinc", "embeddings"]),
+            drift.format(**each.loc["clinc", "text"]),
         ],
         ["Simulated batches of 20 groups of 50 rows", grouped.format(**each.loc["case", "grouped"])],
         ["Bibtex, one seed", label_sets.format(**each.loc["sets", "bibtex"])],
