@@ -51,7 +51,17 @@ def joined_with_names(
     log_probs = [np.log(probs + 1e-12) for probs in by_member]
     log_names = np.log(from_names + _LEAST_BELIEF)
     power = _power_of_names(log_probs, log_names, data)
-    return [special.softmax(own + power * log_names, 1) for own in log_probs]
+    # A network underrates a class of which it has seen only the name. The names alone speak for it.
+    has_no_label = lack_labels(data, from_names.shape[1])
+    by_name = from_names * has_no_label
+    rest = (1 - by_name.sum(1, keepdims=True)).clip(0)
+    logits = (np.where(has_no_label, -np.inf, own + power * log_names) for own in log_probs)
+    return [by_name + rest * special.softmax(own, 1) for own in logits]
+
+
+def lack_labels(data: TrainingSet, num_classes: int) -> np.ndarray:
+    """[C] booleans that mark the classes whose only training row is their name."""
+    return np.bincount(data.y.numpy()[data.split.train], minlength=num_classes) == 0
 
 
 def _power_of_names(log_probs: list[np.ndarray], log_names: np.ndarray, data: TrainingSet) -> float:

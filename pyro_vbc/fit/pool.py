@@ -21,7 +21,7 @@ from pyro_vbc.data.training_set import TrainingSet
 from pyro_vbc.errors import warn
 from pyro_vbc.features.neighbours import neighbour_graph, neighbour_view
 from pyro_vbc.fit.beliefs import inferred_shares, neighbour_weight, prior_shares, smoothed, with_shares
-from pyro_vbc.fit.name_beliefs import joined_with_names, name_beliefs
+from pyro_vbc.fit.name_beliefs import joined_with_names, lack_labels, name_beliefs
 from pyro_vbc.fit.prepare import Prepared
 from pyro_vbc.predictor.engine import Engine
 from pyro_vbc.predictor.record import PoolRecord
@@ -109,9 +109,12 @@ def learn_from_pool(prepared: Prepared, progress: bool, callbacks: Sequence[Call
 
 
 def _said_by_names(prepared: Prepared, view: Tensor, graph: sparse.csr_array) -> np.ndarray | None:
-    """[N, C] probabilities for the labelled rows, the names and the pool. None unless all have captions."""
+    """[N, C] probabilities for the labelled rows, the names and the pool. None if the names add nothing."""
     names, data = prepared.names, prepared.data
-    if names is None or not names.are_captions or len(names.classes) < len(prepared.task.classes):
+    if names is None or len(names.classes) < len(prepared.task.classes):
+        return None
+    # Beside a labelled text, a name has taught all that it can as a row.
+    if not names.are_captions and not lack_labels(data, len(names.classes)).any():
         return None
     return name_beliefs(view, graph, view[len(data) - len(names.classes) : len(data)])
 

@@ -80,10 +80,10 @@ def test_no_held_out_label_reaches_a_members_beliefs(monkeypatch):
     data = replace(fit.data, pool=fit.featurizer.features(fit.featurizer.schema.encode(x[30:])))
     graph = neighbour_graph(torch.nn.functional.normalize(torch.from_numpy(x), dim=1))
     monkeypatch.setattr(pool, "with_shares", lambda probs, shares: probs)  # the shares count all labels
-    before, _ = pool._e_step(fit.engine, data, graph, None)
+    before, _ = pool._e_step(fit.engine, data, graph, 0.7, None)
     held_out = data.split.of_member(0).validation
     data.y[held_out] = (data.y[held_out] + 1) % 3
-    after, _ = pool._e_step(fit.engine, data, graph, None)
+    after, _ = pool._e_step(fit.engine, data, graph, 0.7, None)
     assert before[0].probs.equal(after[0].probs) and not before[1].probs.allclose(after[1].probs)
 
 
