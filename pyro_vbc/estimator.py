@@ -1036,6 +1036,7 @@ class VBClassifier(
     def _of(cls, predictor: Predictor, own_parts: dict[str, Any]) -> Self:
         settings = dict(vars(predictor.config))
         settings["random_state"] = settings.pop("seed")
+        # The config holds a class where the user passed a file, and `get_params` should give the file.
         settings |= {kind: part for kind, part in own_parts.items() if part is not None}
         return cls(**settings)._adopt(predictor)
 

@@ -84,7 +84,8 @@ def learn_from_pool(prepared: Prepared, progress: bool, callbacks: Sequence[Call
     graph = neighbour_graph(view)
     from_names = _said_by_names(prepared, view, graph)
     labels_a_class = len(data) / len(engine.task.classes)
-    for number in range(ROUNDS + _MORE_ROUNDS * (labels_a_class < _VERY_FEW_LABELS)):
+    rounds = ROUNDS + _MORE_ROUNDS if labels_a_class < _VERY_FEW_LABELS else ROUNDS
+    for number in range(rounds):
         # A round improves the network about as much as twice the labels would.
         weight = neighbour_weight(labels_a_class * 2**number)
         seed = derived_seed(engine.config.seed, number, 1)
@@ -124,7 +125,7 @@ def _e_step(
     data: TrainingSet,
     graph: sparse.csr_array,
     weight: float,
-    from_names: np.ndarray | None = None,
+    from_names: np.ndarray | None,
 ) -> tuple[list[Beliefs], np.ndarray]:
     """Each member's q(y) for the pool, and the pool's class shares [C]."""
     assert data.pool is not None

@@ -58,10 +58,11 @@ def known_codes(labels: pd.Series | np.ndarray, classes: list[Any]) -> np.ndarra
 def codes_of(labels: pd.Series | np.ndarray, ledger: Ledger) -> np.ndarray:
     """As `known_codes`, after the labels of no class have become classes, in their commonest spelling."""
     unknown = pd.Series(labels, dtype=object)[np.isnan(known_codes(labels, ledger.classes))]
-    counts = unknown.map(category_text).value_counts()
-    spellings = commonest_spellings(counts.to_dict())
-    for label in unknown[~unknown.map(category_text).duplicated()]:
-        if spellings[category_text(label)] == category_text(label):
+    texts = unknown.map(category_text)
+    spellings = commonest_spellings(texts.value_counts().to_dict())
+    is_first = ~texts.duplicated().to_numpy()
+    for label, text in zip(unknown[is_first], texts[is_first], strict=True):
+        if spellings[text] == text:
             ledger.add_class(_as_class(label, ledger.classes))
     if len(ledger.classes) > MAX_CLASSES:
         raise InputError(f"the labels have {len(ledger.classes):,} classes, and the limit is {MAX_CLASSES:,}")
