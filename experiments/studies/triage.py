@@ -118,14 +118,14 @@ def triage(job: Job, batch_rows: int, seed: int) -> Figures:
 def train_once(job: Job, seed: int) -> Figures:
     """Logistic regression learns the first rows. A binomial test on 400 more sets its threshold.
 
-    Of several training sizes, the one that leaves people the fewest rows is reported.
+    The figures are for several training sizes. The results page shows the one that is best over the seeds.
     """
     inputs = as_inputs(job.x)
     config = with_default_backbones(VBClassifier(classes=job.classes, device="cpu")._config(), inputs)
     featurizer = featurizer_for(inputs, config)
     x = neighbour_view(featurizer, featurizer.backbone_features(featurizer.schema.encode(inputs))).numpy()
     x, y = (x - x.mean(0)) / x.std(0).mean() / x.shape[1] ** 0.5, job.y
-    outcomes = []
+    figures: Figures = {}
     for size in (size for size in (250, 500, 1000, 2000, 3000) if size + 400 < len(y)):
         checked, rest = slice(size, size + 400), slice(size + 400, None)
         models = [LogisticRegression(C=c, max_iter=300).fit(x[:size], y[:size]) for c in (3, 30, 300)]
@@ -133,8 +133,8 @@ def train_once(job: Job, seed: int) -> Figures:
         confidence, is_wrong = model.predict_proba(x).max(1), model.predict(x) != y
         is_accepted = confidence[rest] >= _threshold(confidence[checked], is_wrong[checked])
         errors = is_wrong[rest][is_accepted].sum() / max(is_accepted.sum(), 1)
-        outcomes.append({"people": len(y) - is_accepted.sum(), "errors": errors, "size": size})
-    return min(outcomes, key=lambda outcome: outcome["people"])
+        figures |= {f"people {size}": len(y) - is_accepted.sum(), f"errors {size}": errors}
+    return figures
 
 
 def _threshold(confidence: np.ndarray, is_wrong: np.ndarray) -> float:

@@ -11,13 +11,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 RISK = 0.1
 """The chance that a release goes out with too many errors, over all its attempts."""
-_FIRST_PART = 0.65
+_FIRST_PART = 0.8
 """Each attempt spends this part of the risk that is left."""
-_BETS = (0.2, 0.8)
-_GRID = 80
+_BETS = np.array([0.25, 0.4, 0.55, 0.7, 0.8, 0.9])
+_GRID = 30
+_LEAST_SAVING = 0.05
+"""An audit that is expected to save a smaller share of the labels is not worth an attempt."""
+_EARLIER_LOOKS = 1.5
+"""An audit that is behind at some look may have passed at an earlier one. This power fits simulated audits."""
+_FIRST_LOOK = 0.3
+"""Rows are drawn until the audit has this chance of passing. It then looks at their labels."""
 
 
 def wealth_needed(failed_attempts: int) -> float:
@@ -26,12 +33,14 @@ def wealth_needed(failed_attempts: int) -> float:
 
 
 class Course(NamedTuple):
-    """The cheapest way to a release, if the errors come as they are expected."""
+    """The way to a release that is expected to take the fewest labels."""
 
     doubtful: int
     """People label so many of the most doubtful rows."""
     audited: int
-    """They then label so many random rows."""
+    """They are then expected to label so many random rows."""
+    first_draws: int = 0
+    """With some luck, so many random rows are enough."""
     bet: float = 0.0
 
     @property
@@ -69,36 +78,63 @@ class Audit:
 
         The labels that are still out are taken to agree with the model.
         """
-        rows, bound = self.remaining, self.max_error
-        sizes = np.unique(np.geomspace(1, rows + 1, _GRID).astype(int)) - 1
-        doubtful = np.union1d(sizes, np.linspace(0, rows, _GRID).astype(int))[:, None]
-        audited = sizes[None]
+        rows = self.remaining
+        doubtful = np.union1d(_sizes(rows, 0), np.linspace(0, rows, _GRID).astype(int))
+        draws = _sizes(rows, 150)
+        chances = self._chances_of_passing(expected_errors, doubtful, draws)
+        # An audit that never passes ends when people have labelled every row.
+        steps = np.diff(np.minimum(draws, (rows - doubtful)[:, None]))
+        audited = (steps * (1 - chances[..., :-1]) ** _EARLIER_LOOKS).sum(-1)
+        bet, best = np.unravel_index((doubtful + audited).argmin(), audited.shape)
+        if doubtful[best] + audited[bet, best] >= (1 - _LEAST_SAVING) * rows:
+            return Course(rows, 0)
+        first_look = (chances[bet, best] >= _FIRST_LOOK * chances[bet, best, -1]).argmax()
+        return Course(int(doubtful[best]), round(audited[bet, best]), int(draws[first_look]), _BETS[bet])
+
+    def _chances_of_passing(
+        self, expected_errors: np.ndarray, doubtful: np.ndarray, draws: np.ndarray
+    ) -> np.ndarray:
+        """[bets, doubtful, draws], roughly: after people have labelled so many rows of each kind."""
+        bound, bet, doubtful = self.max_error, _BETS[:, None, None], doubtful[:, None]
         found = np.append(0, expected_errors.cumsum())[doubtful]
-        rest = np.maximum(rows - doubtful, 1)
-        rate = (expected_errors.sum() - found) / rest
+        rest = np.maximum(self.remaining - doubtful, 1)
+        error_rate = (expected_errors.sum() - found).clip(min=0) / rest
         # The bound is for the rows that remain, so the audit's own rows lower the rate that is tested.
-        tested = np.maximum(bound - (bound - rate) * audited / rest / 2, 1e-9)
-        bet = np.clip(1 - rate / tested, *_BETS)
-        growth = rate * np.log1p(bet * (tested - 1)) + (1 - rate) * np.log1p(bet * tested)
+        released = np.maximum(rest - draws, 1)
+        too_many = _too_many(bound, released)
+        one_row = np.log((rest + 0.5) / (released + 0.5)) / np.maximum(draws, 1)
+        tested = np.minimum(too_many * one_row, 1)
 
         # Each error that is found later makes the earlier bets look better.
         factors = self._factors(self.is_wrong | self.is_set_aside)
         gain_an_error = (self.bets / self._rows_at_each_draw() / factors).sum()
-        more_errors = found + rate * audited - bound * (doubtful + audited)
-        log_wealth = np.log(factors).sum() + gain_an_error * more_errors + audited * growth
+        more_errors = np.floor(found) + too_many - _too_many(bound, self.remaining)
+        without_error = np.log(factors).sum() + gain_an_error * more_errors + draws * np.log1p(bet * tested)
+        loss_an_error = np.log1p(bet * tested) - np.log1p(bet * (tested - 1))
+        loss_an_error -= gain_an_error + bet * one_row * draws / 2
 
-        labels = np.where(log_wealth >= self.needed, doubtful + audited, rows)
-        best = np.unravel_index(labels.argmin(), labels.shape)
-        if labels[best] >= rows:
-            return Course(rows, 0)
-        return Course(int(doubtful[best[0], 0]), int(sizes[best[1]]), float(bet[best]))
+        errors_allowed = np.floor((without_error - self.needed) / loss_an_error.clip(min=0.1))
+        is_possible = (errors_allowed >= 0) & (draws < rest) & (error_rate < bound)
+        chances = special.pdtr(errors_allowed.clip(min=0), error_rate * draws) * is_possible
+        return np.maximum.accumulate(chances, -1)
 
     def _rows_at_each_draw(self) -> np.ndarray:
         return self.remaining + np.arange(len(self.bets), 0, -1)
 
     def _factors(self, is_lost: np.ndarray) -> np.ndarray:
         """What each bet did to the wealth. The odds are fair if just too many remaining rows are wrong."""
-        too_many = math.floor(self.max_error * self.remaining + 1e-9) + 1
+        too_many = _too_many(self.max_error, self.remaining)
         found_from_then_on = self.is_wrong[::-1].cumsum()[::-1]
         error_rates = np.minimum((too_many + found_from_then_on) / self._rows_at_each_draw(), 1)
         return 1 + self.bets * (error_rates - is_lost)
+
+
+def _too_many(max_error: float, rows: np.ndarray | int) -> np.ndarray:
+    """The fewest errors among so many rows that break the bound."""
+    return np.floor(max_error * rows + 1e-9) + 1
+
+
+def _sizes(rows: int, finely_up_to: int) -> np.ndarray:
+    """Counts from 0 to `rows`, which lie further apart as they grow."""
+    coarse = np.geomspace(min(rows, finely_up_to) + 1, rows + 1, _GRID).round().astype(int) - 1
+    return np.union1d(np.arange(0, min(rows, finely_up_to), 2), coarse)

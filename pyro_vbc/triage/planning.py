@@ -18,17 +18,17 @@ from pyro_vbc.triage.ledger import FAILED, Ledger
 _MEMORY = 600
 """A check of the model counts half as much once so many more rows have been labelled."""
 _GROWTH = 0.1
-"""The model trains again when its labels have grown by this share."""
+"""The model trains again when the new labels are this share of its old ones, or of the open rows."""
 _RANDOM_SHARE = 0.1
-"""Of a teaching round. Only random rows show errors of which the model is sure."""
+"""Of the first teaching rounds. Only random rows show errors of which the model is sure."""
+_ENOUGH_RANDOM_ROWS = 120
+"""Most random rows are easy, and teach little. Once there are so many, only audits draw more."""
 _LEAST_TEACHING_ROWS = 30
 _FIRST_SHARE = 0.03
 """Before there is a model, at most this share of the rows is asked for."""
 _CANDIDATES_PER_ROW = 4
 _KEPT_AFTER_LEARNING = 0.6
 """Of the doubtful rows, about this share is still doubtful after the model has learnt from a failed audit."""
-_FIRST_DRAWS = 0.6
-"""An audit may pass sooner than expected, so a round asks for only this share of its rows."""
 _LEAST_DRAWS = 10
 _MOST_COMPARED_ROWS = 5000
 
@@ -45,14 +45,18 @@ class Outlook(NamedTuple):
 def outlook(ledger: Ledger, ids: np.ndarray, audit: Audit) -> Outlook:
     """A row that has no answer yet counts as wrong."""
     rows = ledger.rows
-    checked = rows[rows["round"].notna() & rows["guess"].notna() & rows["label"].notna()]
-    # A model that had far fewer labels says little of this one, and neither do the checks of old batches.
-    steps = checked["step"].to_numpy() + 1
-    latest = steps.max(initial=1)
-    weights = steps / latest * 0.5 ** ((latest - steps) / _MEMORY)
+    labelled = rows[rows["label"].notna()].sort_values("step")
+    # A model that had far fewer labels of a class says little of this one. Neither do checks of old batches.
+    classes = labelled.groupby("label")["step"]
+    age = labelled["step"].max() - labelled["step"]
+    share_known = (classes.cumcount() + 1) / classes.transform("size")
+    weights = share_known**3 * 0.5 ** (age / _MEMORY)
+    checked = labelled[labelled["round"].notna() & labelled["guess"].notna()]
     were_wrong = (checked["label"] != checked["guess"]).to_numpy()
     doubts = rows["doubt"].to_numpy()[ids]
-    errors = corrected_doubts(doubts, checked["doubt"].to_numpy(), were_wrong, weights)
+    errors = corrected_doubts(
+        doubts, checked["doubt"].to_numpy(), were_wrong, weights[checked.index].to_numpy()
+    )
     errors = np.nan_to_num(errors, nan=1)
     order = np.lexsort((-doubts, -errors))
     return Outlook(ids[order], errors[order], audit.cheapest_course(errors[order]))
@@ -93,12 +97,14 @@ def may_teach(ledger: Ledger) -> bool:
 
 
 def is_training_due(ledger: Ledger) -> bool:
-    """Whether there are rows that the model has not seen, or enough labels that it has not learnt."""
+    """Whether there are rows or classes that the model has not seen, or enough new labels."""
     if not may_teach(ledger):
         return False
-    told_then = ledger.settings.get("trained_at", 0)
     has_new_rows = ledger.rows["guess"].iloc[ledger.unasked].isna().any()
-    return has_new_rows or ledger.num_told - told_then >= max(1, _GROWTH * told_then)
+    has_new_classes = len(ledger.classes) > ledger.settings.get("classes_trained", 0)
+    told_then = ledger.settings.get("trained_at", 0)
+    has_grown = ledger.num_told - told_then >= max(1, _GROWTH * min(told_then, len(ledger.unasked)))
+    return has_new_rows or has_new_classes or has_grown
 
 
 class Planner:
@@ -130,9 +136,9 @@ class Planner:
         if len(unfamiliar) or doubtful > max(_LEAST_TEACHING_ROWS, ahead.course.audited / 2):
             # Learning will remove some of the doubts, above all while the model has few labels.
             size = min(self.size, max(_LEAST_TEACHING_ROWS, min(doubtful // 2, len(ledger.labelled))))
-            self._teach(
-                ahead.ids[: max(size, min(doubtful, _CANDIDATES_PER_ROW * size))], unasked, size, unfamiliar
-            )
+            # A varied selection repays the loss of the most doubtful rows only if errors abound.
+            num_candidates = min(doubtful, round(2 * ahead.errors.sum()), _CANDIDATES_PER_ROW * size)
+            self._teach(ahead.ids[: max(size, num_candidates)], unasked, size, unfamiliar)
         elif not ahead.course.audited:
             self._send(ahead.ids[: self.size], unasked)
         elif not len(ledger.waiting):  # the labels that are still out may improve the answers
@@ -144,7 +150,7 @@ class Planner:
         course = ahead.course
         chosen = ahead.ids[: min(course.doubtful, self.size)]
         needs_draws = course.audited or not (course.doubtful or len(self.ledger.waiting))
-        draws = max(_LEAST_DRAWS, round(_FIRST_DRAWS * course.audited)) if needs_draws else 0
+        draws = max(_LEAST_DRAWS, course.first_draws) if needs_draws else 0
         self._send(chosen, ahead.ids, min(draws, self.size - len(chosen)), course.bet)
 
     def _teach(
@@ -153,7 +159,8 @@ class Planner:
         """Rows that cover the `candidates`, after those that must come `first`."""
         assert self.view
         first = candidates[:0] if first is None else first
-        draws = round(_RANDOM_SHARE * size)
+        needs_draws = (self.ledger.rows["chance"] < 1).sum() < _ENOUGH_RANDOM_ROWS
+        draws = round(_RANDOM_SHARE * size) if needs_draws else 0
         fresh = self._without_copies(np.append(first, candidates))
         first = fresh[np.isin(fresh, first)]
         others = fresh[len(first) :]

@@ -117,7 +117,7 @@ class Triage:
                         break
                     planning.give_up_hopeless_audit(ledger)
                 if planning.is_training_due(ledger):
-                    self._renew_guesses(_lesson(ledger, inputs), ledger.unasked, ledger.num_told)
+                    self._renew_guesses(ledger, inputs)
                 self._send_round(ledger, inputs, count)
         # The order must not show which rows were chosen and which were drawn.
         waiting = ledger.rows["round"].iloc[ledger.waiting].sort_values(kind="stable")
@@ -197,8 +197,9 @@ class Triage:
             warn(note)
         return ids
 
-    def _renew_guesses(self, lesson: Lesson, ids: np.ndarray, num_told: int) -> None:
-        guesses = self._learner.guesses(lesson, ids)
+    def _renew_guesses(self, before: Ledger, inputs: Inputs) -> None:
+        ids = before.unasked
+        guesses = self._learner.guesses(_lesson(before, inputs), ids)
         if guesses is None:
             return
         with Ledger.of(self.path, writes=True) as ledger:
@@ -206,7 +207,7 @@ class Triage:
             codes = codes_of(guesses.labels[is_open], ledger)
             ledger.update(ids[is_open], guess=codes, doubt=guesses.doubts[is_open].astype(float))
             keep_schema(ledger.database, self._learner.predictor)
-            write_settings(ledger.database, trained_at=num_told)
+            write_settings(ledger.database, trained_at=before.num_told, classes_trained=len(before.classes))
 
     def _send_round(self, before: Ledger, inputs: Inputs, count: int) -> None:
         """Since `before`, another process may have added rows, or told the labels that end an audit."""

@@ -28,11 +28,21 @@ def test_all_attempts_together_spend_the_risk():
 
 
 def test_a_clean_audit_of_a_huge_release_passes_when_the_closed_form_says():
-    rows = math.ceil(wealth_needed(0) / math.log(1 + 0.8 * 0.05))
-    assert [audit_of(np.zeros(n), 10**7, 0.8).has_passed for n in (rows - 1, rows)] == [False, True]
-    assert (
-        rows <= Audit.new(0.05, wealth_needed(0), 10**5).cheapest_course(np.zeros(10**5)).audited < 1.2 * rows
-    )
+    rows = math.ceil(wealth_needed(0) / math.log(1 + 0.9 * 0.05))
+    assert [audit_of(np.zeros(n), 10**7, 0.9).has_passed for n in (rows - 1, rows)] == [False, True]
+    course = Audit.new(0.05, wealth_needed(0), 10**5).cheapest_course(np.zeros(10**5))
+    assert course.bet == 0.9 and rows <= course.first_draws == course.audited <= rows + 2
+
+
+@pytest.mark.parametrize("error_rate", [0.005, 0.015, 0.026])
+def test_the_course_foresees_how_long_audits_take(error_rate):
+    rng, rows = np.random.default_rng(0), 5000
+    course = Audit.new(0.05, wealth_needed(0), rows).cheapest_course(np.full(rows, error_rate))
+    lengths = []
+    for is_wrong in rng.random((200, rows)) < error_rate:
+        looks = (n for n in range(50, rows, 10) if audit_of(is_wrong[:n], rows, course.bet).has_passed)
+        lengths.append(next(looks))
+    assert course.doubtful == 0 and np.mean(lengths) == pytest.approx(course.audited, rel=0.2)
 
 
 @pytest.mark.parametrize("errors", [1, 2, 3, 4])
