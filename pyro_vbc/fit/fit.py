@@ -23,12 +23,14 @@ from pyro_vbc.data.training_set import TrainingSet
 from pyro_vbc.errors import DataWarning, listing
 from pyro_vbc.fit.absent_classes import absent_classes_left_out
 from pyro_vbc.fit.from_names import starts_from_names, with_stand_in_labels, without_stand_ins
+from pyro_vbc.fit.label_noise import train_and_check_noise
 from pyro_vbc.fit.pool import learn_from_pool, with_pool
 from pyro_vbc.fit.prepare import ChooseSplit, Prepared, prepare, split_examples
 from pyro_vbc.fit.screen import screen
 from pyro_vbc.predictor.predictor import Predictor, TrainingLabels
 from pyro_vbc.predictor.shortfall import lacking_at_usual_bounds, shortfall_note
 from pyro_vbc.settings.config import Config
+from pyro_vbc.settings.plan import Plan
 from pyro_vbc.tasks.base import Task
 from pyro_vbc.training import loop
 from pyro_vbc.training.checkpoint import Checkpoint
@@ -112,8 +114,12 @@ def trained(prepared: Prepared, monitor: Monitor = QUIET) -> Prepared:
     if monitor.checkpoint:
         checkpoint = Checkpoint(monitor.checkpoint, _identity(prepared), monitor.resumes)
     progress, callbacks = monitor.shows_progress, monitor.callbacks
+
+    def train_by(plan: Plan, checkpoint: Checkpoint | None) -> loop.History:
+        return train(engine, data, plan, engine.config.seed, checkpoint, progress, callbacks)
+
     with threads_for_fitting(work_per_step(engine, data)), absent_classes_left_out(engine.network, data):
-        history = train(engine, data, engine.plan, engine.config.seed, checkpoint, progress, callbacks)
+        history = train_and_check_noise(engine, data, train_by, checkpoint)
         pool = (
             None if data.pool is None else learn_from_pool(replace(prepared, data=data), progress, callbacks)
         )

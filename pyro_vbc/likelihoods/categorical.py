@@ -13,6 +13,13 @@ _FEW_DRAWS = 32
 """With fewer draws a member, the draws are too short a last axis to vectorise, so the rows go last."""
 
 
+def log_base_rates(y: Tensor, num_classes: int, class_weight: Tensor | None) -> Tensor:
+    """[C] logits with a mean of 0, from the weighted counts of the labels y."""
+    counts = torch.bincount(y, minlength=num_classes) + 1.0
+    log_rates = (counts if class_weight is None else counts * class_weight).log()
+    return log_rates - log_rates.mean()
+
+
 class CategoricalLikelihood(Likelihood):
     """y ~ Categorical(softmax(head(z) / T)). Labels are class indices [B]."""
 
@@ -30,10 +37,7 @@ class CategoricalLikelihood(Likelihood):
     def start_from(self, y: Tensor, class_weight: Tensor | None = None) -> None:
         """The head's bias starts at the log of the base rates."""
         super().start_from(y, class_weight)
-        counts = torch.bincount(y, minlength=self.num_classes) + 1.0
-        rates = counts if class_weight is None else counts * class_weight
-        log_rates = rates.log()
-        self.head.bias.data.copy_(log_rates - log_rates.mean())
+        self.head.bias.data.copy_(log_base_rates(y, self.num_classes, class_weight))
 
     # The methods below compute what the base class does, only faster.
 

@@ -7,6 +7,9 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyro_vbc.inference.base import Likelihood
+from pyro_vbc.likelihoods.categorical import log_base_rates
+
+_PERFECT_SKILL = 25.0
 
 
 class NoisyLikelihood(Likelihood):
@@ -23,6 +26,15 @@ class NoisyLikelihood(Likelihood):
     def aim(self, directions: Tensor) -> list[Tensor]:
         self.head.weight.copy_(directions)
         return [self.head.weight]
+
+    def start_from(self, y: Tensor, class_weight: Tensor | None = None) -> None:
+        super().start_from(y, class_weight)
+        self.head.bias.data.copy_(log_base_rates(y, self.num_classes, class_weight))
+
+    def rule_out_noise(self) -> None:
+        """Fixes the guide at raters who are always right."""
+        self.mean_field.requires_grad_(False)
+        self.mean_field["skill"].get_parameter("loc").fill_(_PERFECT_SKILL)
 
     def forward(self, z: Tensor) -> Distribution:
         return dist.Categorical(logits=self.head(z))

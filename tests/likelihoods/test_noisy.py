@@ -164,3 +164,24 @@ def test_a_rare_class_is_neither_lost_nor_as_common_as_its_noisy_labels():
     labels = truth ^ (rng.random(2000) < 0.2)  # 26% of them name the rare class
     model = VBClassifier(likelihood="noisy", members=2, device="cpu").fit(x, labels)
     assert model.predict(x).mean() == pytest.approx(0.1, abs=0.02)
+
+
+def test_classes_that_overlap_are_not_taken_for_noise():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1500, 2))
+    y = x[:, 0] + rng.logistic(size=1500) > 1
+    with pytest.warns(DataWarning, match="labels are taken as true"):
+        model = VBClassifier(likelihood="noisy", members=4, device="cpu").fit(x, y)
+    model.save("run")
+    np.testing.assert_allclose(VBClassifier.load("run").rater_confusion_["all"], np.eye(2), atol=1e-6)
+    assert np.abs(model.predict_proba(x)[:, 1] - 1 / (1 + np.exp(1 - x[:, 0]))).mean() < 0.04
+    assert (model.inferred_labels_ == y).all()
+
+
+def test_biased_raters_with_one_answer_a_row_are_found_out():
+    rng = np.random.default_rng(1)
+    errors, raters = np.array([0.05, 0.1, 0.5, 0.6, 0.7, 0.7]), rng.integers(6, size=500)
+    is_wrong = rng.random(500) < errors[raters]
+    model = VBClassifier(likelihood="noisy", members=4).fit(X, (TRUTH + is_wrong) % 3, raters=raters)
+    found = [1 - np.diag(model.rater_confusion_[rater]).mean() for rater in range(6)]
+    assert np.abs(found - errors).mean() < 0.1 and model.score(X, TRUTH) > 0.96
