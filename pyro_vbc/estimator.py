@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
@@ -27,7 +28,6 @@ from pyro_vbc.data.examples import count as count_rows
 from pyro_vbc.data.readers.memory import as_examples, as_inputs, as_labels
 from pyro_vbc.data.readers.metadata import from_arguments
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.data.tables.cells import as_text
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import listing, warn
 from pyro_vbc.evaluation import draws, measure
@@ -37,11 +37,12 @@ from pyro_vbc.features.unlabelled import featurizer_for
 from pyro_vbc.fit import defaults, swap
 from pyro_vbc.fit.fit import Monitor, fit
 from pyro_vbc.fit.kept_encoder import FeatureCache
+from pyro_vbc.fit.prepare import with_label_order
 from pyro_vbc.labelling.discover import discover
 from pyro_vbc.labelling.suggest import suggest
 from pyro_vbc.labelling.training_labels import inferred_labels, label_quality, rater_confusion
 from pyro_vbc.model import VariationalClassifier
-from pyro_vbc.plugins.custom import config_from, likelihood_class
+from pyro_vbc.plugins.custom import config_from
 from pyro_vbc.predictor.batch import decide_all
 from pyro_vbc.predictor.prediction import Prediction
 from pyro_vbc.predictor.predictor import Predictor
@@ -231,7 +232,7 @@ class VBClassifier(
         >>> clf.classes_.tolist()
         ['setosa', 'versicolor', 'virginica']
         """
-        config = self._config(y)
+        config = self._config()
         examples = as_examples(X, y, may_lack_labels=bool(config.classes))
         metadata = from_arguments(len(examples), sample_weight, groups, raters, train_only)
         log = partial(tqdm.write, file=sys.stderr) if self.verbose else None
@@ -300,7 +301,7 @@ class VBClassifier(
         predictor = swap.swap(
             self._predictor,
             replace(examples, metadata=metadata),
-            swapped._config(y),
+            with_label_order(swapped._config(), examples),
             set(changes),
             self._features,
             folder.split_of,
@@ -459,7 +460,10 @@ class VBClassifier(
         check_is_fitted(self)
         sample_weight = tensors_to_numpy(sample_weight)
         if self._predictor.task.is_multiclass:
-            return super().score(X, self._as_classes(as_labels(y)[0]), sample_weight)
+            truth, guesses = self._as_classes(as_labels(y)[0]), self.predict(X)
+            if self.classes_.dtype.kind == "f":  # scikit-learn takes half stars for measurements
+                truth, guesses = (labels.astype(float).astype(str) for labels in (truth, guesses))
+            return float(accuracy_score(truth, guesses, sample_weight=sample_weight))
         truth = self._labels(X, y).numpy()
         is_correct = ((truth == self.predict(X)) | np.isnan(truth)).all(1)
         return float(np.average(is_correct, weights=sample_weight))
@@ -1071,12 +1075,8 @@ class VBClassifier(
         tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
 
-    def _config(self, y: Any = None) -> Config:
-        config = config_from(self.get_params(deep=False) | {"seed": seed_from(self.random_state)})
-        dtype = getattr(y, "dtype", None)
-        if getattr(dtype, "ordered", False) and likelihood_class(config).ordered and not config.order:
-            return replace(config, order=tuple(map(as_text, dtype.categories)))  # type: ignore[union-attr]
-        return config
+    def _config(self) -> Config:
+        return config_from(self.get_params(deep=False) | {"seed": seed_from(self.random_state)})
 
     def _adopt(self, predictor: Predictor) -> Self:
         """Makes this estimator the fitted wrapper of `predictor`."""

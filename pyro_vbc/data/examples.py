@@ -86,6 +86,8 @@ class Table:
     date_order: str = ""
     """Empty, or the order that the user named: "day-first", "month-first" or "year-first"."""
     layout: FileLayout = field(default_factory=FileLayout)
+    repeats: dict[str, str] = field(default_factory=dict)
+    """The columns that repeat an earlier one's name in the file, such as Labels.1, with that name."""
     malformed: dict[int, str] | None = None
     """What is wrong with each line that the reader could not split into cells, by the frame's index."""
     parsed: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
@@ -226,6 +228,8 @@ class Examples:
     """Whether classes that differ only in case are meant to differ, as those of two folders are."""
     declared_classes: np.ndarray | None = None
     """All classes, with or without rows, if the user has declared them."""
+    label_order: tuple[str, ...] = ()
+    """The classes from lowest to highest, if the labels' own type gives an order."""
     metadata: Metadata = field(default_factory=Metadata)
     kept: pd.DataFrame | None = None
     """The columns that `predict` copies to its output, or by which `evaluate` breaks its figures down."""

@@ -8,7 +8,13 @@ import numpy as np
 import pandas as pd
 
 from pyro_vbc.data.examples import UNKNOWN, Examples, Table
-from pyro_vbc.data.tables.cells import ERROR_CELLS, commonest_spellings, distinct_texts, near_duplicate_names
+from pyro_vbc.data.tables.cells import (
+    ERROR_CELLS,
+    as_text,
+    commonest_spellings,
+    distinct_texts,
+    near_duplicate_names,
+)
 from pyro_vbc.errors import InputError, listing, warn
 
 _YES_NO_VALUES = {"1": 1, "true": 1, "yes": 1, "y": 1, "x": 1, "0": 0, "false": 0, "no": 0, "n": 0}
@@ -91,6 +97,13 @@ def _spellings(counts: dict[str, int], source: str) -> dict[str, str]:
             f"{', '.join(changes[:5])}; to keep them apart, name the target as categorical"
         )
     return spellings
+
+
+def stated_order(labels: object) -> tuple[str, ...]:
+    """The classes of an ordered Categorical, from lowest to highest. Other labels have none."""
+    dtype = getattr(labels, "dtype", None)
+    is_ordered = isinstance(dtype, pd.CategoricalDtype) and dtype.ordered
+    return tuple(map(as_text, dtype.categories)) if is_ordered else ()  # type: ignore[union-attr]
 
 
 def are_yes_no(cells: Collection[object]) -> bool:

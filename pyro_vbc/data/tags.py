@@ -20,16 +20,16 @@ _QUOTED_LIST = re.compile(rf"(?:[\[({{]\s*(?:(?:{_QUOTED})[\s,]*)*[\])}}]|set\(\
 """A list of texts as Python, NumPy or JSON writes it."""
 _UNQUOTED_LIST = re.compile(r"\[([^][]*)\]|\{([^{}]*)\}")
 """A list without quotes, as Spark and PostgreSQL write it."""
-_R_VECTOR = re.compile(r'c\(".*"\)|character\(0\)')
-"""A character vector as R writes it. R writes a single tag without c(), so not every cell matches."""
+_WRAPPED_LIST = re.compile(r'c\(".*"\)|character\(0\)|\{"choices": ?\[.*\]\}')
+"""A list as R or Label Studio writes it. Both write a single tag bare, so not every cell matches."""
 _NUMBERS = re.compile(r"[\d\s,.]*")
 
 
-def _are_lists(texts: Iterable[str]) -> bool:
+def are_lists(texts: Iterable[str]) -> bool:
     """Whether the cells are written in the list syntax of some programming language."""
     texts = [text for text in texts if text and text.casefold() not in NO_LABEL and text not in ERROR_CELLS]
     all_bracketed = all(_QUOTED_LIST.fullmatch(text) or _UNQUOTED_LIST.fullmatch(text) for text in texts)
-    return bool(texts) and (all_bracketed or any(map(_R_VECTOR.fullmatch, texts)))
+    return bool(texts) and (all_bracketed or any(map(_WRAPPED_LIST.fullmatch, texts)))
 
 
 def _are_intervals(lists: list[list[str]]) -> bool:
@@ -51,25 +51,25 @@ def _are_decimal_numbers(texts: list[str]) -> bool:
     return not any(set(text.split(",")) <= set(texts) for text in possible_pairs)
 
 
-def separator_of(texts: Collection[str], source: str) -> str | None:
-    """The tag separator if the distinct cells `texts` clearly list tags, and None if they are classes.
+def lists_tags(texts: Collection[str], source: str) -> bool:
+    """Whether the distinct cells `texts` clearly list tags, in a list's syntax or with "|" between them.
 
     Cells that could be either cause a warning or an error, which asks the user to say.
     """
     texts = [text for text in texts if text]
-    if _are_lists(texts):
+    if are_lists(texts):
         lists = [_split_cell(text, "|", has_list_syntax=True) for text in texts]
         are_tags = any(map(_QUOTED_LIST.fullmatch, texts)) or any(len(tags) != 1 for tags in lists)
-        return "|" if are_tags and not _are_intervals(lists) else None
+        return are_tags and not _are_intervals(lists)
     if _are_decimal_numbers(texts):
-        return None
+        return False
     parts = [part.strip() for text in texts for part in text.split("|")]
     if len(parts) > len(texts) and len(set(parts)) < len(parts):
-        return "|"
-    for separator in ",;/+ ":
+        return True
+    for separator in ",;/+#& ":
         if any(separator in text for text in texts):
             _check_possible_separator(texts, separator, source)
-    return None
+    return False
 
 
 def _check_possible_separator(texts: list[str], separator: str, source: str) -> None:
@@ -101,7 +101,7 @@ def with_tags(examples: Examples, cells: Iterable[Any], separator: str) -> Examp
     If the cells are equally long lists of 0 and 1, they are the matrix's rows, and the labels are numbered.
     """
     cells = [cell if isinstance(cell, LISTS) else as_text(cell) for cell in cells]
-    has_list_syntax = _are_lists(cell for cell in cells if isinstance(cell, str))
+    has_list_syntax = are_lists(cell for cell in cells if isinstance(cell, str))
     lists = [_split_cell(cell, separator, has_list_syntax) for cell in cells]
     known_lists = [parts for parts in lists if parts != [UNKNOWN_TAGS]]
     if _are_indicator_rows(known_lists):
@@ -110,6 +110,19 @@ def with_tags(examples: Examples, cells: Iterable[Any], separator: str) -> Examp
     else:
         matrix, names = _matrix_from_tags(lists, examples.name)
     return replace(examples, labels=matrix, label_names=names, tagged=True)
+
+
+def are_classes(tagged: Examples) -> bool:
+    """Whether no row has two tags. Labelling tools write one class a row as lists too."""
+    return bool((np.asarray(tagged.labels) == 1).sum(1).max() <= 1)
+
+
+def with_tags_as_classes(tagged: Examples) -> Examples:
+    """Each row's only tag as its class. A row without a tag has no label."""
+    is_on = np.asarray(tagged.labels) == 1
+    names = np.array([*(tagged.label_names or ()), ""], object)
+    labels = names[np.column_stack([is_on, np.ones(len(is_on), bool)]).argmax(1)]
+    return replace(tagged, labels=labels, label_names=None, tagged=False)
 
 
 def _are_indicator_rows(lists: list[list[str]]) -> bool:
@@ -143,13 +156,14 @@ def _matrix_from_tags(lists: list[list[str]], source: str) -> tuple[np.ndarray, 
 
 
 def _split_cell(cell: Any, separator: str, has_list_syntax: bool) -> list[str]:
-    """The tags in one cell. `has_list_syntax` is the result of `_are_lists` for the cell's column."""
+    """The tags in one cell. `has_list_syntax` is the result of `are_lists` for the cell's column."""
     if isinstance(cell, LISTS):
         parts = list(cell)
     elif cell in ERROR_CELLS or (has_list_syntax and cell.casefold() in NO_LABEL):
         parts = [UNKNOWN_TAGS]
-    elif _QUOTED_LIST.fullmatch(cell) or _R_VECTOR.fullmatch(cell):
-        parts = [_unescape(single or double) for single, double in re.findall(_QUOTED, cell)]
+    elif _QUOTED_LIST.fullmatch(cell) or _WRAPPED_LIST.fullmatch(cell):
+        quoted = re.findall(_QUOTED, cell.removeprefix('{"choices"'))
+        parts = [_unescape(single or double) for single, double in quoted]
     elif has_list_syntax and _UNQUOTED_LIST.fullmatch(cell):
         contents = cell[1:-1]
         if _NUMBERS.fullmatch(contents):

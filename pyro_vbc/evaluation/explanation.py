@@ -7,7 +7,7 @@ import pandas as pd
 
 from pyro_vbc.data.examples import Inputs
 from pyro_vbc.data.rows import Rows
-from pyro_vbc.data.tables.cells import LISTS, as_text
+from pyro_vbc.data.tables.cells import as_text
 from pyro_vbc.data.tables.columns.text import Text
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import InputError, import_extra, listing
@@ -18,6 +18,7 @@ LEAST_REASON = 0.0005
 """A value below this would be printed as +0.000, and is no reason."""
 _WORDS_OF_COLUMN = 3
 _CELL_CHARACTERS = 40
+_EMPTY = "(empty)"
 
 
 def explanation(predictor: Predictor, inputs: Inputs, words: str | None = None) -> Any:
@@ -55,15 +56,15 @@ def _of_columns(schema: TableSchema, inputs: Inputs, attributions: list[Attribut
     if all(dtype.kind in "iuf" for dtype in cells.dtypes):
         data = cells.to_numpy(float, na_value=np.nan)
     else:
-        data = cells.astype(object).map(_for_plots).to_numpy(object)
+        data = np.column_stack([_for_plots(cells[name]) for name in names])
     return {"values": values, "data": data, "feature_names": names}
 
 
-def _for_plots(cell: Any) -> Any:
-    """shap's plots take numbers and texts, and nothing else."""
-    if isinstance(cell, LISTS) or not pd.isna(cell):
-        return cell if isinstance(cell, int | float | np.number) else as_text(cell)
-    return np.nan
+def _for_plots(cells: pd.Series) -> np.ndarray:
+    """[N] objects. shap's plots take a column of numbers or a column of texts, but not of both."""
+    if all(isinstance(cell, int | float | np.number) for cell in cells.dropna()):
+        return cells.to_numpy(object, na_value=np.nan)
+    return np.array([as_text(cell) or _EMPTY for cell in cells], object)
 
 
 def _of_words(attributions: list[Attribution]) -> dict[str, Any]:
@@ -104,7 +105,7 @@ def main_reasons(
             if words:
                 reasons.append((f"{name} has {', '.join(word for word, _ in words)}", value))
             else:
-                reasons.append((f"{name} = {_shortened(cells[name].iloc[row]) or '(empty)'}", value))
+                reasons.append((f"{name} = {_shortened(cells[name].iloc[row]) or _EMPTY}", value))
         lines.append(_joined(reasons))
     return lines
 

@@ -83,6 +83,7 @@ def prepare(
             registry.find(part, getattr(config, part))
     task = task_of(examples)
     y = task.encode(examples)
+    config = with_label_order(config, examples)
     ranks = task.ranks(config)
     raters = raters_of(examples, task, likelihood_class(config).has_label_noise())
     config = _with_described_prior(with_default_backbones(config, examples.inputs))
@@ -109,6 +110,13 @@ def prepare(
         first_record(engine, examples, data, summary), leaks=warn_of_leaks(schema, data, inputs.sampled)
     )
     return Prepared(engine, featurizer, data, summary, record, items_of_rows(examples), names)
+
+
+def with_label_order(config: Config, examples: Examples) -> Config:
+    """A likelihood that needs an order takes that of the labels' type, unless the user has given one."""
+    if examples.label_order and not config.order and likelihood_class(config).ordered:
+        return replace(config, order=examples.label_order)
+    return config
 
 
 def _with_described_prior(config: Config) -> Config:

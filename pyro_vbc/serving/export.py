@@ -91,8 +91,9 @@ def _signature(predictor: Predictor, defaults: dict[str, float]) -> Any:
         "expected_cost": DataType.float,
     }
     outputs |= dict.fromkeys(probability_columns(task), DataType.float)
+    inputs = Schema([ColSpec(AnyType(), name) for name in _input_columns(predictor)])
     return ModelSignature(
-        Schema([ColSpec(AnyType(), name) for name in _input_columns(predictor)]),
+        None if pyfunc.reads_matrix(predictor) else inputs,  # with names, MLflow would refuse a bare matrix
         Schema([ColSpec(column_type, name) for name, column_type in outputs.items()]),
         ParamSchema([ParamSpec(name, types[type(value)], value) for name, value in defaults.items()]),
     )
@@ -107,8 +108,7 @@ def _input_columns(predictor: Predictor) -> list[str]:
             )
         return [pyfunc.IMAGE_COLUMN]
     assert isinstance(schema, TableSchema)
-    # Without names, columns match by position, so none may be left out.
-    names = [column.name for column in (schema.used if schema.named else schema.columns)]
+    names = [column.name for column in schema.used]
     subgroup_columns = schema.subgroups.columns if schema.subgroups else []
     return list(dict.fromkeys([*names, *subgroup_columns]))
 

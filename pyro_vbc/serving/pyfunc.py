@@ -2,6 +2,7 @@
 
 import base64
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from pyro_vbc.data.examples import ImageFiles, Inputs
 from pyro_vbc.data.images.decode import Embedded
 from pyro_vbc.data.images.schema import ImageSchema
 from pyro_vbc.data.readers.memory import as_inputs
+from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.predictor.batch import decide_all, probability_columns
 from pyro_vbc.predictor.predictor import Predictor
@@ -34,13 +36,15 @@ class Decider:
         self.costs = costs
 
     @in_float32()
-    def predict(self, model_input: pd.DataFrame, params: dict[str, Any]) -> pd.DataFrame:
+    def predict(self, model_input: Any, params: dict[str, Any]) -> pd.DataFrame:
         """MLflow fills in the signature's defaults for the `params` that a request leaves out."""
         from mlflow.exceptions import MlflowException
 
-        rows = _one_row_each(model_input)
         schema = self.predictor.schema
         try:
+            rows = (
+                _matrix(model_input, schema) if reads_matrix(self.predictor) else _one_row_each(model_input)
+            )
             if isinstance(schema, ImageSchema):
                 inputs: Inputs = ImageFiles(
                     [Embedded("the image", _file_bytes(cell)) for cell in rows[IMAGE_COLUMN]]
@@ -53,6 +57,27 @@ class Decider:
             raise MlflowException.invalid_parameter_value(str(error)) from error
         probabilities = pd.DataFrame(probs, rows.index, probability_columns(self.predictor.task))
         return pd.concat([answers, probabilities], axis=1)
+
+
+def reads_matrix(predictor: Predictor) -> bool:
+    """Whether the model was trained on columns without names."""
+    return isinstance(predictor.schema, TableSchema) and not predictor.schema.named
+
+
+def _matrix(rows: Any, schema: Any) -> pd.DataFrame:
+    """The columns x0, x1 and so on. Columns without names, or with numbers for names, match by position."""
+    names = [column.name for column in schema.columns]
+    if isinstance(rows, Mapping):
+        rows = {name: np.atleast_1d(cells) for name, cells in rows.items()}
+    try:
+        frame = pd.DataFrame(rows)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"the request is no matrix: {error}") from error
+    if list(map(str, frame.columns)) == list(map(str, range(len(names)))):
+        return frame.set_axis(names, axis=1)
+    if not set(names) <= set(frame.columns):
+        raise InputError(f"the model needs rows of {len(names)} values, or the columns {listing(names)}")
+    return frame[names]
 
 
 def _one_row_each(frame: pd.DataFrame) -> pd.DataFrame:

@@ -22,7 +22,7 @@ _GRID = 30
 _LEAST_SAVING = 0.05
 """An audit that is expected to save a smaller share of the labels is not worth an attempt."""
 _EARLIER_LOOKS = 1.5
-"""An audit that is behind at some look may have passed at an earlier one. This power fits simulated audits."""
+"""An audit that is behind at one look may have passed at an earlier one. This power fits simulations."""
 _FIRST_LOOK = 0.3
 """Rows are drawn until the audit has this chance of passing. It then looks at their labels."""
 

@@ -1,5 +1,6 @@
 """One class a row. y holds class indices [N]."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +9,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_vbc.data.examples import Examples
+from pyro_vbc.data.examples import Examples, Table
 from pyro_vbc.data.raters import all_given_labels
 from pyro_vbc.data.tables.cells import as_text, category_text, distinct_texts
+from pyro_vbc.data.tables.numbers import readings
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.inference.base import Likelihood
 from pyro_vbc.plugins.custom import build_part, likelihood_class
@@ -21,6 +23,8 @@ from pyro_vbc.tasks.base import Task
 
 RISKS = (0.01, 0.05)
 """The error rates at which the metrics give the share of rows that could be automated."""
+_MOST_GRADES = 20
+"""Labels with fractions, such as half stars, are classes if they have no more values than this."""
 
 
 @dataclass(frozen=True)
@@ -87,13 +91,7 @@ class Multiclass(Task):
             return np.argsort(positions).tolist()
         if not likelihood_class(config).ordered:
             return []
-        numbers = pd.to_numeric(pd.Series(self.names).str.replace(",", "."), errors="coerce")
-        if numbers.isna().any():
-            raise InputError(
-                f"the classes {listing(self.names)} are no numbers: list them from lowest to highest, "
-                "with --order or order="
-            )
-        return numbers.to_numpy().argsort().argsort().tolist()
+        return _ranks_of_numbers(self.classes)
 
     def link(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1)
@@ -139,6 +137,21 @@ class Multiclass(Task):
         return metrics
 
 
+def _ranks_of_numbers(classes: Sequence[Any]) -> list[int]:
+    """Each class's place by its value. 1,000 is a thousand or one, so both readings must give one order."""
+    names = listing(map(as_text, classes))
+    advice = "list them from lowest to highest, with --order or order="
+    numbers = readings(Table(pd.DataFrame({"class": list(classes)})), "class")
+    orders = [
+        values.argsort().argsort() for values in (numbers.point, numbers.comma) if np.isfinite(values).all()
+    ]
+    if not orders:
+        raise InputError(f"the classes {names} are no numbers: {advice}")
+    if (orders[0] != orders[-1]).any():
+        raise InputError(f"the order of the classes {names} depends on their decimal mark: {advice}")
+    return orders[0].tolist()
+
+
 def _distinct_classes(labels: np.ndarray, name: str) -> np.ndarray:
     """The sorted classes among labels [N]. `name` is the dataset's, for messages."""
     distinct = pd.unique(labels)
@@ -150,7 +163,8 @@ def _distinct_classes(labels: np.ndarray, name: str) -> np.ndarray:
         classes = np.sort(distinct)
     except TypeError:  # numbers and text together
         classes = np.array(sorted(distinct, key=as_text), dtype=object)
-    if any(isinstance(label, float | np.floating) and not float(label).is_integer() for label in classes):
+    has_fractions = any(isinstance(label, float | np.floating) and label % 1 for label in classes)
+    if has_fractions and len(classes) > min(_MOST_GRADES, len(labels) / 2):
         raise InputError(
             f"Unknown label type: continuous. The labels of {name} are measurements, not classes"
         )

@@ -72,6 +72,18 @@ def test_a_column_of_several_fields_gets_one_value_and_shaps_plots_work():
     plt.close()
 
 
+def test_a_category_with_empty_cells_can_be_plotted(harvest):
+    import matplotlib.pyplot as plt
+
+    x = harvest[["width", "region"]].mask(np.arange(180).reshape(90, 2) % 7 == 0)
+    why = VBClassifier(**QUICK).fit(x, harvest.grade).explain(x[:20])
+    assert why.data[3, 1] == "(empty)" and np.isnan(why.data[0, 0])
+    plt.switch_backend("agg")
+    shap.plots.scatter(why[:, "region", 0], show=False)
+    shap.plots.scatter(why[:, "width", 0], color=why[:, :, 0], show=False)
+    plt.close("all")
+
+
 def test_a_text_is_explained_by_its_words(reader):
     texts = ["hello my parcel again", "", "please help with the refund today thanks again soon hello"]
     why = reader.explain(texts)

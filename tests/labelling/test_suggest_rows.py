@@ -64,3 +64,10 @@ def test_rows_beyond_the_reserve_count_as_random_only_if_none_was_ever_chosen():
     with pytest.warns(DataWarning, match="so the others are marked train_only"):
         rest = model.suggest(x, 160, audit=1)
     assert set(rest.index) == set(range(200)) - set(batch.index) and 30 < (~rest.train_only).sum() < 70
+
+
+def test_no_two_chosen_rows_are_copies_while_others_remain():
+    x, y = clusters([30, 30])
+    pool = np.concatenate([np.repeat(x[:5], 60, 0), x[5:]]) + 0.25
+    chosen = VBClassifier(epochs=2, members=1).fit(x, y).suggest(pool, 20, audit=0).index
+    assert len(np.unique(pool[chosen], axis=0)) == 20

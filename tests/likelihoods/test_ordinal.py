@@ -71,3 +71,40 @@ def test_numbers_as_text_are_ordered_as_numbers():
 def test_label_sets_take_no_other_likelihood(tags):
     with pytest.raises(InputError, match="label sets take the chain"):
         VBClassifier(likelihood="ordinal").fit(tags.x, tags.y)
+
+
+def ranks_after_fit(y):
+    model = VBClassifier(likelihood="ordinal", epochs=1, members=1).fit(np.arange(len(y))[:, None] % 5.0, y)
+    return model.module_.likelihood.ranks.tolist()
+
+
+def test_numbers_give_an_order_unless_it_depends_on_their_decimal_mark():
+    assert ranks_after_fit(["10", "2,5", "9"] * 10) == [2, 0, 1]
+    assert ranks_after_fit(["1,000", "10,000", "2,500"] * 10) == [0, 2, 1]
+    for classes in (["1,000", "2,500", "500"], ["1.000", "2.500", "500"]):
+        with pytest.raises(InputError, match=r"decimal mark.*--order"):
+            ranks_after_fit(classes * 10)
+
+
+def test_half_stars_are_classes_and_measurements_are_not():
+    x = np.arange(60.0)[:, None] % 3
+    stars = 1.125 + x[:, 0] / 2
+    model = VBClassifier(likelihood="ordinal", epochs=20, members=1).fit(x, stars)
+    assert model.classes_.tolist() == [1.125, 1.625, 2.125]
+    assert model.score(x, stars) == np.mean(model.predict(x) == stars) > 0.6
+    with pytest.raises(InputError, match="continuous"):
+        model.fit(x, np.linspace(0, 1, 60))
+
+
+@pytest.mark.parametrize("source", ["t.parquet", "t.dta", "polars"])
+def test_an_ordered_category_needs_no_order(cli, source):
+    order = ["low", "mid", "high"]
+    if source == "polars":
+        polars = pytest.importorskip("polars")
+        assert ranks_after_fit(polars.Series(order * 10, dtype=polars.Enum(order))) == [2, 0, 1]
+        return
+    frame = pd.DataFrame({"x": np.arange(30) % 5, "y": pd.Categorical(order * 10, order, ordered=True)})
+    frame.to_parquet("t.parquet")
+    frame.to_stata("t.dta", write_index=False)
+    cli("train", "--data", source, "--target", "y", "--likelihood", "ordinal", "--epochs", 1, "--out", "run")
+    assert VBClassifier.load("run").module_.likelihood.ranks.tolist() == [2, 0, 1]

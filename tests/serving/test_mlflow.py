@@ -233,3 +233,18 @@ def test_spark_keeps_the_instants_and_takes_names_with_dots(cli, spark):
     spark.conf.set("spark.sql.session.timeZone", "Asia/Tokyo")
     answers = collected(table, decide("at", "`parcel.kg`"))
     np.testing.assert_allclose(answers.p_True, model.predict_proba(x[:30])[:, 1], atol=1e-4)
+
+
+def test_a_model_of_a_matrix_takes_a_matrix_or_its_columns(cli):
+    x = np.random.default_rng(0).normal(size=(80, 2))
+    model = VBClassifier(epochs=5, members=2, device="cpu").fit(x, x[:, 0] > 0)
+    model.save("run")
+    cli("export", "run", "--mlflow", "model")
+    loaded, expected = mlflow.pyfunc.load_model("model"), model.decide(x[:3])["confidence"].to_numpy()
+    named = pd.DataFrame({"x1": x[:3, 1], "id": 7, "x0": x[:3, 0]})
+    for rows in (x[:3], x[:3].tolist(), pd.DataFrame(x[:3]), named, named.to_dict("records")):
+        assert loaded.predict(rows)["confidence"].to_numpy() == pytest.approx(expected)
+    for body in ({"inputs": x[:3].tolist()}, {"inputs": named.to_dict("list")}):
+        assert post(loaded, **body)["confidence"].to_numpy() == pytest.approx(expected)
+    with pytest.raises(mlflow.MlflowException, match="rows of 2 values"):
+        loaded.predict(x[:3, :1])

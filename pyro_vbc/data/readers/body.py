@@ -50,6 +50,21 @@ def data_rows(
         warn(f"{path}: left out {len(left_out)} of its rows as totals or averages (line {lines})")
 
 
+def with_unwritten_columns(
+    rows: Iterator[NumberedRow], first_rows: list[NumberedRow], width: int
+) -> Iterator[NumberedRow]:
+    """If all the `first_rows` lack the same last few of `width` columns, those are empty.
+
+    Crowd platforms end their header with columns for the user to fill in.
+    """
+    widths = [len(row) for _, row in first_rows if count_filled(row)]
+    written = widths[0] if len(widths) > 1 and len(set(widths)) == 1 else width
+    if not width / 2 < written < width:
+        return rows
+    padding = [""] * (width - written)
+    return ((line_number, row + padding if len(row) == written else row) for line_number, row in rows)
+
+
 def _full_rows(
     path: Path, rows: Iterator[NumberedRow], header: list[str], ragged: bool, malformed: dict[int, str] | None
 ) -> Iterator[NumberedRow]:

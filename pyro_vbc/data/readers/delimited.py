@@ -165,8 +165,11 @@ def _detect_separator(lines: list[str], sought_names: tuple[str, ...]) -> str:
         widths = Counter(map(len, _split(lines, separator)))
         return max((count for width, count in widths.items() if width > 1), default=0)
 
+    def lines_split(separator: str) -> int:
+        return sum(len(row) > 1 for row in _split(lines, separator))
+
     # Only the true separator also splits the header, and so wins by that line.
-    best = max(_SEPARATORS, key=agreement)
+    best = max(_SEPARATORS, key=lambda separator: (agreement(separator), lines_split(separator)))
     if best == "," and _is_one_column_with_decimal_commas(lines):
         return ";"
     if _is_whitespace_separated(lines, best, sought_names):

@@ -1,7 +1,6 @@
 """Finds a table's header under any title rows, and tells it from a first row of data."""
 
 import re
-from collections import Counter
 from itertools import pairwise, takewhile
 from pathlib import Path
 from statistics import median
@@ -60,7 +59,7 @@ def find_header(
             f"{path} seems to start with a row of data, {listing(cells, 4)}: {_ADVICE}; "
             "if that row is the header, pass --header"
         )
-    return position + 1, cells, _column_names(path, cells)
+    return position + 1, cells, _column_names(cells)
 
 
 def count_subheaders(rows: list[list[str]]) -> int:
@@ -99,15 +98,9 @@ def _is_subheader(row: list[str], data: list[list[str]]) -> bool:
     return misfits > 1 or (len(filled) == 1 and len(row) > 2)
 
 
-def _column_names(path: Path, cells: list[str]) -> list[str]:
+def _column_names(cells: list[str]) -> list[str]:
     names = [" ".join(as_text(cell.lstrip("\ufeff")).split()) for cell in cells]
-    names = [name or f"unnamed {number}" for number, name in enumerate(names, 1)]
-    duplicates = [name for name, count in Counter(names).items() if count > 1]
-    if duplicates:
-        raise InputError(
-            f"{path} has more than one column named {listing(duplicates)}: rename them, or {_ADVICE}"
-        )
-    return names
+    return [name or f"unnamed {number}" for number, name in enumerate(names, 1)]
 
 
 def _header_position(head: list[list[str]], options: ReadOptions) -> int:

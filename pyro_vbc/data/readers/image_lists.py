@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
 import pandas as pd
@@ -52,6 +53,9 @@ def image_list(table: Table, options: ReadOptions, folder: Path) -> Examples | N
             names = [_file_name(cell) for cell in cells]
             if _names_images(table, column, names, index, root, expects_images):
                 return _image_examples(table, column, _look_up(table, column, names, index, root), options)
+
+        if has_suffix and options.image_folder and any(_known_ending(name, index) for name in sample_names):
+            return _image_examples(table, column, _look_up_endings(table, column, index, root), options)
 
         if has_suffix:
             paths = [inside_any_archive(root / _file_name(cell)) for cell in cells]
@@ -175,6 +179,30 @@ def _look_up(table: Table, column: str, names: list[str], index: FileIndex, root
                 f"{' or '.join(map(str, files[:3]))}; name one folder with --images"
             )
     _check_files_exist(table, column, paths)
+    return paths
+
+
+def _known_ending(path: str, index: FileIndex) -> str:
+    """The longest ending of a path on another machine, or of a URL, that names a file here. Else empty."""
+    for spelling in (path, unquote(path)):
+        starts = (match.end() for match in re.finditer("[/=]", spelling))
+        ending = next((spelling[start:] for start in starts if spelling[start:] in index), "")
+        if ending:
+            return ending
+    return ""
+
+
+def _look_up_endings(table: Table, column: str, index: FileIndex, root: Path) -> list[Path]:
+    """The files of a labelling server's paths. Two different paths never mean one file."""
+    names = [_file_name(cell) for cell in table.frame[column]]
+    paths = _look_up(table, column, [_known_ending(name, index) or name for name in names], index, root)
+    first_names: dict[Path, str] = {}
+    for row, (name, path) in enumerate(zip(names, paths, strict=True)):
+        if first_names.setdefault(path, name) != name:
+            raise InputError(
+                f"{table.place(row)}, column {column!r}: both {name!r} and {first_names[path]!r} end like "
+                f"{path}; give --images a folder that holds both pictures"
+            )
     return paths
 
 

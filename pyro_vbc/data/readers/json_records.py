@@ -2,30 +2,28 @@
 
 import json
 import re
-from collections import defaultdict
 from pathlib import Path
-from statistics import multimode
-from typing import Any
 
 import pandas as pd
 
-from pyro_vbc.data.examples import Table
+from pyro_vbc.data.examples import ReadOptions, Table
+from pyro_vbc.data.readers import label_studio
 from pyro_vbc.data.readers.text_files import open_text
 from pyro_vbc.data.tables.cells import well_formed
-from pyro_vbc.data.tags import UNKNOWN_TAGS
-from pyro_vbc.errors import InputError, warn
+from pyro_vbc.errors import InputError
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # Long integers stay text. Beside a null, pandas would round them to floats, and they are often IDs.
 _DECODER = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) < 16 else digits)
 
 
-def json_table(path: Path, encoding: str, keeps_malformed: bool = False) -> Table:
+def json_table(path: Path, encoding: str, options: ReadOptions) -> Table:
     """A key that a record lacks is an empty cell. A nested object's keys become columns such as "a.b"."""
     with open_text(path, encoding) as file:
         text = file.read()
     records = {}  # by their line, or their position in a list, counted from 1
     malformed = {}
+    keeps_malformed = options.keeps_malformed
     line_number = 0
     try:
         if text.lstrip().startswith("["):
@@ -46,9 +44,9 @@ def json_table(path: Path, encoding: str, keeps_malformed: bool = False) -> Tabl
             raise ValueError("each record must be an object, with the columns as its keys")
         if len(objects) == 1 and _holds_columns(objects[0]):
             return Table(pd.DataFrame(well_formed(objects[0])), unit="record")
-        if all(map(_is_label_studio_task, objects)):
-            objects = _label_studio_rows(objects, path)
-        frame = pd.json_normalize(list(map(well_formed, objects)))
+        if label_studio.is_export(objects):
+            return label_studio.export_table(objects, path, options)
+        frame = pd.json_normalize([well_formed(label_studio.with_plain_choices(row)) for row in objects])
     except (ValueError, RecursionError, OverflowError) as error:
         place = f"{path}, line {line_number}," if line_number else path
         raise InputError(f"{place} is not a table in JSON: {error}") from error
@@ -68,43 +66,3 @@ def _holds_columns(record: dict[str, object]) -> bool:
     return bool(record) and all(
         isinstance(column, dict) and all(map(str.isdigit, column)) for column in record.values()
     )
-
-
-def _is_label_studio_task(record: dict[str, object]) -> bool:
-    return isinstance(record.get("data"), dict) and isinstance(record.get("annotations"), list)
-
-
-def _label_studio_rows(tasks: list[dict[str, Any]], path: Path) -> list[dict[str, Any]]:
-    """Each task's data, and a column for each question. If any answer has several choices, all are lists."""
-    try:
-        answers = [_agreed_answers(task["annotations"]) for task in tasks]
-    except (KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"its annotations are not as Label Studio writes them ({error!r})") from error
-    tied = sum(None in by_question.values() for by_question in answers)
-    if tied:
-        warn(f"{path}: the annotators of {tied} tasks are evenly split, so those tasks have no label")
-    tag_questions = {name for row in answers for name, choices in row.items() if len(choices or ()) > 1}
-    questions = dict.fromkeys(name for row in answers for name in row)
-
-    def cell(question: str, choices: tuple[str, ...] | None) -> object:
-        if question in tag_questions:
-            return UNKNOWN_TAGS if choices is None else list(choices)
-        return choices[0] if choices else None
-
-    return [
-        task["data"] | {question: cell(question, row.get(question)) for question in questions}
-        for task, row in zip(tasks, answers, strict=True)
-    ]
-
-
-def _agreed_answers(annotations: list[dict[str, Any]]) -> dict[str, tuple[str, ...] | None]:
-    """For each question, the choices that most annotators made, or None for a tie. A ground truth wins."""
-    counted = [annotation for annotation in annotations if not annotation.get("was_cancelled")]
-    counted = [annotation for annotation in counted if annotation.get("ground_truth")] or counted
-    votes: dict[str, list[tuple[str, ...]]] = defaultdict(list)
-    for annotation in counted:
-        for result in annotation["result"]:
-            if "choices" in result.get("value", {}):
-                votes[result["from_name"]].append(tuple(sorted(result["value"]["choices"])))
-    winners = {question: multimode(choices) for question, choices in votes.items()}
-    return {question: best[0] if len(best) == 1 else None for question, best in winners.items()}

@@ -29,11 +29,11 @@ from pyro_vbc.data.examples import (
     tensors_to_numpy,
 )
 from pyro_vbc.data.images.decode import SUFFIXES
-from pyro_vbc.data.labels import are_yes_no, label_matrix, without_error_cells
+from pyro_vbc.data.labels import are_yes_no, label_matrix, stated_order, without_error_cells
 from pyro_vbc.data.rounds import unescaped
 from pyro_vbc.data.tables.cells import LISTS, as_text, well_formed
-from pyro_vbc.data.tags import with_tags
-from pyro_vbc.errors import InputError, listing
+from pyro_vbc.data.tags import are_classes, with_tags
+from pyro_vbc.errors import InputError, listing, warn
 
 
 def as_inputs(x: Any, text: str = "") -> Inputs:
@@ -200,12 +200,19 @@ def as_examples(
         raise InputError("VBClassifier requires y to be passed, but the target y is None")
     y = _as_pandas(tensors_to_numpy(y))
     cells = y.iloc[:, 0] if isinstance(y, pd.DataFrame) and y.shape[1] == 1 else y
+    series = narwhals.from_native(cells, series_only=True, pass_through=True)
+    order = stated_order(series.to_pandas() if isinstance(series, narwhals.Series) else cells)
     if _lists_tags(cells):
         cells = cells if isinstance(cells, list | tuple) else np.asarray(cells)
         examples = with_tags(Examples(inputs, name=name), cells, "|")
+        if not classes and len(examples.label_names or ()) > 1 and are_classes(examples):
+            warn(
+                "y lists tags, so the model predicts label sets, but no row has two: for one class a row, "
+                "give the classes themselves, and None for a row without a label"
+            )
     else:
         labels, names = as_labels(y)
-        examples = Examples(inputs, without_error_cells(labels, classes), names, name=name)
+        examples = Examples(inputs, without_error_cells(labels, classes), names, name=name, label_order=order)
     num_labels = len(np.asarray(examples.labels))
     if num_labels != count(inputs):
         raise InputError(f"X and y have inconsistent numbers of samples: {count(inputs)} and {num_labels}")

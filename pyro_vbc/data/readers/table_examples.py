@@ -5,16 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from pyro_vbc.data.examples import TRAIN_ONLY, Examples, ReadOptions, Table
-from pyro_vbc.data.labels import NO_LABEL, label_matrix, without_error_cells
+from pyro_vbc.data.labels import NO_LABEL, label_matrix, stated_order, without_error_cells
 from pyro_vbc.data.limits import MAX_COLUMNS
 from pyro_vbc.data.readers.image_lists import image_list
 from pyro_vbc.data.readers.metadata import from_columns
 from pyro_vbc.data.tables.cells import LISTS, distinct_texts, name_key
 from pyro_vbc.data.tables.numbers import readings, with_shown_mark
 from pyro_vbc.data.tables.overrides import find_column
-from pyro_vbc.data.tags import separator_of, with_tags
+from pyro_vbc.data.tags import are_classes, are_lists, lists_tags, with_tags, with_tags_as_classes
 from pyro_vbc.errors import InputError, listing, warn
 
 
@@ -41,9 +42,12 @@ def table_examples(table: Table, options: ReadOptions, folder: Path) -> Examples
         )
 
     ignored = [find_column(table, name) for name in options.ignore]
+    ignored += [repeat for repeat, name in table.repeats.items() if name in ignored]
     left_out = [*extra_columns.values(), *ignored]
     subgroup_keys = set(map(name_key, options.subgroups))
-    unlearnt = {name: "subgroup" for name in left_out if name_key(name) in subgroup_keys}
+    unlearnt = {
+        name: "subgroup" for name in left_out if name_key(table.repeats.get(name, name)) in subgroup_keys
+    }
     dropped = [*targets, *(name for name in left_out if name not in unlearnt)]
     inputs = replace(table, frame=table.frame.drop(columns=dropped), stated=table.stated | unlearnt)
     examples = image_list(inputs, options, folder) or Examples(inputs, name=table.name)
@@ -83,10 +87,10 @@ def _with_labels(examples: Examples, table: Table, target: str, options: ReadOpt
     Whether the column holds tags, and which of its texts mean "no label", is guessed only in training.
     """
     cells = table.frame[target]
-    if cells.dtype == object and any(isinstance(cell, LISTS) for cell in cells):
-        return with_tags(examples, cells, options.tags or "|")
     if options.tags:
         return with_tags(examples, cells, options.tags)
+    if cells.dtype == object and any(isinstance(cell, LISTS) for cell in cells):
+        return _with_lists(examples, cells, options)
     codes, texts = distinct_texts(cells)
     texts = without_error_cells(texts, options.classes)
     classes = [text for text in options.classes or texts if text and text.casefold() not in NO_LABEL]
@@ -96,11 +100,19 @@ def _with_labels(examples: Examples, table: Table, target: str, options: ReadOpt
         texts = np.where(is_missing, "", texts)
     if options.for_training and name_key(target) not in map(name_key, options.categorical):
         distinct = dict.fromkeys(filter(None, texts))
-        separator = separator_of(distinct, f"the target {target!r} of {table.name}")
-        if separator:
-            return with_tags(examples, cells, separator)
+        if lists_tags(distinct, f"the target {target!r} of {table.name}"):
+            return _with_lists(examples, cells, options)
         _check_classes(table, target, set(distinct))
-    return replace(examples, labels=texts[codes])
+    elif options.classes and set(classes).isdisjoint(texts) and are_lists(texts):
+        return _with_lists(examples, cells, options)  # as in the training file
+    return replace(examples, labels=texts[codes], label_order=stated_order(cells))
+
+
+def _with_lists(examples: Examples, cells: pd.Series, options: ReadOptions) -> Examples:
+    """Lists are label sets if some row has two tags, or if the only tag is a row's yes or no."""
+    tagged = with_tags(examples, cells, "|")
+    is_yes_no = len(tagged.label_names or ()) == 1 and not (options.classes or options.categorical)
+    return with_tags_as_classes(tagged) if are_classes(tagged) and not is_yes_no else tagged
 
 
 def _check_classes(table: Table, target: str, classes: set[str]) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from pyro_vbc.data.examples import PART_INDEX, FileLayout, ReadOptions, Table
-from pyro_vbc.data.readers import columnar, workbooks
-from pyro_vbc.data.readers.body import data_rows
+from pyro_vbc.data.readers import columnar, repeated_columns, workbooks
+from pyro_vbc.data.readers.body import data_rows, with_unwritten_columns
 from pyro_vbc.data.readers.compression import format_suffix
 from pyro_vbc.data.readers.delimited import NumberedRow, delimited_rows
 from pyro_vbc.data.readers.fasttext import fasttext_table, is_fasttext
@@ -45,7 +45,7 @@ def table_pieces(path: Path, options: ReadOptions) -> Generator[Table, None, Non
         rows, sheet_name = workbooks.sheet_rows(path, options)
         layout["sheet"] = sheet_name
         layout["sheet_named"] = bool(options.sheet)
-        pieces = (Table(frame) for frame in _frames(path, rows, options, is_workbook=True))
+        pieces = _pieces(path, rows, options, is_workbook=True)
     else:
         encoding = encoding_of(path, options)
         if not options.encoding and not encoding.startswith("utf"):
@@ -65,14 +65,14 @@ def table_pieces(path: Path, options: ReadOptions) -> Generator[Table, None, Non
 
 def _text_pieces(path: Path, encoding: str, options: ReadOptions) -> Iterator[Table]:
     if format_suffix(path) in JSON_SUFFIXES:
-        return iter([json_table(path, encoding, options.keeps_malformed)])
+        return iter([json_table(path, encoding, options)])
     if is_fasttext(path, encoding, options):
         return iter([fasttext_table(path, encoding)])
     rows, separator = delimited_rows(path, encoding, options)
     decimal_mark = "." if separator in ", " else None
     malformed: dict[int, str] | None = {} if options.keeps_malformed else None
-    frames = _frames(path, rows, options, malformed=malformed)
-    return (Table(frame, format_decimal=decimal_mark, unit="line", malformed=malformed) for frame in frames)
+    pieces = _pieces(path, rows, options, malformed=malformed)
+    return (replace(piece, format_decimal=decimal_mark, unit="line", malformed=malformed) for piece in pieces)
 
 
 def read_table(paths: Sequence[Path], options: ReadOptions) -> Table:
@@ -109,38 +109,41 @@ def _with_same_columns(pieces: list[Table]) -> list[pd.DataFrame]:
     return [frame[shared] for frame in frames]
 
 
-def _frames(
+def _pieces(
     path: Path,
     rows: Iterator[NumberedRow],
     options: ReadOptions,
     is_workbook: bool = False,
     malformed: dict[int, str] | None = None,
-) -> Iterator[pd.DataFrame]:
-    """Finds the header, and yields the rows below it as frames that are indexed by line number."""
+) -> Iterator[Table]:
+    """Finds the header, and yields the rows below it as tables that are indexed by line number."""
     head = []
     for line_number, row in islice(rows, 100):
         check_row_width(path, row, options)
         head.append((line_number, row))
     if not any(count_filled(row) for _, row in head):
         return
-    start, header, names = find_header(path, [row for _, row in head], options, ragged=is_workbook)
+    start, header, given_names = find_header(path, [row for _, row in head], options, ragged=is_workbook)
+    names = repeated_columns.numbered(path, given_names, options)
+    repeats = {name: given for name, given in zip(names, given_names, strict=True) if name != given}
     below = head[start:]
     subheaders = 0 if options.no_header else count_subheaders([row for _, row in below])
     if subheaders:
         lines = ", ".join(str(line_number) for line_number, _ in below[:subheaders])
         warn(f"{path}: left out {subheaders} of its rows as units or descriptions (line {lines})")
-    body = data_rows(
-        path, chain(below[subheaders:], rows), header, is_workbook, options.for_training, malformed
-    )
+    below = below[subheaders:]
+    rows = with_unwritten_columns(chain(below, rows), below, len(header))
+    body = data_rows(path, rows, header, is_workbook, options.for_training, malformed)
     rows_per_piece = CELLS_A_PIECE // min(len(names), _MAX_COUNTED_COLUMNS) + 1
     while piece := list(islice(body, rows_per_piece)):
         line_numbers, piece_rows = zip(*piece, strict=True)
         index = pd.Index(line_numbers)
         if not is_workbook and len(piece_rows) < _BLOCK_THRESHOLD < len(names):
-            yield pd.DataFrame(np.array(piece_rows, object), index, names, object)
+            frame = pd.DataFrame(np.array(piece_rows, object), index, names, object)
         else:
             columns = (_column(cells, index, is_workbook) for cells in zip(*piece_rows, strict=True))
-            yield pd.DataFrame(dict(zip(names, columns, strict=True)), index, copy=False)
+            frame = pd.DataFrame(dict(zip(names, columns, strict=True)), index, copy=False)
+        yield Table(frame, repeats=repeats)
 
 
 def _column(

@@ -47,7 +47,7 @@ def _cell_text(value: object) -> str:
 def _sheet_by_name(path: Path, book: CalamineWorkbook, name: str) -> CalamineSheet:
     for sheet_name in book.sheet_names:
         if name_key(sheet_name) == name_key(name):
-            return book.get_sheet_by_name(sheet_name)
+            return book.get_sheet_by_name(sheet_name, load_merged_cells=False)
     raise InputError(f"{path} has no sheet {name!r}; it has {listing(book.sheet_names)}")
 
 
@@ -62,7 +62,7 @@ def _choose_sheet(path: Path, book: CalamineWorkbook, options: ReadOptions) -> C
     for metadata in book.sheets_metadata:
         if metadata.typ != SheetTypeEnum.WorkSheet:
             continue
-        sheet = book.get_sheet_by_name(metadata.name)
+        sheet = book.get_sheet_by_name(metadata.name, load_merged_cells=False)
         if sheet.height:
             matches = max(len(sought & set(map(name_key, row))) for row in islice(_rows(sheet), 100))
             sheets[metadata.name] = sheet
