@@ -90,7 +90,7 @@ class VBClassifier(
         that may be wrong, or your own `Likelihood`, which may be given as a .py file.
     order : list, default=()
         The classes from lowest to highest. 'ordinal' needs it unless the classes are numbers, or y is an
-        ordered pandas Categorical. With an order, prediction sets are intervals.
+        ordered Categorical or Enum. With an order, prediction sets are intervals.
     objective : {'elbo', 'paper'} or a Pyro ELBO instance, default='elbo'
         The training objective. 'elbo' is Pyro's `Trace_ELBO`. 'paper' is the log of the mean probability,
         with the analytic KL. An instance, such as `RenyiELBO`, keeps its own number of particles.

@@ -54,9 +54,9 @@ def _exact_text(cell: Any) -> str:
 def unescaped(table: Table) -> Table:
     """A round without the apostrophes of `as_cell`. Any other table is returned as it is.
 
-    The column train_only gets its own spelling back, whatever case it was saved in.
+    The column train_only gets its own spelling back, even from "Train Only".
     """
-    marks = [name for name in table.column_names if name_key(name) == TRAIN_ONLY]
+    marks = [name for name in table.column_names if name_key(name).replace(" ", "_") == TRAIN_ONLY]
     if not marks:
         return table
     frame = table.frame.rename(columns=unescaped_cell)

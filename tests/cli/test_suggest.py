@@ -94,6 +94,7 @@ def read_rounds(second):
     "second",
     [
         "Size,Label,Train_Only\n3.5,a,0\n4.5,b,1\n",
+        "size,label,Train Only\n3.5,a,0\n4.5,b,1\n",
         "size,label,train_only,\n3.5,a,0,\n4.5,b,1,\n",
         "label,size,train_only\na,3.5,0\nb,4.5,\n",
         "size;label;train_only\n3.5;a;0\n4.5;b;1\n",

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from pyro_vbc.data.examples import ReadOptions, Table
-from pyro_vbc.data.tables.cells import name_key, well_formed
+from pyro_vbc.data.tables.cells import as_text, name_key, well_formed
 from pyro_vbc.data.tags import UNKNOWN_TAGS
 from pyro_vbc.errors import warn
 
@@ -69,7 +69,7 @@ def _rows_of_raters(task: Record) -> list[tuple[Record, Answers]]:
     for annotation in _annotations(task):
         rater = annotation[_RATER]
         rater = rater["id"] if isinstance(rater, dict) else rater  # some versions write the whole user
-        rows.append((task["data"] | {_RATER: str(rater)}, _agreed_answers([annotation])))
+        rows.append((task["data"] | {_RATER: as_text(rater)}, _agreed_answers([annotation])))
     return rows or [(task["data"] | {_RATER: ""}, {})]
 
 
