@@ -3,7 +3,7 @@
 import sys
 
 import tyro
-from baselines.comparison import Comparison, compare, markdown
+from baselines.comparison import Comparison, compare, markdown, paired_markdown
 
 from pyro_vbc.cli import guarded
 from pyro_vbc.utils.files import to_json
@@ -13,7 +13,12 @@ def main(asked: Comparison) -> None:
     found = compare(asked)
     for figures in found.values():
         del figures["plots"]
-    print(to_json(found).strip() if asked.json else markdown(found))
+    if asked.json:
+        print(to_json(found).strip())
+        return
+    print(markdown(found))
+    if len(found) > 1:
+        print(f"\n{paired_markdown(found)}")
 
 
 if __name__ == "__main__":

@@ -873,7 +873,8 @@ class VBClassifier(
         -------
         DataFrame
             On X's index, in nats. The column `total` is the entropy of the prediction. `epistemic` is the
-            part that comes from disagreement between the members, and `aleatoric` is the rest.
+            part that comes from disagreement between the members, and between the draws of any global
+            latents. `aleatoric` is the rest.
 
         Examples
         --------

@@ -20,6 +20,7 @@ Training runs `model` and `guide`. `Predictive` runs `model` on draws of z, for 
 `predict_proba` and `decide` compute the same probabilities without either function.
 """
 
+import copy
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -299,6 +300,12 @@ class VariationalClassifier(AmortizedPosterior):
             Role.PRIOR: self.prior.parameters(),
             Role.HEAD: self.likelihood.parameters(),
         }
+
+    def with_likelihood(self, likelihood: Likelihood) -> "VariationalClassifier":
+        """The same network with another likelihood. It shares all other weights."""
+        network = copy.copy(self)
+        network._modules = self._modules | {"likelihood": likelihood}
+        return network
 
     def member(self, index: int) -> "VariationalClassifier":
         """One member of an ensemble as a network of its own, which shares the ensemble's weights."""

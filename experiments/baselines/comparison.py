@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from benchmarks.timing import clock_for
 
-from baselines.methods import find_method, fit_method, has_latent
+from baselines.methods import find_method, fit_method, has_latent, stored_name
 from pyro_vbc.data.examples import Examples, ReadOptions
 from pyro_vbc.data.readers import sources
 from pyro_vbc.data.schema import Missing
@@ -28,6 +28,7 @@ from pyro_vbc.utils.files import to_json, write_whole
 CURVE_SHARES = np.linspace(0, 1, 101)
 _ANGLE_ROWS, _ANGLE_CLASSES = 2000, 20
 _TIMED_ROWS = 2000
+_PAIRED = {"accuracy": "top-1", "nll": "NLL"}
 
 
 @dataclass(kw_only=True)
@@ -43,7 +44,7 @@ class Comparison(Options):
     target: str | None = None
     """A table's label column."""
     methods: tuple[str, ...] = ("ce", "lvvc", "fvvc")
-    """docs/results.md lists them."""
+    """docs/results.md lists them. A .py file stands for the model with your own parts."""
     seeds: int = 3
     """Runs of each method."""
     encoder: str = "auto"
@@ -153,9 +154,24 @@ class _Bench:
 
 
 def compare(asked: Comparison) -> dict[str, dict[str, Any]]:
-    """For each method, the `summary` of what `evaluate --json` gives, its cost and its "plots"."""
+    """For each method, the `summary` of what `evaluate --json` gives, its cost and its "plots".
+
+    Its "paired" figures are the differences from the first method.
+    """
     run = runner(asked)
-    return {method: summary([run(method, seed) for seed in range(asked.seeds)]) for method in asked.methods}
+    runs = {method: [run(method, seed) for seed in range(asked.seeds)] for method in asked.methods}
+    baseline = runs[asked.methods[0]]
+    return {method: summary(own) | {"paired": _paired(own, baseline)} for method, own in runs.items()}
+
+
+def _paired(runs: list[dict[str, Any]], baseline: list[dict[str, Any]]) -> dict[str, Any]:
+    """The mean difference between runs of the same seed, and its standard error over the seeds."""
+    figures = {}
+    for name in _PAIRED:
+        gaps = [own["test"][name] - other["test"][name] for own, other in zip(runs, baseline, strict=True)]
+        spread = _spread(gaps)
+        figures[name] = {"diff": float(np.mean(gaps)), "se": spread and spread / len(gaps) ** 0.5}
+    return figures
 
 
 def runner(asked: Comparison) -> Callable[[str, int], dict[str, Any]]:
@@ -184,7 +200,7 @@ def runner(asked: Comparison) -> Callable[[str, int], dict[str, Any]]:
 
     def run(method: str, seed: int) -> dict[str, Any]:
         key = _digest([*measuring, asked.ensemble_size * (method == "ensemble")])
-        path = folder / f"{method}-{seed}-{key}.json"
+        path = folder / f"{stored_name(method)}-{seed}-{key}.json"
         if not path.exists():
             print(f"{method}, seed {seed}", file=sys.stderr)
             config = checked_config(shared | {"seed": seed})
@@ -244,6 +260,17 @@ def markdown(found: dict[str, dict[str, Any]]) -> str:
         [method, *(cell(figures, path) for path in columns.values())] for method, figures in found.items()
     ]
     return markdown_table(["method", *columns], rows)
+
+
+def paired_markdown(found: dict[str, dict[str, Any]]) -> str:
+    """Mean difference from the first method ± its standard error."""
+    first, *others = found
+
+    def cell(gap: dict[str, Any]) -> str:
+        return f"{gap['diff']:+.4f}" + ("" if gap["se"] is None else f" ± {gap['se']:.4f}")
+
+    rows = [[method, *map(cell, found[method]["paired"].values())] for method in others]
+    return markdown_table([f"difference from {first}, ± standard error", *_PAIRED.values()], rows)
 
 
 def markdown_table(head: list[str], rows: list[list[str]]) -> str:

@@ -1,5 +1,6 @@
 """Every method that the comparison knows, and how to fit one."""
 
+import hashlib
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -98,13 +99,29 @@ METHODS = {
 
 
 def find_method(name: str) -> Method:
+    """A built-in method, or the default model with the guide, prior or likelihood that a .py file defines."""
+    if registry.is_file(name):
+        module = registry.run_file(Path(name))
+        kinds = [kind for kind, base in registry.BASE_CLASSES.items() if registry.defined_in(module, base)]
+        if not kinds:
+            raise InputError(f"{name} defines no guide, prior or likelihood")
+        return Method({kind: registry.loaded(kind, name) for kind in kinds})
     if name not in METHODS:
-        raise InputError(f"there is no method {name!r}: choose from {listing(METHODS, len(METHODS))}")
+        choices = listing(METHODS, len(METHODS))
+        raise InputError(f"there is no method {name!r}: choose from {choices}, or pass a .py file")
     return METHODS[name]
 
 
+def stored_name(name: str) -> str:
+    """What a method's checkpoints and results are called. A file that was edited gets another name."""
+    if not registry.is_file(name):
+        return name
+    path = Path(name).expanduser()
+    return f"{path.stem}-{hashlib.sha256(path.read_bytes()).hexdigest()[:8]}"
+
+
 def has_latent(name: str) -> bool:
-    return METHODS[name].settings is not _PLAIN
+    return find_method(name).settings is not _PLAIN
 
 
 def fit_method(
@@ -127,7 +144,7 @@ def fit_method(
     screened = screen(examples, config)
     for member in range(ensemble_size if name == "ensemble" else 1):
         seed = derived_seed(config.seed, member) if member else config.seed
-        path = folder / f"{method.trained_as or name}-{config.seed}-{member}.safetensors"
+        path = folder / f"{method.trained_as or stored_name(name)}-{config.seed}-{member}.safetensors"
         with seeded(seed, device):
             prepared = prepare(screened, config)
             prepared.engine.config = replace(config, seed=seed)

@@ -42,7 +42,7 @@ def refit_latents(engine: Engine, folds: list[HeldOut]) -> None:
 
     def guide(rows: Tensor) -> None:
         with poutine.scale(scale=batch_share):
-            likelihood.latents_guide()
+            likelihood.sampled(likelihood.latents_guide)
 
     with torch.enable_grad(), seeded(engine.config.seed, engine.device), pyro.validation_enabled(False):
         parameters = _guide_parameters(likelihood)

@@ -19,6 +19,23 @@ def _import_arviz() -> Any:
     return arviz
 
 
+def _without_z(log_likelihood: np.ndarray) -> np.ndarray:
+    """[S, N] estimates of log p(y|x), from log p(y|z) [S, N]. Each averages all draws but its own.
+
+    Each row has a z of its own, and the guide never sees the row's label. `az.loo` would treat z as fitted
+    to that label, and punish a model for the spread of z.
+    """
+    num_draws = len(log_likelihood)
+    if num_draws == 1:
+        return log_likelihood
+    nothing = np.full((1, log_likelihood.shape[1]), -np.inf)
+    before, after = (
+        np.logaddexp.accumulate(np.concatenate([nothing, draws[:-1]]))
+        for draws in (log_likelihood, log_likelihood[::-1])
+    )
+    return np.logaddexp(before, after[::-1]) - np.log(num_draws - 1)
+
+
 def to_arviz(
     posterior: dict[str, np.ndarray],
     prior: dict[str, np.ndarray],
@@ -61,7 +78,7 @@ def to_arviz(
         groups["observed_data"] = {"y": y if np.isnan(y).any() else y.astype(label_dtype)}
         # A label set has one joint likelihood, so it cannot share the name and the axes of y.
         name = "y" if y.ndim == 1 else "label_set"
-        groups["log_likelihood"] = {name: chained(log_likelihood)}
+        groups["log_likelihood"] = {name: chained(_without_z(log_likelihood))}
         dims[name] = ["row"]
     if arviz.__version__.startswith("0."):
         return arviz.from_dict(**groups, coords=coords, dims=dims)

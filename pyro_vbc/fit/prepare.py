@@ -26,6 +26,7 @@ from pyro_vbc.fit.raters import encode_answers, raters_of
 from pyro_vbc.inference.base import Prior
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.plugins import registry
+from pyro_vbc.plugins.checks import check_guide_suits_prior
 from pyro_vbc.plugins.custom import likelihood_class
 from pyro_vbc.predictor.build import build_network
 from pyro_vbc.predictor.engine import Engine
@@ -181,6 +182,9 @@ def started(
     network.likelihood.start_from(y, None if weights is None else task.class_weights(weights, y))
     network.num_rows = len(y)
     prior = network.prior
+    if not isinstance(config.prior, str):
+        one_guide = network.member(0).q if plan.members > 1 else network.q
+        check_guide_suits_prior(one_guide, prior, task.is_multiclass)
     prior.describe(task.classes, _class_vectors(config, task, names))
     if plan.aim_head or has_folds or prior.places_classes:
         # Both terms of the loss then pull z the same way. An MLP's features start far smaller than the
@@ -201,14 +205,24 @@ def _class_vectors(config: Config, task: Task, names: NamedRows | None) -> Tenso
 def _head_directions(prior: Prior) -> Tensor:
     """[C, k] unit vectors for the head: the prior's directions, if those tell the classes apart.
 
-    A prior that learns its directions may start with all of them at 0, or alike.
+    A prior that learns its directions may start with some of them at 0, or alike.
     """
     directions = prior.directions()
     lengths = directions.norm(dim=1, keepdim=True)
     units = directions if lengths.allclose(torch.ones(())) else directions / lengths
-    if lengths.min() > 0 and (units - units.mean(0)).norm(dim=1).mean() > 0.3:
+    are_spread = lengths.min() > 0 and (units - units.mean(0)).norm(dim=1).mean() > 0.3
+    are_learnt = directions.requires_grad or bool(prior.latent_shapes)
+    if are_spread and (prior.places_classes or not _has_twins(units, are_learnt)):
         return units
     return spread_directions(*directions.shape)
+
+
+def _has_twins(units: Tensor, are_learnt: bool) -> bool:
+    """Whether two classes share a direction. Near ones count too, unless the prior has fixed them there."""
+    if not are_learnt:
+        return len(units.unique(dim=0)) < len(units)
+    # Each row's largest cosine is with itself.
+    return any((block @ units.T).topk(2).values[:, 1].max() > 0.7 for block in units.detach().split(1024))
 
 
 def first_record(

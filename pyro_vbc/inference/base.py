@@ -4,7 +4,7 @@ Shapes: S draws, M members, B rows, k latent dimensions, C classes or labels.
 """
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import torch
 from pyro import distributions as dist
@@ -341,6 +341,10 @@ class Likelihood(WithLatents):
             in training, and `forward` is its distribution. The default, None, takes each label as true.
         """
         return None
+
+    def plausible(self) -> list[Self]:
+        """The likelihood under each draw of its global latents. Their disagreement is epistemic."""
+        return self.each_draw()
 
     @classmethod
     def has_label_noise(cls) -> bool:

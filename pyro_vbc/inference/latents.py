@@ -2,12 +2,15 @@
 
 import copy
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any, Self
 
 import pyro
 import torch
 from pyro import distributions as dist
 from pyro import poutine
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 from torch.distributions import biject_to
 
@@ -40,8 +43,8 @@ class WithLatents(nn.Module):
     def latents(self) -> None:
         """Declare the global latents with ``pyro.sample``. This method is optional.
 
-        Each latent must be continuous, and must have no batch axis: use ``.to_event``. A latent that is
-        named "rate" is then ``self.rate`` in the part's other methods.
+        Each latent must be continuous. Each of its axes must belong to a ``pyro.plate``, or to its event.
+        A latent that is named "rate" is then ``self.rate`` in the part's other methods.
         """
 
     def latents_guide(self) -> None:
@@ -71,7 +74,7 @@ class WithLatents(nn.Module):
         if name in _TAKEN_NAMES or "." in name or (name not in self.latent_shapes and hasattr(self, name)):
             fault = "needs another name, since that one is taken or has a dot"
         elif prior.batch_shape:
-            fault = f"has the batch shape {list(prior.batch_shape)}: use .to_event() in place of a plate"
+            fault = f"has the batch shape {list(prior.batch_shape)}: put it in a plate, or use .to_event()"
         elif prior.support.is_discrete:
             fault = "is discrete: sum it out in forward"
         if fault:
@@ -106,7 +109,7 @@ class WithLatents(nn.Module):
         """Runs `latents` or `latents_guide` in a Pyro program, and returns the part under those values."""
         if not self.latent_shapes:
             return self
-        nodes = poutine.trace(program).get_trace().nodes
+        nodes = poutine.trace(_PlatesAsEvents()(program)).get_trace().nodes
         self._check_sampled(nodes)
         shapes = self.latent_shapes.items()
         return self.given({name: nodes[name]["value"].reshape(-1, *shape) for name, shape in shapes})
@@ -118,7 +121,7 @@ class WithLatents(nn.Module):
         if is_exporting() and self._drawn[1]:
             return self._drawn[1]
         weights = [float(parameter.detach().sum()) for parameter in self.parameters()]
-        device = next(self.buffers()).device
+        device = self._device()
         drawn_for, draws = self._drawn
         if weights != drawn_for or not draws or next(iter(draws.values())).device != device:
             draws = self.draw_latents(PREDICTION_DRAWS, seed=0)
@@ -129,7 +132,7 @@ class WithLatents(nn.Module):
         """New draws from the guide, or from the prior. They are the same on every device."""
         if not self.latent_shapes:
             return {}
-        device = next(self.buffers()).device
+        device = self._device()
         on_cpu = self if device.type == "cpu" else copy.deepcopy(self).cpu()
         program = on_cpu.latents if from_prior else on_cpu.latents_guide
         with torch.inference_mode(False), torch.no_grad(), seeded(seed, torch.device("cpu")):
@@ -140,15 +143,36 @@ class WithLatents(nn.Module):
                 for name in self.latent_shapes
             }
 
+    def _device(self) -> torch.device:
+        return next(chain(self.buffers(), self.parameters())).device
+
     def _check_sampled(self, sites: dict[str, Any]) -> None:
         if not self.latent_shapes.keys() <= sites.keys():
             raise InputError(f"latents_guide of {type(self).__name__} must sample the sites of its latents")
 
 
+class _PlatesAsEvents(Messenger):
+    """Makes each site in the program's own plates one event, with the plates' axes first.
+
+    The density is the same. The model around the program can then keep its axes for the members and the rows.
+    """
+
+    def _pyro_sample(self, message: Any) -> None:
+        if site_is_subsample(message):
+            message["stop"] = True
+            return
+        plates = [frame for frame in message["cond_indep_stack"] if frame.vectorized]
+        if any(frame.full_size not in (None, frame.size) for frame in plates):
+            raise InputError(f"the latent {message['name']!r} is in a plate with a subsample: use all of it")
+        if plates:
+            message["fn"] = message["fn"].to_event(-min(frame.dim for frame in plates))
+        message["cond_indep_stack"] = ()
+
+
 def _sample_sites(program: Callable[[], None]) -> dict[str, Any]:
     """The sample sites of one run of the program, unseen by any Pyro program around it."""
     with poutine.block(hide_types=["sample"]):
-        trace = poutine.trace(program).get_trace()
+        trace = poutine.trace(_PlatesAsEvents()(program)).get_trace()
     return {name: trace.nodes[name] for name in trace.stochastic_nodes}
 
 

@@ -1,5 +1,7 @@
 """A likelihood for labels that may be wrong: the true class is a latent, and raters confuse it."""
 
+from typing import Self
+
 import pyro
 import torch
 from pyro import distributions as dist
@@ -42,6 +44,10 @@ class NoisyLikelihood(Likelihood):
     def logits(self, z: Tensor, y: Tensor | None = None) -> Tensor:
         """The true class does not depend on the raters, so one pass serves all draws of their latents."""
         return self._log_probs(z) + self.offset
+
+    def plausible(self) -> list[Self]:
+        """All draws give the true class the same probabilities."""
+        return self.each_draw()[:1]
 
     def latents(self) -> None:
         matrix = self.offset.new_zeros(self.num_classes, self.num_classes)

@@ -12,7 +12,7 @@ import pyro
 import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Transform, transform_to
 from torch.utils._pytree import tree_leaves
 
 from pyro_vbc.errors import InputError, listing
@@ -20,6 +20,7 @@ from pyro_vbc.inference.base import Guide, Likelihood, Prior
 from pyro_vbc.inference.elbo import make_elbo
 from pyro_vbc.inference.encoder import Encoder
 from pyro_vbc.inference.latents import WithLatents
+from pyro_vbc.inference.supports import support_of
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.likelihoods.chain import LabelChain
 from pyro_vbc.model import VariationalClassifier
@@ -106,6 +107,19 @@ def build_checked(kind: str, part: Any, is_multiclass: bool, *sizes: Any) -> Any
         else:
             _check_likelihood_output(duplicate)
     return instance
+
+
+@torch.no_grad()
+def check_guide_suits_prior(guide: nn.Module, prior: Prior, is_multiclass: bool) -> None:
+    """Refuses a guide that draws z where the prior has no density. `guide` is that of one member."""
+    with _checking(type(guide).__name__):
+        support = support_of(prior, is_multiclass)
+        z = cpu_copy(guide).eval()(_features(prior.dim, is_multiclass)).sample((DRAWS,))
+    if not support.check(z).all():
+        raise InputError(
+            f"{type(prior).__name__} allows z only on {support}, and {type(guide).__name__} draws it "
+            "elsewhere: pass a guide with that support"
+        )
 
 
 def cpu_copy(part: Part) -> Part:
@@ -328,12 +342,24 @@ def _prior_builder(part: Any) -> tuple[Callable[[], Prior], list[str]]:
         raise
 
 
+class _OnSupport(Guide):
+    """A guide for any prior, whose z is the features, mapped to where the prior allows it."""
+
+    def __init__(self, dim: int, onto_support: Transform) -> None:
+        super().__init__(dim)
+        self.onto_support = onto_support
+
+    def forward(self, features: Tensor) -> Distribution:
+        return pyro.distributions.Delta(self.onto_support(features), event_dim=1)
+
+
 def _check_prior(build: Callable[[], Prior], is_multiclass: bool) -> None:
     prior = build()
     num_classes, dim = prior.num_classes, prior.dim
     y = _check_prior_output(prior, num_classes, dim, is_multiclass)
-    _check_training(registry.find("guide", "lvvc")(dim), prior, is_multiclass)
-    z = torch.randn(ROWS, dim)
+    onto_support = transform_to(support_of(prior, is_multiclass))
+    _check_training(_OnSupport(dim, onto_support), prior, is_multiclass)
+    z = onto_support(torch.randn(ROWS, dim))
     frequencies = torch.rand(num_classes).softmax(0)
     with _rule("marginal(frequencies) must equal Σ_y p(y) p(z|y)") as require:
         every_class = torch.arange(num_classes) if is_multiclass else torch.eye(num_classes)

@@ -13,9 +13,10 @@ import pyro
 import torch
 from pyro.infer import Predictive
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, transform_to
 
 from pyro_vbc.inference.distributions import Stacked, diagonal_gaussian, from_noise, log_mean, shared_noise
+from pyro_vbc.inference.supports import support_of
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.likelihoods.chain import LabelChain
 from pyro_vbc.model import VariationalClassifier
@@ -232,19 +233,23 @@ class Prediction:
 
     @_lazy
     def epistemic(self) -> Tensor:
-        """[B], the mutual information between the label and the member.
+        """[B], the mutual information between the label and the member, together with any global latents.
 
-        Every member takes all the draws here, so that sampling noise is not mistaken for disagreement.
+        Each of them takes all the draws of z here, so that sampling noise is not mistaken for disagreement.
         """
-        if len(self.features) == 1:
+        likelihoods = self.network.likelihood.plausible()
+        count = len(self.features) * len(likelihoods)
+        if count == 1:
             return torch.zeros_like(self.entropy)
-        members = (
-            replace(self, network=self.network.member(i), features=features[None], y=None, predictive=False)
-            for i, features in enumerate(self.features)
-        )
-        probs = torch.stack([member.probs for member in members])
-        disagreement = self.task.entropy(probs.mean(0)) - self.task.entropy(probs).mean(0)
-        return disagreement.clamp(min=0).minimum(self.entropy)
+        mean_probs, mean_entropy = torch.zeros_like(self.probs), torch.zeros_like(self.entropy)
+        for index, features in enumerate(self.features):
+            network = self.network.member(index) if len(self.features) > 1 else self.network
+            for likelihood in likelihoods:
+                single = network.with_likelihood(likelihood)
+                probs = replace(self, network=single, features=features[None], y=None, predictive=False).probs
+                mean_probs = mean_probs + probs / count
+                mean_entropy = mean_entropy + self.task.entropy(probs) / count
+        return (self.task.entropy(mean_probs) - mean_entropy).clamp(min=0).minimum(self.entropy)
 
     @_lazy
     def energy(self) -> Tensor:
@@ -252,8 +257,10 @@ class Prediction:
 
     @_lazy
     def prior_density(self) -> Tensor:
-        """[B], -log p(z) of the embedding."""
-        return -self.network.prior.marginal(self.network.likelihood.frequencies).log_prob(self.embedding)
+        """[B], -log p(z) of the embedding. A mean of points on a sphere is first moved onto it."""
+        marginal = self.network.prior.marginal(self.network.likelihood.frequencies)
+        z, support = self.embedding, support_of(self.network.prior, self.task.is_multiclass)
+        return -marginal.log_prob(z.where(support.check(z)[:, None], transform_to(support)(z)))
 
     @_lazy
     def raw(self) -> Self:

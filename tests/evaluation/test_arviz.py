@@ -45,6 +45,24 @@ def test_arviz_summarises_plots_and_saves_the_draws(multilabel, tmp_path):
     np.testing.assert_array_equal(saved.posterior_predictive["y"][0], sampled)
 
 
+@pytest.mark.filterwarnings("ignore:.*Pareto")
+def test_loo_gives_the_predictive_density_however_wide_z_is():
+    rng = np.random.default_rng(0)
+    y = (rng.random(100) < 0.8).astype(int)
+    fits, densities = {}, {}
+    for name, (mean, spread) in {"right and wide": (2.8, 3.0), "wrong and narrow": (0.3, 0.01)}.items():
+        z = rng.normal(mean, spread, (500, 100, 1))
+        probs = 1 / (1 + np.exp(z * [1, -1]))
+        drawn, of_label = {"z": z, "probs": probs, "y": probs.argmax(-1)}, probs[:, range(100), y]
+        fits[name] = to_arviz(drawn, drawn, ["a", "b"], y, np.log(of_label))
+        densities[name] = np.log(of_label.mean(0)).sum()
+    ranking = az.compare(fits)
+    assert list(ranking.index) == list(fits)
+    np.testing.assert_allclose(
+        ranking.filter(regex="^elpd(_loo)?$").squeeze(), list(densities.values()), rtol=0.03
+    )
+
+
 def test_a_cache_that_arviz_cannot_write_is_named(monkeypatch):
     class Unwritable:
         def find_spec(self, name, *_):

@@ -91,6 +91,21 @@ def test_the_runner_gives_means_and_spread_and_trains_nothing_twice(blobs, capsy
         compare(replace(asked, methods=("svm",)))
 
 
+def test_a_file_of_ones_own_is_compared_seed_by_seed(blobs, capsys):
+    np.savez("data.npz", x=blobs.x[:200], y=blobs.y[:200])
+    guide = "import pyro, pyro_vbc\nclass Mine(pyro_vbc.Guide):\n    def forward(self, features):\n"
+    guide += "        return pyro.distributions.Laplace(features, {}).to_event(1)\n"
+    asked = Comparison(data="data.npz", methods=("ce", "mine.py"), seeds=2, **QUICK)
+    Path("mine.py").write_text(guide.format(0.5))
+    runpy.run_path(str(EXPERIMENTS / "compare.py"))["main"](asked)
+    run = comparison.runner(asked)
+    first, second = (run("mine.py", seed)["test"]["nll"] - run("ce", seed)["test"]["nll"] for seed in (0, 1))
+    assert f"{(first + second) / 2:+.4f} ± {abs(first - second) / 2:.4f} |" in capsys.readouterr().out
+    before = run("mine.py", 0)
+    Path("mine.py").write_text(guide.format(2.0))
+    assert run("mine.py", 0)["test"]["nll"] != before["test"]["nll"]
+
+
 def test_a_study_keeps_each_run_and_the_page_gives_their_mean(blobs, monkeypatch):
     np.savez("data.npz", x=blobs.x[:400], y=blobs.y[:400])
     asked = Comparison(data="data.npz", methods=("ce", "fvvc"), seeds=2, **QUICK)
