@@ -29,6 +29,7 @@ from pyro_vbc.labelling.choosing import View
 from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.settings.config import Config
 from pyro_vbc.store import folder as store
+from pyro_vbc.triage.column_kinds import rows_to_fit
 from pyro_vbc.triage.database import transaction
 from pyro_vbc.triage.stored_inputs import array_bytes, array_from
 
@@ -157,7 +158,7 @@ class Learner:
     def _fit(self, lesson: Lesson, config: Config, with_pool: bool = False) -> Predictor:
         pool = lesson.pool() if with_pool else lesson.labelled[:0]
         labels = np.append(lesson.labels, np.full(len(pool), None))
-        inputs = lesson.inputs[np.append(lesson.labelled, pool)]
+        inputs = rows_to_fit(lesson.inputs, np.append(lesson.labelled, pool), config)
         examples = Examples(inputs, labels, name="the work", classes_are_stated=True)
         examples = examples.with_metadata(selection=np.append(lesson.selection, np.full(len(pool), CHOSEN)))
         if config.classes:

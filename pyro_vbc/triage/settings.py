@@ -8,7 +8,6 @@ from typing import Any
 
 from pyro_vbc.data.examples import Examples, Inputs, Table
 from pyro_vbc.data.schema import Missing
-from pyro_vbc.data.tables.columns import detect_column
 from pyro_vbc.data.tables.overrides import apply_column_overrides
 from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.errors import InputError, listing
@@ -17,6 +16,7 @@ from pyro_vbc.predictor.predictor import Predictor
 from pyro_vbc.settings.config import CUSTOM, PARTS, Config
 from pyro_vbc.settings.validation import checked_max_error
 from pyro_vbc.store import folder as store
+from pyro_vbc.triage.column_kinds import read_as
 from pyro_vbc.triage.database import FILE, is_made, make_tables, read_settings, transaction, write_settings
 from pyro_vbc.triage.learner import START
 from pyro_vbc.triage.ledger import Ledger
@@ -81,7 +81,7 @@ def check_readable(inputs: Inputs, settings: dict[str, Any], config: Config) -> 
         TableSchema.from_json(settings["schema"]).encode(table, Missing())
         return
     for name in table.frame:
-        detect_column(table, name)
+        read_as(table, name)
 
 
 def _make(folder: Path, classifier: VBClassifier, max_error: float) -> None:

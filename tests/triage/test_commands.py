@@ -123,3 +123,15 @@ def test_a_folder_of_format_1_takes_an_export_of_label_studio(cli, export):
     expected = ["card arrival", "refund & return", "login"] if "text" in export else ["red", "green", "blue"]
     assert labels() == [*expected, None, None, None]
     assert Triage("work").ask().index.tolist() == ([3, 5] if "csv" in export else [5])
+
+
+def test_a_work_starts_from_a_run(cli, harvest):
+    harvest.to_csv("old.csv", index=False)
+    cli("train", "--data", "old.csv", "--target", "grade", "--epochs", 20, "--members", 2, "--out", "run")
+    new = pd.concat([harvest.assign(width=harvest.width + shift / 100) for shift in range(1, 7)])
+    new.drop(columns="grade").to_csv("new.csv", index=False)
+    cli("triage", "add", "started", "new.csv", "--run", "run")
+    work = Triage("started")
+    while len(todo := work.ask()):
+        work.tell(pd.Series(new.grade.to_numpy()[todo.index], todo.index))
+    assert work.answers()["label"].tolist() == new.grade.tolist() and work.status()["by_people"] < 150

@@ -245,3 +245,22 @@ def test_a_folder_opens_only_as_what_it_is():
         database.execute("PRAGMA user_version = 99")
     with pytest.raises(InputError, match="newer format 99"):
         Triage("work")
+
+
+@pytest.mark.parametrize(
+    ("labelled", "others"),
+    [(["1", "2", "3"], ["A7", "2", "3"]), (["01/02/2024", "03/04/2024", "05/06/2024"], ["23/04/2024"] * 3)],
+)
+def test_the_first_labels_do_not_settle_a_columns_kind_against_the_other_rows(labelled, others):
+    x, y = clusters(600)
+    work = Triage("work", VBClassifier(**QUICK))
+    work.add(x.assign(code=labelled * 190 + others * 10), np.where(np.arange(600) < 30, y, None))
+    assert len(work.ask(50)) > 0
+    assert work._learner.predictor.schema.used[-1].name == "code"
+
+
+def test_dates_of_an_unclear_order_are_refused_before_they_are_added():
+    x, _ = clusters(90)
+    with pytest.raises(InputError, match="may have the day or the month first"):
+        Triage("work").add(x.assign(when=["01/02/2024", "03/04/2024", "05/06/2024"] * 30))
+    assert Triage("work").status()["rows"] == 0
