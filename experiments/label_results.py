@@ -52,6 +52,17 @@ def _noisy(found: pd.DataFrame) -> str:
         ]
         for case, title in cases.items()
     ]
+    peer = found.loc["music", "dawid-skene"]
+    body.append(
+        [
+            "Music, after crowd-kit's Dawid–Skene",
+            _percent(peer["accuracy"]),
+            "",
+            _percent(peer["inferred"]),
+            "",
+            "",
+        ]
+    )
     header = [
         "Data",
         "Top-1, `categorical`",
@@ -61,6 +72,31 @@ def _noisy(found: pd.DataFrame) -> str:
         "True noise",
     ]
     return markdown_table(header, body)
+
+
+def _six_raters(found: pd.DataFrame) -> str:
+    body = []
+    for name, title in {"digits": "Digits", "segment": "`segment`"}.items():
+        case = found.loc[f"six raters {name}"]
+        accuracies = map(_percent, case["accuracy"][["clean", "categorical", "noisy"]])
+        body.append([title, *accuracies, *map(_percent, case.loc["noisy"][["mean_gap", "largest_gap"]])])
+    gaps = ["Mean gap in a rater's error rate", "Largest gap"]
+    return markdown_table(["Top-1", "Clean labels", "`categorical`", "`noisy`", *gaps], body)
+
+
+def _clean_labels(found: pd.DataFrame) -> str:
+    accuracies = found["accuracy"].unstack().filter(regex="^clean ", axis=0).rename(lambda name: name[6:])
+    gaps = accuracies["noisy"] - accuracies["categorical"]
+    tables = accuracies.drop(["sms_spam", "mixed"])
+    worst = gaps[tables.index].idxmin()
+    cases = {
+        f"Mean of {len(tables)} tables": tables.mean(),
+        f"The worst of them, `{worst}`": tables.loc[worst],
+        "SMS spam": accuracies.loc["sms_spam"],
+        "SMS spam, with a made-up number and date": accuracies.loc["mixed"],
+    }
+    body = [[title, *map(_percent, case[["categorical", "noisy"]])] for title, case in cases.items()]
+    return markdown_table(["Top-1 with clean labels", "`categorical`", "`noisy`"], body)
 
 
 def _pools(found: pd.DataFrame) -> str:
@@ -120,10 +156,12 @@ def _five_labels(found: pd.DataFrame) -> str:
 
 
 def label_tables() -> dict[str, str]:
-    labels, few, names = _means("labels"), _means("few-labels"), _means("names")
+    labels, noise, few, names = map(_means, ("labels", "noise", "few-labels", "names"))
     return {
         "ordered": _ordered(labels),
-        "noisy": _noisy(labels),
+        "noisy": _noisy(noise),
+        "six-raters": _six_raters(noise),
+        "clean-labels": _clean_labels(noise),
         "names": _names(names),
         "five-labels": _five_labels(names),
         "pools": _pools(few),

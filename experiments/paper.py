@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import tyro
 from baselines.comparison import Comparison, compare, markdown
-from baselines.figures import figure2, figure3, figure4
+from baselines.figures import accuracy_curves, figure2, figure3, figure4
 
 from pyro_vbc.cli import guarded
 from pyro_vbc.data.readers.named import cache_folder
@@ -21,7 +21,8 @@ Preset = Literal["table1", "figure2", "figure3", "figure4"]
 
 OURS = ("lvvc-free", "lvvc", "fvvc-free", "fvvc")
 LOSSES = ("ce", "sphereface", "rbf", "focal", "anchor", "opl", *OURS)
-UNCERTAINTY = ("ce-raw", "ce", "ll-dropout", "fvvc", "mc-dropout", "ensemble")
+UNCERTAINTY = ("ce-raw", "ce", "ll-dropout-raw", "fvvc-raw", "mc-dropout-raw", "ensemble-raw")
+"""In the paper, temperature scaling is a method of its own. No other method is scaled."""
 CIFAR = Comparison(
     epochs=160, batch_size=128, optimizer="sgd", learning_rate=0.1, weight_decay=1e-4, lr_drops=(0.5, 0.75),
     augment="crop-flip", num_particles=10, ensemble_size=10, seeds=1,
@@ -45,7 +46,7 @@ def comparisons(preset: Preset) -> list[Comparison]:
             for classes, depth in ((100, 56), (10, 20))
         ]
     if preset == "figure3":
-        return [cifar(10, 20, methods=UNCERTAINTY, ood=("svhn",))]
+        return [cifar(*cell, methods=UNCERTAINTY, ood=("svhn",)) for cell in ((10, 20), (100, 56))]
     return [replace(CIFAR, data="mnist", encoder="resnet20", augment="none", methods=("ce", *OURS))]
 
 
@@ -62,7 +63,7 @@ def main(
     """
     Args:
         preset: What to make.
-        out: Gets a table, a JSON file and any picture for each part, and keeps the checkpoints.
+        out: Gets a table, a JSON file and a picture for each part, and keeps the checkpoints.
         only: Run only this part, such as cifar10-resnet20.
         epochs: Shortens the schedule.
         seeds: Runs of each method.
@@ -82,8 +83,8 @@ def main(
         stem = out / f"{preset}-{part}{'-literal' * literal}"
         write_whole(stem.with_suffix(".json"), to_json(found).encode())
         write_whole(stem.with_suffix(".md"), f"{markdown(found)}\n".encode())
-        if draw := {"figure2": figure2, "figure3": figure3, "figure4": figure4}.get(preset):
-            draw(found).savefig(stem.with_suffix(".png"), dpi=130)
+        draw = {"table1": accuracy_curves, "figure2": figure2, "figure3": figure3, "figure4": figure4}[preset]
+        draw(found).savefig(stem.with_suffix(".png"), dpi=130)
         print(f"## {stem}\n\n{markdown(found)}\n", flush=True)
 
 

@@ -17,6 +17,7 @@ from label_results import accuracy_against_labels, label_tables
 from runner import means
 from studies.images import Study
 from studies.tables import summary
+from triage_results import triage_tables
 
 ROOT = Path(__file__).resolve().parents[1]
 PAPER = {
@@ -44,7 +45,10 @@ def read_study(name: Study) -> Found:
     for key, run in read(name).items():
         runs.setdefault(key.split("/")[0], []).append(run)
     found: Found = {method: comparison.summary(own) | {"runs": own} for method, own in runs.items()}
-    return {m: one | {"mean": one["figures"], "spread": one["spread"]["figures"]} for m, one in found.items()}
+    return {
+        method: one | {"mean": one["figures"], "test": one["figures"], "spread": one["spread"]["figures"]}
+        for method, one in found.items()
+    }
 
 
 def cell(figures: dict[str, Any], name: str, spread: bool = True) -> str:
@@ -456,6 +460,7 @@ def tables() -> dict[str, str]:
         **safety(),
         **label_tables(),
         **batch_tables(),
+        **triage_tables(),
         "promises": promises(),
         "promise-cases": promise_cases(),
         "subgroups": subgroups(),

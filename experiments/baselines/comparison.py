@@ -147,9 +147,16 @@ class _Bench:
         )
         embedding = evaluation.prediction.embedding[rows, : getattr(run.network.q, "dim", None)]
         angles = geometry.class_angles(embedding, evaluation.y[rows, None] == np.arange(len(names)))
+        by_epoch = [epoch.get("val_accuracy") for epoch in run.record.history]
+        by_epoch += [None] * (run.plan.epochs - len(by_epoch))
         return {name: part for name, part in findings.figures().items() if name != "classes"} | {
             "predict_microseconds": _prediction_cost(run, self.data()[1]),
-            "plots": {"curves": curves, "angles": angles.round(2).tolist(), "classes": names},
+            "plots": {
+                "curves": curves,
+                "angles": angles.round(2).tolist(),
+                "classes": names,
+                "by_epoch": by_epoch,
+            },
         }
 
 
@@ -199,7 +206,7 @@ def runner(asked: Comparison) -> Callable[[str, int], dict[str, Any]]:
     bench = _Bench(asked)
 
     def run(method: str, seed: int) -> dict[str, Any]:
-        key = _digest([*measuring, asked.ensemble_size * (method == "ensemble")])
+        key = _digest([*measuring, asked.ensemble_size * find_method(method).is_ensemble])
         path = folder / f"{stored_name(method)}-{seed}-{key}.json"
         if not path.exists():
             print(f"{method}, seed {seed}", file=sys.stderr)

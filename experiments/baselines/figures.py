@@ -1,4 +1,4 @@
-"""Figures 2 to 4 of "Variational Bayes Classifier", from what `compare` returns."""
+"""The figures of "Variational Bayes Classifier", from what `compare` returns."""
 
 from typing import Any
 
@@ -11,12 +11,26 @@ from baselines.comparison import CURVE_SHARES
 Found = dict[str, dict[str, Any]]
 
 
+def accuracy_curves(found: Found) -> Figure:
+    """The paper's appendix F, on the validation rows."""
+    figure = Figure((7, 4), layout="constrained")
+    axes = figure.subplots()
+    for method, figures in found.items():
+        accuracies = np.array(figures["plots"]["by_epoch"], float)
+        axes.plot(np.arange(len(accuracies)) + 1, accuracies, ".-", markersize=3, label=method)
+    axes.set(xlabel="epoch", ylabel="validation accuracy")
+    axes.legend(frameon=False)
+    return figure
+
+
 def figure2(found: Found) -> Figure:
+    """Each box holds the kinds of corruption. The clean test rows come first, as one line."""
     figure = Figure((11, 6), layout="constrained")
     for axes, name in zip(figure.subplots(2), ("ece", "accuracy"), strict=True):
         for i, (method, figures) in enumerate(found.items()):
             values = np.array([kind[name] for kind in figures["shift"]["corruptions"].values()])
-            places, width = np.arange(1, 6) + 0.8 * ((i + 0.5) / len(found) - 0.5), 0.7 / len(found)
+            values = np.insert(values, 0, figures["test"][name], axis=1)
+            places, width = np.arange(6) + 0.8 * ((i + 0.5) / len(found) - 0.5), 0.7 / len(found)
             style = {"facecolor": colormaps["tab10"](i)}
             axes.boxplot(
                 values,
@@ -27,7 +41,7 @@ def figure2(found: Found) -> Figure:
                 medianprops={"color": "black"},
                 label=method,
             )
-        axes.set_xticks(range(1, 6), list("12345"))
+        axes.set_xticks(range(6), ["clean", *"12345"])
         axes.set(xlabel="corruption level", ylabel="ECE" if name == "ece" else name)
     figure.legend(
         *figure.axes[0].get_legend_handles_labels(),

@@ -49,6 +49,10 @@ class Method:
     then_guide: str | None = None
     """A guide that takes over the trained one's weights, and so needs no training of its own."""
 
+    @property
+    def is_ensemble(self) -> bool:
+        return self.sampler is sampling.ensemble
+
 
 def _loss(kind: Callable[[int, int], losses.OtherLoss]) -> Method:
     def adapt(network: VariationalClassifier, rows: int) -> None:
@@ -74,7 +78,6 @@ _VARIANTS: dict[str, dict[str, Any]] = {
 }
 METHODS = {
     "ce": Method(),
-    "ce-raw": Method(trained_as="ce", calibrate=False),
     "sphereface": _loss(losses.SphereFace),
     "rbf": _loss(losses.RBFSoftmax),
     "focal": _loss(losses.Focal),
@@ -95,6 +98,10 @@ METHODS = {
     "lowrank": Method({"guide": "lowrank"}),
     "distance": Method({"guide": "lvvc"}, trained_as="lvvc", then_guide="distance"),
     "members": Method({"guide": "lvvc", "members": 5}),
+}
+METHODS |= {
+    f"{name}-raw": replace(METHODS[name], trained_as=METHODS[name].trained_as or name, calibrate=False)
+    for name in ("ce", "lvvc", "fvvc", "ll-dropout", "mc-dropout", "ensemble")
 }
 
 
@@ -142,7 +149,7 @@ def fit_method(
         )
     folder.mkdir(parents=True, exist_ok=True)
     screened = screen(examples, config)
-    for member in range(ensemble_size if name == "ensemble" else 1):
+    for member in range(ensemble_size if method.is_ensemble else 1):
         seed = derived_seed(config.seed, member) if member else config.seed
         path = folder / f"{method.trained_as or stored_name(name)}-{config.seed}-{member}.safetensors"
         with seeded(seed, device):
@@ -157,7 +164,7 @@ def fit_method(
         engine = first.engine
         engine.config = replace(config, calibrate=config.calibrate and method.calibrate)
         if method.sampler:
-            first = _with_sampler(fitted, method, len(fitted) if name == "ensemble" else config.num_draws)
+            first = _with_sampler(fitted, method, len(fitted) if method.is_ensemble else config.num_draws)
         elif method.then_guide:
             _change_guide(engine, method.then_guide)
         elif not has_latent(name):

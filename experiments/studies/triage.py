@@ -186,7 +186,8 @@ def main(
     jobs = {f"time/{copies}/0": partial(round_time, data, copies) for copies in (1, 10)}
     for seed in range(seeds):
         for name, (make, batch_sizes) in cases.items():
-            jobs[f"{name}/train once/{seed}"] = partial(_on_job, train_once, make, seed)
+            if name != "clinc pile without names":  # logistic regression never reads the names
+                jobs[f"{name}/train once/{seed}"] = partial(_on_job, train_once, make, seed)
             for size in batch_sizes:
                 jobs[f"{name}/{size}/{seed}"] = partial(_on_job, partial(triage, batch_rows=size), make, seed)
     chosen = {name: job for name, job in jobs.items() if name.startswith(only or "")}

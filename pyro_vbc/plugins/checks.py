@@ -12,7 +12,7 @@ import pyro
 import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
-from torch.distributions import Distribution, Transform, transform_to
+from torch.distributions import Distribution, Transform
 from torch.utils._pytree import tree_leaves
 
 from pyro_vbc.errors import InputError, listing
@@ -20,7 +20,7 @@ from pyro_vbc.inference.base import Guide, Likelihood, Prior
 from pyro_vbc.inference.elbo import make_elbo
 from pyro_vbc.inference.encoder import Encoder
 from pyro_vbc.inference.latents import WithLatents
-from pyro_vbc.inference.supports import support_of
+from pyro_vbc.inference.supports import onto, support_of
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.likelihoods.chain import LabelChain
 from pyro_vbc.model import VariationalClassifier
@@ -357,7 +357,7 @@ def _check_prior(build: Callable[[], Prior], is_multiclass: bool) -> None:
     prior = build()
     num_classes, dim = prior.num_classes, prior.dim
     y = _check_prior_output(prior, num_classes, dim, is_multiclass)
-    onto_support = transform_to(support_of(prior, is_multiclass))
+    onto_support = onto(support_of(prior, is_multiclass))
     _check_training(_OnSupport(dim, onto_support), prior, is_multiclass)
     z = onto_support(torch.randn(ROWS, dim))
     frequencies = torch.rand(num_classes).softmax(0)

@@ -13,10 +13,10 @@ import pyro
 import torch
 from pyro.infer import Predictive
 from torch import Tensor
-from torch.distributions import Distribution, transform_to
+from torch.distributions import Distribution
 
 from pyro_vbc.inference.distributions import Stacked, diagonal_gaussian, from_noise, log_mean, shared_noise
-from pyro_vbc.inference.supports import support_of
+from pyro_vbc.inference.supports import onto, support_of
 from pyro_vbc.likelihoods.categorical import CategoricalLikelihood
 from pyro_vbc.likelihoods.chain import LabelChain
 from pyro_vbc.model import VariationalClassifier
@@ -260,7 +260,7 @@ class Prediction:
         """[B], -log p(z) of the embedding. A mean of points on a sphere is first moved onto it."""
         marginal = self.network.prior.marginal(self.network.likelihood.frequencies)
         z, support = self.embedding, support_of(self.network.prior, self.task.is_multiclass)
-        return -marginal.log_prob(z.where(support.check(z)[:, None], transform_to(support)(z)))
+        return -marginal.log_prob(z.where(support.check(z)[:, None], onto(support)(z)))
 
     @_lazy
     def raw(self) -> Self:

@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 from dataclasses import replace
 from pathlib import Path
@@ -42,7 +43,7 @@ def test_without_the_latent_the_loss_is_cross_entropy(network):
     )
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if not name.startswith("fvvc-")])
+@pytest.mark.parametrize("name", [name for name in METHODS if not re.match("fvvc-|.*dropout-raw", name)])
 def test_every_method_learns(blobs, name):
     if name in ("laplace", "vbll"):
         pytest.importorskip(name)
@@ -54,7 +55,7 @@ def test_every_method_learns(blobs, name):
     )
     assert (figures["mutual_information"] > 1e-6) == draws_differ
     # A fitted temperature may shrink all the way to 1.
-    assert run.config.calibrate == (name != "ce-raw") and (
+    assert run.config.calibrate == (not name.endswith("-raw")) and (
         run.config.calibrate or figures["temperature"] == 1
     )
 
@@ -150,7 +151,7 @@ def test_a_sample_of_the_training_rows_is_fitted_apart(blobs, monkeypatch):
     [
         ("table1", "cifar100-resnet56", ("sphereface",)),
         ("table1", "imagenet-resnet34", ("fvvc",)),
-        ("figure2", "cifar10-resnet20", ("ce", "ll-dropout")),
+        ("figure2", "cifar10-resnet20", ("ce", "ll-dropout-raw")),
         ("figure3", "cifar10-resnet20", ("mc-dropout",)),
         ("figure4", "mnist-resnet20", ("lvvc-free",)),
     ],
@@ -168,7 +169,7 @@ def test_presets_run_on_files_in_the_official_layouts(official, monkeypatch, pre
     paper["main"](preset, only=part, epochs=1, seeds=1, methods=methods)
     stem = Path(f"runs/paper/{preset}-{part}")
     assert list(json.loads(stem.with_suffix(".json").read_text())) == list(methods)
-    assert stem.with_suffix(".png").exists() == (preset != "table1")
+    assert stem.with_suffix(".png").exists()
 
 
 def test_a_preset_reads_a_local_copy():

@@ -262,5 +262,5 @@ def test_the_first_labels_do_not_settle_a_columns_kind_against_the_other_rows(la
 def test_dates_of_an_unclear_order_are_refused_before_they_are_added():
     x, _ = clusters(90)
     with pytest.raises(InputError, match="may have the day or the month first"):
-        Triage("work").add(x.assign(when=["01/02/2024", "03/04/2024", "05/06/2024"] * 30))
+        Triage("work", max_error=0.05).add(x.assign(when=["01/02/2024", "03/04/2024", "05/06/2024"] * 30))
     assert Triage("work").status()["rows"] == 0
