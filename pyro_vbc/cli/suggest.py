@@ -43,7 +43,7 @@ def run(args: Suggest) -> None:
 
     columns = _columns(pool[positions], args.out.resolve().parent)
     columns |= {name: [""] * len(positions) for name in target}
-    write_round(args.out, columns | {TRAIN_ONLY: train_only.astype(int).tolist()})
+    write_round(args.out, columns | {TRAIN_ONLY: train_only.astype(int).tolist()}, pool.layout.get("repeats"))
     print(
         f"Wrote {len(positions):,} rows to {args.out}: "
         f"{train_only.sum():,} chosen, {(~train_only).sum():,} at random.\n"

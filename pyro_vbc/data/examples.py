@@ -33,6 +33,8 @@ class FileLayout(TypedDict, total=False):
 
     header: list[str]
     """The names of all the table's columns, in order."""
+    repeats: dict[str, str]
+    """For each column that repeats an earlier one's name, such as Labels.1, that name."""
     no_header: bool
     """The user said that the file has no header."""
     target: list[str]
@@ -86,8 +88,6 @@ class Table:
     date_order: str = ""
     """Empty, or the order that the user named: "day-first", "month-first" or "year-first"."""
     layout: FileLayout = field(default_factory=FileLayout)
-    repeats: dict[str, str] = field(default_factory=dict)
-    """The columns that repeat an earlier one's name in the file, such as Labels.1, with that name."""
     malformed: dict[int, str] | None = None
     """What is wrong with each line that the reader could not split into cells, by the frame's index."""
     parsed: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)

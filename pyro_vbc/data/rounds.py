@@ -36,11 +36,17 @@ def as_cell(text: str) -> str:
     return f"'{text}" if is_formula or _ESCAPED.match(text) else text
 
 
-def write_round(path: Path, columns: Mapping[str, Iterable[Any]]) -> None:
-    """Writes a CSV file. Excel needs its byte order mark in order to read it as UTF-8."""
+def write_round(
+    path: Path, columns: Mapping[str, Iterable[Any]], repeats: Mapping[str, str] | None = None
+) -> None:
+    """Writes a CSV file. Excel needs its byte order mark in order to read it as UTF-8.
+
+    The columns among `repeats` get back the name that they had in their own file.
+    """
+    header = [as_cell((repeats or {}).get(name, name)) for name in columns]
     cells = ([as_cell(_exact_text(cell)) for cell in column] for column in columns.values())
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8-sig", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([map(as_cell, columns), *zip(*cells, strict=True)])
+        csv.writer(file, lineterminator="\n").writerows([header, *zip(*cells, strict=True)])
 
 
 def _exact_text(cell: Any) -> str:

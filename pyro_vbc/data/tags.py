@@ -22,14 +22,23 @@ _UNQUOTED_LIST = re.compile(r"\[([^][]*)\]|\{([^{}]*)\}")
 """A list without quotes, as Spark and PostgreSQL write it."""
 _WRAPPED_LIST = re.compile(r'c\(".*"\)|character\(0\)|\{"choices": ?\[.*\]\}')
 """A list as R or Label Studio writes it. Both write a single tag bare, so not every cell matches."""
+_CHOICES = '{"choices"'
 _NUMBERS = re.compile(r"[\d\s,.]*")
 
 
-def are_lists(texts: Iterable[str]) -> bool:
+def _are_lists(texts: Iterable[str]) -> bool:
     """Whether the cells are written in the list syntax of some programming language."""
     texts = [text for text in texts if text and text.casefold() not in NO_LABEL and text not in ERROR_CELLS]
     all_bracketed = all(_QUOTED_LIST.fullmatch(text) or _UNQUOTED_LIST.fullmatch(text) for text in texts)
     return bool(texts) and (all_bracketed or any(map(_WRAPPED_LIST.fullmatch, texts)))
+
+
+def are_lists_of_one(texts: Iterable[str]) -> bool:
+    """Whether the cells are lists such as ['a'] and [], and none has two items."""
+    lists = [text for text in texts if text]
+    return bool(lists) and all(
+        _QUOTED_LIST.fullmatch(text) and len(re.findall(_QUOTED, text)) < 2 for text in lists
+    )
 
 
 def _are_intervals(lists: list[list[str]]) -> bool:
@@ -57,7 +66,7 @@ def lists_tags(texts: Collection[str], source: str) -> bool:
     Cells that could be either cause a warning or an error, which asks the user to say.
     """
     texts = [text for text in texts if text]
-    if are_lists(texts):
+    if _are_lists(texts):
         lists = [_split_cell(text, "|", has_list_syntax=True) for text in texts]
         are_tags = any(map(_QUOTED_LIST.fullmatch, texts)) or any(len(tags) != 1 for tags in lists)
         return are_tags and not _are_intervals(lists)
@@ -101,7 +110,9 @@ def with_tags(examples: Examples, cells: Iterable[Any], separator: str) -> Examp
     If the cells are equally long lists of 0 and 1, they are the matrix's rows, and the labels are numbered.
     """
     cells = [cell if isinstance(cell, LISTS) else as_text(cell) for cell in cells]
-    has_list_syntax = are_lists(cell for cell in cells if isinstance(cell, str))
+    if any(isinstance(cell, str) and cell.startswith(_CHOICES) for cell in cells):
+        cells = [cell or UNKNOWN_TAGS for cell in cells]  # in Label Studio, that task has no answer yet
+    has_list_syntax = _are_lists(cell for cell in cells if isinstance(cell, str))
     lists = [_split_cell(cell, separator, has_list_syntax) for cell in cells]
     known_lists = [parts for parts in lists if parts != [UNKNOWN_TAGS]]
     if _are_indicator_rows(known_lists):
@@ -156,13 +167,13 @@ def _matrix_from_tags(lists: list[list[str]], source: str) -> tuple[np.ndarray, 
 
 
 def _split_cell(cell: Any, separator: str, has_list_syntax: bool) -> list[str]:
-    """The tags in one cell. `has_list_syntax` is the result of `are_lists` for the cell's column."""
+    """The tags in one cell. `has_list_syntax` is the result of `_are_lists` for the cell's column."""
     if isinstance(cell, LISTS):
         parts = list(cell)
     elif cell in ERROR_CELLS or (has_list_syntax and cell.casefold() in NO_LABEL):
         parts = [UNKNOWN_TAGS]
     elif _QUOTED_LIST.fullmatch(cell) or _WRAPPED_LIST.fullmatch(cell):
-        quoted = re.findall(_QUOTED, cell.removeprefix('{"choices"'))
+        quoted = re.findall(_QUOTED, cell.removeprefix(_CHOICES))
         parts = [_unescape(single or double) for single, double in quoted]
     elif has_list_syntax and _UNQUOTED_LIST.fullmatch(cell):
         contents = cell[1:-1]

@@ -70,10 +70,10 @@ def _matrix(rows: Any, schema: Any) -> pd.DataFrame:
     if isinstance(rows, Mapping):
         rows = {name: np.atleast_1d(cells) for name, cells in rows.items()}
     try:
-        frame = pd.DataFrame(rows)
+        frame = pd.DataFrame(rows).rename(columns=str)
     except (ValueError, TypeError) as error:
         raise InputError(f"the request is no matrix: {error}") from error
-    if list(map(str, frame.columns)) == list(map(str, range(len(names)))):
+    if list(frame.columns) == list(map(str, range(len(names)))):
         return frame.set_axis(names, axis=1)
     if not set(names) <= set(frame.columns):
         raise InputError(f"the model needs rows of {len(names)} values, or the columns {listing(names)}")

@@ -10,7 +10,8 @@ from pyro_vbc.data.tables.overrides import apply_column_overrides
 from pyro_vbc.errors import InputError
 from pyro_vbc.settings.config import Config
 
-_READ_ANY_CELL = (Category, Text, Ignored)
+_READ_ANY_CELL: dict[type, str] = {Category: "categorical", Text: "text", Ignored: "index"}
+"""The kinds that refuse no cell, and how each is stated."""
 
 
 def rows_to_fit(inputs: Inputs, ids: np.ndarray, config: Config) -> Inputs:
@@ -20,13 +21,15 @@ def rows_to_fit(inputs: Inputs, ids: np.ndarray, config: Config) -> Inputs:
     table = apply_column_overrides(Examples(inputs), config).inputs
     assert isinstance(table, Table)
     some = table[ids]
-    stated, date_order = dict(inputs.stated), inputs.date_order
+    stated, date_orders, lacks_an_order = dict(inputs.stated), set(), False
     for name in table.frame.select_dtypes(["object", "string"]).columns.difference(list(table.stated)):
         of_all, of_some = _detected(table, name), _detected(some, name)
-        if isinstance(of_all, _READ_ANY_CELL) and not isinstance(of_some, _READ_ANY_CELL):
-            stated[name] = "categorical" if isinstance(of_all, Category) else "text"
-        elif isinstance(of_all, Date) and not (isinstance(of_some, Date) and of_some.order == of_all.order):
-            date_order = date_order or of_all.order
+        if type(of_all) in _READ_ANY_CELL and type(of_some) not in _READ_ANY_CELL:
+            stated[name] = _READ_ANY_CELL[type(of_all)]
+        elif isinstance(of_all, Date) and of_all.order:
+            date_orders.add(of_all.order)
+            lacks_an_order |= not isinstance(of_some, Date) or of_some.order != of_all.order
+    date_order = date_orders.pop() if lacks_an_order and len(date_orders) == 1 else inputs.date_order
     return replace(inputs[ids], stated=stated, date_order=date_order)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from pyro_vbc import DataWarning, InputError, VBClassifier
 from pyro_vbc.data.readers.memory import as_inputs
+from pyro_vbc.data.tables.dates import is_date
 from pyro_vbc.data.tables.schema import TableSchema
 
 RNG = np.random.default_rng(0)
@@ -155,3 +156,14 @@ def test_weekends_are_learnt_and_new_dates_are_no_drift():
     assert not model.drift(new)["drifted"]
     with pytest.raises(InputError, match="lacks the columns 'when'"):
         model.predict(new[["size"]])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        *[("2024年3月5日(火)", True), ("2024년 3월 5일 오후 3:20", True), ("2024.3.5.", True)],
+        *[("2023.1.0.245", False), ("2024.3.5.12", False), ("2024年3月5日发票金额有误", False)],
+    ],
+)
+def test_a_version_or_a_text_that_starts_like_a_date_is_none(text, expected):
+    assert is_date(text) == expected

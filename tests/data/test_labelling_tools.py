@@ -39,6 +39,7 @@ def write_topics(name, topics):
 @pytest.mark.parametrize("name", ["t.jsonl", "t.csv"])
 def test_lists_are_classes_unless_some_row_has_two_tags(name):
     assert read(write_topics(name, [["a"], [], ["b"]])).labels.tolist() == ["a", "", "b"]
+    assert read(name, categorical=("topic",)).labels.tolist() == ["a", "", "b"]
     assert read(name, tags="|").labels.tolist() == [[1, 0], [0, 0], [0, 1]]
     assert read(write_topics(name, [["a"], [], ["a", "b"]])).labels.tolist() == [[1, 0], [0, 0], [1, 1]]
     assert read(write_topics(name, [["a"], [], ["a"]])).labels.tolist() == [[1], [0], [1]]
@@ -55,6 +56,15 @@ def test_every_command_reads_lists_of_one_class_alike(cli, harvest, name):
     new = pd.DataFrame({"size": np.arange(6) + 0.5, "topic": ['["None"]', '["007"]', "[]"] * 2})
     new.to_csv("new.csv", index=False)
     assert "4 test rows" in cli("evaluate", "run", "--data", "new.csv").out
+    words = ("--target", "topic", "--numeric", "size", "--test-data", "new.csv", "--overwrite")
+    assert "4 test rows" in cli("train", "--data", name, *words, *QUICK).out
+
+
+def test_a_test_part_has_label_sets_if_the_training_part_has():
+    Path("parts").mkdir()
+    write_topics("parts/train.jsonl", [["a"], ["a", "b"]])
+    write_topics("parts/test.jsonl", [["a"], ["b"]])
+    assert read_for_training("parts", ReadOptions(("topic",)))[1].labels.tolist() == [[1, 0], [0, 1]]
 
 
 def test_in_python_lists_stay_label_sets_with_a_warning(harvest):
@@ -65,9 +75,9 @@ def test_in_python_lists_stay_label_sets_with_a_warning(harvest):
 
 @pytest.mark.parametrize("name", ["t.json", "t.csv"])
 def test_several_choices_beside_bare_ones_are_label_sets(name):
-    examples = read(write_topics(name, ["b", {"choices": ["a", "b"]}, "c"]))
+    examples = read(write_topics(name, ["b", {"choices": ["a", "b"]}, "c", ""]))
     assert examples.label_names == ["a", "b", "c"] and list(examples.inputs.frame) == ["size"]
-    assert examples.labels.tolist() == [[0, 1, 0], [1, 1, 0], [0, 0, 1]]
+    assert examples.labels.tolist() == [[0, 1, 0], [1, 1, 0], [0, 0, 1], [-1, -1, -1]]
 
 
 def test_tags_that_a_hash_joins_are_never_taken_for_classes():
@@ -106,6 +116,10 @@ def test_ratings_numbers_and_taxonomies_are_classes(kind, answers, classes):
 def test_label_studios_raters_each_get_a_matrix(cli):
     raters = (1, {"id": 2, "email": "two@example.org"}, 3)
     tasks = [[annotation(rater, choices=["ab"[row % 2]]) for rater in raters] for row in range(40)]
+    for stars, answer in enumerate(answer for task in tasks for answer in task):
+        answer["result"].append({"from_name": "stars", "value": {"rating": stars % 3}})
+    with warnings.catch_warnings(action="error"):
+        assert len(read(write_export(tasks))) == 40
     tasks[0].append(annotation(4, choices=["b"]) | {"was_cancelled": True})
     words = ("--target", "topic", "--rater", "completed_by", "--likelihood", "noisy", "--test-size", 0)
     cli("train", "--data", write_export(tasks), *words, *QUICK)
@@ -138,7 +152,10 @@ def test_last_columns_that_no_row_has_are_empty():
         '"note","size","topic","Approve","Reject"',
         ['"Batch:7;","1","a"', '"Batch:7;","2","b"'] * 3,
     )
-    examples = read(write("t.csv", header, *rows))
+    with pytest.warns(DataWarning, match="end before its columns 'Approve', 'Reject'"):
+        examples = read(write("t.csv", header, *rows))
+    with pytest.raises(InputError, match="3 cells under a header of 5"):
+        read("t.csv", expected=("size", "Reject"))
     assert examples.labels.tolist() == ["a", "b"] * 3 and set(examples.inputs.frame["Reject"]) == {""}
     with pytest.raises(InputError, match="3 cells under a header of 5"):
         read(write("t.csv", header, *rows, '"Batch:7;","3","a","x",""'))
@@ -156,6 +173,10 @@ def test_repeated_columns_are_refused_only_where_one_is_needed(cli, refused, har
         cli(*train, "grade", *flags)
         cli("predict", "run", "t.csv", "--out", f"p{len(flags)}.csv")
     harvest.to_csv("one.csv", index=False)
+    cli(*train, "grade")
+    cli("predict", "run", "one.csv", "--out", "fewer.csv")
+    cli("suggest", "t.csv", "--count", 5, "--out", "round.csv")
+    assert Path("round.csv").read_text("utf-8-sig").startswith("width,weight,region,grade,region,label")
     cli("train", "--data", "one.csv", "--target", "grade", "--overwrite", *QUICK)
     assert "more than one column named 'region'" in refused("predict", "run", "t.csv", "--out", "p.csv")
 

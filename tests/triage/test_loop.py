@@ -264,3 +264,12 @@ def test_dates_of_an_unclear_order_are_refused_before_they_are_added():
     with pytest.raises(InputError, match="may have the day or the month first"):
         Triage("work", max_error=0.05).add(x.assign(when=["01/02/2024", "03/04/2024", "05/06/2024"] * 30))
     assert Triage("work").status()["rows"] == 0
+
+
+def test_ticket_numbers_are_no_input_though_a_few_of_them_do_not_look_like_ids():
+    x, y = clusters(400)
+    tickets = np.random.default_rng(0).permutation(np.arange(1000, 1400)).astype(str)
+    work = Triage("work", VBClassifier(**QUICK))
+    work.add(x.assign(ticket=tickets), np.where(np.arange(400) < 60, y, None))
+    work.ask(10)
+    assert [column.name for column in work._learner.predictor.schema.used] == list(x)

@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
+from pyro_vbc.data.examples import ReadOptions
 from pyro_vbc.data.readers.delimited import NumberedRow
 from pyro_vbc.data.readers.header import count_filled, starts_with_number
-from pyro_vbc.data.tables.cells import NO_NUMBER
-from pyro_vbc.errors import InputError, MalformedRows, warn
+from pyro_vbc.data.tables.cells import NO_NUMBER, name_key
+from pyro_vbc.errors import InputError, MalformedRows, listing, warn
 
 _TOTALS = (
     *("total", "totals", "grand total", "subtotal", "sub-total", "sum", "summe", "gesamt", "gesamtsumme"),
@@ -51,17 +52,23 @@ def data_rows(
 
 
 def with_unwritten_columns(
-    rows: Iterator[NumberedRow], first_rows: list[NumberedRow], width: int
+    path: Path,
+    rows: Iterator[NumberedRow],
+    first_rows: list[NumberedRow],
+    names: list[str],
+    options: ReadOptions,
 ) -> Iterator[NumberedRow]:
-    """If all the `first_rows` lack the same last few of `width` columns, those are empty.
+    """If all the `first_rows` lack the same last few columns, those are empty, unless one of them is needed.
 
     Crowd platforms end their header with columns for the user to fill in.
     """
     widths = [len(row) for _, row in first_rows if count_filled(row)]
-    written = widths[0] if len(widths) > 1 and len(set(widths)) == 1 else width
-    if not width / 2 < written < width:
+    written = widths[0] if len(widths) > 1 and len(set(widths)) == 1 else len(names)
+    needed = set(map(name_key, (*options.expected, *(options.target if options.labelled else ()))))
+    if not len(names) / 2 < written < len(names) or needed & set(map(name_key, names[written:])):
         return rows
-    padding = [""] * (width - written)
+    warn(f"the rows of {path} end before its columns {listing(names[written:])}, which are read as empty")
+    padding = [""] * (len(names) - written)
     return ((line_number, row + padding if len(row) == written else row) for line_number, row in rows)
 
 

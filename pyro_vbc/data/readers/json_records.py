@@ -46,7 +46,7 @@ def json_table(path: Path, encoding: str, options: ReadOptions) -> Table:
             return Table(pd.DataFrame(well_formed(objects[0])), unit="record")
         if label_studio.is_export(objects):
             return label_studio.export_table(objects, path, options)
-        frame = pd.json_normalize([well_formed(label_studio.with_plain_choices(row)) for row in objects])
+        frame = pd.json_normalize([well_formed(label_studio.with_choices_as_text(row)) for row in objects])
     except (ValueError, RecursionError, OverflowError) as error:
         place = f"{path}, line {line_number}," if line_number else path
         raise InputError(f"{place} is not a table in JSON: {error}") from error

@@ -1,5 +1,6 @@
 """Reads Label Studio's JSON export as a table, with a row for each task or for each annotation."""
 
+import json
 from collections import defaultdict
 from pathlib import Path
 from statistics import multimode
@@ -25,10 +26,10 @@ def is_export(records: list[Record]) -> bool:
     )
 
 
-def with_plain_choices(record: Record) -> Record:
-    """The short export writes one choice as it is, and several as {"choices": [...]}."""
+def with_choices_as_text(record: Record) -> Record:
+    """The short export writes one choice as it is, and several as {"choices": [...]}, like the CSV export."""
     return {
-        name: cell["choices"] if isinstance(cell, dict) and list(cell) == ["choices"] else cell
+        name: json.dumps(cell) if isinstance(cell, dict) and list(cell) == ["choices"] else cell
         for name, cell in record.items()
     }
 
@@ -43,10 +44,13 @@ def export_table(tasks: list[Record], path: Path, options: ReadOptions) -> Table
             rows = [(task["data"], _agreed_answers(_annotations(task))) for task in tasks]
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"its annotations are not as Label Studio writes them ({error!r})") from error
-    tied = sum(None in answers.values() for _, answers in rows)
+    questions = list(dict.fromkeys(name for _, answers in rows for name in answers))
+    targets = [name for name in questions if name_key(name) in map(name_key, options.target)]
+    if wants_raters and targets:  # a rater's other answers would keep an item's rows apart
+        questions = targets
+    tied = sum(any(answers.get(name, ()) is None for name in targets) for _, answers in rows)
     if tied:
         warn(f"{path}: the annotators of {tied} tasks are evenly split, so those tasks have no label")
-    questions = dict.fromkeys(name for _, answers in rows for name in answers)
     have_lists = {name for _, answers in rows for name, values in answers.items() if len(values or ()) > 1}
 
     def cell(question: str, values: tuple[Any, ...] | None) -> object:

@@ -4,7 +4,9 @@ from collections import Counter
 from itertools import count
 from pathlib import Path
 
-from pyro_vbc.data.examples import ReadOptions
+import pandas as pd
+
+from pyro_vbc.data.examples import ReadOptions, Table
 from pyro_vbc.data.tables.cells import name_key
 from pyro_vbc.errors import InputError, listing
 
@@ -28,3 +30,10 @@ def numbered(path: Path, names: list[str], options: ReadOptions) -> list[str]:
         free_names = (other for other in numbered_names if other not in in_file and other not in distinct)
         distinct[next(free_names) if name in distinct else name] = None
     return list(distinct)
+
+
+def table_of(frame: pd.DataFrame, repeats: dict[str, str], options: ReadOptions) -> Table:
+    """An export has only as many repeats as its rows need. Any further ones of training are empty."""
+    of_training = options.training_layout.get("repeats", {})
+    absent = {repeat: "" for repeat, name in of_training.items() if name in frame and repeat not in frame}
+    return Table(frame.assign(**absent) if absent else frame, layout={"repeats": repeats} if repeats else {})

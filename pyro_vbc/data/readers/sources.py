@@ -88,7 +88,9 @@ def _read_directory(path: Path, part: str, options: ReadOptions) -> Examples | N
 def read_for_training(source: str, reading: ReadOptions) -> tuple[Examples, Examples | None]:
     """The training part and any test part. A source with only a test part is trained on as a whole."""
     train = read_part(source, "train", reading)
-    test = read_part(source, "test", reading)
+    # A test part has label sets if the training part has, even if none of its own rows has two tags.
+    tags = reading.tags or ("|" if train is not None and train.tagged else None)
+    test = read_part(source, "test", replace(reading, tags=tags))
     if train is None:
         train = _require_data(test, source)
         test = None

@@ -15,7 +15,7 @@ from pyro_vbc.data.readers.metadata import from_columns
 from pyro_vbc.data.tables.cells import LISTS, distinct_texts, name_key
 from pyro_vbc.data.tables.numbers import readings, with_shown_mark
 from pyro_vbc.data.tables.overrides import find_column
-from pyro_vbc.data.tags import are_classes, are_lists, lists_tags, with_tags, with_tags_as_classes
+from pyro_vbc.data.tags import are_classes, are_lists_of_one, lists_tags, with_tags, with_tags_as_classes
 from pyro_vbc.errors import InputError, listing, warn
 
 
@@ -41,13 +41,12 @@ def table_examples(table: Table, options: ReadOptions, folder: Path) -> Examples
             f"{listing(overlap)} is the target, so it cannot be the group, the time, the weight or the rater"
         )
 
+    repeats = table.layout.get("repeats", {})
     ignored = [find_column(table, name) for name in options.ignore]
-    ignored += [repeat for repeat, name in table.repeats.items() if name in ignored]
+    ignored += [repeat for repeat, name in repeats.items() if name in ignored]
     left_out = [*extra_columns.values(), *ignored]
     subgroup_keys = set(map(name_key, options.subgroups))
-    unlearnt = {
-        name: "subgroup" for name in left_out if name_key(table.repeats.get(name, name)) in subgroup_keys
-    }
+    unlearnt = {name: "subgroup" for name in left_out if name_key(repeats.get(name, name)) in subgroup_keys}
     dropped = [*targets, *(name for name in left_out if name not in unlearnt)]
     inputs = replace(table, frame=table.frame.drop(columns=dropped), stated=table.stated | unlearnt)
     examples = image_list(inputs, options, folder) or Examples(inputs, name=table.name)
@@ -98,20 +97,25 @@ def _with_labels(examples: Examples, table: Table, target: str, options: ReadOpt
         # Among whole numbers, a text such as NA is no class.
         is_missing = [text.casefold() in NO_LABEL and text not in options.classes for text in texts]
         texts = np.where(is_missing, "", texts)
-    if options.for_training and name_key(target) not in map(name_key, options.categorical):
+    if set(options.classes).isdisjoint(texts) and are_lists_of_one(texts):
+        return _with_lists(examples, cells, options)
+    if options.for_training and not _is_categorical(target, options):
         distinct = dict.fromkeys(filter(None, texts))
         if lists_tags(distinct, f"the target {target!r} of {table.name}"):
             return _with_lists(examples, cells, options)
         _check_classes(table, target, set(distinct))
-    elif options.classes and set(classes).isdisjoint(texts) and are_lists(texts):
-        return _with_lists(examples, cells, options)  # as in the training file
     return replace(examples, labels=texts[codes], label_order=stated_order(cells))
 
 
+def _is_categorical(target: object, options: ReadOptions) -> bool:
+    return name_key(target) in map(name_key, options.categorical)
+
+
 def _with_lists(examples: Examples, cells: pd.Series, options: ReadOptions) -> Examples:
-    """Lists are label sets if some row has two tags, or if the only tag is a row's yes or no."""
+    """Lists are label sets if some row has two tags, or if a training file has just one tag."""
     tagged = with_tags(examples, cells, "|")
-    is_yes_no = len(tagged.label_names or ()) == 1 and not (options.classes or options.categorical)
+    may_be_yes_no = options.for_training and not _is_categorical(cells.name, options)
+    is_yes_no = may_be_yes_no and len(tagged.label_names or ()) == 1
     return with_tags_as_classes(tagged) if are_classes(tagged) and not is_yes_no else tagged
 
 

@@ -132,7 +132,9 @@ def _pieces(
         lines = ", ".join(str(line_number) for line_number, _ in below[:subheaders])
         warn(f"{path}: left out {subheaders} of its rows as units or descriptions (line {lines})")
     below = below[subheaders:]
-    rows = with_unwritten_columns(chain(below, rows), below, len(header))
+    rows = chain(below, rows)
+    if not is_workbook:
+        rows = with_unwritten_columns(path, rows, below, names, options)
     body = data_rows(path, rows, header, is_workbook, options.for_training, malformed)
     rows_per_piece = CELLS_A_PIECE // min(len(names), _MAX_COUNTED_COLUMNS) + 1
     while piece := list(islice(body, rows_per_piece)):
@@ -143,7 +145,7 @@ def _pieces(
         else:
             columns = (_column(cells, index, is_workbook) for cells in zip(*piece_rows, strict=True))
             frame = pd.DataFrame(dict(zip(names, columns, strict=True)), index, copy=False)
-        yield Table(frame, repeats=repeats)
+        yield repeated_columns.table_of(frame, repeats, options)
 
 
 def _column(

@@ -30,7 +30,10 @@ _BEFORE_CLOCK = re.compile(rf"(?<=\d\d)(,? at |, ?|(?<=/\d{{4}}):|_| - )(?={_CLO
 """What e-mails, phones and web logs put between the date and the time."""
 _DOTTED_CLOCK = re.compile(r"(?<=\d\d[ T])(\d\d?)\.(\d\d)(\.\d\d)?(?=( ?[AaPp][Mm])?$)")
 """A time after a date, as in 24-02-2024 11.35."""
-_MARKED_PARTS = re.compile(r"^(\d{4}) ?[年년.] ?(\d\d?) ?[月월.] ?(\d\d?)( ?[日일]|\.) ?")
+_MARKED_PARTS = re.compile(
+    r"^(\d{4}) ?[年년.] ?(\d\d?) ?[月월.] ?(\d\d?)(?: ?[日일]|\.(?!\S)) ?(?:[(（]\w[)）] ?)?"
+    r"(?=$|\D{0,3}\d\d?[:時时시].{0,12}$)"
+)
 """A date as Chinese, Japanese, Korean and Hungarian write it, with a mark after each part."""
 _NEEDS_ORDER = r"^(?P<first>\d\d?)(?P<mark>[-/.])(?P<second>\d\d?)[-/.](?P<last>\d{4}|\d\d)(?P<time>[ T].*|)$"
 """A date such as 03/04/2022, whose text does not say which number is the day."""
