@@ -185,3 +185,10 @@ def test_reading_a_workbook_gives_no_warning(harvest):
     harvest.to_excel("t.xlsx", index=False)
     with warnings.catch_warnings(action="error"):
         assert len(read("t.xlsx", "grade")) == len(read("t.xlsx", "grade", sheet="Sheet1")) == 90
+
+
+@pytest.mark.parametrize("mark", [";", "|", "\t"])
+def test_a_pool_of_texts_alone_is_one_column_though_some_hold_a_separator(mark):
+    texts = ["my card, again", f"so late{mark} why", "thanks", "where is it", f"see you{mark} bye"] * 2
+    pd.DataFrame({"text": texts}).to_csv("pool.csv", index=False)
+    assert read("pool.csv", may_lack_labels=True).inputs.frame["text"].tolist() == texts

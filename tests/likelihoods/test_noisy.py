@@ -159,11 +159,11 @@ def test_no_class_is_explained_away_as_noise(answers, seed):
 
 def test_a_rare_class_is_neither_lost_nor_as_common_as_its_noisy_labels():
     rng = np.random.default_rng(0)
-    truth = rng.random(2000) < 0.1
+    truth = rng.random(2000) < 0.04
     x = 4 * truth[:, None] + rng.normal(size=(2000, 2))
-    labels = truth ^ (rng.random(2000) < 0.2)  # 26% of them name the rare class
+    labels = truth ^ (rng.random(2000) < 0.2)  # 22% of them name the rare class
     model = VBClassifier(likelihood="noisy", members=2, device="cpu").fit(x, labels)
-    assert model.predict(x).mean() == pytest.approx(0.1, abs=0.02)
+    assert model.predict(x).mean() == pytest.approx(0.04, abs=0.015)
 
 
 def test_classes_that_overlap_are_not_taken_for_noise():

@@ -174,7 +174,18 @@ def _detect_separator(lines: list[str], sought_names: tuple[str, ...]) -> str:
         return ";"
     if _is_whitespace_separated(lines, best, sought_names):
         return " "
+    if _is_one_column_of_texts(lines, best):
+        return ","
     return best if agreement(best) else ","
+
+
+def _is_one_column_of_texts(lines: list[str], rival: str) -> bool:
+    """Whether the lines are one column of a CSV file, in which only some of the texts hold the `rival`."""
+    rows = _split(lines, ",")
+    if not rows or any(len(row) > 1 for row in rows):
+        return False
+    holds_rival = [rival in cell for (cell,) in rows]
+    return not holds_rival[0] and sum(holds_rival) < len(rows) / 2
 
 
 def _is_one_column_with_decimal_commas(lines: list[str]) -> bool:
