@@ -1,11 +1,10 @@
 """The tables and the picture of the studies of ordered classes, noisy labels and few labels."""
 
-import json
 
 import pandas as pd
 from baselines.comparison import markdown_table
 from matplotlib.figure import Figure
-from runner import RESULTS_FOLDER, means
+from runner import means, read_runs
 from studies.names import LABELS_A_CLASS
 
 _PEERS = ("linear", "spreading", "self_training")
@@ -18,7 +17,7 @@ _CURVES = {
 
 
 def _means(study: str) -> pd.DataFrame:
-    return means(json.loads((RESULTS_FOLDER / f"{study}.json").read_text()))
+    return means(read_runs(study))
 
 
 def _percent(share: float) -> str:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -25,6 +26,10 @@ def means(runs: dict[str, dict[str, float]]) -> pd.DataFrame:
     """A row for each method and table: the means over the splits."""
     frame = pd.DataFrame({tuple(key.split("/")): found for key, found in runs.items()}).T
     return frame.groupby(level=[0, 1], sort=False).mean()
+
+
+def read_runs(study: str) -> dict[str, Any]:
+    return json.loads((RESULTS_FOLDER / f"{study}.json").read_text())
 
 
 def write_runs(results: Path, runs: Mapping[str, object]) -> None:

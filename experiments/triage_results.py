@@ -1,10 +1,9 @@
 """The tables of the studies of `Triage` and of its audit."""
 
-import json
 
 import pandas as pd
 from baselines.comparison import markdown_table
-from runner import RESULTS_FOLDER, means
+from runner import means, read_runs
 from studies.audits import BATCHES, CASES
 
 _JOBS = {
@@ -18,10 +17,6 @@ _JOBS = {
 }
 
 
-def _read(study: str) -> dict[str, dict[str, float]]:
-    return json.loads((RESULTS_FOLDER / f"{study}.json").read_text())
-
-
 def _best_size(trained_once: pd.Series) -> tuple[float, float]:
     """People's rows and the errors, at the training size that leaves people the fewest rows."""
     best = str(trained_once.filter(like="people ").idxmin())
@@ -29,7 +24,7 @@ def _best_size(trained_once: pd.Series) -> tuple[float, float]:
 
 
 def _work() -> str:
-    found, body = means(_read("triage")), []
+    found, body = means(read_runs("triage")), []
     for (job, batch_rows), title in _JOBS.items():
         ours = found.loc[job, batch_rows]
         people, errors = _best_size(found.loc[job.removesuffix(" without names"), "train once"])
@@ -55,7 +50,7 @@ def _work() -> str:
 
 
 def _simulations() -> str:
-    runs, body = {key.split("/")[0]: run for key, run in _read("audits").items()}, []
+    runs, body = {key.split("/")[0]: run for key, run in read_runs("audits").items()}, []
     for case in CASES:
         shares = (runs[case]["released"] / BATCHES, runs[case]["broken"] / BATCHES, runs[case]["people"])
         body.append([case.capitalize(), *(f"{100 * share:.1f}" for share in shares)])

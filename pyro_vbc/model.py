@@ -309,6 +309,8 @@ class VariationalClassifier(AmortizedPosterior):
 
     def member(self, index: int) -> "VariationalClassifier":
         """One member of an ensemble as a network of its own, which shares the ensemble's weights."""
+        if self.members == 1:
+            return self
         single = VariationalClassifier(
             self.encoder.member(index), member(self.q, index), self.prior, self.likelihood
         )

@@ -183,8 +183,7 @@ def started(
     network.num_rows = len(y)
     prior = network.prior
     if not isinstance(config.prior, str):
-        one_guide = network.member(0).q if plan.members > 1 else network.q
-        check_guide_suits_prior(one_guide, prior, task.is_multiclass)
+        check_guide_suits_prior(network.member(0).q, prior, task.is_multiclass)
     prior.describe(task.classes, _class_vectors(config, task, names))
     if plan.aim_head or has_folds or prior.places_classes:
         # Both terms of the loss then pull z the same way. An MLP's features start far smaller than the

@@ -86,8 +86,7 @@ def fingerprints(config: Config, network: VariationalClassifier, dim: int) -> di
 
     by_kind = {}
     if not isinstance(config.guide, str):
-        first_member = network.member(0) if network.members > 1 else network
-        by_kind["guide"] = fingerprint(first_member.q, z.flip(0))
+        by_kind["guide"] = fingerprint(network.member(0).q, z.flip(0))
     if not isinstance(config.prior, str):
         try:
             by_kind["prior"] = fingerprint(network.prior, classes)

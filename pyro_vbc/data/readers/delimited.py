@@ -160,23 +160,20 @@ def _detect_separator(lines: list[str], sought_names: tuple[str, ...]) -> str:
     pyarrow detects no separator, and DuckDB's sniffer silently drops every row above a ragged one.
     """
 
-    def agreement(separator: str) -> int:
-        """How many lines have the most common number of cells. Lines of one cell do not count."""
-        widths = Counter(map(len, _split(lines, separator)))
-        return max((count for width, count in widths.items() if width > 1), default=0)
-
-    def lines_split(separator: str) -> int:
-        return sum(len(row) > 1 for row in _split(lines, separator))
+    def agreement(separator: str) -> tuple[int, int]:
+        """How many lines have the most common number of cells, and how many are split at all."""
+        widths = Counter(len(row) for row in _split(lines, separator) if len(row) > 1)
+        return max(widths.values(), default=0), widths.total()
 
     # Only the true separator also splits the header, and so wins by that line.
-    best = max(_SEPARATORS, key=lambda separator: (agreement(separator), lines_split(separator)))
+    best = max(_SEPARATORS, key=agreement)
     if best == "," and _is_one_column_with_decimal_commas(lines):
         return ";"
     if _is_whitespace_separated(lines, best, sought_names):
         return " "
     if _is_one_column_of_texts(lines, best):
         return ","
-    return best if agreement(best) else ","
+    return best if any(agreement(best)) else ","
 
 
 def _is_one_column_of_texts(lines: list[str], rival: str) -> bool:
