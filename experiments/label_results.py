@@ -1,6 +1,5 @@
 """The tables and the picture of the studies of ordered classes, noisy labels and few labels."""
 
-
 import pandas as pd
 from baselines.comparison import markdown_table
 from matplotlib.figure import Figure

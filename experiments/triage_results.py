@@ -1,6 +1,5 @@
 """The tables of the studies of `Triage` and of its audit."""
 
-
 import pandas as pd
 from baselines.comparison import markdown_table
 from runner import means, read_runs
