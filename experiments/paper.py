@@ -11,6 +11,7 @@ from typing import Any, Literal
 import tyro
 from baselines.comparison import Comparison, compare, markdown
 from baselines.figures import accuracy_curves, figure2, figure3, figure4
+from baselines.methods import LITERAL
 
 from pyro_vbc.cli import guarded
 from pyro_vbc.data.readers.named import cache_folder
@@ -73,7 +74,7 @@ def main(
     """
     changes: dict[str, Any] = {"epochs": epochs, "seeds": seeds, "methods": methods, "out": out}
     if literal:
-        changes |= {"objective": "paper", "kl_weight": 1.0, "learn_scale": True, "prior_scale": 1.0}
+        changes |= LITERAL
     parts = {f"{asked.data}-{asked.encoder}": asked for asked in comparisons(preset)}
     if only and only not in parts:
         raise InputError(f"{preset} has no part {only!r}: choose from {', '.join(parts)}")

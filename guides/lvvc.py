@@ -24,7 +24,11 @@ class LVVC(Guide):
         nn.init.eye_(self.loc.weight)
         nn.init.zeros_(self.loc.bias)
         nn.init.zeros_(self.scale.weight)
-        nn.init.constant_(self.scale.bias, math.log(math.expm1(1 - MIN_SCALE)))
+        self.start_at(1.0)
+
+    def start_at(self, sigma: float) -> None:
+        """Sets the σ that training starts from."""
+        nn.init.constant_(self.scale.bias, math.log(math.expm1(sigma - MIN_SCALE)))
 
     def moments(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """μ and σ, each [B, k]."""

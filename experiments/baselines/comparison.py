@@ -37,6 +37,8 @@ class Comparison(Options):
 
     objective: Literal["elbo", "paper"] = "elbo"
     """As for pyro-vbc train."""
+    prior: str = "orthogonal"
+    """The prior of every method that names none."""
     members: int | None = 1
     """As for pyro-vbc train, but one unless you say otherwise, as in the paper."""
     data: str = "digits"

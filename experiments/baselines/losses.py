@@ -41,6 +41,13 @@ class OtherLoss(CategoricalLikelihood):
         return (self.head(z) / self.temperature).softmax(-1).mean(0)
 
 
+class LabelSmoothing(OtherLoss):
+    """From "Rethinking the Inception Architecture for Computer Vision", with ε = 0.1."""
+
+    def loss(self, z: Tensor, y: Tensor) -> Tensor:
+        return cross_entropy(self.head(z), y, reduction="none", label_smoothing=0.1)
+
+
 class Focal(OtherLoss):
     """From "Focal Loss for Dense Object Detection", with γ = 2."""
 

@@ -67,6 +67,14 @@ def _add_vbll(network: VariationalClassifier, rows: int) -> None:
     network.likelihood = sampling.VBLL(network.q.dim, network.likelihood.num_classes, rows)
 
 
+LITERAL: dict[str, Any] = {
+    "objective": "paper",
+    "kl_weight": 1.0,
+    "prior": "jl",
+    "learn_scale": True,
+    "prior_scale": 1.0,
+}
+"""The paper's model and objective to the letter."""
 _VARIANTS: dict[str, dict[str, Any]] = {
     "": {},
     "-free": {"prior": "free"},
@@ -74,10 +82,11 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "-kl1": {"kl_weight": 1.0},
     "-learnt-scale": {"learn_scale": True},
     "-paper-objective": {"objective": "paper"},
-    "-literal": {"objective": "paper", "kl_weight": 1.0, "learn_scale": True, "prior_scale": 1.0},
+    "-literal": LITERAL,
 }
 METHODS = {
     "ce": Method(),
+    "label-smoothing": _loss(losses.LabelSmoothing),
     "sphereface": _loss(losses.SphereFace),
     "rbf": _loss(losses.RBFSoftmax),
     "focal": _loss(losses.Focal),

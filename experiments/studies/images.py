@@ -25,7 +25,13 @@ _CIFAR = replace(
 )
 STUDIES: dict[Study, list[Comparison]] = {
     "digits": [Comparison(methods=("ce", "lvvc", "fvvc"))],
-    "shift": [replace(_FASHION, epochs=None, methods=(*PAPERS_FOUR, "distance", "members", "ensemble"))],
+    "shift": [
+        replace(
+            _FASHION,
+            epochs=None,
+            methods=(*PAPERS_FOUR, "label-smoothing", "distance", "members", "ensemble"),
+        )
+    ],
     "fashion": [
         replace(_FASHION, methods=(*LOSSES, *SETTINGS, *SAMPLERS)),
         replace(_FASHION, methods=("mc-dropout",), num_draws=10),
@@ -52,7 +58,7 @@ STUDIES: dict[Study, list[Comparison]] = {
             methods=("ce", "lvvc-free", "lvvc", "fvvc-free", "fvvc"),
         )
     ],
-    "cifar10": [replace(_CIFAR, epochs=30, methods=PAPERS_FOUR)],
+    "cifar10": [replace(_CIFAR, epochs=30, methods=(*PAPERS_FOUR, "label-smoothing"))],
     "cifar10-short": [replace(_CIFAR, epochs=3, methods=("ce-raw", "ce", "fvvc", "lvvc"))],
 }
 _PLOTS = {"mnist": ("angles", "classes"), "cifar10": ("curves",), "cifar10-short": ("curves",)}

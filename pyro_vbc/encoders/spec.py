@@ -79,6 +79,13 @@ class ByRows(NamedTuple):
 
 
 SMALL_BATCH = ByRows(1 / 16, 1, 16, 128)
+LIGHT_LATENT: Defaults = (
+    ({}, {"first_sigma": 0.3}),
+    ({"multiclass": True, "classes": (0, 33)}, {"objective": {"kl_share": 0.15}}),
+)
+"""For convolutional networks that start from scratch. Wide noise slows their learning. With few classes,
+a strong KL term also flattens the small probabilities. Chosen on validation rows.
+"""
 
 
 def resolve_defaults(defaults: Defaults, stats: DatasetStats) -> dict[str, Any]:

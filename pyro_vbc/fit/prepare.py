@@ -23,6 +23,7 @@ from pyro_vbc.features.names import NamedRows, named_rows
 from pyro_vbc.fit import defaults
 from pyro_vbc.fit.leaks import warn_of_leaks
 from pyro_vbc.fit.raters import encode_answers, raters_of
+from pyro_vbc.guides.lvvc import LVVC
 from pyro_vbc.inference.base import Prior
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.plugins import registry
@@ -39,6 +40,9 @@ from pyro_vbc.settings.plan import Plan
 from pyro_vbc.tasks import task_of
 from pyro_vbc.tasks.base import Task
 from pyro_vbc.utils.devices import pick_device
+
+_RANDOM_HEAD_LENGTH = 0.5
+"""About the length of a random head's rows. A convolutional network learns worse behind longer ones."""
 
 
 @dataclass(frozen=True)
@@ -185,13 +189,24 @@ def started(
     if not isinstance(config.prior, str):
         check_guide_suits_prior(network.member(0).q, prior, task.is_multiclass)
     prior.describe(task.classes, _class_vectors(config, task, names))
-    if plan.aim_head or has_folds or prior.places_classes:
-        # Both terms of the loss then pull z the same way. An MLP's features start far smaller than the
-        # noise, and a random head would waste its few steps.
-        for weight in network.likelihood.aim(_head_directions(network.prior)):
-            # A shared head that trained would learn each fold's rows from the other members.
-            weight.requires_grad_(not has_folds and not prior.places_classes)
+    _start_head(network, plan, has_folds)
+    for guide in network.q.modules():
+        if isinstance(guide, LVVC) and plan.first_sigma != 1:
+            guide.start_at(plan.first_sigma)
     return engine.to(pick_device(config.device))
+
+
+def _start_head(network: VariationalClassifier, plan: Plan, has_folds: bool) -> None:
+    """Aims the head at the prior's directions where that helps. Both terms of the loss then pull z one way."""
+    prior = network.prior
+    # A shared head that trained would learn each fold's rows from the other members.
+    stays_fixed = has_folds or prior.places_classes
+    # An MLP's features start far smaller than the noise, and a random head would waste its few steps.
+    if plan.aim_head or stays_fixed:
+        for weight in network.likelihood.aim(_head_directions(prior)):
+            weight.requires_grad_(not stays_fixed)
+    elif prior.num_classes > prior.dim:
+        network.likelihood.aim(_RANDOM_HEAD_LENGTH * _head_directions(prior))
 
 
 def _class_vectors(config: Config, task: Task, names: NamedRows | None) -> Tensor | None:

@@ -5,6 +5,14 @@ import math
 import torch
 from torch import Tensor, nn
 
+_MOST_STEPS = 150
+_MOST_WORK = 1 << 32
+"""Thousands of classes get fewer steps, so that all steps together take about this many multiply-adds."""
+_FIRST_STEP = 0.1
+"""About this many radians."""
+_FOCUS = 20.0
+"""A neighbour pushes in proportion to exp(this · their cosine)."""
+
 
 def hadamard_transform(x: Tensor) -> Tensor:
     """The orthonormal Walsh–Hadamard transform of the rows of x [n, d], for d a power of 2."""
@@ -31,13 +39,32 @@ def fast_jl(num_points: int, in_dim: int, out_dim: int) -> Tensor:
 
 
 def spread_directions(num_classes: int, dim: int) -> Tensor:
-    """[C, k] unit vectors: orthogonal when k ≥ C, nearly so otherwise."""
-    if dim >= num_classes:
-        # Disjoint blocks of coordinates have no negative entry, so a mean that comes out of a ReLU
-        # can reach them. Random orthogonal vectors leave FVVC at chance.
-        class_of_coordinate = torch.arange(dim) * num_classes // dim
-        vectors = nn.functional.one_hot(class_of_coordinate, num_classes).T.float()
-    else:
-        vectors = fast_jl(num_classes, num_classes, dim).T
-    # At practical values of k, the Johnson–Lindenstrauss map does not keep the lengths near 1.
+    """[C, k] unit vectors: orthogonal when k ≥ C, and otherwise as far apart as a short search finds."""
+    if dim < num_classes:
+        return _pushed_apart(_units(torch.randn(num_classes, dim)))
+    # Disjoint blocks of coordinates have no negative entry, so a mean that comes out of a ReLU
+    # can reach them. Random orthogonal vectors leave FVVC at chance.
+    class_of_coordinate = torch.arange(dim) * num_classes // dim
+    return _units(nn.functional.one_hot(class_of_coordinate, num_classes).T.float())
+
+
+def jl_directions(num_classes: int, dim: int) -> Tensor:
+    """[C, k], a Johnson–Lindenstrauss map of the C unit vectors. Some pairs may be only 60° apart."""
+    # At practical values of k, the map does not keep the lengths near 1.
+    return _units(fast_jl(num_classes, num_classes, dim).T)
+
+
+def _pushed_apart(directions: Tensor) -> Tensor:
+    """Moves each direction away from its nearest neighbours, in ever smaller steps."""
+    num_classes, dim = directions.shape
+    steps = min(_MOST_STEPS, _MOST_WORK // (num_classes**2 * dim))
+    for step in range(steps):
+        cosines = (directions @ directions.T).fill_diagonal_(-math.inf)
+        neighbours = (_FOCUS * cosines).softmax(1) @ directions
+        along_sphere = neighbours - (neighbours * directions).sum(1, keepdim=True) * directions
+        directions = _units(directions - _FIRST_STEP * (1 - step / steps) * _units(along_sphere))
+    return directions
+
+
+def _units(vectors: Tensor) -> Tensor:
     return nn.functional.normalize(vectors, dim=1).contiguous()

@@ -7,7 +7,7 @@ from pyro_vbc.priors._directions import spread_directions
 
 
 class OrthogonalPrior(Prior):
-    """Orthonormal directions when k ≥ C, and otherwise a Johnson–Lindenstrauss map of the C unit vectors."""
+    """Orthonormal directions when k ≥ C, and otherwise directions that are pushed apart."""
 
     units: Tensor
 

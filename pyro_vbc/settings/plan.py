@@ -63,6 +63,9 @@ class Plan:
     prior_scale: float = 6.0
     num_particles: int = 10
 
+    ood_weights: dict[str, float] = field(default_factory=dict)
+    """The weights of the OOD score's parts, where they differ from the usual ones."""
+
     # The training recipe.
     epochs: int
     batch_size: int
@@ -95,6 +98,8 @@ class Plan:
     """Training stops early when no new epoch has been kept for this share of the epochs (at least 3)."""
     aim_head: bool = False
     """Whether the likelihood's weights are initialised to the prior's class directions."""
+    first_sigma: float = 1.0
+    """The σ that LVVC starts from."""
     backbone_rate: float = 1.0
     """A pretrained backbone's learning rate, as a share of the other parameters' rate."""
     rates: dict[str, tuple[float, float]] = field(default_factory=dict)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyro_vbc.encoders.spec import SMALL_BATCH, ByRows, EncoderSpec
+from pyro_vbc.encoders.spec import LIGHT_LATENT, SMALL_BATCH, ByRows, EncoderSpec
 from pyro_vbc.inference.encoder import Layers
 from pyro_vbc.settings.plan import Plan
 
@@ -20,6 +20,7 @@ class CifarResNet(EncoderSpec):
         ({}, {"epochs": ByRows(1.5e6, -1, 30, 60), "batch_size": SMALL_BATCH, "augment": "auto"}),
         # The learning rate is 0.2 at a batch of 128, and is proportional to the batch size.
         ({}, {"optimizer": "sgd", "learning_rate": ByRows(0.2 / 2048, 1, 0.025, 0.2), "weight_decay": 5e-4}),
+        *LIGHT_LATENT,
     )
 
     def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:

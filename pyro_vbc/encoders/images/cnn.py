@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from pyro_vbc.encoders.spec import SMALL_BATCH, ByRows, EncoderSpec
+from pyro_vbc.encoders.spec import LIGHT_LATENT, SMALL_BATCH, ByRows, EncoderSpec
 from pyro_vbc.inference.encoder import Layers
-from pyro_vbc.settings.plan import Plan
+from pyro_vbc.settings.plan import Plan, Role
 
 _STAGE_CHANNELS = (32, 64, 128)
 """Any further stage has as many channels as the last of these."""
@@ -24,7 +24,8 @@ class CNN(EncoderSpec):
     defaults = (
         ({}, {"epochs": ByRows(4.5e5, -1, 8, 30), "batch_size": SMALL_BATCH, "augment": "auto"}),
         ({}, {"optimizer": "adamw", "learning_rate": 4e-3, "weight_decay": 0.05, "dropout": 0.1}),
-        ({}, {"early": ["stage1", "stage2", "stage3"]}),
+        ({}, {"early": ["stage1", "stage2", "stage3"], "rates": {Role.GUIDE: (0.03, 1)}}),
+        *LIGHT_LATENT,
     )
 
     def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:
