@@ -1,16 +1,14 @@
-"""Both guides beside cross-entropy with more classes than latent dimensions (k = 64)."""
+"""Both guides beside the losses without a latent, with more classes than latent dimensions (k = 64)."""
 
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from baselines.point import cross_entropy_settings
+from baselines.methods import fit_method
 from runner import RESULTS_FOLDER, means, run_missing
 
-from pyro_vbc import VBClassifier
-from pyro_vbc.data.examples import ImageFiles, ReadOptions
+from pyro_vbc.data.examples import ReadOptions
 from pyro_vbc.data.readers.sources import read_for_testing
+from pyro_vbc.evaluation.measure import evaluate
 from pyro_vbc.fit.screen import screen
 from pyro_vbc.settings.config import Config
 from pyro_vbc.store.provenance import short_name, split_off_test
@@ -18,24 +16,34 @@ from pyro_vbc.store.provenance import short_name, split_off_test
 RESULTS = RESULTS_FOLDER / "many-classes.json"
 
 
-def main(data: str = "cifar100", encoder: str = "cnn", epochs: int = 15, results: Path = RESULTS) -> None:
-    """The data's test part is split 80:20, so that the script needs no more than that part."""
+def main(
+    data: str = "cifar100",
+    encoder: str = "cnn",
+    epochs: int = 15,
+    methods: tuple[str, ...] = ("ce", "label-smoothing", "lvvc", "fvvc"),
+    seeds: int = 3,
+    out: Path = Path("runs/many-classes"),
+    results: Path = RESULTS,
+) -> None:
+    """The data's test part is split 80:20, so that the script needs no more than that part.
+
+    Args:
+        methods: As in compare.py.
+        out: Keeps the checkpoints.
+        results: A JSON file that keeps each finished run. What it holds is not run again.
+    """
     train, test, _ = split_off_test(screen(read_for_testing(data, ReadOptions()), Config()), 0.2, seed=0)
-    assert test is not None
-    x_train, x_test = (
-        p.inputs.paths if isinstance(p.inputs, ImageFiles) else p.inputs for p in (train, test)
-    )
-    methods = {
-        "cross-entropy": cross_entropy_settings(),
-        "fvvc": {"guide": "fvvc"},
-        "lvvc": {"guide": "lvvc"},
-    }
-
-    def measured(settings: dict[str, Any]) -> dict[str, float]:
-        model = VBClassifier(encoder=encoder, latent_dim=64, epochs=epochs, mixup=0, augmix=0, **settings)
-        nll = -np.mean(model.fit(x_train, train.labels).log_prob(x_test, test.labels))
-        return {"accuracy": model.score(x_test, test.labels), "nll": float(nll)}
-
     case = f"{short_name(data)}, {encoder}, {epochs} epochs"
-    jobs = {f"{case}/{name}": partial(measured, settings) for name, settings in methods.items()}
+
+    def measured(method: str, seed: int) -> dict[str, float]:
+        assert test is not None
+        config = Config(encoder=encoder, latent_dim=64, epochs=epochs, mixup=0, augmix=0, seed=seed)
+        figures = evaluate(fit_method(method, train, config, out / case), test).figures
+        return {name: figures[name] for name in ("accuracy", "nll")}
+
+    jobs = {
+        f"{case}/{method}/{seed}": partial(measured, method, seed)
+        for seed in range(seeds)
+        for method in methods
+    }
     print(means(run_missing(jobs, results)).round(4))

@@ -197,7 +197,7 @@ def started(
 
 
 def _start_head(network: VariationalClassifier, plan: Plan, has_folds: bool) -> None:
-    """Aims the head at the prior's directions where that helps. Both terms of the loss then pull z one way."""
+    """Where it helps, aims the head at the prior's directions, so that both terms pull z the same way."""
     prior = network.prior
     # A shared head that trained would learn each fold's rows from the other members.
     stays_fixed = has_folds or prior.places_classes

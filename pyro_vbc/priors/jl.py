@@ -1,4 +1,4 @@
-"""The paper's class means for more classes than dimensions (section 4.3 of "Variational Bayes Classifier")."""
+"""The paper's fixed class means, to the letter (section 4.3 of "Variational Bayes Classifier")."""
 
 from torch import Tensor
 
