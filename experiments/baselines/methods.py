@@ -63,6 +63,11 @@ def _loss(kind: Callable[[int, int], losses.OtherLoss]) -> Method:
     return Method(adapt=adapt)
 
 
+def _reset_head(network: VariationalClassifier, rows: int) -> None:
+    """Undoes the head's start at the prior's directions."""
+    torch.nn.init.kaiming_uniform_(network.likelihood.get_parameter("head.weight"), a=5**0.5)
+
+
 def _add_vbll(network: VariationalClassifier, rows: int) -> None:
     network.likelihood = sampling.VBLL(network.q.dim, network.likelihood.num_classes, rows)
 
@@ -86,6 +91,7 @@ _VARIANTS: dict[str, dict[str, Any]] = {
 }
 METHODS = {
     "ce": Method(),
+    "ce-random-head": Method(adapt=_reset_head),
     "label-smoothing": _loss(losses.LabelSmoothing),
     "sphereface": _loss(losses.SphereFace),
     "rbf": _loss(losses.RBFSoftmax),

@@ -4,6 +4,7 @@ import ctypes
 import re
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,15 @@ Figures = dict[str, dict[str, float]]
 def clock_for(device: str) -> Callable[[], float]:
     """CPU time on a CPU, which other jobs hardly move, and wall time on a GPU."""
     return time.process_time if device == "cpu" else time.perf_counter
+
+
+def cpu_seconds(jobs: Jobs, rounds: int) -> dict[str, float]:
+    """Each job's median CPU time, over interleaved runs."""
+    times = {name: list[float]() for name in jobs}
+    for _ in range(rounds):
+        for name, job in jobs.items():
+            times[name].append(timeit.timeit(job, timer=time.process_time, number=1))
+    return {name: statistics.median(own) for name, own in times.items()}
 
 
 def _status(field: str) -> float:

@@ -17,7 +17,6 @@ from scipy import stats
 from sklearn.datasets import load_digits
 
 from pyro_vbc import DataWarning, VBClassifier
-from pyro_vbc.features.cache import BackboneCache
 from studies.photos_and_text import MINILM
 from studies.safety import MAX_ERROR, Figures, fitted
 from studies.tables import catboost, split
@@ -81,20 +80,13 @@ def with_unseen_classes(
     return table.drop(columns="target"), table.target.to_numpy(), np.isin(table.target, unseen)
 
 
-def keep_embeddings(model: VBClassifier) -> None:
-    """Makes prediction use the cache that training uses, since every split predicts the same texts."""
-    embedder: Any = model.module_.encoder.stem.backbone
-    cache = BackboneCache(embedder, (None, model._predictor.plan.preprocessing))
-    embedder.embed_by_length = partial(cache.through, embedder.embed_by_length)
-
-
 def new_kinds(data: Path, source: str, unseen: Any, seed: int) -> Figures:
     """A batch that is larger than the rows that are left over repeats some of them."""
     x, y, is_unseen = with_unseen_classes(data, source, unseen, seed)
     train, familiar = np.split(np.flatnonzero(~is_unseen), [TRAINING_ROWS[source]])
     model = fitted(x.iloc[train], y[train], seed, text_encoder=MINILM if source == "clinc150" else None)
-    if source == "clinc150":
-        keep_embeddings(model)
+    # Every split predicts the same texts, so their embeddings go into the cache.
+    model._predictor.featurizer.backbone_features(model._rows(x))
     rng = np.random.default_rng(seed)
     figures: Figures = {}
     for size in BATCH_SIZES:

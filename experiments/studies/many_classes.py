@@ -20,7 +20,7 @@ def main(
     data: str = "cifar100",
     encoder: str = "cnn",
     epochs: int = 15,
-    methods: tuple[str, ...] = ("ce", "label-smoothing", "lvvc", "fvvc"),
+    methods: tuple[str, ...] = ("ce", "ce-random-head", "label-smoothing", "lvvc", "fvvc"),
     seeds: int = 3,
     out: Path = Path("runs/many-classes"),
     results: Path = RESULTS,

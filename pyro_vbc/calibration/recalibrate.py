@@ -42,7 +42,9 @@ def recalibrate(
     summary.schema = with_subgroups(old.schema, examples.inputs, engine.config.subgroups)
     data = conformal_set(examples, summary.schema, task, old.record.grouped)
     summary.describe_columns(data, data.split.conformal, task.strata(data.y))
-    held_out = roles_in_recalibration(engine, data)
+    held_out = roles_in_recalibration(
+        engine, replace(data, rows=engine.featurizer.backbone_features(data.rows))
+    )
 
     expected_errors = held_out.validation[0].predict_sample().expected_error.cpu().numpy()
     warn_if_selected(expected_errors, old.steps.drift.expected_errors.cpu().numpy(), examples.name)

@@ -6,6 +6,7 @@ from torch import nn
 
 from pyro_vbc.data.images.decode import Framing
 from pyro_vbc.data.schema import Schema
+from pyro_vbc.encoders.backbone_stem import BackboneStem
 from pyro_vbc.encoders.headless import Headless
 from pyro_vbc.encoders.mlp import MLP
 from pyro_vbc.encoders.spec import UNBOUNDED, Backbone, EncoderSpec
@@ -55,7 +56,8 @@ class Frozen(MLP):
 
     def stem(self, preprocessing: nn.Module, backbone: Backbone) -> nn.Module:
         assert backbone.module is not None
-        return Layers.of(
+        return BackboneStem.around(
+            backbone,
             preprocessing=preprocessing,
             backbone=Headless(backbone.module, backbone.head) if backbone.head else backbone.module,
             scaling=_feature_scaling(backbone.width),

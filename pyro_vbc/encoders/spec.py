@@ -107,6 +107,7 @@ class Backbone(NamedTuple):
     settings: dict[str, Any] | None
     head: str
     width: int
+    bfloat16: bool = False
 
 
 class EncoderSpec:

@@ -3,7 +3,8 @@
 import hashlib
 import sqlite3
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from pyro_vbc.data.readers.named import cache_folder
 
 _NO_CACHE = (OSError, RuntimeError, sqlite3.Error)
-"""A fit must work without the cache. RuntimeError means that the user has no home folder."""
+"""All must work without the cache. RuntimeError means that the user has no home folder."""
 
 
 class BackboneCache:
@@ -23,35 +24,43 @@ class BackboneCache:
         digest = hashlib.sha256(repr(settings).encode())
         for parameter in backbone.parameters():
             digest.update(parameter.detach().flatten()[:4096].cpu().numpy().tobytes())
-        self.database = sqlite3.connect(":memory:")
-        with suppress(*_NO_CACHE):
-            folder = cache_folder() / "features"
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.database = sqlite3.connect(folder / f"{digest.hexdigest()[:24]}.sqlite", timeout=30)
-        with suppress(*_NO_CACHE):
-            self.database.execute("PRAGMA synchronous = OFF")
-            self.database.execute("CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, value BLOB)")
+        self.name = digest.hexdigest()[:24]
 
-    def close(self) -> None:
-        self.database.close()
+    @property
+    def path(self) -> Path:
+        return cache_folder() / "features" / f"{self.name}.sqlite"
 
-    def through(self, encode: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
-        """`encode(batch)`, computed only for the rows that the cache lacks."""
+    def through(self, encode: Callable[[Tensor], Tensor], batch: Tensor, remember: bool = True) -> Tensor:
+        """`encode(batch)`, computed once for each distinct row that the cache lacks."""
         keys = [_key(row) for row in batch.cpu().contiguous().numpy()]
-        values: list[bytes | None] = [None] * len(keys)
-        with suppress(*_NO_CACHE):
-            for position, key in enumerate(keys):
-                found = self.database.execute("SELECT value FROM features WHERE key = ?", (key,)).fetchone()
-                values[position] = found and found[0]
-        missing = [position for position, value in enumerate(values) if value is None]
+        known = self._read(keys)
+        missing = {key: position for position, key in enumerate(keys) if key not in known}
         if missing:
-            for position, features in zip(missing, encode(batch[missing]).cpu().numpy(), strict=True):
-                values[position] = features.tobytes()
-            with suppress(*_NO_CACHE), self.database:
-                new = [(keys[position], values[position]) for position in missing]
-                self.database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", new)
-        joined = np.frombuffer(bytearray().join(filter(None, values)), np.float32)
+            features = encode(batch[list(missing.values())]).cpu().numpy()
+            new = {key: row.tobytes() for key, row in zip(missing, features, strict=True)}
+            known |= new
+            if remember:
+                self._write(new)
+        joined = np.frombuffer(bytearray().join(known[key] for key in keys), np.float32)
         return torch.from_numpy(joined).view(len(keys), -1).to(batch.device)
+
+    def _read(self, keys: list[bytes]) -> dict[bytes, bytes]:
+        known: dict[bytes, bytes] = {}
+        with suppress(*_NO_CACHE), closing(self._open("ro")) as database:
+            for key in keys:
+                known.update(database.execute("SELECT key, value FROM features WHERE key = ?", (key,)))
+        return known
+
+    def _write(self, features: dict[bytes, bytes]) -> None:
+        with suppress(*_NO_CACHE):
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with closing(self._open("rwc")) as database, database:
+                database.execute("PRAGMA synchronous = OFF")
+                database.execute("CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, value BLOB)")
+                database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", features.items())
+
+    def _open(self, mode: str) -> sqlite3.Connection:
+        return sqlite3.connect(f"{self.path.absolute().as_uri()}?mode={mode}", timeout=30, uri=True)
 
 
 def _key(row: np.ndarray) -> bytes:

@@ -20,10 +20,12 @@ from pyro_vbc.encoders.stems import is_mostly_zero
 from pyro_vbc.errors import InputError, listing
 from pyro_vbc.features.featurizer import Featurizer
 from pyro_vbc.settings.config import Config
-from pyro_vbc.utils.devices import pick_device
+from pyro_vbc.utils.devices import has_bfloat16, pick_device
 
 _KEPT_VALUES = 1 << 26
 """A dense table's stem output is computed once if it has no more values than this."""
+_BFLOAT16_WEIGHTS = 1 << 22
+"""A frozen backbone with fewer weights stays in float32."""
 
 
 class FittedInputs(NamedTuple):
@@ -81,7 +83,7 @@ def fit_inputs(examples: Examples, config: Config, train: np.ndarray, num_classe
 
     is_dense_table = not stats.images and not stats.mostly_zero
     keeps_features = spec.costly_stem or (is_dense_table and len(rows) * example.shape[1] <= _KEPT_VALUES)
-    featurizer = Featurizer(schema, stem, device, backbone.settings)
+    featurizer = Featurizer(schema, stem, device)
     stats = replace(stats, width=backbone.width)
     return FittedInputs(featurizer, spec, backbone, stats, rows, sampled, keeps_features)
 
@@ -125,7 +127,20 @@ def _backbone(
         head = find_head(module, example, num_classes)
     reads_text = isinstance(schema, TableSchema) and schema.texts
     width = spec.width if module is None or reads_text else _width(module, head, example)
-    return Backbone(module, spec.backbone_settings(), head, width)
+    backbone = Backbone(module, spec.backbone_settings(), head, width)
+    return backbone._replace(bfloat16=spec.costly_stem and _suits_bfloat16(backbone, config))
+
+
+def _suits_bfloat16(backbone: Backbone, config: Config) -> bool:
+    """By default the user's own module keeps its arithmetic, and so does a model too small to gain."""
+    if (
+        backbone.module is None
+        or config.precision == "float32"
+        or not has_bfloat16(pick_device(config.device))
+    ):
+        return False
+    is_large = sum(weight.numel() for weight in backbone.module.parameters()) >= _BFLOAT16_WEIGHTS
+    return config.precision == "bfloat16" or (backbone.settings is not None and is_large)
 
 
 def _encoder_setting(config: Config) -> Any:

@@ -1,21 +1,17 @@
 """The fixed first half of a classifier: the schema of its inputs, and the stem of its encoder."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from tqdm import tqdm
 
 from pyro_vbc.data.rows import Rows, subsample_evenly
 from pyro_vbc.data.schema import Schema
-from pyro_vbc.encoders.tables.sentences import SentenceStem
-from pyro_vbc.features.cache import BackboneCache
+from pyro_vbc.encoders.backbone_stem import BackboneStem
 from pyro_vbc.inference.encoder import Encoder
 from pyro_vbc.utils.devices import concat_chunks, to_device
 
@@ -30,12 +26,10 @@ class Featurizer:
     stem: nn.Module
     """The preprocessing, and any frozen backbone."""
     device: torch.device
-    backbone_settings: dict[str, Any] | None = None
-    """Those of a backbone that has a name. The user's own module has none."""
 
     @property
     def has_backbone(self) -> bool:
-        return hasattr(self.stem, "backbone")
+        return isinstance(self.stem, BackboneStem)
 
     def backbone_features(self, rows: Rows) -> Rows:
         """`features` for rows that are read several times, if a backbone makes that costly."""
@@ -56,9 +50,10 @@ class Featurizer:
             disable=not (progress and self.has_backbone),
             mininterval=2,
         )
-        with self._unscaled_stem() as stem:
-            outputs = ([stem(to_device(batch, self.device))] for batch in batches)
-            (values,) = concat_chunks(outputs, len(rows))
+        stem = self.stem
+        unscaled = partial(stem.unscaled, remember=True) if isinstance(stem, BackboneStem) else stem
+        outputs = ([unscaled(to_device(batch, self.device))] for batch in batches)
+        (values,) = concat_chunks(outputs, len(rows))
         scaling = getattr(self.stem, "scaling", None)
         if scaling is not None:
             scaling.cpu()
@@ -68,23 +63,3 @@ class Featurizer:
                 chunk.copy_(scaling(chunk))
             scaling.to(self.device)
         return replace(Rows.of(values.numpy(), prepared=True), source=rows)
-
-    @contextmanager
-    def _unscaled_stem(self) -> Iterator[Callable[[Tensor], Tensor]]:
-        """The stem without its last step, the scaling. A backbone that has a name goes through the cache."""
-        stem: Any = self.stem
-        if not self.has_backbone:
-            yield stem
-            return
-        unscaled = nn.Sequential(stem.preprocessing, stem.backbone)
-        if self.backbone_settings is None:  # the user's code may change while its weights do not
-            yield unscaled
-            return
-        steps = (getattr(stem.preprocessing, "resize", None), self.backbone_settings)
-        with closing(BackboneCache(stem.backbone, steps)) as cache:
-            if isinstance(stem, SentenceStem):
-                backbone: Any = stem.backbone
-                embed = partial(cache.through, backbone.embed_by_length)
-                yield lambda batch: backbone(stem.preprocessing(batch), embed)
-            else:
-                yield partial(cache.through, unscaled)

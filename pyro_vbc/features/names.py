@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from pyro_vbc.data.rows import Rows
 from pyro_vbc.data.tables.cells import as_text
 from pyro_vbc.data.tables.schema import TableSchema
+from pyro_vbc.encoders.backbone_stem import BackboneStem
 from pyro_vbc.encoders.images.huggingface import HuggingFace
 from pyro_vbc.encoders.tables.sentences import SentenceStem
 from pyro_vbc.features.featurizer import Featurizer
@@ -78,9 +79,10 @@ def named_rows(featurizer: Featurizer, config: Config, classes: list[Any]) -> Na
     if not positions:
         return None
     texts = [told[classes[position]] for position in positions]
-    are_captions = featurizer.has_backbone and bool((featurizer.backbone_settings or {}).get("has_text_half"))
+    stem = featurizer.stem
+    are_captions = isinstance(stem, BackboneStem) and bool((stem.settings or {}).get("has_text_half"))
     features = None
-    if isinstance(featurizer.stem, SentenceStem):
+    if isinstance(stem, SentenceStem):
         features = _as_texts(featurizer, texts)
     elif are_captions:
         features = _as_photos(featurizer, HuggingFace(config.encoder).embed_captions(texts))

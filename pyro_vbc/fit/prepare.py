@@ -100,7 +100,8 @@ def prepare(
     stats = defaults.with_labels(inputs.stats, task, inputs.rows.subset(inputs.sampled), y[inputs.sampled])
     plan = defaults.make_plan(config, inputs.spec, task, stats)
     layers = task.layers(config, y[split.train])
-    plan = replace(plan, head=inputs.backbone.head, layers=layers, ranks=ranks, raters=raters)
+    plan = replace(plan, layers=layers, ranks=ranks, raters=raters)
+    plan = replace(plan, head=inputs.backbone.head, frozen_in_bfloat16=inputs.backbone.bfloat16)
 
     network = build_network(config, plan, task, inputs.spec, featurizer.stem, inputs.backbone.module)
     data = training_set(examples, inputs.for_training(progress), task, plan, split)

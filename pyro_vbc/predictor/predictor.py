@@ -71,7 +71,7 @@ class Predictor(Engine):
 
     @property
     def featurizer(self) -> Featurizer:
-        return Featurizer(self.schema, self.network.encoder.stem, self.device, self.plan.preprocessing)
+        return Featurizer(self.schema, self.network.encoder.stem, self.device)
 
     @property
     def has_random_labels(self) -> bool:

@@ -163,7 +163,8 @@ class Options:
     compile: Literal["auto", "on", "off"] = "auto"
     """Whether to torch.compile the encoder. auto does so where the run is long enough to repay it."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Precision of the encoder in training. auto takes bfloat16 where the hardware is faster with it."""
+    """Precision of the encoder in training, and of a frozen backbone.
+    auto takes bfloat16 where the hardware is faster with it."""
 
 
 @dataclass(kw_only=True, repr=False)

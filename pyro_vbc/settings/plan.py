@@ -42,6 +42,8 @@ class Plan:
     preprocessing: dict[str, Any] | None = None
     """A pretrained backbone's own resizing and normalisation."""
     frozen: bool = False
+    frozen_in_bfloat16: bool = False
+    """Whether a frozen backbone ran in bfloat16. It then does so on every device that has it."""
     width: int = 0
     """The number of features that a ResNet, a backbone or the user's module gives."""
     projected: bool = False

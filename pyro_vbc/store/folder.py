@@ -180,7 +180,8 @@ def _build_predictor(
     spec = encoders.find(parts.get("encoder", plan.encoder), plan.frozen)
     backbone = spec.backbone_for_loading(plan)
     preprocessing = spec.preprocessing(schema, plan.preprocessing, config.standardize)
-    stem = spec.stem(preprocessing, Backbone(backbone, plan.preprocessing, plan.head, plan.width))
+    as_saved = Backbone(backbone, plan.preprocessing, plan.head, plan.width, plan.frozen_in_bfloat16)
+    stem = spec.stem(preprocessing, as_saved)
     network = build_network(config, plan, task, spec, stem, backbone)
     network.num_rows = record.rows.train
     engine = Engine.untrained(config, plan, task, network)

@@ -20,6 +20,7 @@ from pyro_vbc.data.privacy import is_hashed
 from pyro_vbc.data.subgroups import UNSEEN
 from pyro_vbc.data.tables.columns.category import NEW_CATEGORY
 from pyro_vbc.data.tables.schema import TableSchema
+from pyro_vbc.encoders.backbone_stem import BackboneStem
 from pyro_vbc.errors import InputError, import_extra, listing, warn
 from pyro_vbc.inference.distributions import diagonal_gaussian
 from pyro_vbc.predictor.fast.batchnorm import folded
@@ -63,6 +64,9 @@ class _Graph(nn.Module):
             self.policy = copy.deepcopy(predictor.quiet_policy(costs=costs))
         self.predictor = copy.deepcopy(predictor).cpu().eval()
         self.predictor.network.encoder = folded(self.predictor.network.encoder)
+        stem = self.predictor.network.encoder.stem
+        if isinstance(stem, BackboneStem):  # the graph is float32, and is checked against this copy
+            stem.in_bfloat16 = False
         self.white = (predictor.schema.white or 1.0) if isinstance(predictor.schema, ImageSchema) else None
         self.offsets = _offsets(predictor)
         self.bounds = _date_bounds(predictor)

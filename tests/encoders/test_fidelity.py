@@ -25,7 +25,7 @@ def our_embeddings(folder, notes):
     model.save("run")
     model = VBClassifier.load("run", "cpu")
     stem = model.module_.encoder.stem
-    return stem.backbone(stem.preprocessing(model._rows(TEXTS).take(slice(None)))).numpy()
+    return stem.unscaled(model._rows(TEXTS).take(slice(None))).numpy()
 
 
 def their_embeddings(folder):

@@ -199,7 +199,7 @@ def test_embeddings_are_the_models_own_and_the_run_needs_no_model(notes, languag
     hidden, mask = AutoModel.from_pretrained(language_model)(**tokens)[0], tokens["attention_mask"][..., None]
     expected = torch.nn.functional.normalize(hidden[:, 0] if pooling == "cls" else (hidden * mask).sum(1))
     stem = model.module_.encoder.stem
-    found = stem.backbone(stem.preprocessing(model._rows(x[:30]).take(slice(None))))
+    found = stem.unscaled(model._rows(x[:30]).take(slice(None)))
     torch.testing.assert_close(found[:, 2:], expected)
     model.save("run")
     shutil.rmtree(language_model)

@@ -9,9 +9,7 @@ def test_the_cache_encodes_a_row_once_and_tells_backbones_apart():
 
     def through(batch):
         cache = BackboneCache(backbone, "mean")
-        found = cache.through(lambda rows: seen.append(len(rows)) or backbone(rows.flatten(1)), batch)
-        cache.close()
-        return found
+        return cache.through(lambda rows: seen.append(len(rows)) or backbone(rows.flatten(1)), batch)
 
     x = torch.randn(5, 2, 2)
     through(x[:3])

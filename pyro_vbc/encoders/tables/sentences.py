@@ -1,6 +1,5 @@
 """Text through a frozen language model. Its embeddings are computed once, and the tabular encoder follows."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from pyro_vbc.data.tables.columns.base import Column
 from pyro_vbc.data.tables.columns.text import cell_texts
 from pyro_vbc.data.tables.columns.tokens import Tokens
 from pyro_vbc.encoders import hub
+from pyro_vbc.encoders.backbone_stem import BackboneStem, Through
 from pyro_vbc.encoders.spec import Backbone
 from pyro_vbc.encoders.tables.ngrams import TEXT_NETWORK_DEFAULTS, TableAndTexts, TextStem, TextTable
 from pyro_vbc.encoders.tables.pooling import check_no_chat_template, pooling_of, text_rules
@@ -18,13 +18,12 @@ from pyro_vbc.encoders.tables.tabular import RATES, Tabular, WindowDropout, resi
 from pyro_vbc.errors import InputError
 from pyro_vbc.inference.encoder import Layers, Roles
 from pyro_vbc.settings.plan import Plan, Role
-from pyro_vbc.utils.devices import is_exporting
+from pyro_vbc.utils.devices import chunk_values, is_exporting
 
 USUAL_TOKENS = 512
 """A model that takes more tokens gets room for twice the longest training text, if that is more."""
-_TOKENS_AT_ONCE = 4096
-_SIMILAR_LENGTH = 0.7
-"""Texts share a batch if they are longer than this share of its longest text."""
+_VALUES_PER_TOKEN = 1024
+"""About how many activations a language model holds at once for each token."""
 
 
 class Sentences(TextTable):
@@ -98,7 +97,9 @@ class Sentences(TextTable):
         module: Any = backbone.module
         embedder = Embedder(module, preprocessing, backbone.settings["pooling"])
         width = len(preprocessing.slots) * module.model.config.hidden_size
-        return SentenceStem.of(preprocessing=preprocessing, backbone=embedder, scaling=Scaling(width))
+        return SentenceStem.around(
+            backbone, preprocessing=preprocessing, backbone=embedder, scaling=Scaling(width)
+        )
 
     def build(self, plan: Plan, preprocessing: Any, backbone: Any) -> Layers:
         width = backbone.model.config.hidden_size
@@ -121,10 +122,20 @@ def _most_tokens(architecture: dict[str, Any], stated: int) -> int:
     return min(stated, positions - 2 if is_offset else positions)
 
 
-class SentenceStem(Layers):
+class SentenceStem(BackboneStem):
     """A `TextStem`, then the language model, and then the scaling of its embeddings."""
 
     preprocessing: TextStem
+
+    def _features(self, x: Tensor, through: Through) -> Tensor:
+        """Each text is looked up by itself, whatever else its row holds."""
+
+        def embed(slots: Tensor) -> Tensor:
+            with self.precision(slots.device):
+                return self.backbone.embed_by_length(slots)
+
+        table, *texts = self.preprocessing(x).split(self.backbone.input_widths, 1)
+        return torch.cat([table, *(through(embed, text.long()) for text in texts)], 1)
 
     def low_level(self, prepared: Tensor) -> Tensor:
         """What the OOD score reads: the other columns, and the embeddings."""
@@ -137,7 +148,7 @@ class SentenceStem(Layers):
 
 
 class Embedder(nn.Module):
-    """Replaces each text's tokens in a row by the text's embedding, which has a norm of 1.
+    """Turns a text's tokens into its embedding, which has a norm of 1.
 
     A text's slots hold its tokens' ids plus 1, and then zeros.
     """
@@ -148,28 +159,20 @@ class Embedder(nn.Module):
         self.pooling = pooling
         self.input_widths = [stem.table.shape[0], *stem.slots]
 
-    def forward(self, x: Tensor, embed: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """`embed` takes the place of `embed_by_length`, as a cache does."""
-        table, *texts = x.split(self.input_widths, 1)
-        embeddings = [(embed or self.embed_by_length)(text.long()) for text in texts]
-        return torch.cat([table, *embeddings], 1)
-
     def embed_by_length(self, slots: Tensor) -> Tensor:
-        """Embeds texts in batches of similar length, so that little time is spent on padding."""
+        """Embeds texts in batches of like length.
+
+        A text's padding depends on that text alone. So its rounding errors do not depend on the other texts.
+        """
         if is_exporting():
             return self._embed(slots)
-        token_counts = (slots > 0).sum(1).clamp(min=1)
-        sorted_counts, order = token_counts.sort(descending=True, stable=True)
-        lengths = sorted_counts.tolist()
-        batches = []
-        start = 0
-        while start < len(slots):
-            longest = lengths[start]
-            num_similar = sum(length > _SIMILAR_LENGTH * longest for length in lengths[start:])
-            end = start + min(num_similar, max(1, _TOKENS_AT_ONCE // longest))
-            batches.append(self._embed(slots[order[start:end], :longest]))
-            start = end
-        return torch.cat(batches)[order.argsort()]
+        lengths = _rounded_up((slots > 0).sum(1).clamp(min=1))
+        tokens_at_once = chunk_values(slots.device) // _VALUES_PER_TOKEN
+        batches: list[Tensor] = []
+        for length in lengths.unique().tolist():
+            alike = slots[lengths == length, :length]
+            batches += map(self._embed, alike.split(max(1, tokens_at_once // length)))
+        return torch.cat(batches)[lengths.argsort(stable=True).argsort()]
 
     def _embed(self, slots: Tensor) -> Tensor:
         """[B, tokens] -> [B, the model's hidden size]."""
@@ -177,7 +180,7 @@ class Embedder(nn.Module):
         padding_id = getattr(self.language.model.config, "pad_token_id", None) or 0
         input_ids = (slots - 1).where(is_token, padding_id)
         hidden = self.language(input_ids=input_ids, attention_mask=is_token.long())[0]
-        return nn.functional.normalize(self._pooled(hidden, is_token[..., None]), dim=1)
+        return nn.functional.normalize(self._pooled(hidden.float(), is_token[..., None]), dim=1)
 
     def _pooled(self, hidden: Tensor, is_token: Tensor) -> Tensor:
         """[B, tokens, size] -> [B, size], up to a factor. `is_token` [B, tokens, 1] is False for padding."""
@@ -187,6 +190,12 @@ class Embedder(nn.Module):
             is_token = is_token & (is_token.long().cumsum(1) == is_token.long().sum(1, keepdim=True))
         hidden = hidden.where(is_token, 0)
         return hidden[:, 0] if self.pooling == "cls" else hidden.sum(1)
+
+
+def _rounded_up(counts: Tensor) -> Tensor:
+    """Rounds up by at most an eighth, so that long texts have few different lengths."""
+    step = 2 ** (counts.log2().long() - 3).clamp(min=0)
+    return (counts + step - 1) // step * step
 
 
 class Scaling(nn.Module):

@@ -31,8 +31,11 @@ from pyro_vbc.stats.conformal import alarm_level, by_class, stated_alarm_rate
 from pyro_vbc.tasks.base import Task
 
 PARTS = ("entropy", "direction", "distance", "input_distance", "nearest_cluster")
-_WEIGHTS = (0.5, 0.5, 0.5, 0.5, 1.0)
-"""Chosen on validation rows, with other classes left out and other tables shuffled than those reported."""
+USUAL_WEIGHTS = dict(zip(PARTS, (0.5, 0.5, 0.5, 0.5, 1.0), strict=True))
+"""Chosen on validation rows, with other classes left out and other tables shuffled than those reported.
+
+An encoder's defaults may hold other weights, which the study `ood_weights` has chosen.
+"""
 _TAIL_SHARES = (1.0, 0.8, 0.6, 0.4, 0.3, 0.2, 0.1, 0.05, 0.02)
 """The p-values at which each part's quantiles are kept."""
 _PRIOR_ROWS = 20
@@ -62,12 +65,17 @@ class Detector(Step):
         self.input_distance = Mahalanobis()
         self.nearest_cluster = NearestCluster()
         self.register_buffer("quantiles", torch.zeros(len(PARTS), len(_TAIL_SHARES)))
-        surprises = torch.outer(torch.tensor(_WEIGHTS), -torch.tensor(_TAIL_SHARES).log())
-        self.register_buffer("surprises", surprises)
-        self.register_buffer("tail_rises", surprises[:, -1] - surprises[:, -4])
+        self.weigh({})
         self.register_buffer("class_levels", torch.zeros(0))
         self.register_buffer("familiar_scores", torch.zeros(0))
         self.register_buffer("threshold", torch.tensor(math.inf))
+
+    def weigh(self, weights: dict[str, float]) -> None:
+        """Sets the weights of these parts. The others get their usual ones."""
+        in_order = torch.tensor(list((USUAL_WEIGHTS | weights).values()))
+        surprises = torch.outer(in_order, -torch.tensor(_TAIL_SHARES).log())
+        self.register_buffer("surprises", surprises)
+        self.register_buffer("tail_rises", surprises[:, -1] - surprises[:, -4])
 
     def observe(self, train: Prediction, config: Config) -> None:
         features = scored_features(train.undated)
