@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyro_vbc.inference.base import Guide
-from pyro_vbc.inference.distributions import DiagonalNormal
+from pyro_vbc.inference.distributions import DiagonalNormal, softplus
 
 MIN_SCALE = 1e-4
 
@@ -32,7 +32,7 @@ class LVVC(Guide):
 
     def moments(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """μ and σ, each [B, k]."""
-        return self.loc(features), nn.functional.softplus(self.scale(features)) + MIN_SCALE
+        return self.loc(features), softplus(self.scale(features)) + MIN_SCALE
 
     def forward(self, features: Tensor) -> Distribution:
         return DiagonalNormal(*self.moments(features), checked=True)

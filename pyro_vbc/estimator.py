@@ -76,7 +76,7 @@ class VBClassifier(
         The approximate posterior q(z|x): 'lvvc', 'fvvc', 'distance', 'lowrank', or your own `Guide`,
         which may be given as a .py file.
     prior : str, path, or Prior class or instance, default='orthogonal'
-        The class-conditional prior p(z|y): 'orthogonal', 'free', 'simplex', 'mixture', 'described',
+        The class-conditional prior p(z|y): 'orthogonal', 'jl', 'free', 'simplex', 'mixture', 'described',
         or your own `Prior`, which may be given as a .py file.
     encoder : str or torch.nn.Module, default='auto'
         The network from inputs to features: 'auto', 'tabular', 'text', 'mlp', 'cnn', 'fast-cnn',

@@ -100,7 +100,7 @@ class ModelFlags(Options, _ClassesAndColumns):
     guide: str = "lvvc"
     """q(z|x): lvvc, fvvc, distance, lowrank, or a .py file of your own."""
     prior: str = "orthogonal"
-    """p(z|y): orthogonal, free, simplex, mixture, described, or a .py file of your own."""
+    """p(z|y): orthogonal, jl, free, simplex, mixture, described, or a .py file of your own."""
     likelihood: str = "categorical"
     """p(y|x,z): categorical, ordinal, noisy, or a .py file of your own."""
     order: Annotated[tuple[str, ...], conf.arg(metavar="CLASS [CLASS ...]")] = ()

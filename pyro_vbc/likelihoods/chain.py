@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyro_vbc.inference.base import Likelihood
+from pyro_vbc.inference.distributions import softplus
 from pyro_vbc.settings.plan import Role
 
 Feed = Callable[[int, slice, Tensor], Tensor]
@@ -191,7 +192,7 @@ class LabelChain(Likelihood):
         return self._chain_logits(z, y[..., self.order]).index_select(-1, self.inverse)
 
     def log_prob(self, logits: Tensor, y: Tensor) -> Tensor:
-        losses = nn.functional.softplus(logits * (1 - 2 * y.nan_to_num()))  # binary cross-entropy
+        losses = softplus(logits * (1 - 2 * y.nan_to_num()))  # binary cross-entropy
         if y.isnan().any():
             losses = losses * ~y.isnan()
         return -losses.sum(-1)

@@ -11,6 +11,8 @@ from pyro_vbc.inference.encoder import Encoder
 from pyro_vbc.plugins import registry
 from pyro_vbc.predictor.fast.batchnorm import folded
 from pyro_vbc.priors._directions import fast_jl, hadamard_transform, spread_directions
+from pyro_vbc.priors.jl import JohnsonLindenstraussPrior
+from pyro_vbc.priors.orthogonal import OrthogonalPrior
 
 
 def parameters(module):
@@ -75,3 +77,18 @@ def test_a_hundred_classes_in_64_dimensions_are_nearly_orthogonal():
     torch.testing.assert_close(u.norm(dim=1), torch.ones(100))
     angles = (u @ u.T)[~torch.eye(100, dtype=bool)].acos().rad2deg()
     assert angles.min() > 55 and abs(angles.mean() - 90) < 1 and angles.std() < 8
+
+
+@pytest.mark.parametrize(
+    ("classes", "dim", "widest"), [(3, 2, -1 / 2), (4, 3, -1 / 3), (6, 3, 0), (100, 64, 0)]
+)
+def test_crowded_means_come_close_to_the_widest_angles_that_exist(classes, dim, widest):
+    """A simplex has the widest for C = k + 1. From there to 2k, it is 90° (Rankin's bound)."""
+    u = OrthogonalPrior(classes, dim).directions()
+    assert widest - 1e-5 <= (u @ u.T).fill_diagonal_(-1).max() < widest + 0.03
+
+
+def test_the_papers_map_leaves_some_means_close():
+    u = JohnsonLindenstraussPrior(100, 64).directions()
+    torch.testing.assert_close(u.norm(dim=1), torch.ones(100))
+    assert 0.3 < (u @ u.T).fill_diagonal_(-1).max() < 0.6

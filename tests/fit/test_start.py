@@ -1,0 +1,62 @@
+"""Where the head and the guide start, and which defaults an encoder brings."""
+
+import numpy as np
+import pytest
+import torch
+
+from pyro_vbc import VBClassifier
+from pyro_vbc.data.readers.memory import as_examples
+from pyro_vbc.encoders.images.cnn import CNN
+from pyro_vbc.fit.prepare import prepare
+from pyro_vbc.fit.screen import screen
+from pyro_vbc.inference.distributions import softplus
+from pyro_vbc.predictor.posthoc.ood import PARTS
+from pyro_vbc.settings.config import Config
+
+
+def images(classes):
+    return np.random.default_rng(0).integers(256, size=(400, 8, 8), dtype=np.uint8), np.arange(400) % classes
+
+
+def untrained(classes, **settings):
+    config = Config(encoder="cnn", device="cpu", **settings)
+    return prepare(screen(as_examples(*images(classes)), config), config).engine
+
+
+@pytest.mark.parametrize("settings", [{}, {"members": 3}, {"guide": "distance"}])
+def test_a_convolutional_network_starts_with_a_narrow_guide(settings):
+    _, sigma = untrained(4, **settings).network.member(0).q.moments(torch.randn(5, 64))
+    torch.testing.assert_close(sigma, torch.full((5, 64), 0.3))
+
+
+def test_with_more_classes_than_dimensions_the_head_starts_along_the_prior():
+    engine = untrained(40, latent_dim=32)
+    head = engine.network.likelihood.head.weight
+    torch.testing.assert_close(head, engine.network.prior.directions() / 2)
+    assert head.requires_grad and engine.plan.kl_weight == 1 / 32
+
+
+def test_few_classes_get_a_light_kl_term_unless_the_user_sets_one():
+    assert untrained(4).plan.kl_weight == 0.15 / 64
+    assert untrained(4, kl_weight=1.0).plan.kl_weight == 1
+
+
+def test_an_encoders_ood_weights_are_used_and_survive_saving_and_recalibration(monkeypatch):
+    weights = dict(zip(PARTS, (3.0, 0.1, 0.2, 0.3, 0.4), strict=True))
+    monkeypatch.setattr(CNN, "defaults", (*CNN.defaults, ({}, {"ood_weights": weights})))
+    x, y = images(4)
+    VBClassifier(encoder="cnn", epochs=1, device="cpu").fit(x[:300], y[:300]).save("run")
+    monkeypatch.setattr(CNN, "defaults", CNN.defaults[:-1])
+    detector = VBClassifier.load("run", "cpu").recalibrate(x[300:], y[300:])._predictor.steps.ood
+    # Each part alone at its median has the p-value 1/2, which lies halfway between 0.6 and 0.4.
+    lowest, medians = detector.quantiles[:, 0], detector.quantiles[:, 2:4].mean(1)
+    scores = detector.total_surprise(torch.where(torch.eye(5, dtype=torch.bool), medians, lowest))
+    np.testing.assert_allclose(scores, -np.log(0.6 * 0.4) / 2 * np.array([*weights.values()]), rtol=1e-3)
+
+
+def test_the_quick_softplus_equals_torchs_in_value_and_gradient():
+    x = torch.cat([torch.linspace(-30, 30, 6000), torch.tensor([-1e30, -200, 89, 1e30])]).requires_grad_()
+    ours, theirs = softplus(x), torch.nn.functional.softplus(x)
+    torch.testing.assert_close(ours, theirs, atol=2e-7, rtol=3e-7)
+    gradients = [torch.autograd.grad(values.sum(), x)[0] for values in (ours, theirs)]
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=0)
