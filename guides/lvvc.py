@@ -7,6 +7,8 @@ from torch.distributions import Distribution
 
 from pyro_vbc.inference.base import Guide
 from pyro_vbc.inference.distributions import DiagonalNormal, softplus
+from pyro_vbc.inference.encoder import Roles
+from pyro_vbc.settings.plan import Role
 
 MIN_SCALE = 1e-4
 
@@ -29,6 +31,9 @@ class LVVC(Guide):
     def start_at(self, sigma: float) -> None:
         """Sets the σ that training starts from."""
         nn.init.constant_(self.scale.bias, math.log(math.expm1(sigma - MIN_SCALE)))
+
+    def parameter_roles(self) -> Roles:
+        return {Role.MOMENTS: [*self.loc.parameters(), *self.scale.parameters()]}
 
     def moments(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """μ and σ, each [B, k]."""

@@ -20,14 +20,16 @@ from scipy.stats import rankdata
 from pyro_vbc import VBClassifier
 from pyro_vbc.data.examples import ReadOptions
 from pyro_vbc.data.readers.sources import read_for_training
-from pyro_vbc.predictor.posthoc.ood import PARTS, USUAL_WEIGHTS
+from pyro_vbc.predictor.posthoc.ood import PARTS, USUAL_WEIGHTS, beyond_tail
 
 RESULTS = RESULTS_FOLDER / "ood-weights.json"
 Kind = Literal["cnn", "colour", "frozen", "sentences", "n-grams"]
 _CANDIDATES = np.array([row for row in product((1 / 16, 1 / 4, 1 / 2, 1), repeat=len(PARTS)) if 1 in row])
 """No weight is 0, so that every part can still stop a row that lies very far out."""
+_TAILS = (1.0, 0.2, 0.05)
 _FAR_ENOUGH = 0.98
-"""The weights must find the far rows with this mean AUROC, or as well as the usual weights do."""
+_FAR_SLACK = 0.02
+"""The weights must find the far rows with that mean AUROC, or to within this of the usual weights'."""
 _MEASURED_ROWS = 1500
 
 
@@ -115,25 +117,33 @@ def _aurocs(familiar: np.ndarray, unfamiliar: np.ndarray, weights: np.ndarray) -
     return (ranks[:, : len(unfamiliar)].mean(1) - (len(unfamiliar) + 1) / 2) / len(familiar)
 
 
-def _measured(case: Case, weights: np.ndarray) -> list[np.ndarray]:
-    """The AUROCs on the near rows and on the far ones."""
-    is_left_out = np.isin(case.y, case.left_out)
-    train, familiar = np.split(np.flatnonzero(~is_left_out), [case.training_rows])
-    model = VBClassifier(device="cpu", **case.settings).fit(_as_input(case.x[train]), case.y[train])
-    known, *others = (
-        _surprises(model, x[:_MEASURED_ROWS]) for x in (case.x[familiar], case.x[is_left_out], case.far)
-    )
-    return [_aurocs(known, unfamiliar, weights) for unfamiliar in others]
+def _measured(case: Case, path: Path) -> list[np.ndarray]:
+    """The surprises of the familiar rows, the near ones and the far ones. The file keeps them."""
+    if not path.exists():
+        is_left_out = np.isin(case.y, case.left_out)
+        train, familiar = np.split(np.flatnonzero(~is_left_out), [case.training_rows])
+        model = VBClassifier(device="cpu", **case.settings).fit(_as_input(case.x[train]), case.y[train])
+        sets = (case.x[familiar], case.x[is_left_out], case.far)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        np.savez(path, *(_surprises(model, x[:_MEASURED_ROWS]) for x in sets))
+    return list(np.load(path).values())
 
 
-def chosen(cases: Callable[[], Iterator[Case]]) -> dict[str, float]:
+def _near_and_far(surprises: list[np.ndarray], weights: np.ndarray, tail: float) -> list[np.ndarray]:
+    familiar, *others = (beyond_tail(torch.from_numpy(own), tail).numpy() for own in surprises)
+    return [_aurocs(familiar, unfamiliar, weights) for unfamiliar in others]
+
+
+def chosen(cases: Callable[[], Iterator[Case]], folder: Path) -> dict[str, float]:
     """The best weights. Beside their mean AUROCs stand those of the usual weights and of entropy alone."""
+    measured = [_measured(case, folder / f"{number}.npz") for number, case in enumerate(cases())]
     weights = np.vstack([list(USUAL_WEIGHTS.values()), np.eye(len(PARTS))[0], _CANDIDATES])
-    near, far = np.mean([_measured(case, weights) for case in cases()], 0)
-    is_allowed = (far >= min(_FAR_ENOUGH, far[0])) & (weights > 0).all(1)
-    best = int(np.where(is_allowed, near, 0).argmax())
-    figures = dict(zip(PARTS, weights[best], strict=True))
-    for name, index in {"chosen": best, "usual": 0, "by entropy": 1}.items():
+    by_tail = [np.mean([_near_and_far(own, weights, tail) for own in measured], 0) for tail in _TAILS]
+    near, far = np.stack(by_tail, 1)  # each is [tails, weights]
+    is_allowed = (far >= min(_FAR_ENOUGH, far[0, 0] - _FAR_SLACK)) & (weights > 0).all(1)
+    best = np.unravel_index(np.where(is_allowed, near, 0).argmax(), near.shape)
+    figures = dict(zip(PARTS, weights[best[1]], strict=True)) | {"tail": _TAILS[best[0]]}
+    for name, index in {"chosen": best, "usual": (0, 0), "by entropy": (0, 1)}.items():
         figures |= {f"near, {name}": near[index], f"far, {name}": far[index]}
     return figures
 
@@ -143,6 +153,7 @@ def main(
     trashnet: Path,
     text: Path,
     kinds: tuple[Kind, ...] = ("cnn", "colour", "frozen", "sentences", "n-grams"),
+    out: Path = Path("runs/ood-weights"),
     results: Path = RESULTS,
 ) -> None:
     """
@@ -151,6 +162,7 @@ def main(
         trashnet: TrashNet's folder.
         text: The folder of clinc150_train.csv and sms_spam.csv.
         kinds: Which to run.
+        out: Keeps each case's surprises.
         results: A JSON file that keeps each finished run. What it holds is not run again.
     """
     cases = {
@@ -160,4 +172,5 @@ def main(
         "sentences": partial(_text, {}, text),
         "n-grams": partial(_text, {"encoder": "text"}, text),
     }
-    print(pd.DataFrame(run_missing({kind: partial(chosen, cases[kind]) for kind in kinds}, results)).round(3))
+    jobs = {kind: partial(chosen, cases[kind], out / kind) for kind in kinds}
+    print(pd.DataFrame(run_missing(jobs, results)).round(3))

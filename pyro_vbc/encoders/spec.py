@@ -79,12 +79,14 @@ class ByRows(NamedTuple):
 
 
 SMALL_BATCH = ByRows(1 / 16, 1, 16, 128)
+_FEW_CLASSES: Condition = {"multiclass": True, "classes": (0, 33)}
 LIGHT_LATENT: Defaults = (
-    ({}, {"first_sigma": 0.3}),
-    ({"multiclass": True, "classes": (0, 33)}, {"objective": {"kl_share": 0.15}}),
+    ({"multiclass": True}, {"first_sigma": 0.3, "moments_rate": 0.03}),
+    (_FEW_CLASSES, {"first_sigma": 0.05, "moments_rate": 0.003, "objective": {"kl_share": 0.15}}),
 )
-"""For convolutional networks that start from scratch. Wide noise slows their learning. With few classes,
-a strong KL term also flattens the small probabilities. Chosen on validation rows.
+"""For convolutional networks that start from scratch, which underfit if the noise is wide from the start.
+
+With few classes, a strong KL term also flattens the small probabilities. Chosen on validation rows.
 """
 
 

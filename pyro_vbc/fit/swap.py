@@ -34,6 +34,8 @@ _RECIPE: dict[str, Any] = {
     "lr_drops": (),
     "balancing": defaults.BALANCING,
     "aim_head": True,
+    "first_sigma": 1.0,
+    "moments_rate": 1.0,
     "augment": "none",
     "shift": 0,
     "mixup": 0.0,

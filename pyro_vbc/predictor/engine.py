@@ -66,7 +66,7 @@ class Engine(SizedByData):
         """With post-hoc steps that are not fitted yet. It draws its noise from torch's global generator."""
         steps: Any = nn.ModuleDict({step.name: step(config) for step in STEPS if task.name in step.tasks})
         steps.sets.ranks = plan.ranks
-        steps.ood.weigh(plan.ood_weights)
+        steps.ood.weigh(plan.ood_weights, plan.ood_tail)
         noise = shared_noise(plan.draws(config.num_draws), plan.dim)
         return cls(config, plan, task, network, steps, noise)
 

@@ -21,6 +21,8 @@ class Role(StrEnum):
     OUTPUT_MATRIX = "output_matrix"
     OUTPUT = "output"
     GUIDE = "guide"
+    MOMENTS = "moments"
+    """LVVC's maps to μ and σ. They also follow the rates of GUIDE."""
     PRIOR = "prior"
     HEAD = "head"
     LABEL_LINKS = "label_links"
@@ -67,6 +69,8 @@ class Plan:
 
     ood_weights: dict[str, float] = field(default_factory=dict)
     """The weights of the OOD score's parts, where they differ from the usual ones."""
+    ood_tail: float = 1.0
+    """The score's three distances count only where at most this share of familiar rows lie further out."""
 
     # The training recipe.
     epochs: int
@@ -102,6 +106,8 @@ class Plan:
     """Whether the likelihood's weights are initialised to the prior's class directions."""
     first_sigma: float = 1.0
     """The σ that LVVC starts from."""
+    moments_rate: float = 1.0
+    """LVVC's learning rate, as a share of the other parameters' rate. With a low one, σ grows slowly."""
     backbone_rate: float = 1.0
     """A pretrained backbone's learning rate, as a share of the other parameters' rate."""
     rates: dict[str, tuple[float, float]] = field(default_factory=dict)

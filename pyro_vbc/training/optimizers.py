@@ -59,8 +59,8 @@ def parameter_roles(network: nn.Module) -> dict[nn.Parameter, Role]:
 def _decay_and_share(plan: Plan, role: Role) -> tuple[float, float]:
     """The weight decay and the share of the learning rate that a role has under every optimizer."""
     decay = 0.0 if role in (Role.PRIOR, Role.LATENT) else plan.weight_decay
-    share = plan.backbone_rate if role == Role.BACKBONE else 1.0
-    return decay, share
+    shares = {Role.BACKBONE: plan.backbone_rate, Role.MOMENTS: plan.moments_rate}
+    return decay, shares.get(role, 1.0)
 
 
 def _under_sgd(plan: Plan, role: Role) -> GroupSettings:
@@ -73,7 +73,7 @@ def _under_sgd(plan: Plan, role: Role) -> GroupSettings:
 
 def _under_adamw(plan: Plan, role: Role, is_matrix: bool) -> GroupSettings:
     decay, share = _decay_and_share(plan, role)
-    rate_factor, decay_factor = plan.rates.get(role, (1.0, 1.0))
+    rate_factor, decay_factor = plan.rates.get(Role.GUIDE if role == Role.MOMENTS else role, (1.0, 1.0))
     if role == Role.LATENT:
         rate_factor = _LATENT_RATE / plan.learning_rate
     takes_muon = plan.optimizer == "muon" and role in (Role.HIDDEN_MATRIX, Role.FILTERS)

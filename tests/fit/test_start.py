@@ -10,8 +10,9 @@ from pyro_vbc.encoders.images.cnn import CNN
 from pyro_vbc.fit.prepare import prepare
 from pyro_vbc.fit.screen import screen
 from pyro_vbc.inference.distributions import softplus
-from pyro_vbc.predictor.posthoc.ood import PARTS
+from pyro_vbc.predictor.posthoc.ood import PARTS, Detector
 from pyro_vbc.settings.config import Config
+from pyro_vbc.training.optimizers import make_optimizer
 
 
 def images(classes):
@@ -26,7 +27,16 @@ def untrained(classes, **settings):
 @pytest.mark.parametrize("settings", [{}, {"members": 3}, {"guide": "distance"}])
 def test_a_convolutional_network_starts_with_a_narrow_guide(settings):
     _, sigma = untrained(4, **settings).network.member(0).q.moments(torch.randn(5, 64))
-    torch.testing.assert_close(sigma, torch.full((5, 64), 0.3))
+    torch.testing.assert_close(sigma, torch.full((5, 64), 0.05))
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_only_lvvcs_own_maps_learn_slowly(optimizer):
+    engine = untrained(4, guide="lowrank", optimizer=optimizer)
+    groups = make_optimizer(engine.plan, engine.network).param_groups
+    shares = {weight: group["share"] for group in groups for weight in group["params"]}
+    q = engine.network.q
+    assert [shares[layer.weight] for layer in (q.loc, q.scale, q.factor)] == [0.003, 0.003, 1]
 
 
 def test_with_more_classes_than_dimensions_the_head_starts_along_the_prior():
@@ -52,6 +62,16 @@ def test_an_encoders_ood_weights_are_used_and_survive_saving_and_recalibration(m
     lowest, medians = detector.quantiles[:, 0], detector.quantiles[:, 2:4].mean(1)
     scores = detector.total_surprise(torch.where(torch.eye(5, dtype=torch.bool), medians, lowest))
     np.testing.assert_allclose(scores, -np.log(0.6 * 0.4) / 2 * np.array([*weights.values()]), rtol=1e-3)
+
+
+def test_with_a_tail_the_distances_count_only_for_rare_values():
+    detector = Detector(Config())
+    detector.weigh(dict.fromkeys(PARTS, 1.0), tail=0.2)
+    p_values = torch.tensor([1.0, 0.8, 0.6, 0.4, 0.3, 0.2, 0.1, 0.05, 0.02])
+    detector.quantiles = -p_values.log().expand(5, -1)  # each part has an exponential distribution
+    surprises = torch.linspace(0, 9, 19)
+    expected = 2 * surprises + 3 * (surprises + np.log(0.2)).relu()
+    torch.testing.assert_close(detector.total_surprise(surprises[:, None].expand(-1, 5)), expected)
 
 
 def test_the_quick_softplus_equals_torchs_in_value_and_gradient():

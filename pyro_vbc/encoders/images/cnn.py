@@ -8,7 +8,7 @@ from torch import nn
 
 from pyro_vbc.encoders.spec import LIGHT_LATENT, SMALL_BATCH, ByRows, EncoderSpec
 from pyro_vbc.inference.encoder import Layers
-from pyro_vbc.settings.plan import Plan, Role
+from pyro_vbc.settings.plan import Plan
 
 _STAGE_CHANNELS = (32, 64, 128)
 """Any further stage has as many channels as the last of these."""
@@ -24,7 +24,7 @@ class CNN(EncoderSpec):
     defaults = (
         ({}, {"epochs": ByRows(4.5e5, -1, 8, 30), "batch_size": SMALL_BATCH, "augment": "auto"}),
         ({}, {"optimizer": "adamw", "learning_rate": 4e-3, "weight_decay": 0.05, "dropout": 0.1}),
-        ({}, {"early": ["stage1", "stage2", "stage3"], "rates": {Role.GUIDE: (0.03, 1)}}),
+        ({}, {"early": ["stage1", "stage2", "stage3"]}),
         *LIGHT_LATENT,
     )
 

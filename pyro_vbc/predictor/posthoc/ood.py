@@ -31,6 +31,7 @@ from pyro_vbc.stats.conformal import alarm_level, by_class, stated_alarm_rate
 from pyro_vbc.tasks.base import Task
 
 PARTS = ("entropy", "direction", "distance", "input_distance", "nearest_cluster")
+_DISTANCES = ("distance", "input_distance", "nearest_cluster")
 USUAL_WEIGHTS = dict(zip(PARTS, (0.5, 0.5, 0.5, 0.5, 1.0), strict=True))
 """Chosen on validation rows, with other classes left out and other tables shuffled than those reported.
 
@@ -70,12 +71,12 @@ class Detector(Step):
         self.register_buffer("familiar_scores", torch.zeros(0))
         self.register_buffer("threshold", torch.tensor(math.inf))
 
-    def weigh(self, weights: dict[str, float]) -> None:
-        """Sets the weights of these parts. The others get their usual ones."""
+    def weigh(self, weights: dict[str, float], tail: float = 1.0) -> None:
+        """Sets the weights of these parts, and gives the others their usual ones. `tail` is as in `Plan`."""
         in_order = torch.tensor(list((USUAL_WEIGHTS | weights).values()))
-        surprises = torch.outer(in_order, -torch.tensor(_TAIL_SHARES).log())
-        self.register_buffer("surprises", surprises)
-        self.register_buffer("tail_rises", surprises[:, -1] - surprises[:, -4])
+        surprises = -torch.tensor(_TAIL_SHARES).log()
+        self.register_buffer("surprises", in_order[:, None] * beyond_tail(surprises[:, None], tail).T)
+        self.register_buffer("tail_rises", in_order * (surprises[-1] - surprises[-4]))
 
     def observe(self, train: Prediction, config: Config) -> None:
         features = scored_features(train.undated)
@@ -164,6 +165,15 @@ class Detector(Step):
         within = passed.flatten(1) @ (surprises[:, 1:] - surprises[:, :-1]).flatten()
         tail_slopes = self.tail_rises / (quantiles[:, -1] - quantiles[:, -4])
         return within + (parts - quantiles[:, -1]).relu() @ tail_slopes
+
+
+def beyond_tail(surprises: Tensor, tail: float) -> Tensor:
+    """[N, 5], in which the three distances add nothing until their p-value falls below `tail`.
+
+    Where new classes look ordinary to those distances, they would otherwise only add noise.
+    """
+    uncounted = [-math.log(tail) if part in _DISTANCES else 0.0 for part in PARTS]
+    return (surprises - surprises.new_tensor(uncounted)).relu()
 
 
 def part_quantiles(parts: Tensor) -> Tensor:
