@@ -68,7 +68,7 @@ def _measured(model: VBClassifier, x_train: Any, y_train: Any, x: Any, y: Any, u
     found["gigabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     # A backbone runs once, for our model and the linear one.
     seen, *parts = (_through_stem(model, part) for part in (x_train, x, unfamiliar))
-    (probs, score), (_, odd_score) = (
+    (probs, score), (odd_probs, odd_score) = (
         fitted.outputs(Rows.of(part, prepared=True), lambda batch: [batch.probs, batch.ood_score])
         for part in parts
     )
@@ -82,6 +82,7 @@ def _measured(model: VBClassifier, x_train: Any, y_train: Any, x: Any, y: Any, u
         "ece": ece(probs.max(1), np.asarray(right)),
     }
     found["auroc"] = detection_metrics(score, odd_score)["auroc"]
+    found["entropy_auroc"] = detection_metrics(entropy(probs, axis=1), entropy(odd_probs, axis=1))["auroc"]
     found["false_alarms"], found["caught"] = ((s > model.ood_threshold_).mean() for s in (score, odd_score))
     if fitted.plan.encoder == "text":
         words, characters = {"ngram_range": (1, 2)}, {"analyzer": "char_wb", "ngram_range": (2, 5)}

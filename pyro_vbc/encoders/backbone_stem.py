@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from pyro_vbc.encoders.feature_cache import BackboneCache
 from pyro_vbc.encoders.spec import Backbone
-from pyro_vbc.features.cache import BackboneCache
 from pyro_vbc.inference.encoder import Layers
 from pyro_vbc.utils.devices import autocast, has_bfloat16, is_exporting
 

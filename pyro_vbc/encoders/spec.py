@@ -90,6 +90,18 @@ With few classes, a strong KL term also flattens the small probabilities. Chosen
 """
 
 
+def ood_score(tail: float, **weights: float) -> dict[str, Any]:
+    """The settings of an OOD score, as the study `ood_weights` gives them. Other parts get its least weight."""
+    least = dict.fromkeys(("entropy", "direction", "distance", "input_distance", "nearest_cluster"), 1 / 16)
+    return {"ood_weights": least | weights, "ood_tail": tail}
+
+
+COLOUR_OOD: Defaults = (
+    ({"multiclass": True, "channels": (3, 4)}, ood_score(0.2, entropy=1, direction=0.25, nearest_cluster=1)),
+)
+"""For deep networks on colour images, whose first layers see nothing odd in a photo of a new class."""
+
+
 def resolve_defaults(defaults: Defaults, stats: DatasetStats) -> dict[str, Any]:
     """The default settings for data with these statistics."""
     settings: dict[str, Any] = {}

@@ -1,7 +1,7 @@
 import torch
 
 from pyro_vbc import VBClassifier
-from pyro_vbc.features.cache import BackboneCache
+from pyro_vbc.encoders.feature_cache import BackboneCache
 
 
 def test_the_cache_encodes_a_row_once_and_tells_backbones_apart():

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyro_vbc.encoders.spec import LIGHT_LATENT, SMALL_BATCH, ByRows, EncoderSpec
+from pyro_vbc.encoders.spec import COLOUR_OOD, LIGHT_LATENT, SMALL_BATCH, ByRows, EncoderSpec
 from pyro_vbc.inference.encoder import Layers
 from pyro_vbc.settings.plan import Plan
 
@@ -21,6 +21,7 @@ class CifarResNet(EncoderSpec):
         # The learning rate is 0.2 at a batch of 128, and is proportional to the batch size.
         ({}, {"optimizer": "sgd", "learning_rate": ByRows(0.2 / 2048, 1, 0.025, 0.2), "weight_decay": 5e-4}),
         *LIGHT_LATENT,
+        *COLOUR_OOD,
     )
 
     def build(self, plan: Plan, preprocessing: Any, backbone: nn.Module | None) -> Layers:

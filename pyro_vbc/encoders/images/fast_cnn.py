@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from pyro_vbc.data.images.schema import ImageSchema
 from pyro_vbc.data.schema import Schema
-from pyro_vbc.encoders.spec import UNBOUNDED, ByRows, Condition, Defaults, EncoderSpec
+from pyro_vbc.encoders.spec import COLOUR_OOD, UNBOUNDED, ByRows, Condition, Defaults, EncoderSpec
 from pyro_vbc.encoders.stems import ImageStem
 from pyro_vbc.errors import InputError
 from pyro_vbc.inference.encoder import Layers, Roles
@@ -37,6 +37,7 @@ class FastCNN(EncoderSpec):
         ({}, {"optimizer": "muon", "learning_rate": ByRows(0.08 / 64, 0.5, 0.03, 0.08), "beta2": 0.95}),
         ({}, {"widths": [32, 80, 192], "weight_decay": 0.01, "warm_up": 0.05, "aim_head": True}),
         ({}, {"augment": "auto", "alternate_flips": True, "rates": RATES}),
+        *COLOUR_OOD,
     )
 
     def preprocessing(
