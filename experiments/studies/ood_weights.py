@@ -172,5 +172,5 @@ def main(
         "sentences": partial(_text, {}, text),
         "n-grams": partial(_text, {"encoder": "text"}, text),
     }
-    jobs = {kind: partial(chosen, cases[kind], out / kind) for kind in kinds}
+    jobs = {str(kind): partial(chosen, cases[kind], out / kind) for kind in kinds}
     print(pd.DataFrame(run_missing(jobs, results)).round(3))

@@ -91,7 +91,7 @@ With few classes, a strong KL term also flattens the small probabilities. Chosen
 
 
 def ood_score(tail: float, **weights: float) -> dict[str, Any]:
-    """The settings of an OOD score, as the study `ood_weights` gives them. Other parts get its least weight."""
+    """An OOD score that the study `ood_weights` has chosen. The other parts get the least weight."""
     least = dict.fromkeys(("entropy", "direction", "distance", "input_distance", "nearest_cluster"), 1 / 16)
     return {"ood_weights": least | weights, "ood_tail": tail}
 
