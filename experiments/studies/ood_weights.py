@@ -1,7 +1,7 @@
 """Chooses the weights of the OOD score's parts for a kind of encoder.
 
 Each case trains without some of the training classes. Their rows are the near unfamiliar rows, and rows of
-another data set are the far ones. No test row and no reported unfamiliar set takes part.
+another data set are the far ones. No class or data set that is reported as unfamiliar takes part.
 """
 
 from collections.abc import Callable, Iterator
@@ -91,8 +91,9 @@ def _text(settings: dict[str, Any], folder: Path) -> Iterator[Case]:
     table = pd.read_csv(folder / "clinc150_train.csv")
     x, y = _shuffled(table.text, table.target)
     far = pd.read_csv(folder / "sms_spam.csv").text.to_numpy()[:500]
-    for first in range(2):
-        yield Case(settings, x, y, np.unique(y)[first::7], 8000, far)
+    # The study `batches` reports every fifth intent.
+    for first in (1, 2):
+        yield Case(settings, x, y, np.unique(y)[first::5], 8000, far)
 
 
 def _surprises(model: VBClassifier, x: np.ndarray) -> np.ndarray:

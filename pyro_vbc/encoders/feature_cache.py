@@ -22,8 +22,8 @@ class BackboneCache:
     def __init__(self, backbone: nn.Module, settings: object) -> None:
         """`settings` are whatever else decides the features, such as the pooling."""
         digest = hashlib.sha256(repr(settings).encode())
-        for parameter in backbone.parameters():
-            digest.update(parameter.detach().flatten()[:4096].cpu().numpy().tobytes())
+        for tensor in backbone.state_dict().values():
+            digest.update(tensor.flatten().cpu().contiguous().numpy().data)
         self.name = digest.hexdigest()[:24]
 
     @property
@@ -32,6 +32,8 @@ class BackboneCache:
 
     def through(self, encode: Callable[[Tensor], Tensor], batch: Tensor, remember: bool = True) -> Tensor:
         """`encode(batch)`, computed once for each distinct row that the cache lacks."""
+        if not len(batch):
+            return encode(batch)
         keys = [_key(row) for row in batch.cpu().contiguous().numpy()]
         known = self._read(keys)
         missing = {key: position for position, key in enumerate(keys) if key not in known}

@@ -13,7 +13,7 @@ from pyro_vbc.data.rows import Rows, subsample_evenly
 from pyro_vbc.data.schema import Schema
 from pyro_vbc.encoders.backbone_stem import BackboneStem
 from pyro_vbc.inference.encoder import Encoder
-from pyro_vbc.utils.devices import concat_chunks, to_device
+from pyro_vbc.utils.devices import concat_chunks, to_device, without_tf32
 
 _SCALING_ROWS = 20_000
 
@@ -53,7 +53,8 @@ class Featurizer:
         stem = self.stem
         unscaled = partial(stem.unscaled, remember=True) if isinstance(stem, BackboneStem) else stem
         outputs = ([unscaled(to_device(batch, self.device))] for batch in batches)
-        (values,) = concat_chunks(outputs, len(rows))
+        with without_tf32(self.device):
+            (values,) = concat_chunks(outputs, len(rows))
         scaling = getattr(self.stem, "scaling", None)
         if scaling is not None:
             scaling.cpu()

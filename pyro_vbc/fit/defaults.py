@@ -53,6 +53,8 @@ def make_plan(config: Config, spec: EncoderSpec, task: Task, stats: DatasetStats
     settings |= _latent(config, spec, task, stats.width, settings.get("dim"))
     settings |= _members_and_batch_size(config, settings, len(task.classes))
     settings |= given(config, *RECIPE, "dropout", "input_dropout")
+    if config.objective == "paper":  # the paper's guide starts at the prior's σ, and has no rate of its own
+        settings |= {"first_sigma": 1.0, "moments_rate": 1.0}
     if config.epochs is not None:
         settings["patience"] = 1.0  # epochs that were asked for are all run
     plan = Plan(

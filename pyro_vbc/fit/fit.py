@@ -206,5 +206,8 @@ def _identity(prepared: Prepared) -> dict[str, Any]:
     if data.weights is not None:
         arrays.append(data.weights.numpy())
     identity["split"] = zlib.crc32(b"".join(array.tobytes() for array in arrays))
+    # Another release may plan otherwise for the same settings. The fields that are reset follow the device.
+    plan = replace(prepared.engine.plan, bfloat16=False, frozen_in_bfloat16=False)
+    identity["plan"] = zlib.crc32(repr(plan).encode())
     del identity["device"]
     return identity

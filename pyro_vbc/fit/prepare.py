@@ -23,7 +23,6 @@ from pyro_vbc.features.names import NamedRows, named_rows
 from pyro_vbc.fit import defaults
 from pyro_vbc.fit.leaks import warn_of_leaks
 from pyro_vbc.fit.raters import encode_answers, raters_of
-from pyro_vbc.guides.lvvc import LVVC
 from pyro_vbc.inference.base import Prior
 from pyro_vbc.model import VariationalClassifier
 from pyro_vbc.plugins import registry
@@ -192,8 +191,8 @@ def started(
     prior.describe(task.classes, _class_vectors(config, task, names))
     _start_head(network, plan, has_folds)
     for guide in network.q.modules():
-        if isinstance(guide, LVVC) and plan.first_sigma != 1:
-            guide.start_at(plan.first_sigma)
+        if hasattr(guide, "start_at") and plan.first_sigma != 1:
+            guide.start_at(plan.first_sigma)  # type: ignore[operator]
     return engine.to(pick_device(config.device))
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 _MOST_STEPS = 150
 _MOST_WORK = 1 << 32
-"""Thousands of classes get fewer steps, so that all steps together take about this many multiply-adds."""
+"""All steps together take at most about this many multiply-adds. Over 4,096 classes get no step."""
 _FIRST_STEP = 0.1
 """About this many radians."""
 _FOCUS = 20.0
@@ -57,7 +57,7 @@ def jl_directions(num_classes: int, dim: int) -> Tensor:
 def _pushed_apart(directions: Tensor) -> Tensor:
     """Moves each direction away from its nearest neighbours, in ever smaller steps."""
     num_classes, dim = directions.shape
-    steps = min(_MOST_STEPS, _MOST_WORK // (num_classes**2 * dim))
+    steps = min(_MOST_STEPS, _MOST_WORK // (num_classes**2 * max(dim, 256)))
     for step in range(steps):
         cosines = (directions @ directions.T).fill_diagonal_(-math.inf)
         neighbours = (_FOCUS * cosines).softmax(1) @ directions

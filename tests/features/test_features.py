@@ -32,3 +32,12 @@ def test_text_alone_takes_the_sentence_model_with_few_labels_or_many(notes, lang
     assert (few._predictor.config.text_encoder, many._predictor.config.text_encoder) == (name, name)
     grown = few.swap(notes.note[:70].tolist(), [*notes.topic[:60], *["other"] * 10])
     assert "other" in grown.classes_ and grown._predictor.config.text_encoder == name
+
+
+def test_backbones_that_differ_in_any_one_value_share_no_cache():
+    backbone = torch.nn.Sequential(torch.nn.Linear(200, 200), torch.nn.BatchNorm1d(200))
+    names = {BackboneCache(backbone, "").name}
+    for tensor in (backbone[0].weight.data, backbone[1].running_var):
+        tensor.view(-1)[-1] += 1
+        names.add(BackboneCache(backbone, "").name)
+    assert len(names) == 3

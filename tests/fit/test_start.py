@@ -3,16 +3,21 @@
 import numpy as np
 import pytest
 import torch
+from pyro_vbc.guides import lvvc
 
-from pyro_vbc import VBClassifier
+from pyro_vbc import InputError, VBClassifier
 from pyro_vbc.data.readers.memory import as_examples
 from pyro_vbc.encoders.images.cnn import CNN
+from pyro_vbc.fit.fit import Monitor, fit
 from pyro_vbc.fit.prepare import prepare
 from pyro_vbc.fit.screen import screen
 from pyro_vbc.inference.distributions import softplus
+from pyro_vbc.plugins import registry
 from pyro_vbc.predictor.posthoc.ood import PARTS, Detector
 from pyro_vbc.settings.config import Config
 from pyro_vbc.training.optimizers import make_optimizer
+
+FROM_FILE = registry.loaded("guide", lvvc.__file__)
 
 
 def images(classes):
@@ -24,7 +29,7 @@ def untrained(classes, **settings):
     return prepare(screen(as_examples(*images(classes)), config), config).engine
 
 
-@pytest.mark.parametrize("settings", [{}, {"members": 3}, {"guide": "distance"}])
+@pytest.mark.parametrize("settings", [{}, {"members": 3}, {"guide": "distance"}, {"guide": FROM_FILE}])
 def test_a_convolutional_network_starts_with_a_narrow_guide(settings):
     _, sigma = untrained(4, **settings).network.member(0).q.moments(torch.randn(5, 64))
     torch.testing.assert_close(sigma, torch.full((5, 64), 0.05))
@@ -49,6 +54,24 @@ def test_with_more_classes_than_dimensions_the_head_starts_along_the_prior():
 def test_few_classes_get_a_light_kl_term_unless_the_user_sets_one():
     assert untrained(4).plan.kl_weight == 0.15 / 64
     assert untrained(4, kl_weight=1.0).plan.kl_weight == 1
+
+
+def test_the_papers_objective_takes_the_papers_guide():
+    engine = untrained(4, objective="paper")
+    torch.testing.assert_close(engine.network.q.moments(torch.randn(5, 64))[1], torch.ones(5, 64))
+    assert engine.plan.moments_rate == 1
+
+
+def test_a_checkpoint_of_another_recipe_is_refused(monkeypatch, tmp_path):
+    arguments = (
+        as_examples(*images(4)),
+        Config(encoder="cnn", epochs=1),
+        Monitor(checkpoint=tmp_path / "last"),
+    )
+    fit(*arguments)
+    monkeypatch.setattr(CNN, "defaults", (*CNN.defaults, ({}, {"moments_rate": 1.0})))
+    with pytest.raises(InputError, match="plan"):
+        fit(*arguments)
 
 
 def test_an_encoders_ood_weights_are_used_and_survive_saving_and_recalibration(monkeypatch):
