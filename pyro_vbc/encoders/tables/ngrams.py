@@ -24,7 +24,6 @@ TEXT_NETWORK_DEFAULTS: Defaults = (
     ({"columns": (0, 1)}, {"depth": 1, "hidden": 256, "epochs": ByRows(220, -0.3, 3, 40)}),
 )
 """What both encoders of text change in the defaults of the tabular encoder."""
-ONE_CLASS_A_TEXT: Condition = {"multiclass": True, "columns": (0, 1)}
 
 
 class TextTable(Tabular):
@@ -38,7 +37,7 @@ class TextTable(Tabular):
         ({}, {"text_width": 64, "text_dropout": 0.5, "rates": {Role.TEXT_VECTORS: (0.1, 300)} | RATES}),
         ({"columns": (0, 1)}, {"rates": {Role.TEXT_VECTORS: (0.2, 100)} | RATES}),
         ({"rows": (50_000, UNBOUNDED)}, {"rates": {Role.TEXT_VECTORS: (0.2, 25)} | RATES}),
-        (ONE_CLASS_A_TEXT, ood_score(0.2, entropy=0.25, direction=1, input_distance=0.25)),
+        ({"multiclass": True, "columns": (0, 1)}, ood_score(0.2, direction=1, input_distance=0.25)),
     )
 
     def read_text(self, table: Table, name: str) -> Column:

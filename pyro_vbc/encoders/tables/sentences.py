@@ -11,9 +11,8 @@ from pyro_vbc.data.tables.columns.text import cell_texts
 from pyro_vbc.data.tables.columns.tokens import Tokens
 from pyro_vbc.encoders import hub
 from pyro_vbc.encoders.backbone_stem import BackboneStem, Through
-from pyro_vbc.encoders.spec import Backbone, ood_score
+from pyro_vbc.encoders.spec import Backbone
 from pyro_vbc.encoders.tables.ngrams import (
-    ONE_CLASS_A_TEXT,
     TEXT_NETWORK_DEFAULTS,
     TableAndTexts,
     TextStem,
@@ -45,7 +44,6 @@ class Sentences(TextTable):
         # vectors do. Otherwise the network would memorise the texts before it learns those columns.
         ({}, {"text_width": 64, "text_dropout": 0.3, "rates": {Role.TEXT_VECTORS: (0.1, 300)} | RATES}),
         ({"columns": (0, 1)}, {"text_width": 0, "text_dropout": 0.5, "learning_rate": 0.008}),
-        (ONE_CLASS_A_TEXT, ood_score(1.0, entropy=1, distance=0.5, nearest_cluster=0.25)),
     )
 
     @property
