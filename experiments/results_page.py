@@ -12,9 +12,10 @@ from baselines import comparison
 from baselines.comparison import markdown_table as markdown
 from baselines.figures import Found, figure2, figure3, figure4
 from batch_results import batch_tables
-from benchmarks.speed import ONE_ROW_CALLS
 from label_results import accuracy_against_labels, label_tables
+from latent_results import latent_tables
 from runner import means
+from speed_results import speed_tables
 from studies.images import Study
 from studies.tables import summary
 from triage_results import triage_tables
@@ -321,7 +322,11 @@ def photos_and_text() -> str:
         "clinc/minilm": "CLINC150",
     }
     shares = {"Accuracy": "accuracy", "Linear model's": "linear_accuracy", "NLL": "nll", "ECE": "ece"}
-    shares |= {"OOD AUROC": "auroc", "Linear model's AUROC": "linear_auroc"}
+    shares |= {
+        "OOD AUROC": "auroc",
+        "By our entropy": "entropy_auroc",
+        "Linear model's AUROC": "linear_auroc",
+    }
     body = []
     for case, title in titles.items():
         one, seeds = means(runs).loc[tuple(case.split("/"))], sum(key.startswith(case) for key in runs)
@@ -362,14 +367,6 @@ def full_schedule() -> str:
     return markdown(["Method", "Top-1", "Paper's top-1", "NLL", "Raw NLL", "ECE", "Raw ECE"], body)
 
 
-def many_classes() -> str:
-    body = [
-        [f"`{key.split('/')[1]}`", f"{100 * one['accuracy']:.2f}", f"{one['nll']:.3f}"]
-        for key, one in read("many-classes").items()
-    ]
-    return markdown(["Method", "Top-1", "NLL"], body)
-
-
 def angles() -> str:
     found = read_study("mnist")
     each = [np.array(one["plots"]["angles"]) for one in found.values()]
@@ -381,52 +378,12 @@ def angles() -> str:
     return markdown(["", *(f"`{method}`" for method in found)], body)
 
 
-def scaling() -> str:
-    body = [
-        [f"{int(size):,}", *("{seconds:,} s, {megabytes:,} MB".format(**one) for one in found.values())]
-        for size, found in read("scaling").items()
-    ]
-    return markdown(["Rows", "`train`", "`predict`"], body)
-
-
 def shift(columns: dict[str, str]) -> str:
     """The cost is the least over the seeds, since a busy machine can only add to it."""
     found = read_study("shift")
     costs = [min(run["figures"]["predict_microseconds"] for run in one["runs"]) for one in found.values()]
     body = [[*row, f"{cost:,.0f}"] for row, cost in zip(rows(found, found, columns), costs, strict=True)]
     return markdown(["Method", *columns, "µs to predict a row"], body)
-
-
-def speed() -> dict[str, str]:
-    found = read("speed")
-
-    def title(name: str) -> str:
-        return f"**{name}**" if name.startswith("pyro-vbc") else name
-
-    def networks(job: str) -> str:
-        both = found[f"{job}-resnet"], found[f"{job}-mlp"]
-        body = [
-            [
-                title(name),
-                *(f"{one[name][what]:.{n}f}" for one in both for what, n in (("ratio", 2), ("megabytes", 0))),
-            ]
-            for name in both[0]
-        ]
-        return markdown(["", "ResNet-20", "MB", "MLP 784-256-64", "MB"], body)
-
-    one, many = found["one-row"], found["many-rows"]
-    calls = [
-        [
-            title(name),
-            f"{1000 * one[name]['seconds'] / ONE_ROW_CALLS:.2f}",
-            f"{1000 * many[name]['seconds']:.0f}",
-        ]
-        for name in one
-    ]
-    return {
-        **{f"speed-{job}": networks(job) for job in ("train", "predict")},
-        "speed-calls": markdown(["", "One row, ms", "20,000 rows, ms"], calls),
-    }
 
 
 def tables() -> dict[str, str]:
@@ -454,9 +411,8 @@ def tables() -> dict[str, str]:
         "each-table": each_table(),
         "photos-and-text": photos_and_text(),
         "angles": angles(),
-        "many-classes": many_classes(),
-        **speed(),
-        "scaling": scaling(),
+        **latent_tables(),
+        **speed_tables(),
         **safety(),
         **label_tables(),
         **batch_tables(),

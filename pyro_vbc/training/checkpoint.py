@@ -12,9 +12,13 @@ from pyro_vbc.errors import InputError
 from pyro_vbc.training import distributed
 from pyro_vbc.utils.tensor_files import write_tensors
 
-FORMAT = 6
+FORMAT = 8
 """The run format in which a checkpoint's own contents last changed."""
-_DESCRIPTIONS = {"data": "other data", "split": "other groups, times, weights or calibration rows"}
+_DESCRIPTIONS = {
+    "data": "other data",
+    "split": "other groups, times, weights or calibration rows",
+    "plan": "another recipe",
+}
 """How a message describes a change in a part of the identity that is only a digest."""
 
 

@@ -47,7 +47,7 @@ def test_help_does_not_import_torch():
         (["train", "--epochs", "many"], "--epochs"),
         (["train", "--epoch", "3"], "--epoch"),
         (["train", "--data", "nowhere"], "nowhere does not exist"),
-        (["train", "--prior", "flat"], "choose from 'described', 'free', 'mixture', 'orthogonal'"),
+        (["train", "--prior", "flat"], "choose from 'described', 'free', 'jl', 'mixture', 'orthogonal'"),
         (["predict", "nowhere", "x.csv"], "nowhere is not a run folder"),
         (["evaluate", "."], "config.json is missing"),
     ],

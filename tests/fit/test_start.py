@@ -70,7 +70,7 @@ def test_a_checkpoint_of_another_recipe_is_refused(monkeypatch, tmp_path):
     )
     fit(*arguments)
     monkeypatch.setattr(CNN, "defaults", (*CNN.defaults, ({}, {"moments_rate": 1.0})))
-    with pytest.raises(InputError, match="plan"):
+    with pytest.raises(InputError, match="another recipe"):
         fit(*arguments)
 
 

@@ -119,7 +119,7 @@ def test_a_trained_network_becomes_a_variational_classifier(blobs):
     assert model.score(x_test, blobs.y_test) > (logits.argmax(1).numpy() == blobs.y_test).mean() - 0.03
     # It reads the last hidden layer, from inputs that nothing has rescaled, and the network is unchanged.
     torch.testing.assert_close(
-        model.module_.encoder.stem[:2](torch.from_numpy(x_test)), net[:3](torch.from_numpy(x_test))
+        model.module_.encoder.stem.unscaled(torch.from_numpy(x_test)), net[:3](torch.from_numpy(x_test))
     )
     assert torch.equal(net(torch.from_numpy(x_test)), logits)
     model.swap(x[700:], blobs.y[700:], guide="distance", epochs=2).save("run")

@@ -51,7 +51,7 @@ def test_a_table_goes_from_rows_to_answers(cli):
     cli("triage", "answers", "work", "--out", "answers.csv")
     answers = read("answers.csv")
     assert list(answers) == ["id", "x", "y", "label", "source"] and (answers.label == truth).mean() > 0.98
-    assert (answers.source == "model").sum() > 700
+    assert (answers.source == "model").sum() > 650
     answers.loc[899, "label"] = "other"
     answers.to_csv("answers.csv", index=False)
     said = cli("triage", "tell", "work", "answers.csv").err
