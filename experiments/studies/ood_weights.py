@@ -2,6 +2,7 @@
 
 Each case trains without some of the training classes. Their rows are the near unfamiliar rows, and rows of
 another data set are the far ones. No class or data set that is reported as unfamiliar takes part.
+The scores here lack the classes' offsets.
 """
 
 from collections.abc import Callable, Iterator

@@ -96,8 +96,11 @@ def ood_score(tail: float, **weights: float) -> dict[str, Any]:
     return {"ood_weights": least | weights, "ood_tail": tail}
 
 
+_COLOUR: Condition = {"multiclass": True, "channels": (3, 4)}
 COLOUR_OOD: Defaults = (
-    ({"multiclass": True, "channels": (3, 4)}, ood_score(0.2, entropy=1, direction=0.25, nearest_cluster=1)),
+    (_COLOUR, ood_score(0.2, entropy=1, direction=0.25, nearest_cluster=1)),
+    # A photo of a new class is mostly taken for a hard class, whose level would cancel its entropy.
+    (_COLOUR, {"ood_by_class": False}),
 )
 """For deep networks on colour images, whose first layers see nothing odd in a photo of a new class."""
 

@@ -192,7 +192,7 @@ def started(
     _start_head(network, plan, has_folds)
     for guide in network.q.modules():
         if hasattr(guide, "start_at") and plan.first_sigma != 1:
-            guide.start_at(plan.first_sigma)  # type: ignore[operator]
+            guide.start_at(plan.first_sigma)
     return engine.to(pick_device(config.device))
 
 

@@ -67,6 +67,7 @@ class Engine(SizedByData):
         steps: Any = nn.ModuleDict({step.name: step(config) for step in STEPS if task.name in step.tasks})
         steps.sets.ranks = plan.ranks
         steps.ood.weigh(plan.ood_weights, plan.ood_tail)
+        steps.ood.by_class = plan.ood_by_class
         noise = shared_noise(plan.draws(config.num_draws), plan.dim)
         return cls(config, plan, task, network, steps, noise)
 

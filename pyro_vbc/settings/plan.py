@@ -71,6 +71,8 @@ class Plan:
     """The weights of the OOD score's parts, where they differ from the usual ones."""
     ood_tail: float = 1.0
     """The score's three distances count only where at most this share of familiar rows lie further out."""
+    ood_by_class: bool = True
+    """Whether the score that is usual for a row's classes is subtracted."""
 
     # The training recipe.
     epochs: int

@@ -87,6 +87,15 @@ def test_an_encoders_ood_weights_are_used_and_survive_saving_and_recalibration(m
     np.testing.assert_allclose(scores, -np.log(0.6 * 0.4) / 2 * np.array([*weights.values()]), rtol=1e-3)
 
 
+@pytest.mark.parametrize(("channels", "levels"), [(1, 4), (3, 0)])
+def test_a_resnet_on_colour_images_has_no_class_levels_even_after_recalibration(channels, levels):
+    x, y = images(4)
+    x = np.stack([x, x.mT, 255 - x][:channels], -1)
+    VBClassifier(encoder="resnet20", epochs=1, device="cpu").fit(x[:100], y[:100]).save("run")
+    model = VBClassifier.load("run", "cpu").recalibrate(x[100:200], y[100:200])
+    assert len(model._predictor.steps.ood.class_levels) == levels
+
+
 def test_with_a_tail_the_distances_count_only_for_rare_values():
     detector = Detector(Config())
     detector.weigh(dict.fromkeys(PARTS, 1.0), tail=0.2)

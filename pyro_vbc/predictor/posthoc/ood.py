@@ -53,7 +53,7 @@ class Detector(Step):
     tail_rises: Tensor
     """[parts], how much the surprise rises over the last three quantiles. It goes on at that slope."""
     class_levels: Tensor
-    """[C], how much higher each class's familiar rows score than all rows do. It is empty for label sets."""
+    """[C], how much higher each class's familiar rows score than all rows do. It may be empty."""
     familiar_scores: Tensor
     """[n], the conformal rows' scores."""
     threshold: Tensor
@@ -67,6 +67,7 @@ class Detector(Step):
         self.nearest_cluster = NearestCluster()
         self.register_buffer("quantiles", torch.zeros(len(PARTS), len(_TAIL_SHARES)))
         self.weigh({})
+        self.by_class = True
         self.register_buffer("class_levels", torch.zeros(0))
         self.register_buffer("familiar_scores", torch.zeros(0))
         self.register_buffer("threshold", torch.tensor(math.inf))
@@ -103,7 +104,7 @@ class Detector(Step):
         quantiles = part_quantiles(parts)
         for step in self.with_copies(validation):
             step.quantiles = quantiles
-        if validation[0].task.is_multiclass:
+        if validation[0].task.is_multiclass and self.by_class:
             self._fit_class_levels(undated, detectors, self.total_surprise(parts), config.false_alarm_rate)
 
     def _fit_class_levels(
