@@ -45,7 +45,7 @@ def _ood_weights() -> str:
         ]
         for kind, one in read_runs("ood-weights").items()
     ]
-    return markdown_table(["Kind", *scores, "The best weights", "Tail"], body)
+    return markdown_table(["Kind", *scores, "Those weights", "Distances count below this p-value"], body)
 
 
 def latent_tables() -> dict[str, str]:
