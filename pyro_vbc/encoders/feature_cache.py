@@ -22,8 +22,9 @@ class BackboneCache:
     def __init__(self, backbone: nn.Module, settings: object) -> None:
         """`settings` are whatever else decides the features, such as the pooling."""
         digest = hashlib.sha256(repr(settings).encode())
-        for tensor in backbone.state_dict().values():
-            digest.update(tensor.flatten().cpu().contiguous().numpy().data)
+        # A state dict would not do: its order changes when a run is saved and opened.
+        for tensor in (*backbone.parameters(), *backbone.buffers()):
+            digest.update(tensor.detach().flatten().cpu().contiguous().numpy().data)
         self.name = digest.hexdigest()[:24]
 
     @property
