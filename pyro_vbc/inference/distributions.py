@@ -37,7 +37,8 @@ def softplus(x: Tensor) -> Tensor:
     """log(1 + eˣ), to about 1e-7. On a CPU, torch's own takes six times as long, because of its `log1p`."""
     if x.is_cuda or is_exporting():
         return torch.nn.functional.softplus(x)
-    return (x.clamp(max=20).exp() + 1).log().maximum(x)
+    capped = torch.nn.functional.hardtanh(x, -math.inf, 20)  # `clamp` has a slower gradient
+    return (capped.exp() + 1).log() + (x - capped)
 
 
 def stack(parts: Sequence[Distribution]) -> Distribution:

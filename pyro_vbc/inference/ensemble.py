@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_vbc.inference.distributions import stack
+from pyro_vbc.utils.devices import is_exporting
 
 
 class Members(nn.ModuleList):
@@ -19,7 +20,10 @@ class Members(nn.ModuleList):
 
 
 class MemberLinear(nn.Module):
-    """M linear layers as one batched matrix product: [M, ..., in] -> [M, ..., out]."""
+    """M linear layers as one batched matrix product: [M, ..., in] -> [M, ..., out].
+
+    The output and the input's gradient keep the input's layout. Arithmetic across two layouts is slow.
+    """
 
     def __init__(self, layers: Sequence[nn.Linear]) -> None:
         super().__init__()
@@ -27,15 +31,22 @@ class MemberLinear(nn.Module):
         self.bias = nn.Parameter(torch.stack([layer.bias.detach()[None] for layer in layers]))
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.ndim == 3:
-            return torch.baddbmm(self.bias, x, self.weight)
-        return self(x.flatten(1, -2)).unflatten(1, x.shape[1:-1])
+        if x.ndim != 3:
+            return self(x.flatten(1, -2)).unflatten(1, x.shape[1:-1])
+        if has_rows_last(x):
+            return torch.baddbmm(self.bias.mT, self.weight.mT, x.mT).mT
+        return torch.baddbmm(self.bias, x, self.weight)
 
     def member(self, index: int) -> nn.Linear:
         layer = nn.Linear(self.weight.shape[1], self.weight.shape[2], device="meta")
         layer.weight = nn.Parameter(self.weight[index].T.detach())
         layer.bias = nn.Parameter(self.bias[index, 0].detach())
         return layer
+
+
+def has_rows_last(x: Tensor) -> bool:
+    """Whether x [..., B, width] lies in memory as [..., width, B]."""
+    return not is_exporting() and x.stride(-1) > 1 and x.stride(-2) == 1
 
 
 def is_batchable(module: nn.Module) -> bool:

@@ -102,7 +102,9 @@ def has_core(scores: np.ndarray, least_score: float = _CORE_SCORE) -> bool:
 
 def _fingerprints(places: np.ndarray) -> np.ndarray:
     """[N] numbers that are equal for rows whose places are equal up to rounding."""
-    return places.round(3).astype(float) @ np.random.default_rng(0).normal(size=places.shape[1])
+    direction = np.random.default_rng(0).normal(size=places.shape[1])
+    chunks = np.split(places, range(_CHUNK_ROWS, len(places), _CHUNK_ROWS))
+    return np.concatenate([chunk.round(3).astype(float) @ direction for chunk in chunks])
 
 
 def _squared_distances(points: Tensor, others: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ y is always as `encode` gives it. Methods that take tensors run on any device an
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -94,7 +95,8 @@ class Task:
 
     def listed(self, chosen: np.ndarray) -> list[list[Any]]:
         """Booleans [N, C] -> a list of each row's classes."""
-        return [self.array[row].tolist() for row in chosen]
+        classes = self.array[chosen.nonzero()[1]].tolist()
+        return [classes[start:end] for start, end in pairwise([0, *chosen.sum(1).cumsum().tolist()])]
 
     def given_weights(self, setting: Any) -> Tensor:
         """The user's dict from class to weight -> weights [C]. A class that it leaves out gets 1."""

@@ -6,7 +6,10 @@ from torch import Tensor
 
 from pyro_vbc.calibration.held_out import HeldOut
 from pyro_vbc.inference.distributions import log_mean
+from pyro_vbc.inference.ensemble import is_batchable
 from pyro_vbc.predictor.engine import BATCH_ROWS, Engine
+from pyro_vbc.predictor.prediction import Prediction
+from pyro_vbc.utils.devices import to_device, without_tf32
 
 _CHUNK_LOGITS = 1 << 22
 _TEMPERATURES = (0.5, 0.7, 0.85, 1.0, 1.2, 1.5, 2.0, 3.0)
@@ -22,7 +25,10 @@ def validation_scores(engine: Engine, held_out: list[HeldOut]) -> dict[str, floa
     positions = np.concatenate([rows.sample for rows in held_out])
     if not len(positions):
         return {}
-    z = torch.cat([_draws(rows) for rows in held_out], 1)
+    if len(held_out) == engine.plan.members > 1 and is_batchable(engine.network.encoder.body):
+        z = _draws_of_all_folds(engine, held_out)
+    else:
+        z = torch.cat([_draws(rows) for rows in held_out], 1)
     targets = data.targets(positions, engine.device)
     y = targets.y
     evidence = likelihood.evidence(y, targets.answers)
@@ -54,3 +60,23 @@ def _draws(rows: HeldOut) -> Tensor:
     noise = engine.noise[: 2 * engine.plan.members]
     batches = engine.predictions(rows.data.rows.subset(rows.sample), ood=False)
     return torch.cat([batch.draws(noise) for _, batch in batches], 1)
+
+
+def _draws_of_all_folds(engine: Engine, folds: list[HeldOut]) -> Tensor:
+    """The `_draws` of one fold after the other. All members run at once, each on its own rows."""
+    network, rows, device = engine.network, folds[0].data.rows, engine.device
+    encoder, members = network.encoder, len(folds)
+    sizes = [len(fold.sample) for fold in folds]
+    positions = np.stack([np.resize(fold.sample, max(sizes)) for fold in folds])
+    noise = torch.cat([fold.engine.noise[:2] for fold in folds])
+    chunk_rows = encoder.chunk_rows((rows.row_values,), device)
+    chunks = []
+    with without_tf32(device):
+        for start in range(0, max(sizes), chunk_rows):
+            x = to_device(rows.take(positions[:, start : start + chunk_rows].flatten()), device)
+            features = encoder.body((x if rows.prepared else encoder.stem(x)).unflatten(0, (members, -1)))
+            no_low_level = features[0, :, :0]
+            batch = Prediction(network, engine.task, engine.steps, noise, 0, features, no_low_level)
+            chunks.append(batch.draws())
+    by_member = torch.cat(chunks, 1).unflatten(0, (members, 2))
+    return torch.cat([z[:, :size] for z, size in zip(by_member, sizes, strict=True)], 1)

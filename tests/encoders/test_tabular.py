@@ -6,7 +6,8 @@ from scipy import stats
 
 from pyro_vbc import VBClassifier
 from pyro_vbc.encoders.tables.quantiles import SPAN, RobustStem
-from pyro_vbc.encoders.tables.tabular import WindowDropout
+from pyro_vbc.encoders.tables.tabular import HiddenLayer, WindowDropout
+from pyro_vbc.inference.ensemble import MemberLinear
 from pyro_vbc.training.ema import WeightAverage
 from pyro_vbc.training.muon import Muon, orthogonalised
 
@@ -110,3 +111,15 @@ def test_a_dead_units_momentum_ends_at_zero_and_not_at_a_subnormal_number():
         optimizer.step()
     momentum = optimizer.state[weight]["momentum"]
     assert momentum[0].tolist() == pytest.approx([1, 1]) and momentum[1].tolist() == [0, 0]
+
+
+def test_members_train_alike_with_their_rows_first_or_last_in_memory():
+    layer = HiddenLayer(6, 6, dropout=0.0, residual=True)
+    layer.linear = MemberLinear([torch.nn.Linear(6, 6) for _ in range(3)])
+    rows_first = torch.randn(3, 10, 6)
+    found = []
+    for x in (rows_first, rows_first.mT.contiguous().mT):
+        output = layer(x.requires_grad_())
+        assert output.stride() == x.stride()
+        found.append([output, *torch.autograd.grad(output.square().sum(), [x, *layer.parameters()])])
+    torch.testing.assert_close(*found)

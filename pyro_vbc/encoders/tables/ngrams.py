@@ -29,6 +29,7 @@ TEXT_NETWORK_DEFAULTS: Defaults = (
 class TextTable(Tabular):
     names: tuple[str, ...] = ("text",)
     auto: Condition | None = {"images": False, "text": True}
+    bfloat16_from = UNBOUNDED
     defaults: Defaults = (
         *Tabular.defaults,
         *TEXT_NETWORK_DEFAULTS,

@@ -11,6 +11,7 @@ from pyro_vbc.data.tables.schema import TableSchema
 from pyro_vbc.encoders.spec import UNBOUNDED, ByRows, Condition, Defaults, EncoderSpec
 from pyro_vbc.encoders.tables.quantiles import SPAN, RobustStem
 from pyro_vbc.inference.encoder import Layers, Roles
+from pyro_vbc.inference.ensemble import has_rows_last
 from pyro_vbc.settings.plan import Plan, Role
 
 RAMPS = 24
@@ -27,6 +28,7 @@ RATES = {
     Role.HEAD: (1, 0),
 }
 """For each role, the factors on the learning rate and on the weight decay."""
+_CLASSES_WITHOUT_TEXT: Condition = {"multiclass": True, "text": False}
 
 
 class Tabular(EncoderSpec):
@@ -34,6 +36,7 @@ class Tabular(EncoderSpec):
     accepts = ("a table",)
     auto: Condition | None = {"images": False, "mostly_zero": False, "columns": (0, 257), "raw": False}
     max_levels = 10_000
+    bfloat16_from: float = 50_000
     # Chosen on validation rows cut from the training rows of the tables in docs/results.md.
     defaults: Defaults = (
         ({}, {"members": 16, "dim": 16, "hidden": 64, "depth": 3, "dropout": 0.18, "input_dropout": 0.07}),
@@ -43,7 +46,11 @@ class Tabular(EncoderSpec):
         ({}, {"values": 5, "cells": 64, "patience": 0.22, "rates": RATES}),
         ({"multiclass": True}, {"objective": {"kl_share": 0.032, "num_particles": 1}}),
         # On so few rows, a third layer costs a fifth of the time and gains nothing.
-        ({"multiclass": True, "text": False, "rows": (0, 10_000)}, {"depth": 2}),
+        (_CLASSES_WITHOUT_TEXT | {"rows": (0, 10_000)}, {"depth": 2}),
+        # Once the validation NLL has risen for a tenth of the epochs, it seldom comes down again.
+        (_CLASSES_WITHOUT_TEXT, {"patience": 0.1}),
+        # With more rows the members agree more, so their number matters less.
+        (_CLASSES_WITHOUT_TEXT | {"rows": (6000, UNBOUNDED)}, {"members": 8}),
         ({"rows": (100_000, UNBOUNDED)}, {"batch_size": 512, "epochs": ByRows(1.2e6, -1, 3, 12)}),
     )
 
@@ -77,6 +84,10 @@ class ResidualMLP(Layers):
     inputs: nn.Module
     output: nn.Linear
 
+    def forward(self, prepared: Tensor) -> Tensor:
+        """The layers of an ensemble keep the rows last in memory. What reads the features does not."""
+        return super().forward(prepared).contiguous()
+
     def parameter_roles(self) -> Roles:
         return {Role.INPUT: self.inputs.parameters(), Role.OUTPUT_MATRIX: [self.output.weight]}
 
@@ -98,7 +109,8 @@ class Embeddings(nn.Module):
         self.cells = cells
         self.numbers = stem.numbers
         self.dense = stem.shape[0] - len(stem.large_levels)  # the stem's outputs before the category codes
-        self.width = self.dense + values * stem.numbers + CATEGORY_VALUES * len(stem.large_levels)
+        self.widths = [self.dense, values * stem.numbers, CATEGORY_VALUES * len(stem.large_levels)]
+        self.width = sum(self.widths)
         # The ranks are cut into equal bands, and each ramp starts at a random place in its band.
         bands = (torch.arange(RAMPS)[:, None] + torch.rand(stem.numbers, RAMPS, 1)) / RAMPS
         self.place = nn.Parameter((bands - 0.5) * SPAN)
@@ -117,12 +129,15 @@ class Embeddings(nn.Module):
 
     def forward(self, prepared: Tensor) -> Tensor:
         x = prepared.mT.contiguous()
-        parts = [x[..., : self.dense, :]]
+        of_dense, of_numbers, of_codes = self.gain.split(self.widths, -2)
+        parts = [x[..., : self.dense, :] * of_dense]
         if self.numbers:
-            parts.append(self.embed_ranks(x[..., : self.numbers, None, :]).flatten(-3, -2))
+            gain = of_numbers.unflatten(-2, (self.numbers, -1))
+            parts.append(self.embed_ranks(x[..., : self.numbers, None, :], gain).flatten(-3, -2))
         if self.table is not None:
-            parts.append(self._embed_codes(x[..., self.dense :, :]))
-        return (self.dropout(torch.cat(parts, -2)) * self.gain).mT
+            parts.append(self._embed_codes(x[..., self.dense :, :]) * of_codes)
+        inputs = torch.cat(parts, -2)
+        return (inputs.mul_(self.dropout.mask(inputs)) if self.training else inputs).mT
 
     def _embed_codes(self, codes: Tensor) -> Tensor:
         """Large columns' codes [..., columns, B] -> embeddings [..., CATEGORY_VALUES × columns, B]."""
@@ -131,12 +146,12 @@ class Embeddings(nn.Module):
         vectors = self.table.gather(-1, entries.expand(*self.table.shape[:-1], -1))
         return vectors.reshape(*codes.shape[:-2], -1, codes.shape[-1])
 
-    def embed_ranks(self, ranks: Tensor) -> Tensor:
+    def embed_ranks(self, ranks: Tensor, gain: Tensor | float = 1.0) -> Tensor:
         """The numbers' ranks [..., numbers, 1, B] -> their embeddings [..., numbers, values, B].
 
         The embedding is computed on a grid of ranks and interpolated. That is far cheaper than for every row.
         """
-        on_grid = self._on_grid()
+        on_grid = self._on_grid() * gain
         position = self._position(ranks)
         cell = position.floor().clamp(0, self.cells - 1)
         index = cell.long().expand(*on_grid.shape[:-1], -1)
@@ -169,7 +184,7 @@ class HiddenLayer(nn.Module):
         return {Role.HIDDEN_MATRIX: [self.linear.weight]}
 
     def forward(self, x: Tensor) -> Tensor:
-        activations = self.linear(x).relu_()
+        activations = self.linear(x).relu()
         if not self.residual:
             return self.dropout(activations)
         if self.training:  # dropout and the sum take one pass over memory, and not two
@@ -189,6 +204,8 @@ class WindowDropout(nn.Dropout):
         return x * self.mask(x) if self.training and self.p else x
 
     def mask(self, x: Tensor) -> Tensor:
+        if has_rows_last(x):
+            return self.mask(x.mT).mT
         size = x.numel()
         start = int(torch.randint(self.WINDOWS, ()))
         return _long_mask(size + self.WINDOWS, self.p, x.device)[start : start + size].view(x.shape)
