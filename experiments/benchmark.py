@@ -1,4 +1,4 @@
-"""Measures time and memory: python experiments/benchmark.py [speed|scaling|limits|gpu] --help"""
+"""Measures time and memory: python experiments/benchmark.py [speed|features|backbones|scaling|limits|gpu] --help"""
 
 import sys
 

@@ -1,7 +1,8 @@
 """The tables of the benchmarks."""
 
+import pandas as pd
 from baselines.comparison import markdown_table
-from benchmarks.speed import ONE_ROW_CALLS
+from benchmarks.features import FEATURES, WHOLE
 from runner import read_runs
 
 
@@ -30,19 +31,44 @@ def _speed() -> dict[str, str]:
         ]
         return markdown_table(["", "ResNet-20", "MB", "MLP 784-256-64", "MB"], body)
 
-    one, many = found["one-row"], found["many-rows"]
-    calls = [
-        [
-            title(name),
-            f"{1000 * one[name]['seconds'] / ONE_ROW_CALLS:.2f}",
-            f"{1000 * many[name]['seconds']:.0f}",
-        ]
-        for name in one
-    ]
-    return {
-        **{f"speed-{job}": networks(job) for job in ("train", "predict")},
-        "speed-calls": markdown_table(["", "One row, ms", "20,000 rows, ms"], calls),
-    }
+    return {f"speed-{job}": networks(job) for job in ("train", "predict")}
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
+
+
+def _timings() -> pd.DataFrame:
+    """On the feature, the rows of a call and the table."""
+    runs = read_runs("features").items()
+    timings = pd.DataFrame({tuple(key.split("/")): found for key, found in runs}).T.sort_index()
+    return timings.assign(ratio=timings["ms"] / timings["peer ms"])
+
+
+def _features() -> str:
+    timings, body = _timings(), []
+    for feature in FEATURES:
+        own = timings.loc[feature.jobs.__name__]
+        medians = own.groupby(level=0).median().loc[list(map(str, feature.sizes))]
+        rows, table = own["ratio"].idxmax()
+        sizes = "" if feature.sizes == WHOLE else " / ".join(f"{size:,}" for size in feature.sizes)
+        worst = f"{_figure(own['ratio'].max())} on `{table}`"
+        if sizes:
+            worst += ", small" if int(rows) == feature.sizes[0] else ", large"
+        cells = (" / ".join(map(_figure, values)) for values in (medians["ms"], medians["ratio"]))
+        body.append([feature.title, feature.peer, sizes, *cells, worst])
+    peers = {"photos": "The backbone's plain pass", "texts": "sentence-transformers"}
+    for case, one in read_runs("backbones").items():
+        fast, slow, peer = (one[f"{name} seconds"] for name in ("bfloat16", "float32", "peer"))
+        figures = [f"{one['rows']:,.0f}", _figure(1000 * fast), _figure(fast / peer)]
+        body.append([f"`decide` on {case}", peers[case], *figures, f"{_figure(slow / peer)} in float32"])
+    return markdown_table(["", "Peer", "Rows", "CPU ms", "Over the peer's", "Worst case"], body)
+
+
+def _many_rows() -> str:
+    ratios = _timings()["ratio"].xs("100000", level=1).unstack(0)[["predict_proba", "decide"]]
+    body = [[f"`{table}`", *map(_figure, own)] for table, own in ratios.iterrows()]
+    return markdown_table(["100,000 rows, over CatBoost's time", "`predict_proba`", "`decide`"], body)
 
 
 def _backbones() -> str:
@@ -62,4 +88,5 @@ def _backbones() -> str:
 
 
 def speed_tables() -> dict[str, str]:
-    return {**_speed(), "scaling": _scaling(), "backbones": _backbones()}
+    tables = {"features": _features(), "many-rows": _many_rows(), "scaling": _scaling()}
+    return tables | _speed() | {"backbones": _backbones()}

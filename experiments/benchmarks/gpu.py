@@ -44,7 +44,7 @@ def main(data: str = "cifar10", scale: float = 4.0, results: Path = RESULTS) -> 
     parts: dict[str, Callable[[], object]] = {
         "tests": cuda_tests,
         "cifar10": partial(small_images.measured, data, Config(device="cuda")),
-        **{job: partial(benchmark.measured, job, device, 3, scale) for job in benchmark.ON_DEVICE},
+        **{job: partial(benchmark.measured, job, device, 3, scale) for job in benchmark.ALL},
     }
     for name, part in parts.items():
         found |= {name: part(), "scale": scale, "seconds": round(time.perf_counter() - start)}

@@ -1,10 +1,9 @@
 """Time and memory beside plain PyTorch, tutorial-style Pyro and the peers, in one process on one encoder.
 
-vbll, laplace-torch and CatBoost take part if the `peers` extra is installed. The networks' data is random:
+vbll and laplace-torch take part if the `peers` extra is installed. The networks' data is random:
 their time does not depend on it. Run nothing else meanwhile.
 """
 
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -12,7 +11,6 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 
-from benchmarks.calling import calling_jobs, command_jobs, deciding_jobs, fitted
 from benchmarks.prediction import prediction_jobs
 from benchmarks.timing import Figures, peak_megabytes, race
 from benchmarks.training import training_jobs
@@ -24,11 +22,8 @@ from pyro_vbc.settings.config import Config
 from pyro_vbc.utils.devices import pick_device
 from pyro_vbc.utils.files import to_json, write_whole
 
-OnDevice = Literal["train-resnet", "train-mlp", "predict-resnet", "predict-mlp", "draw-passes", "memory"]
-Job = Literal[OnDevice, "one-row", "many-rows", "decide", "command"]
-ON_DEVICE: tuple[Job, ...] = get_args(OnDevice)
+Job = Literal["train-resnet", "train-mlp", "predict-resnet", "predict-mlp", "draw-passes", "memory"]
 ALL: tuple[Job, ...] = get_args(Job)
-ONE_ROW_CALLS = 100
 
 
 def made_up(encoder: str, rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -84,28 +79,8 @@ def memory(rows: int, device: torch.device) -> Figures:
     return {"pyro-vbc": {"rows": rows, "megabytes": round(peak, 1)}}
 
 
-def call(table: Path | None, training_rows: int, rows: int, calls: int, rounds: int) -> Figures:
-    x, model, trees = fitted(table, training_rows)
-    title = f"{min(rows, len(x)):,} rows of a mixed table, {calls} calls"
-    return race(title, calling_jobs(x.tail(rows), model, trees, calls), rounds, torch.device("cpu"))
-
-
-def decide(table: Path | None, training_rows: int, rounds: int) -> Figures:
-    x, model, _ = fitted(table, training_rows)
-    title = f"One row of a mixed table, {ONE_ROW_CALLS} calls"
-    return race(title, deciding_jobs(x.tail(1), model, ONE_ROW_CALLS), rounds, torch.device("cpu"))
-
-
-def command(table: Path | None, training_rows: int, rounds: int) -> Figures:
-    x, model, _ = fitted(table, training_rows)
-    with tempfile.TemporaryDirectory() as folder:
-        jobs = command_jobs(x.tail(100), model, Path(folder))
-        return race("100 rows of a mixed table, as a command", jobs, rounds, torch.device("cpu"))
-
-
-def measured(job: Job, device: torch.device, rounds: int, scale: float, table: Path | None = None) -> Figures:
+def measured(job: Job, device: torch.device, rounds: int, scale: float) -> Figures:
     warnings.simplefilter("ignore", DataWarning)
-    training_rows = max(100, round(8000 * scale))
     runs = {
         "train-resnet": lambda: train("resnet20", max(1, round(6 * scale)), rounds, device),
         "train-mlp": lambda: train("mlp", max(1, round(50 * scale)), rounds, device),
@@ -113,10 +88,6 @@ def measured(job: Job, device: torch.device, rounds: int, scale: float, table: P
         "predict-mlp": lambda: predict("mlp", max(64, round(10_000 * scale)), 3 * rounds, device),
         "draw-passes": lambda: predict("resnet20", max(64, round(64 * scale)), rounds, device, slow=True),
         "memory": lambda: memory(max(2000, round(50_000 * scale)), device),
-        "one-row": lambda: call(table, training_rows, 1, ONE_ROW_CALLS, 3 * rounds),
-        "many-rows": lambda: call(table, training_rows, max(2, round(20_000 * scale)), 1, 3 * rounds),
-        "decide": lambda: decide(table, training_rows, 3 * rounds),
-        "command": lambda: command(table, training_rows, rounds),
     }
     return runs[job]()
 
@@ -127,7 +98,6 @@ def main(
     rounds: int = 5,
     scale: float = 1.0,
     results: Path | None = None,
-    table: Path | None = None,
 ) -> None:
     """
     Args:
@@ -136,10 +106,9 @@ def main(
         rounds: Timed runs of each contender.
         scale: Multiplies every job's rows. A GPU wants more than a CPU.
         results: A JSON file for the figures.
-        table: A CSV file with its label in `target`, for the last four jobs. By default one is made up.
     """
     picked = pick_device(device)
     print(f"torch {torch.__version__} on {picked}, {torch.get_num_threads()} threads")
-    found = {job: measured(job, picked, rounds, scale, table) for job in jobs}
+    found = {job: measured(job, picked, rounds, scale) for job in jobs}
     if results:
         write_whole(results, to_json(found).encode())

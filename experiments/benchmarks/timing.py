@@ -1,6 +1,7 @@
 """Medians of interleaved runs, and peak memory."""
 
 import ctypes
+import os
 import re
 import statistics
 import time
@@ -13,6 +14,7 @@ import torch
 
 Jobs = dict[str, Callable[[], object]]
 Figures = dict[str, dict[str, float]]
+_MOST_CALLS = 30
 
 
 def clock_for(device: str) -> Callable[[], float]:
@@ -27,6 +29,24 @@ def cpu_seconds(jobs: Jobs, rounds: int) -> dict[str, float]:
         for name, job in jobs.items():
             times[name].append(timeit.timeit(job, timer=time.process_time, number=1))
     return {name: statistics.median(own) for name, own in times.items()}
+
+
+def seconds_a_call(job: Callable[[], object], budget: float = 1.5) -> float:
+    """The median CPU time of as many calls as fit in the budget, with that of any child processes.
+
+    The first call is a warm-up, unless it takes the whole budget.
+    """
+
+    def clock() -> float:
+        times = os.times()
+        return time.process_time() + times.children_user + times.children_system
+
+    seconds: list[float] = []
+    while sum(seconds) < budget and len(seconds) < _MOST_CALLS:
+        start = clock()
+        job()
+        seconds.append(clock() - start)
+    return statistics.median(seconds[1:] or seconds)
 
 
 def _status(field: str) -> float:

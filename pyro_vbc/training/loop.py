@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from itertools import pairwise
 from typing import Any, Protocol
 
 import torch
@@ -25,6 +26,8 @@ History = list[dict[str, float]]
 Callback = Callable[[dict[str, float]], object]
 Batches = Callable[[int, int], Iterable[Batch]]
 """A seed and the epoch's number -> one epoch of the arguments of `step`."""
+_STEADY_RISES = 5
+"""Chosen on validation rows. Chance alone often makes a small NLL rise three times in a row."""
 
 
 class Trainable(Protocol):
@@ -156,8 +159,13 @@ def _progress_bar(total_steps: int, steps_done: int, is_shown: bool) -> tqdm:
 
 
 def _stopped_improving(history: History, plan: Plan) -> bool:
-    patience = max(3, plan.patience * plan.epochs)
-    return bool(history) and len(history) - kept_epoch(history, plan) >= patience
+    """A noisy NLL gets the plan's whole patience. One that rises steadily is overfitting, and gets none."""
+    if not history or plan.patience >= 1:
+        return False
+    waited = len(history) - kept_epoch(history, plan)
+    nlls = [row.get("val_nll", 0.0) for row in history[-_STEADY_RISES - 1 :]]
+    rises = sum(earlier < later for earlier, later in pairwise(nlls))
+    return waited >= max(3, plan.patience * plan.epochs) or (waited > 0 and rises == _STEADY_RISES)
 
 
 def _validate_on_first_rank(
