@@ -1,4 +1,7 @@
-"""Measures time and memory: python experiments/benchmark.py [speed|features|backbones|scaling|limits|gpu] --help"""
+"""Measures time and memory.
+
+python experiments/benchmark.py [speed|features|backbones|scaling|limits|gpu] --help
+"""
 
 import sys
 

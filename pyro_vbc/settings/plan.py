@@ -103,7 +103,10 @@ class Plan:
     tolerance: float = 0.0
     """A later epoch replaces the best epoch if its validation NLL is at most this share higher."""
     patience: float = 1.0
-    """Training stops early when no new epoch has been kept for this share of the epochs (at least 3)."""
+    """Training stops early when no new epoch has been kept for this share of the epochs (at least 3).
+
+    If it is below 1, a steady rise of the validation NLL stops training too.
+    """
     aim_head: bool = False
     """Whether the likelihood's weights are initialised to the prior's class directions."""
     first_sigma: float = 1.0

@@ -47,6 +47,7 @@ class Tabular(EncoderSpec):
         ({"multiclass": True}, {"objective": {"kl_share": 0.032, "num_particles": 1}}),
         # On so few rows, a third layer costs a fifth of the time and gains nothing.
         (_CLASSES_WITHOUT_TEXT | {"rows": (0, 10_000)}, {"depth": 2}),
+        (_CLASSES_WITHOUT_TEXT | {"rows": (0, 10_000)}, {"batch_size": ByRows(1 / 9, 1, 32, 1024)}),
         # With more rows the members agree more, so their number matters less.
         (_CLASSES_WITHOUT_TEXT | {"rows": (3000, UNBOUNDED)}, {"members": 8}),
         ({"rows": (100_000, UNBOUNDED)}, {"batch_size": 512, "epochs": ByRows(1.2e6, -1, 3, 12)}),
