@@ -309,11 +309,15 @@ class VariationalClassifier(AmortizedPosterior):
 
     def member(self, index: int) -> "VariationalClassifier":
         """One member of an ensemble as a network of its own, which shares the ensemble's weights."""
-        if self.members == 1:
-            return self
-        single = VariationalClassifier(
-            self.encoder.member(index), member(self.q, index), self.prior, self.likelihood
-        )
+        return self if self.members == 1 else self._member_on(self.encoder.member(index), index)
+
+    def member_without_encoder(self, index: int) -> "VariationalClassifier":
+        """As `member`, for rows that are features already. It is built several times faster."""
+        identity = torch.nn.Identity()
+        return self if self.members == 1 else self._member_on(Encoder(identity, identity), index)
+
+    def _member_on(self, encoder: Encoder, index: int) -> "VariationalClassifier":
+        single = VariationalClassifier(encoder, member(self.q, index), self.prior, self.likelihood)
         single.spread = self.spread
         single.stretch = self.stretch
         return single.eval()

@@ -14,9 +14,11 @@ from runner import RESULTS_FOLDER, run_missing
 
 from benchmarks import interfaces, methods
 from benchmarks.contest import Contest, Pair
-from benchmarks.timing import seconds_a_call
+from benchmarks.timing import cpu_seconds
 
 RESULTS = RESULTS_FOLDER / "features.json"
+_BUDGET = 2.5
+"""CPU seconds for the rounds of one timing."""
 WHOLE = (0,)
 """The sizes of a feature that takes the table's own rows, or none."""
 
@@ -54,8 +56,11 @@ FEATURES = [
 
 
 def _measured(feature: Feature, contest: Contest, rows: int) -> dict[str, float]:
-    ours, peer = feature.jobs(contest, rows)
-    return {"ms": 1000 * seconds_a_call(ours), "peer ms": 1000 * seconds_a_call(peer)}
+    jobs = dict(zip(("ms", "peer ms"), feature.jobs(contest, rows), strict=True))
+    seconds = cpu_seconds(jobs, rounds=1)
+    if sum(seconds.values()) < _BUDGET:  # then that round was the warm-up
+        seconds = cpu_seconds(jobs, rounds=31, budget=_BUDGET)
+    return {name: 1000 * value for name, value in seconds.items()}
 
 
 def main(tables: tuple[Path, ...], only: tuple[str, ...] = (), results: Path = RESULTS) -> None:

@@ -1,6 +1,7 @@
 """Medians of interleaved runs, and peak memory."""
 
 import ctypes
+import math
 import os
 import re
 import statistics
@@ -14,7 +15,6 @@ import torch
 
 Jobs = dict[str, Callable[[], object]]
 Figures = dict[str, dict[str, float]]
-_MOST_CALLS = 30
 
 
 def clock_for(device: str) -> Callable[[], float]:
@@ -22,31 +22,22 @@ def clock_for(device: str) -> Callable[[], float]:
     return time.process_time if device == "cpu" else time.perf_counter
 
 
-def cpu_seconds(jobs: Jobs, rounds: int) -> dict[str, float]:
-    """Each job's median CPU time, over interleaved runs."""
+def _cpu_clock() -> float:
+    """CPU time, with that of the child processes that have ended."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
+
+
+def cpu_seconds(jobs: Jobs, rounds: int, budget: float = math.inf) -> dict[str, float]:
+    """Each job's median CPU time, over interleaved runs. No round starts once the budget is spent."""
     times = {name: list[float]() for name in jobs}
+    end = _cpu_clock() + budget
     for _ in range(rounds):
         for name, job in jobs.items():
-            times[name].append(timeit.timeit(job, timer=time.process_time, number=1))
+            times[name].append(timeit.timeit(job, timer=_cpu_clock, number=1))
+        if _cpu_clock() > end:
+            break
     return {name: statistics.median(own) for name, own in times.items()}
-
-
-def seconds_a_call(job: Callable[[], object], budget: float = 1.5) -> float:
-    """The median CPU time of as many calls as fit in the budget, with that of any child processes.
-
-    The first call is a warm-up, unless it takes the whole budget.
-    """
-
-    def clock() -> float:
-        times = os.times()
-        return time.process_time() + times.children_user + times.children_system
-
-    seconds: list[float] = []
-    while sum(seconds) < budget and len(seconds) < _MOST_CALLS:
-        start = clock()
-        job()
-        seconds.append(clock() - start)
-    return statistics.median(seconds[1:] or seconds)
 
 
 def _status(field: str) -> float:

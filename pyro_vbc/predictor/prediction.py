@@ -243,7 +243,7 @@ class Prediction:
             return torch.zeros_like(self.entropy)
         mean_probs, mean_entropy = torch.zeros_like(self.probs), torch.zeros_like(self.entropy)
         for index, features in enumerate(self.features):
-            network = self.network.member(index)
+            network = self.network.member_without_encoder(index)
             for likelihood in likelihoods:
                 single = network.with_likelihood(likelihood)
                 probs = replace(self, network=single, features=features[None], y=None, predictive=False).probs
