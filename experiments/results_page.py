@@ -128,10 +128,11 @@ def each_table() -> str:
                 f"{each.loc[(method, name), figure]:.{4 if figure == 'epistemic' else 3}f}"
                 for method, figure in columns.values()
             ),
+            f"{ratio:.2f}",
         ]
-        for name in each.loc["ours"].index
+        for name, ratio in (each.loc["ours", "seconds"] / each.loc["catboost", "seconds"]).items()
     ]
-    return markdown(["Table", *columns], body)
+    return markdown(["Table", *columns, "A fit, over CatBoost's time"], body)
 
 
 def safety() -> dict[str, str]:
