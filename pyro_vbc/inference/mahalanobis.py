@@ -6,6 +6,9 @@ from torch import Tensor
 from pyro_vbc.data.privacy import LEAST_ROWS
 from pyro_vbc.inference.sized import SizedByData
 
+_FEW_MEANS = 8
+"""Up to this many, measuring the distance to each mean is quicker than searching for the nearest."""
+
 
 class Mahalanobis(SizedByData):
     """Distance to the nearest class mean, under one covariance for all classes.
@@ -45,13 +48,23 @@ class Mahalanobis(SizedByData):
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., width] -> [...]. If it was fitted to an ensemble, the first axis is the member axis."""
-        rows = x.flatten(self.centre.ndim - 1, -2)
-        whitened = (rows - self.centre.unsqueeze(-2)) @ self.whitening
+        rows = x.flatten(self.centre.ndim - 1, -2) - self.centre.unsqueeze(-2)
+        to_nearest = self._to_each_mean if self.means.shape[-2] <= _FEW_MEANS else self._by_products
+        return to_nearest(rows).view(x.shape[:-1])
+
+    def _to_each_mean(self, rows: Tensor) -> Tensor:
+        whitened = self.whitening.mT @ rows.mT  # with the rows last, the sums vectorise
+        squares = [(whitened - mean.unsqueeze(-1)).square().sum(-2) for mean in self.means.unbind(-2)]
+        return torch.stack(squares).amin(0).clamp(min=1e-30).sqrt()  # the root has no gradient at 0
+
+    def _by_products(self, rows: Tensor) -> Tensor:
+        """One product finds the nearest mean. It rounds too coarsely to give the distance itself."""
+        whitened = rows @ self.whitening
         # The squared distances without the row's squared norm, which is the same for every class.
         scores = self.means.square().sum(-1).unsqueeze(-2) - 2 * whitened @ self.means.mT
         nearest = scores.argmin(-1, keepdim=True)
         nearest_means = self.means.gather(-2, nearest.expand_as(whitened))
-        return (whitened - nearest_means).norm(dim=-1).view(x.shape[:-1])
+        return (whitened - nearest_means).norm(dim=-1)
 
 
 def _fit_gaussians(x: Tensor, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -139,10 +139,11 @@ def test_too_few_conformal_rows_are_said():
         conformal.probability_floor(np.ones(50), 90)
 
 
-def test_mahalanobis_equals_scipys(rng):
-    groups = rng.integers(2, size=4000)
+@pytest.mark.parametrize("classes", [2, 12])
+def test_mahalanobis_equals_scipys(rng, classes):
+    groups = rng.integers(classes, size=4000)
     x = rng.normal(size=(4000, 3)) @ [[1, 0.5, 0], [0, 1, 0.3], [0, 0, 1]] + 3 * groups[:, None]
-    means, distance = np.array([x[groups == g].mean(0) for g in (0, 1)]), Mahalanobis(3, 2)
+    means, distance = np.array([x[groups == g].mean(0) for g in range(classes)]), Mahalanobis()
     distance.fit(torch.tensor(x).float(), torch.tensor(groups))
     expected = cdist(x[:50], means, "mahalanobis", VI=np.linalg.inv(np.cov((x - means[groups]).T))).min(1)
     np.testing.assert_allclose(distance(torch.tensor(x[:50]).float()), expected, rtol=3e-3)
