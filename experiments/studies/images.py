@@ -6,13 +6,14 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
+import paper
 import tyro
 from baselines.comparison import Comparison, runner
 from runner import RESULTS_FOLDER, write_runs
 
 from pyro_vbc.errors import InputError, listing
 
-Study = Literal["shift", "fashion", "held-out", "mnist", "cifar10", "cifar10-short", "digits"]
+Study = Literal["shift", "fashion", "held-out", "mnist", "cifar10", "cifar10-short", "cifar10-full", "digits"]
 
 LOSSES = ("ce", "sphereface", "rbf", "focal", "anchor", "opl", "lvvc-free", "lvvc", "fvvc-free", "fvvc")
 SETTINGS = ("lvvc-kl0", "lvvc-kl1", "lvvc-learnt-scale", "lvvc-paper-objective", "lvvc-literal")
@@ -60,6 +61,17 @@ STUDIES: dict[Study, list[Comparison]] = {
     ],
     "cifar10": [replace(_CIFAR, epochs=30, methods=(*PAPERS_FOUR, "label-smoothing"))],
     "cifar10-short": [replace(_CIFAR, epochs=3, methods=("ce-raw", "ce", "fvvc", "lvvc"))],
+    "cifar10-full": [
+        replace(
+            paper.CIFAR,
+            data="cifar10",
+            encoder="resnet20",
+            methods=("ce-raw", "ce", "lvvc-raw", "lvvc", "fvvc-raw", "fvvc"),
+            ood=_CIFAR.ood,
+            corruptions=True,
+            corruption_rows=_CIFAR.corruption_rows,
+        )
+    ],
 }
 _PLOTS = {"mnist": ("angles", "classes"), "cifar10": ("curves",), "cifar10-short": ("curves",)}
 
