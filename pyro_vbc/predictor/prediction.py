@@ -285,7 +285,9 @@ class Prediction:
         z = self.draws()
         likelihood = self.network.likelihood
         drawn_labels = likelihood.earlier_labels(z, None)
-        logits, _ = through_predictive(self.network, z, self.seed, drawn_labels)
+        # The logits do not depend on the class, and drawing one would take longer than all the rest.
+        any_class = {"y": z.new_zeros(z.shape[:2], dtype=torch.long)} if self.task.is_multiclass else {}
+        logits, _ = through_predictive(self.network, z, self.seed, drawn_labels | any_class)
         probs = self.task.link(logits)
         means = [probs.mean(0), self.task.entropy(probs).mean(0), self.task.energy(logits).mean(0)]
         if self.y is not None:
@@ -325,7 +327,7 @@ def through_predictive(
     """The logits [S, B, C] and the label sites that `Predictive` gives for draws z [S, B, k].
 
     `Predictive` is given z and not the guide, because it would run the guide three times.
-    `earlier` fixes the labels of a chain's first layers, or the global latents.
+    `earlier` fixes label sites, such as a chain's first layers, or the global latents.
     """
     given = {"z": z.unsqueeze(2) if network.likelihood.plate_nesting else z, **(earlier or {})}
     latents = network.prior.latent_draws() | network.likelihood.latent_draws()

@@ -25,6 +25,8 @@ RISKS = (0.01, 0.05)
 """The error rates at which the metrics give the share of rows that could be automated."""
 _MOST_GRADES = 20
 """Labels with fractions, such as half stars, are classes if they have no more values than this."""
+_FEW_CLASSES = 16
+"""With fewer, the classes are too short a last axis for a softmax to vectorise, so the rows go last."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,8 @@ class Multiclass(Task):
         return _ranks_of_numbers(self.classes)
 
     def link(self, logits: Tensor) -> Tensor:
+        if logits.ndim > 1 and logits.shape[-1] < _FEW_CLASSES:
+            return logits.mT.softmax(-2).mT
         return logits.softmax(-1)
 
     def entropy(self, probs: Tensor) -> Tensor:

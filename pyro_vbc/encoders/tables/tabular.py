@@ -51,6 +51,11 @@ class Tabular(EncoderSpec):
         # With more rows the members agree more, so their number matters less.
         (_CLASSES_WITHOUT_TEXT | {"rows": (3000, UNBOUNDED)}, {"members": 8}),
         ({"rows": (100_000, UNBOUNDED)}, {"batch_size": 512, "epochs": ByRows(1.2e6, -1, 3, 12)}),
+        # About 400 steps an epoch are enough, and each step has a fixed cost.
+        (
+            _CLASSES_WITHOUT_TEXT | {"rows": (100_000, UNBOUNDED)},
+            {"batch_size": ByRows(1 / 400, 1, 512, 2048)},
+        ),
     )
 
     def preprocessing(
