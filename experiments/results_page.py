@@ -399,11 +399,14 @@ def tables() -> dict[str, str]:
         for data in ("CIFAR-100", "MNIST")
         for title, score in (("entropy", "entropy"), ("our score", "default"))
     }
+    full = read_study("cifar10-full")
+    by_entropy = {"CIFAR-100": "cifar100 entropy", "MNIST": "mnist entropy"}
     by = {"OOD AUROC by entropy": "mnist entropy", "by our score": "mnist default"}
     return {
         "shift": shift(clean | main | by),
         "small-images": small_images(),
         "full-schedule": full_schedule(),
+        "full-schedule-shift": table(full, full, main | by_entropy),
         "fashion": table(fashion, ("ce", "lvvc", "fvvc", "lvvc-literal", "mc-dropout"), clean | shifted),
         "held-out": table(held_out, held_out, unseen),
         "cifar10": table(cifar, cifar, clean | {"Raw ECE": "raw_ece"} | main | far),
