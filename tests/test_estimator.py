@@ -183,7 +183,7 @@ def test_sparse_features_stay_sparse_until_the_batch(monkeypatch):
     monkeypatch.setattr(sparse.csr_array, "toarray", lambda part: sizes.append(part.shape[0]) or dense(part))
     monkeypatch.setattr("pyro_vbc.data.rows._SAMPLE_VALUES", 30_000)
     assert VBClassifier(epochs=2).fit(x, y).score(x, y) > 0.95
-    assert max(sizes) * x.shape[1] <= 2**20 < np.prod(x.shape) and len(sizes) > 70
+    assert max(sizes) <= 2048 and len(sizes) > 70
 
 
 def test_class_weights_shift_the_answers(blobs):

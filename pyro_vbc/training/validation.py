@@ -69,7 +69,7 @@ def _draws_of_all_folds(engine: Engine, folds: list[HeldOut]) -> Tensor:
     sizes = [len(fold.sample) for fold in folds]
     positions = np.stack([np.resize(fold.sample, max(sizes)) for fold in folds])
     noise = torch.cat([fold.engine.noise[:2] for fold in folds])
-    chunk_rows = encoder.chunk_rows((rows.row_values,), device)
+    chunk_rows = min(encoder.chunk_rows((rows.row_values,), device), max(1, BATCH_ROWS // members))
     chunks = []
     with without_tf32(device):
         for start in range(0, max(sizes), chunk_rows):
