@@ -21,10 +21,7 @@ from studies.tables import summary
 from triage_results import triage_tables
 
 ROOT = Path(__file__).resolve().parents[1]
-PAPER = {
-    **{"ce": 91.68, "sphereface": 91.68, "rbf": 91.28, "focal": 91.44, "anchor": 90.86, "opl": 91.88},
-    **{"lvvc-free": 91.73, "lvvc": 91.81, "fvvc-free": 91.65, "fvvc": 91.86},
-}
+PAPER = {"ce": 91.68, "lvvc": 91.81, "fvvc": 91.86}
 """Table 1 of "Variational Bayes Classifier": top-1 on CIFAR-10 with ResNet-20."""
 TABLE_METHODS = {
     "ours": "**pyro-vbc**",
@@ -355,21 +352,29 @@ def small_images() -> str:
 
 
 def full_schedule() -> str:
-    found = {method: {"mean": one["test"]} for method, one in read("table1-cifar10-resnet20").items()}
+    found = read_study("cifar10-full")
+    columns = {"Top-1": "accuracy", "NLL": "nll", "ECE": "ece"}
+    columns |= {"Shifted top-1": "shift main_accuracy", "Shifted ECE": "shift main_ece"}
     body = [
-        [
-            f"`{method}`",
-            cell(one, "accuracy", spread=False),
-            f"{PAPER[method]:.2f}",
-            *(cell(one, name, spread=False) for name in ("nll", "raw_nll", "ece", "raw_ece")),
-        ]
-        for method, one in found.items()
+        [name, f"{PAPER[method]:.2f}" if method in PAPER else "", *cells]
+        for method, (name, *cells) in zip(found, rows(found, found, columns), strict=True)
     ]
-    return markdown(["Method", "Top-1", "Paper's top-1", "NLL", "Raw NLL", "ECE", "Raw ECE"], body)
+    return markdown(["Method", "Paper's top-1", *columns], body)
 
 
-def angles() -> str:
-    found = read_study("mnist")
+def full_schedule_entropy() -> str:
+    found = read_study("cifar10-full")
+    head = ["Method"]
+    body = [[f"`{method}`"] for method in found]
+    for title, data in (("CIFAR-100", "cifar100"), ("MNIST", "mnist")):
+        head += [f"{title}, median entropy", f"{title}, AUROC"]
+        for row, one in zip(body, found.values(), strict=True):
+            quantiles = one["plots"]["curves"][data]["entropy"]
+            row += [f"{np.median(quantiles):.2f}", cell(one, f"{data} entropy")]
+    return markdown(head, body)
+
+
+def angles(found: Found) -> str:
     each = [np.array(one["plots"]["angles"]) for one in found.values()]
     between = [own[np.triu_indices(len(own), 1)] for own in each]
     body = [
@@ -399,14 +404,13 @@ def tables() -> dict[str, str]:
         for data in ("CIFAR-100", "MNIST")
         for title, score in (("entropy", "entropy"), ("our score", "default"))
     }
-    full = read_study("cifar10-full")
-    by_entropy = {"CIFAR-100": "cifar100 entropy", "MNIST": "mnist entropy"}
     by = {"OOD AUROC by entropy": "mnist entropy", "by our score": "mnist default"}
     return {
         "shift": shift(clean | main | by),
         "small-images": small_images(),
         "full-schedule": full_schedule(),
-        "full-schedule-shift": table(full, full, main | by_entropy),
+        "full-schedule-entropy": full_schedule_entropy(),
+        "full-schedule-angles": angles({method: read_study("cifar10-full")[method] for method in PAPER}),
         "fashion": table(fashion, ("ce", "lvvc", "fvvc", "lvvc-literal", "mc-dropout"), clean | shifted),
         "held-out": table(held_out, held_out, unseen),
         "cifar10": table(cifar, cifar, clean | {"Raw ECE": "raw_ece"} | main | far),
@@ -414,7 +418,7 @@ def tables() -> dict[str, str]:
         "table-scores": table_scores(),
         "each-table": each_table(),
         "photos-and-text": photos_and_text(),
-        "angles": angles(),
+        "angles": angles(read_study("mnist")),
         **latent_tables(),
         **speed_tables(),
         **safety(),
@@ -435,14 +439,16 @@ def filled(page: str, made: dict[str, str]) -> str:
 
 
 def main() -> None:
-    made, cifar = tables(), read_study("cifar10")
+    made = tables()
+    full = read_study("cifar10-full")
+    as_in_the_paper = {method: full[method] for method in ("ce-raw", "ce", "lvvc-raw", "fvvc-raw")}
     for page in (ROOT / "README.md", ROOT / "docs" / "results.md"):
         page.write_text(filled(page.read_text("utf-8"), made), "utf-8")
     pictures = {
         "few-labels": accuracy_against_labels(),
         "shift": figure2(read_study("shift")),
-        "ood-cifar100": figure3(cifar, "cifar100"),
-        "ood-mnist": figure3(cifar, "mnist"),
+        "ood-cifar100": figure3(as_in_the_paper, "cifar100"),
+        "ood-mnist": figure3(as_in_the_paper, "mnist"),
         "angles": figure4(read_study("mnist")),
     }
     for name, figure in pictures.items():

@@ -13,7 +13,7 @@ from runner import RESULTS_FOLDER, write_runs
 
 from pyro_vbc.errors import InputError, listing
 
-Study = Literal["shift", "fashion", "held-out", "mnist", "cifar10", "cifar10-short", "cifar10-full", "digits"]
+Study = Literal["shift", "fashion", "held-out", "mnist", "cifar10", "cifar10-full", "digits"]
 
 LOSSES = ("ce", "sphereface", "rbf", "focal", "anchor", "opl", "lvvc-free", "lvvc", "fvvc-free", "fvvc")
 SETTINGS = ("lvvc-kl0", "lvvc-kl1", "lvvc-learnt-scale", "lvvc-paper-objective", "lvvc-literal")
@@ -60,7 +60,6 @@ STUDIES: dict[Study, list[Comparison]] = {
         )
     ],
     "cifar10": [replace(_CIFAR, epochs=30, methods=(*PAPERS_FOUR, "label-smoothing"))],
-    "cifar10-short": [replace(_CIFAR, epochs=3, methods=("ce-raw", "ce", "fvvc", "lvvc"))],
     "cifar10-full": [
         replace(
             paper.CIFAR,
@@ -73,7 +72,7 @@ STUDIES: dict[Study, list[Comparison]] = {
         )
     ],
 }
-_PLOTS = {"mnist": ("angles", "classes"), "cifar10": ("curves",), "cifar10-short": ("curves",)}
+_PLOTS = {"mnist": ("angles", "classes"), "cifar10-full": ("curves", "angles")}
 
 
 def _headline(figures: dict[str, Any]) -> dict[str, float | None]:
