@@ -21,8 +21,11 @@ from pyro_vbc.settings.plan import Plan, Role
 from pyro_vbc.stats import metrics
 from pyro_vbc.tasks.base import Task
 
-MAX_DEFAULT_LAYERS = 16
-"""Up to this many labels, each gets its own layer. More layers are slower, since they run one at a time."""
+MAX_DEFAULT_LAYERS = 64
+"""Up to this many labels, each gets its own layer.
+
+Labels within a layer are independent, so more layers fit better. They are slower, as they run one at a time.
+"""
 MAX_LABELS_FOR_FOLDS = 16
 """With more labels, conformal rows are set aside. With fewer, the chain is too small to memorise rows."""
 

@@ -71,7 +71,7 @@ class Thresholds(Step):
             self.intercept.fill_(float(ridge.intercept_))
 
     def fit(self, validation: Sequence[Prediction], config: Config) -> dict[str, Any]:
-        """Chooses the rule with the best F1 on the validation rows."""
+        """Chooses the rule with the best sum of micro-F1 and macro-F1 on the validation rows."""
         probs = torch.cat([fold.probs for fold in validation])
         y = torch.cat([fold.labels for fold in validation])
         regressed_factors = torch.cat([fold.steps[self.name].row_factors(fold) for fold in validation])
@@ -82,8 +82,7 @@ class Thresholds(Step):
 
         def score(rule: Rule) -> float:
             curves = regressed if rule.kind == "regressed" else plain
-            micro_f1, macro_f1 = curves.at(rule.per_label(frequencies))
-            return micro_f1 + macro_f1 / 2
+            return sum(curves.at(rule.per_label(frequencies)))
 
         best = _best_rule({rule: score(rule) for rule in candidate_rules(config.threshold)})
         for step in self.with_copies(validation):
