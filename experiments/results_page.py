@@ -190,7 +190,8 @@ def safety_cases(runs: dict[str, Any]) -> list[Row]:
     each = means(runs)
     command = pd.DataFrame([run for key, run in runs.items() if key.startswith("case/main-command/")])
     confidence = "accuracy {accuracy:.1%} at a mean confidence of {confidence:.1%}"
-    label_sets = "90% sets cover {coverage:.1%}; false alarms {false_alarms:.1%}"
+    label_sets = "90% sets cover {coverage_90:.1%}; false alarms {false_alarms:.1%}"
+    tagged = means({key: run for key, run in read("multilabel").items() if "/ours/" in key})
     drift = "drifted in {tenth_new_drifted:.0%} of splits, and without them in {drifted:.0%}"
     grouped = (
         "{drifted_of_20:.1f} of 20 batches drifted, and {moved_drifted_of_20:.1f} when every column is moved"
@@ -215,8 +216,8 @@ def safety_cases(runs: dict[str, Any]) -> list[Row]:
             drift.format(**each.loc["clinc", "text"]),
         ],
         ["Simulated batches of 20 groups of 50 rows", grouped.format(**each.loc["case", "grouped"])],
-        ["Bibtex, one seed", label_sets.format(**each.loc["sets", "bibtex"])],
-        ["Delicious, one seed", label_sets.format(**each.loc["sets", "delicious"])],
+        ["Bibtex, from [the label sets](#label-sets)", label_sets.format(**tagged.loc["bibtex", "ours"])],
+        ["Delicious, from the same", label_sets.format(**tagged.loc["delicious", "ours"])],
     ]
 
 

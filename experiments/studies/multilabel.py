@@ -1,7 +1,7 @@
 """ADIOS's comparison: a plain MLP, the chain without the latent, and our model with and without the chain.
 
-All methods share the encoder, the calibration and the choice of thresholds. "ours" and "no-latent" have the
-default members and layers; the others are the paper's single networks.
+All methods share the encoder, the calibration and the choice of thresholds. "ours", "ours-all-rows" and
+"no-latent" have the default members and layers; the others are the paper's single networks.
 """
 
 import json
@@ -34,6 +34,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "ours-independent": _PAPER | {"label_layers": 1},
     "no-latent": cross_entropy_settings(num_draws=128),
     "ours": {},
+    "ours-all-rows": {"conformal_size": 0},
 }
 SHOWN = ("p_at_1", "p_at_5", "micro_f1", "macro_f1", "joint_nll")
 
@@ -61,8 +62,9 @@ def measure(
             model._rows(x_test), lambda batch: [batch.probs, batch.decisions], ood=False
         )
         log_prob = model.log_prob(x_test, y)
-        sets, flags = model.predict_set(x_test), model.ood_score(x_test) > model.ood_threshold_
-        extra = {"coverage_90": (sets >= y).all(1).mean().round(5), "false_alarms": flags.mean().round(5)}
+        if model.conformal_size != 0:
+            sets, flags = model.predict_set(x_test), model.ood_score(x_test) > model.ood_threshold_
+            extra = {"coverage_90": (sets >= y).all(1).mean().round(5), "false_alarms": flags.mean().round(5)}
         if evidence:
             known, other = (list(train.label_names or ()).index(name) for name in evidence)
             given = model.predict_proba(x_test, known={known: 1})

@@ -21,8 +21,6 @@ from sklearn.model_selection import train_test_split
 
 from pyro_vbc import VBClassifier
 from pyro_vbc.cli import main as command
-from pyro_vbc.data.examples import ReadOptions, Table
-from pyro_vbc.data.readers.sources import read_for_training
 from studies.photos_and_text import MINILM
 from studies.tables import MOST_ROWS, split
 
@@ -198,22 +196,10 @@ def main_command(seed: int) -> Figures:
     }
 
 
-def label_sets(folder: Path, seed: int) -> Figures:
-    train, test = read_for_training(str(folder), ReadOptions())
-    assert test is not None and isinstance(train.inputs, Table) and isinstance(test.inputs, Table)
-    model, x = fitted(train.inputs.frame, train.labels, seed), test.inputs.frame
-    answers = decided(model, x)
-    return {
-        "coverage": (model.predict_set(x) >= test.labels).all(1).mean(),
-        "false_alarms": answers.ood.mean(),
-        "accepted": answers.accept.mean(),
-    }
-
-
 def main(data: Path, only: tuple[str, ...] = (), splits: int = 5, results: Path = RESULTS) -> None:
     """
     Args:
-        data: A folder with tables/*.csv, text/clinc150_*.csv, multilabel/bibtex and multilabel/delicious.
+        data: A folder with tables/*.csv and text/clinc150_*.csv.
         only: Run just the cases whose names in the output start with one of these.
         splits: Splits of each, with the seeds 0, 1 and so on. The main command gets twice as many, and a
             large label set gets one.
@@ -229,12 +215,8 @@ def main(data: Path, only: tuple[str, ...] = (), splits: int = 5, results: Path 
         "few-labels/text": partial(clinc, text, True, 5),
         "clinc/embeddings": partial(clinc, text, False, None),
         "clinc/text": partial(clinc, text, True, None),
-        **{
-            f"sets/{name}": partial(label_sets, data / "multilabel" / name)
-            for name in ("bibtex", "delicious")
-        },
     }
-    seeds = {"case/main-command": 2 * splits, "sets/bibtex": 1, "sets/delicious": 1}
+    seeds = {"case/main-command": 2 * splits}
     jobs = {
         f"{name}/{seed}": partial(case, seed)
         for name, case in cases.items()
