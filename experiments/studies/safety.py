@@ -201,8 +201,7 @@ def main(data: Path, only: tuple[str, ...] = (), splits: int = 5, results: Path 
     Args:
         data: A folder with tables/*.csv and text/clinc150_*.csv.
         only: Run just the cases whose names in the output start with one of these.
-        splits: Splits of each, with the seeds 0, 1 and so on. The main command gets twice as many, and a
-            large label set gets one.
+        splits: Splits of each, with the seeds 0, 1 and so on. The main command gets twice as many.
         results: A JSON file that keeps each finished fit. What it holds is not run again.
     """
     tables, text = data / "tables", data / "text"
