@@ -61,7 +61,8 @@ def main(
     literal: bool = False,
     local: dict[str, str] | None = None,
 ) -> None:
-    """
+    """Reproduces a table or a figure of "Variational Bayes Classifier".
+
     Args:
         preset: What to make.
         out: Gets a table, a JSON file and a picture for each part, and keeps the checkpoints.

@@ -1,5 +1,6 @@
 """What the studies and the benchmarks share: result files that keep each finished run."""
 
+import inspect
 import json
 import pkgutil
 import sys
@@ -64,4 +65,11 @@ def run_named(package: str, default: str) -> int:
     name, arguments = default, sys.argv[1:]
     if arguments and arguments[0] in modules:
         name = arguments.pop(0)
-    return guarded(lambda: tyro.cli(import_module(f"{package}.{name}").main, args=arguments))
+
+    def run() -> None:
+        module = import_module(f"{package}.{name}")
+        # tyro finds the help of the arguments only below a summary, so the module's docstring serves as one.
+        module.main.__doc__ = f"{module.__doc__}\n\n{inspect.getdoc(module.main) or ''}"
+        tyro.cli(module.main, args=arguments)
+
+    return guarded(run)
