@@ -1,6 +1,5 @@
 """Rewrites the tables and pictures of the README and the docs from experiments/results/."""
 
-import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,7 +13,7 @@ from baselines.figures import Found, figure2, figure3, figure4
 from batch_results import batch_tables
 from label_results import accuracy_against_labels, label_tables
 from latent_results import latent_tables
-from runner import means
+from runner import means, read_runs
 from speed_results import speed_tables
 from studies.images import Study
 from studies.tables import summary
@@ -33,14 +32,10 @@ TABLE_METHODS = {
 Row = list[str]
 
 
-def read(study: str) -> dict[str, Any]:
-    return json.loads((ROOT / "experiments" / "results" / f"{study}.json").read_text())
-
-
 def read_study(name: Study) -> Found:
     """Each method's "runs", with the "mean" and "spread" of their figures."""
     runs: dict[str, list[Any]] = {}
-    for key, run in read(name).items():
+    for key, run in read_runs(name).items():
         runs.setdefault(key.split("/")[0], []).append(run)
     found: Found = {method: comparison.summary(own) | {"runs": own} for method, own in runs.items()}
     return {
@@ -67,7 +62,7 @@ def table(found: Found, methods: Iterable[str], columns: dict[str, str], spread:
 
 def label_set_rows(data: str) -> list[Row]:
     runs: dict[str, list[list[float]]] = {}
-    for key, one in read("multilabel").items():
+    for key, one in read_runs("multilabel").items():
         if key.startswith(f"{data}/"):
             percents = [100 * one[name] for name in ("p_at_1", "p_at_5", "micro_f1", "macro_f1")]
             runs.setdefault(key.split("/")[1], []).append([*percents, one["joint_nll"]])
@@ -92,7 +87,7 @@ def label_sets() -> dict[str, str]:
 
 
 def table_scores() -> str:
-    found = summary(read("tables"))
+    found = summary(read_runs("tables"))
     body = [
         [
             title,
@@ -108,7 +103,7 @@ def table_scores() -> str:
 
 
 def each_table() -> str:
-    each = means(read("tables"))
+    each = means(read_runs("tables"))
     columns = {
         "CatBoost's NLL": ("catboost", "nll"),
         "Our NLL": ("ours", "nll"),
@@ -133,7 +128,7 @@ def each_table() -> str:
 
 
 def safety() -> dict[str, str]:
-    runs = read("safety")
+    runs = read_runs("safety")
     each = means(runs)
 
     def percents(*shares: float) -> Row:
@@ -191,7 +186,7 @@ def safety_cases(runs: dict[str, Any]) -> list[Row]:
     command = pd.DataFrame([run for key, run in runs.items() if key.startswith("case/main-command/")])
     confidence = "accuracy {accuracy:.1%} at a mean confidence of {confidence:.1%}"
     label_sets = "90% sets cover {coverage_90:.1%}; false alarms {false_alarms:.1%}"
-    tagged = means({key: run for key, run in read("multilabel").items() if "/ours/" in key})
+    tagged = means({key: run for key, run in read_runs("multilabel").items() if "/ours/" in key})
     drift = "drifted in {tenth_new_drifted:.0%} of splits, and without them in {drifted:.0%}"
     grouped = (
         "{drifted_of_20:.1f} of 20 batches drifted, and {moved_drifted_of_20:.1f} when every column is moved"
@@ -223,14 +218,14 @@ def safety_cases(runs: dict[str, Any]) -> list[Row]:
 
 def promises() -> str:
     body = []
-    for name, one in means(read("promises")).loc["table"].iterrows():
+    for name, one in means(read_runs("promises")).loc["table"].iterrows():
         sizes = [f"{value:.3f}" if value == value else "" for value in one[["set_size", "crepes_set_size"]]]
         body.append([f"`{name}`", f"{100 * one.filter(like='coverage ').min():.1f}", *sizes])
     return markdown(["Table", "Coverage, worst class", "Set size", "crepes' set size"], body)
 
 
 def subgroups() -> str:
-    runs = pd.DataFrame(read("shipping")).T
+    runs = pd.DataFrame(read_runs("shipping")).T
     columns = {
         f"{title}, {name}": (runs[runs.index.str.startswith(f"subgroups/{case}/")], name)
         for case, title in (("8000-rows", "8,000 training rows"), ("all-rows", "34,189 training rows"))
@@ -266,7 +261,7 @@ def explanations() -> str:
         "CPU s a row": "{seconds:.3f}",
         "shap's": "{shap_seconds:.3f}",
     }
-    tables = means(read("shipping")).loc["explain"]
+    tables = means(read_runs("shipping")).loc["explain"]
     body = [
         [f"`{name}`", *(text.format(**one) for text in formats.values())] for name, one in tables.iterrows()
     ]
@@ -274,7 +269,7 @@ def explanations() -> str:
 
 
 def promise_cases() -> str:
-    each = means(read("promises"))
+    each = means(read_runs("promises"))
     case, telco = each.loc["case"], each.loc[("table", "telco_churn")]
     body = [
         [
@@ -314,7 +309,7 @@ def promise_cases() -> str:
 
 
 def photos_and_text() -> str:
-    runs = read("photos-and-text")
+    runs = read_runs("photos-and-text")
     titles = {
         "trashnet/auto": "TrashNet",
         "clinc/n-grams": 'CLINC150 with `encoder="text"`',
@@ -335,7 +330,7 @@ def photos_and_text() -> str:
 
 
 def small_images() -> str:
-    each = means(read("small-images")).loc["cifar10"]
+    each = means(read_runs("small-images")).loc["cifar10"]
     titles = {"resnet20": "`resnet20`", "default": "`fast-cnn`, no flags", "longer": "`fast-cnn`"}
     titles["wide"] = "`fast-cnn-wide`"
     body = [
@@ -352,19 +347,20 @@ def small_images() -> str:
     return markdown(["Encoder", "Epochs", "CPU s", "Share of ResNet-20's", "Top-1", "NLL", "ECE"], body)
 
 
-def full_schedule() -> str:
+def full_schedule(columns: dict[str, str]) -> dict[str, str]:
     found = read_study("cifar10-full")
-    columns = {"Top-1": "accuracy", "NLL": "nll", "ECE": "ece"}
-    columns |= {"Shifted top-1": "shift main_accuracy", "Shifted ECE": "shift main_ece"}
     body = [
         [name, f"{PAPER[method]:.2f}" if method in PAPER else "", *cells]
         for method, (name, *cells) in zip(found, rows(found, found, columns), strict=True)
     ]
-    return markdown(["Method", "Paper's top-1", *columns], body)
+    return {
+        "full-schedule": markdown(["Method", "Paper's top-1", *columns], body),
+        "full-schedule-entropy": unfamiliar_entropy(found),
+        "full-schedule-angles": angles({method: found[method] for method in PAPER}),
+    }
 
 
-def full_schedule_entropy() -> str:
-    found = read_study("cifar10-full")
+def unfamiliar_entropy(found: Found) -> str:
     head = ["Method"]
     body = [[f"`{method}`"] for method in found]
     for title, data in (("CIFAR-100", "cifar100"), ("MNIST", "mnist")):
@@ -409,9 +405,7 @@ def tables() -> dict[str, str]:
     return {
         "shift": shift(clean | main | by),
         "small-images": small_images(),
-        "full-schedule": full_schedule(),
-        "full-schedule-entropy": full_schedule_entropy(),
-        "full-schedule-angles": angles({method: read_study("cifar10-full")[method] for method in PAPER}),
+        **full_schedule(clean | main),
         "fashion": table(fashion, ("ce", "lvvc", "fvvc", "lvvc-literal", "mc-dropout"), clean | shifted),
         "held-out": table(held_out, held_out, unseen),
         "cifar10": table(cifar, cifar, clean | {"Raw ECE": "raw_ece"} | main | far),

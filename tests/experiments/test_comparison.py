@@ -117,7 +117,7 @@ def test_a_study_keeps_each_run_and_the_page_gives_their_mean(blobs, monkeypatch
     saved = json.loads(Path("results/digits.json").read_text())
     assert list(saved) == ["ce/0", "ce/1", "fvvc/0", "fvvc/1"] and first == {"fvvc/1": saved["fvvc/1"]}
 
-    monkeypatch.setattr(results_page, "read", lambda _: saved)
+    monkeypatch.setattr(results_page, "read_runs", lambda _: saved)
     found, nll = results_page.read_study("digits")["ce"], [saved[f"ce/{i}"]["figures"]["nll"] for i in (0, 1)]
     assert (found["mean"]["nll"], found["spread"]["nll"]) == pytest.approx(
         (np.mean(nll), np.std(nll, ddof=1))
