@@ -211,8 +211,11 @@ def safety_cases(runs: dict[str, Any]) -> list[Row]:
             drift.format(**each.loc["clinc", "text"]),
         ],
         ["Simulated batches of 20 groups of 50 rows", grouped.format(**each.loc["case", "grouped"])],
-        ["Bibtex, from [the label sets](#label-sets)", label_sets.format(**tagged.loc["bibtex", "ours"])],
-        ["Delicious, from the same", label_sets.format(**tagged.loc["delicious", "ours"])],
+        [
+            "Bibtex, in [the study of label sets](#label-sets)",
+            label_sets.format(**tagged.loc["bibtex", "ours"]),
+        ],
+        ["Delicious, in the same study", label_sets.format(**tagged.loc["delicious", "ours"])],
     ]
 
 
